@@ -1,0 +1,38 @@
+PYTHON ?= python3
+MODEL ?= examples/tiny-llama
+BIN := .venv/bin
+
+.PHONY: demo test benchmark browser
+
+demo: .venv/.has-fewbits
+	$(BIN)/fewbits analyze "$(MODEL)" -o report.json -o report.html
+
+test: .venv/.has-test-tools browser
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+benchmark: .venv/.has-test-tools
+	$(BIN)/python benchmarks/quantize.py
+	$(BIN)/python benchmarks/analyze.py
+	$(BIN)/python benchmarks/diff.py
+	$(BIN)/python benchmarks/kernels.py
+
+# The HTML is tested in the Chromium on PATH, else Debian's where we may install it, else Playwright's own.
+browser: .venv/.has-test-tools
+	command -v chromium || command -v chromium-browser \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| $(BIN)/playwright install chromium
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-fewbits: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/.has-test-tools: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[test]"
+	touch $@ .venv/.has-fewbits

@@ -1,0 +1,68 @@
+"""Quantize tensors and checkpoints to few-bit formats at the speed of memory, and see where it hurts."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from fewbits._version import __version__ as __version__
+
+if _TYPE_CHECKING:
+    from fewbits._analysis import analyze, diff
+    from fewbits._formats import Format, Scheme
+    from fewbits._ops import (
+        Quantized,
+        bucketize,
+        compare,
+        dequantize,
+        fake_quantize,
+        huber_loss,
+        measure,
+        quantize,
+        searchsorted,
+        set_num_threads,
+        smooth_l1_loss,
+    )
+    from fewbits._report import Report
+    from fewbits._stats import ErrorStats
+
+__all__ = [
+    "ErrorStats",
+    "Format",
+    "Quantized",
+    "Report",
+    "Scheme",
+    "analyze",
+    "bucketize",
+    "compare",
+    "dequantize",
+    "diff",
+    "fake_quantize",
+    "huber_loss",
+    "measure",
+    "quantize",
+    "searchsorted",
+    "set_num_threads",
+    "smooth_l1_loss",
+]
+
+# Each name is imported on first use, so that `fewbits --help` does not wait for NumPy.
+_HOMES = {
+    "ErrorStats": "_stats",
+    "Format": "_formats",
+    "Scheme": "_formats",
+    "Report": "_report",
+    "analyze": "_analysis",
+    "diff": "_analysis",
+}
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "nn":
+            return _import_module("fewbits.nn")
+        if name not in __all__:
+            raise AttributeError(f"module 'fewbits' has no attribute {name!r}")
+        globals()[name] = value = getattr(_import_module(f"fewbits.{_HOMES.get(name, '_ops')}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,76 @@
+"""Comparing two of visq's dump folders."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from fewbits._analysis.pairing import ONLY_ACTUAL, ONLY_REFERENCE, Pairing, nothing_to_compare
+from fewbits._analysis.samples import Samples, compare_named
+from fewbits._report import Report, error_figures
+from fewbits._sources.dumps import Dump, missing_scale, open_dumps, read_scales
+from fewbits._sources.numpy_files import load_npy
+from fewbits._stats import ErrorStats
+
+
+class Compared(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    stats: ErrorStats
+
+
+def compare_sample(ours: Mapping[str, str], theirs: Mapping[str, str], pairs: Mapping[str, str]) -> Iterator[Compared]:
+    """The pairs that both sides have a file for."""
+    for name, partner in pairs.items():
+        if name in ours and partner in theirs:
+            paths = ours[name], theirs[partner]
+            reference = load_npy(paths[0])
+            yield Compared(name, reference.data.shape, compare_named(reference, load_npy(paths[1]), name, paths))
+
+
+def diff_dumps(
+    reference: str | os.PathLike[str],
+    actual: str | os.PathLike[str],
+    pairing: Pairing,
+    progress: Callable[[int, int], object],
+) -> Report:
+    labels = os.fspath(reference), os.fspath(actual)
+    first, second = open_dumps(reference, actual)
+    scales = read_scales(second.folder)
+    pairs, skipped = pairing.pair(_dumped(first), _dumped(second), labels)
+
+    results: dict[str, Samples] = {}
+    lonely: Counter[tuple[str, str]] = Counter()
+    for done, sample in enumerate(first.samples):
+        progress(done, len(first.samples))
+        ours, theirs = first.files(sample), second.files(sample)
+        for name, shape, stats in compare_sample(ours, theirs, pairs):
+            if name not in results:
+                results[name] = Samples(shape)
+            results[name].add(stats, scales.get(pairs[name]) if scales else None)
+        for name in (name for name, partner in pairs.items() if (name in ours) != (partner in theirs)):
+            lonely[name, ONLY_REFERENCE if name in ours else ONLY_ACTUAL] += 1
+    skipped += [
+        {"name": name, "reason": f"in some samples, {side}", "samples": n} for (name, side), n in lonely.items()
+    ]
+    if not results:
+        raise nothing_to_compare(labels, skipped)
+
+    rows = [
+        results[name].row(name, "tensor") | ({"actual_name": partner} if partner != name else {})
+        for name, partner in pairs.items()
+        if name in results
+    ]
+    notes = []
+    if scales is not None and (unscaled := [pairs[name] for name in results if pairs[name] not in scales]):
+        notes.append(f"No SRMSE: {missing_scale(second.folder, unscaled)}.")
+    totals = [{"scheme": None} | error_figures(ErrorStats._merged([samples.stats for samples in results.values()]))]
+    return Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)
+
+
+def _dumped(dump: Dump) -> dict[str, None]:
+    """The tensors that any sample has, in the index's order, which is that of execution."""
+    present: set[str] = set()
+    for sample in dump.samples:
+        present.update(dump.files(sample))
+    return {name: None for name in dump.names.values() if name in present}

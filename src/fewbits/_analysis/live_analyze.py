@@ -1,0 +1,172 @@
+"""What quantizing does to each layer's output in a torch model: alone, and accumulated through the model."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits._analysis.axes import input_axes
+from fewbits._analysis.samples import Samples
+from fewbits._analysis.selection import select
+from fewbits._analysis.weights import Options, measure_weights, seed_for
+from fewbits._formats import Scheme
+from fewbits._models.flow import Flow
+from fewbits._models.layers import Weight, known_axis, replaced, weights_of, with_activations
+from fewbits._models.outputs import Keeper, Place, Reader
+from fewbits._models.running import borrowed, run
+from fewbits._models.structures import Batch, batches_of, private_copy
+from fewbits._ops import compare, fake_quantize
+from fewbits._ops.decoding import decoded
+from fewbits._report import Report, Row
+from fewbits._sources import open_source
+
+_KINDS = ("alone", "alone+activations", "accumulated", "accumulated+activations")
+
+
+def analyze_model(model: nn.Module, inputs: Any, options: Options) -> Report:
+    weights = {weight.name: weight for weight in weights_of(model)}
+    checkpoint = open_source({name: weight.value for name, weight in weights.items()})
+    checkpoint.label = type(model).__name__
+    aliases = {name: [weight.layer, name.rpartition(".")[0]] for name, weight in weights.items()}
+    tensors, skipped = select(checkpoint, options.include, options.exclude, aliases)
+    axes = dict(zip((weights[t.name] for t in tensors), input_axes(checkpoint, tensors, options.axis), strict=True))
+    if options.axis is None:
+        axes = {weight: known_axis(weight, guess) for weight, guess in axes.items()}
+
+    # A tied weight is one tensor: it is measured once, and has the same noise wherever it is used.
+    first_names: dict[int, str] = {}
+    names = {weight: first_names.setdefault(id(weight.value), weight.name) for weight in axes}
+    skipped += [
+        {"name": w.name, "reason": "tied to an earlier tensor", "to": n} for w, n in names.items() if n != w.name
+    ]
+    distinct = [(t, axes[weights[t.name]]) for t in tensors if names[weights[t.name]] == t.name]
+    report = measure_weights(checkpoint, distinct, skipped, options, aliases)
+    if inputs is None:
+        return report
+
+    study, flow = _Study(model, axes, names, options), Flow()
+    with borrowed(model):
+        for index, batch in enumerate(batches_of(inputs)):
+            study.run_batch(index, batch, flow)
+    seen = {place.name for place, _, _ in study.results}
+    skipped += [{"name": layer, "reason": "not observed"} for layer in study.layers if layer not in seen]
+    skipped += [{**place._asdict(), "reason": "ran differently once quantized"} for place in study.diverged]
+    if not study.results:
+        raise ValueError(f"no layer of {checkpoint.label} was called, and it returned no floating tensor")
+    return replace(report, rows=report.rows + study.rows(), skipped=skipped, graph=flow.graph())
+
+
+class _Study:
+    def __init__(
+        self, model: nn.Module, axes: dict[Weight, int | None], names: dict[Weight, str], options: Options
+    ) -> None:
+        self.model, self.axes, self.names, self.options = model, axes, names, options
+        self.layers: dict[str, list[Weight]] = {}
+        for weight in axes:
+            self.layers.setdefault(weight.layer, []).append(weight)
+        self.watched = {name: model.get_submodule(name) for name in (*self.layers, "")}
+        self.reader, self.keeper = Reader(), Keeper()
+        self.results: dict[tuple[Place, Scheme, str], Samples] = {}
+        self.diverged: dict[Place, None] = {}
+        self.batch_index = 0
+        self.is_rerunning = False
+
+    def run_batch(self, index: int, batch: Batch, flow: Flow) -> None:
+        self.batch_index = index
+        self.keeper.start_batch()
+        with flow.following(self.model) if index == 0 else nullcontext():
+            self._run_original(batch, flow)
+        for scheme in self.options.schemes:
+            with replaced(self._quantized(list(self.axes), scheme)):
+                self._run_quantized(batch, scheme, "accumulated")
+                self._run_quantized(batch, scheme, "accumulated+activations")
+
+    def rows(self) -> list[Row]:
+        order = {place: index for index, place in enumerate(dict.fromkeys(place for place, _, _ in self.results))}
+        ranked = sorted(self.results.items(), key=lambda item: (_KINDS.index(item[0][2]), order[item[0][0]]))
+        return [samples.row(p.name, kind, str(scheme), p.call, p.output) for (p, scheme, kind), samples in ranked]
+
+    def _run_original(self, batch: Batch, flow: Flow) -> None:
+        """Keep each layer's output, and call the layer again on the same input with each scheme."""
+        pending: list[Batch] = []
+        calls: Counter[str] = Counter()
+
+        def remember(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            if not self.is_rerunning:
+                pending.append(private_copy(Batch(arguments, keywords)))
+
+        def observe(name: str, _: int, given: Batch, returned: Any) -> None:
+            if self.is_rerunning:
+                return
+            call, calls[name] = calls[name], calls[name] + 1
+            for place, output in self.reader.outputs_in(name, call, self.watched[name], returned):
+                self.keeper.keep(place, output)
+            if name in self.layers:
+                self.is_rerunning = True
+                with flow.paused():
+                    self._rerun(name, call, pending.pop())
+                self.is_rerunning = False
+
+        with ExitStack() as stack:
+            for name in self.layers:
+                stack.enter_context(
+                    self.watched[name].register_forward_pre_hook(remember, prepend=True, with_kwargs=True)
+                )
+            run(self.model, batch, self.watched, observe)
+
+    def _rerun(self, name: str, call: int, given: Batch) -> None:
+        layer = self.watched[name]
+        for scheme in self.options.schemes:
+            quantized_input = with_activations(layer, given, self._rounding(name, call, scheme))
+            with replaced(self._quantized(self.layers[name], scheme)):
+                for kind, batch in (("alone", given), ("alone+activations", quantized_input)):
+                    arguments, keywords = private_copy(batch)
+                    with torch.random.fork_rng(devices=[]):
+                        self._record(scheme, kind, name, call, batch, layer(*arguments, **keywords))
+
+    def _run_quantized(self, batch: Batch, scheme: Scheme, kind: str) -> None:
+        calls: Counter[str] = Counter()
+
+        def round_input(name: str, layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Batch:
+            calls[name] += 1
+            return with_activations(layer, Batch(arguments, keywords), self._rounding(name, calls[name] - 1, scheme))
+
+        with ExitStack() as stack:
+            for name in self.layers if kind.endswith("activations") else ():
+                hook = partial(round_input, name)
+                stack.enter_context(self.watched[name].register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+            run(self.model, batch, self.watched, partial(self._record, scheme, kind))
+
+    def _record(self, scheme: Scheme, kind: str, name: str, call: int, given: Batch, returned: Any) -> None:
+        for place, output in self.reader.outputs_in(name, call, self.watched[name], returned):
+            kept = self.keeper.kept.get(place)
+            # A router may send other tokens to an expert once the weights have changed.
+            if kept is None or kept.array.data.shape != output.array.data.shape:
+                self.diverged[place] = None
+                continue
+            if (place, scheme, kind) not in self.results:
+                self.results[place, scheme, kind] = Samples(kept.array.data.shape)
+            self.results[place, scheme, kind].add(compare(kept.array, output.array))
+
+    def _quantized(self, weights: list[Weight], scheme: Scheme) -> dict[Weight, torch.Tensor]:
+        """Made afresh when needed: that is quicker than a forward pass, and keeps no copy for each scheme."""
+        values = {}
+        for weight in weights:
+            original, axis = weight.value, self.axes[weight]
+            plain = decoded(original)[0]
+            lined_up, seed = (
+                plain.flatten(1) if axis is None else plain,
+                seed_for(self.names[weight], self.options.seed),
+            )
+            rounded = fake_quantize(lined_up, scheme, axis=1 if axis is None else axis, seed=seed)
+            values[weight] = rounded.view(original.shape).to(original.device)
+        return values
+
+    def _rounding(self, name: str, call: int, scheme: Scheme) -> Callable[[torch.Tensor, int], torch.Tensor]:
+        seed = seed_for(f"{name}\0{call}\0{self.batch_index}", self.options.seed)
+        return lambda tensor, axis: fake_quantize(tensor.cpu(), scheme, axis=axis, seed=seed).to(tensor.device)

@@ -1,0 +1,140 @@
+"""Comparing the outputs of every module of two torch models, batch by batch."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import nn
+
+from fewbits._analysis.pairing import ONLY_ACTUAL, ONLY_REFERENCE, Pairing, nothing_to_compare
+from fewbits._analysis.samples import Samples, compare_named
+from fewbits._models.flow import Flow
+from fewbits._models.fusion import Fusions
+from fewbits._models.outputs import Keeper, Output, Place, Reader
+from fewbits._models.running import borrowed, run
+from fewbits._models.structures import Batch, batches_of
+from fewbits._report import Report, Row, quality
+from fewbits._stats import ErrorStats
+
+_LABELS = ("the reference model", "the actual model")
+
+
+def diff_models(reference: nn.Module, actual: nn.Module, inputs: Any, pairing: Pairing) -> Report:
+    comparison, flow = _Comparison(reference, actual, pairing), Flow()
+    with borrowed(reference), borrowed(actual):
+        for index, batch in enumerate(batches_of(inputs)):
+            with flow.following(reference) if index == 0 else nullcontext():
+                comparison.run_reference(batch)
+            comparison.run_actual(batch)
+    rows, skipped = comparison.rows(), comparison.skipped()
+    if not rows:
+        raise nothing_to_compare(_LABELS, skipped)
+    _add_input_errors(rows, flow)
+    labels = type(reference).__name__, type(actual).__name__
+    return Report(source=labels[0], actual=labels[1], rows=rows, totals=[], skipped=skipped, graph=flow.graph())
+
+
+def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    # Torch's quantized layers keep their weights in a module that is never called.
+    return {name: module for name, module in model.named_modules() if not name.endswith("_packed_params")}
+
+
+class _Comparison:
+    def __init__(self, reference: nn.Module, actual: nn.Module, pairing: Pairing) -> None:
+        self.models = reference, actual
+        self.ours, self.theirs = _modules_of(reference), _modules_of(actual)
+        self.pairs, self.unpaired = pairing.pair(self.ours, self.theirs, _LABELS)
+        self.fusions = Fusions(self.ours, {name: self.theirs.get(pairing.partner_of(name)) for name in self.ours})
+        self.reader, self.keeper = Reader(reference, actual), Keeper()
+        self.last_compared: tuple[Output, Output, ErrorStats] | None = None
+        self.results: dict[Place, Samples] = {}
+        #: For each call of a reference module that fusion folded away, the module that now does its work.
+        self.hosts: dict[tuple[str, int], tuple[str, int]] = {}
+        self.lonely: dict[Place, str] = {}
+        self.called: set[str] = set()
+
+    def run_reference(self, batch: Batch) -> None:
+        def keep(name: str, call: int, given: Batch, returned: Any) -> None:
+            self.called.add(name)
+            module = self.ours[name]
+            if host := self.fusions.host_of((name, call), given.arguments, returned):
+                self.hosts[name, call] = host
+                name, call = host
+            if name not in self.pairs:
+                return self.reader.pass_over()
+            for place, output in self.reader.outputs_in(name, call, module, returned):
+                self.keeper.keep(place, output)
+
+        self.keeper.start_batch()
+        run(self.models[0], batch, self.ours, keep)
+
+    def run_actual(self, batch: Batch) -> None:
+        waiting = dict(self.keeper.kept)
+        names: dict[str, list[str]] = {}
+        for name, partner in self.pairs.items():
+            names.setdefault(partner, []).append(name)
+
+        def check(partner: str, call: int, given: Batch, returned: Any) -> None:
+            wanted = [name for name in names.get(partner, ()) if (name, call) not in self.hosts]
+            if not wanted:
+                self.reader.pass_over()
+            for name in wanted:
+                for place, output in self.reader.outputs_in(name, call, self.theirs[partner], returned):
+                    if place in waiting:
+                        self._compare(place, waiting.pop(place), output)
+                    else:
+                        self.lonely[place] = ONLY_ACTUAL
+
+        run(self.models[1], batch, self.theirs, check)
+        self.lonely |= dict.fromkeys(waiting, ONLY_REFERENCE)
+
+    def _compare(self, place: Place, kept: Output, output: Output) -> None:
+        last = self.last_compared
+        if last is None or last[0] is not kept or last[1] is not output:
+            what = f"the output of {place.name or 'the model'}"
+            last = self.last_compared = kept, output, compare_named(kept.array, output.array, what, _LABELS)
+        if place not in self.results:
+            self.results[place] = Samples(kept.array.data.shape)
+        self.results[place].add(last[2], output.scale)
+
+    def rows(self) -> list[Row]:
+        last_guests = {host: guest for guest, host in self.hosts.items()}
+        rows = []
+        for (name, call, output), samples in self.results.items():
+            rows.append(samples.row(name, "output", None, call, output))
+            if self.pairs[name] != name:
+                rows[-1]["actual_name"] = self.pairs[name]
+            if (name, call) in last_guests:
+                rows[-1]["compared_with"] = last_guests[name, call][0]
+        return rows
+
+    def skipped(self) -> list[Row]:
+        fused = {guest: host for (guest, _), (host, _) in self.hosts.items()}
+        skipped = [
+            {"name": guest, "reason": "fused into an earlier module", "into": host} for guest, host in fused.items()
+        ]
+        skipped += [entry for entry in self.unpaired if entry["name"] not in fused]
+        skipped += [{**place._asdict(), "reason": reason} for place, reason in self.lonely.items()]
+        accounted = {place.name for place in (*self.results, *self.lonely)} | fused.keys()
+        for name in (name for name in self.pairs if name not in accounted):
+            if not isinstance(self.ours[name], nn.ModuleList | nn.ModuleDict):
+                skipped.append(
+                    {"name": name, "reason": "no floating output" if name in self.called else "not observed"}
+                )
+        return skipped
+
+
+def _add_input_errors(rows: list[Row], flow: Flow) -> None:
+    """Give each row in the data flow the worst error that reached it, so that a report can tell where error grows."""
+    by_call: dict[tuple[str, int], list[Row]] = {}
+    for row in rows:
+        by_call.setdefault((row["name"], row["call"]), []).append(row)
+    feeders: dict[int, list[int]] = {}
+    for source, target in flow.edges:
+        feeders.setdefault(target, []).append(source)
+    passed_on: list[Row | None] = []
+    for index, node in enumerate(flow.nodes):
+        arriving = [fed for source in feeders.get(index, ()) if (fed := passed_on[source]) is not None]
+        worst, own = min(arriving, key=quality, default=None), by_call.get((node["name"], node["call"]), [])
+        for row in own:
+            row["input_exact"], row["input_sqnr"] = (True, None) if worst is None else (worst["exact"], worst["sqnr"])
+        passed_on.append(min(own, key=quality, default=worst))

@@ -1,0 +1,93 @@
+"""Which tensors to look at, and why the others are left out."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from fewbits._arrays import FLOATS
+from fewbits._report import Row
+from fewbits._sources import Checkpoint, Tensor
+from fewbits._words import first_few
+
+Globs = str | Iterable[str] | None
+#: Other names that a glob may match a tensor by: those of its module.
+Aliases = Mapping[str, Sequence[str]]
+
+_NOT_INCLUDED, _EXCLUDED, _FEW_DIMENSIONS = "not included", "excluded", "under 2 dimensions"
+
+
+def as_globs(globs: Globs, what: str) -> list[str]:
+    listed = [] if globs is None else [globs] if isinstance(globs, str) else list(globs)
+    if not all(isinstance(glob, str) for glob in listed):
+        raise TypeError(f"{what} must be a glob such as '*.mlp.*', or a list of them")
+    return listed
+
+
+def select(
+    checkpoint: Checkpoint, include: list[str], exclude: list[str], aliases: Aliases
+) -> tuple[list[Tensor], list[Row]]:
+    """The tensors to quantize, layer 2 before layer 10, and the others with their reasons."""
+    chosen, skipped = [], []
+    for tensor in sorted(checkpoint.tensors, key=natural_order):
+        by_glob = reason_to_leave_out(tensor.name, include, exclude, aliases.get(tensor.name, ()))
+        if reason := by_glob or _reason_to_skip(tensor, include):
+            skipped.append({"name": tensor.name, "reason": reason})
+        else:
+            chosen.append(tensor)
+    if not chosen:
+        raise ValueError(_why_nothing(checkpoint.label, skipped, include, exclude))
+    return chosen, skipped
+
+
+def idle_globs(checkpoint: Checkpoint, globs: list[str], aliases: Aliases) -> list[str]:
+    names = [name for tensor in checkpoint.tensors for name in (tensor.name, *aliases.get(tensor.name, ()))]
+    return [glob for glob in globs if not _matches(names, [glob])]
+
+
+def reason_to_leave_out(name: str, include: list[str], exclude: list[str], aliases: Sequence[str] = ()) -> str | None:
+    if include and not _matches([name, *aliases], include):
+        return _NOT_INCLUDED
+    return _EXCLUDED if exclude and _matches([name, *aliases], exclude) else None
+
+
+def holds_numbers(tensor: Tensor) -> bool:
+    return tensor.dtype.startswith(("float", "bfloat", "int", "uint", "bool")) and tensor.dtype != "float128"
+
+
+def _matches(names: list[str], globs: list[str]) -> bool:
+    # A name with brackets in it would not match itself as a glob.
+    return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+def _reason_to_skip(tensor: Tensor, include: list[str]) -> str | None:
+    if tensor.dtype.startswith("packed") or tensor.dtype == "float8_e8m0fnu":
+        return "already packed codes or scales"
+    if tensor.dtype not in FLOATS and not tensor.dtype.startswith(("float8_", "float6_", "float4_")):
+        return "wider than float64" if tensor.dtype.startswith("float") else "not floating point"
+    if not math.prod(tensor.shape):
+        return "empty"
+    if len(tensor.shape) < 2 and tensor.name not in include:
+        return _FEW_DIMENSIONS
+    return None
+
+
+def _why_nothing(label: str, skipped: list[Row], include: list[str], exclude: list[str]) -> str:
+    reasons = Counter(entry["reason"] for entry in skipped)
+    if not reasons:
+        return f"{label} holds no tensors"
+    if set(reasons) == {_NOT_INCLUDED}:
+        names = first_few([entry["name"] for entry in skipped], 2)
+        return (
+            f"no tensor in {label} matches {' or '.join(map(repr, include))}. A glob must match a whole name: {names}"
+        )
+    counts = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+    hint = f" by {' or '.join(map(repr, exclude))}" if set(reasons) == {_EXCLUDED} else ""
+    if _FEW_DIMENSIONS in reasons:
+        hint = ". To take a vector, include it by its exact name"
+    return f"no tensor in {label} is left to analyze: {counts}{hint}"
+
+
+def natural_order(tensor: Tensor) -> list[str]:
+    return [part.zfill(20) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", tensor.name))]

@@ -1,0 +1,207 @@
+"""The one boundary between callers' NumPy arrays or torch tensors and the plain buffers used inside.
+
+Neither torch nor ml_dtypes is imported until a caller's array needs it: each takes most of a second or more.
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+#: The dtypes that can be quantized and decoded to.
+FLOATS = ("float32", "bfloat16", "float16", "float64")
+
+
+class Array(NamedTuple):
+    """A view of a caller's memory. bfloat16 is held as uint16 words, so `dtype` says what the values are."""
+
+    data: NDArray[Any]
+    dtype: str
+    is_torch: bool = False
+
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype.startswith(("float", "bfloat"))
+
+    def widened(self) -> NDArray[np.float64]:
+        """A dense float64 copy."""
+        data = (self.data.astype(np.uint32) << 16).view(np.float32) if self.dtype == "bfloat16" else self.data
+        with np.errstate(invalid="ignore"):  # Signalling NaNs.
+            return data.astype(np.float64, order="C")
+
+
+def as_array(x: Any, name: str) -> Array:
+    """`x` without a copy. `name` is what errors call it."""
+    if type(x) is np.ndarray:
+        dtype = _numpy_name(x.dtype)
+        return Array(x.view(_words_like(x.dtype)) if dtype == "bfloat16" else x, dtype)
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        return _from_tensor(x, name)
+    if isinstance(x, Array):
+        return x
+    if isinstance(x, np.ndarray | np.generic) and not hasattr(x, "mask"):
+        return as_array(np.asarray(x), name)
+    hint = "; fill its masked values first" if hasattr(x, "mask") and isinstance(x, np.ndarray) else ""
+    raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(x).__name__}{hint}")
+
+
+def as_floats(x: Any, name: str) -> Array:
+    array = as_array(x, name)
+    if array.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {', '.join(FLOATS)}")
+    return array
+
+
+def as_reals(x: Any, name: str) -> Array:
+    array = as_array(x, name)
+    is_real = array.is_floating or array.dtype.startswith(("int", "uint", "bool"))
+    if not is_real or array.data.itemsize > 8:
+        raise TypeError(f"{name} has dtype {array.dtype}; it must hold integers or floats of at most 64 bits")
+    return array
+
+
+def as_output(out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: bool) -> Array:
+    """`out`, checked to be a place for a result of this shape, dtype and kind."""
+    array = as_array(out, name)
+    if array.is_torch != is_torch:
+        raise TypeError(f"{name} must be a {'torch tensor' if is_torch else 'NumPy array'}, like the input")
+    if array.dtype != dtype:
+        raise TypeError(f"{name} has dtype {array.dtype}, but the result is {dtype}")
+    data = array.data
+    if data.shape != shape:
+        raise ValueError(f"{name} has shape {data.shape}, but the result has {tuple(shape)}")
+    flags = data.flags
+    if not flags.writeable or isinstance(out, np.generic):
+        raise ValueError(f"{name} is read-only")
+    if not flags.c_contiguous and any(n > 1 and not step for n, step in zip(data.shape, data.strides, strict=True)):
+        raise ValueError(f"{name} is a broadcast view, whose elements share memory")
+    if is_torch:
+        torch = sys.modules["torch"]
+        if out.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient, so it cannot be written to")
+        if out.is_neg():
+            raise ValueError(f"{name} is a lazily negated view, so it cannot be written to")
+        # Autograd must notice if a tensor that it saved is overwritten.
+        torch.autograd.graph.increment_version(out)
+    return array
+
+
+def dense(data: NDArray[Any]) -> NDArray[Any]:
+    """In C order and native byte order; a copy only if it is not."""
+    if data.flags.c_contiguous and data.dtype.isnative:
+        return data
+    return data.astype(data.dtype.newbyteorder("="), order="C")
+
+
+def is_ready(target: NDArray[Any], *inputs: NDArray[Any]) -> bool:
+    """Whether a kernel that reads `inputs` can write straight into `target`."""
+    is_dense = target.flags.c_contiguous and target.dtype.isnative
+    return is_dense and not any(np.may_share_memory(target, array) for array in inputs)
+
+
+def memory_order(data: NDArray[Any]) -> list[int]:
+    """The axes, from the one that varies slowest in memory to the fastest."""
+    return sorted(range(data.ndim), key=lambda axis: -abs(data.strides[axis]))
+
+
+def empty(shape: Sequence[int], dtype: str) -> NDArray[Any]:
+    return np.empty(shape, np.uint16 if dtype == "bfloat16" else dtype)
+
+
+def for_caller(data: NDArray[Any], dtype: str, is_torch: bool) -> Any:
+    """The caller's kind of array, on the same memory."""
+    result = sys.modules["torch"].from_numpy(data) if is_torch else data
+    return result.view(caller_dtype(dtype, is_torch)) if dtype == "bfloat16" else result
+
+
+def caller_dtype(dtype: str, is_torch: bool) -> Any:
+    return getattr(sys.modules["torch"], dtype) if is_torch else numpy_dtype(dtype)
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16" or "_" in name:
+        import ml_dtypes
+
+        name = getattr(ml_dtypes, name)
+    return np.dtype(name)
+
+
+def float_name(dtype: Any) -> str:
+    """The name of a NumPy or torch dtype, which must be one of `FLOATS`."""
+    if type(dtype).__module__ == "torch" or (isinstance(dtype, str) and dtype in FLOATS):
+        name = str(dtype).removeprefix("torch.")
+    else:
+        name = _numpy_name(np.dtype(dtype))
+    if name not in FLOATS:
+        raise TypeError(f"dtype must be one of {', '.join(FLOATS)}, not {name}")
+    return name
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def plain_pair(first: Any, second: Any) -> tuple[str, int, int] | None:
+    """For two ordinary, dense CPU tensors of one dtype: that dtype and their addresses, which is quicker than views."""
+    kind = type(first)
+    if kind is not type(second) or kind is not getattr(sys.modules.get("torch"), "Tensor", None):
+        return None
+    try:
+        dtype = first.dtype
+        if dtype is not second.dtype or not (first.is_cpu and second.is_cpu) or first.is_neg() or second.is_neg():
+            return None
+        if not (first.is_contiguous() and second.is_contiguous()) or first.is_nested or second.is_nested:
+            return None
+        plain = _torch_dtype(dtype)[0], first.data_ptr(), second.data_ptr()
+    except RuntimeError:  # It is sparse, or has no memory of its own.
+        return None
+    return plain if plain[1] and plain[2] else None
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller: it answers this one call differently from an eager run."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def is_module(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.nn.Module)
+
+
+def _from_tensor(tensor: Any, name: str) -> Array:
+    dtype, words = _torch_dtype(tensor.dtype)
+    try:
+        if words is not None:
+            tensor = tensor.view(words)
+        elif tensor.requires_grad:
+            tensor = tensor.detach()
+        data = tensor.numpy()
+        return Array(data if words is None or dtype == "bfloat16" else data.view(numpy_dtype(dtype)), dtype, True)
+    except (TypeError, RuntimeError, AttributeError) as error:
+        if not tensor.is_cpu:
+            raise ValueError(f"{name} is on {tensor.device}, but fewbits works on the CPU: call .cpu() first") from None
+        if tensor.is_neg():
+            return _from_tensor(tensor.resolve_neg(), name)
+        raise TypeError(f"{name} is not a plain, dense tensor of numbers: {error}") from None
+
+
+@cache
+def _torch_dtype(dtype: Any) -> tuple[str, Any]:
+    """Its name, and the integer dtype to view it as if NumPy lacks it."""
+    name, torch = str(dtype).removeprefix("torch."), sys.modules["torch"]
+    return name, torch.uint16 if name == "bfloat16" else torch.uint8 if name.startswith("float8") else None
+
+
+@cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
+@cache
+def _words_like(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.uint16) if dtype.isnative else np.dtype(np.uint16).newbyteorder()

@@ -1,0 +1,29 @@
+"""Formats and schemes: plain values that say what the bits mean."""
+
+from fewbits._formats.numbers import E4M3, E8M0, FLOAT16, FLOAT32, Codebook, Integer, Minifloat, PowerOfTwo
+from fewbits._formats.scheme import (
+    ROUNDINGS,
+    Scheme,
+    as_scheme,
+    scale_rules,
+)
+from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, Format
+
+__all__ = [
+    "ALIASES",
+    "E4M3",
+    "E8M0",
+    "FLOAT16",
+    "FLOAT32",
+    "FORMATS",
+    "MX4_E3M0",
+    "ROUNDINGS",
+    "Codebook",
+    "Format",
+    "Integer",
+    "Minifloat",
+    "PowerOfTwo",
+    "Scheme",
+    "as_scheme",
+    "scale_rules",
+]

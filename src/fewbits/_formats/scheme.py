@@ -1,0 +1,176 @@
+"""A format with the choices that quantizing needs, and the one way to spell it."""
+
+import operator
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from fewbits._formats.numbers import E8M0
+from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, Format
+
+FBGEMM_RULES = ("nearest", "floor", "even", "stochastic", "ceil")
+ROUNDINGS = ("half_even", "half_away", "half_zero", "stochastic")
+_OPTIONS = ("scale", "rounding", "block")
+_LONGEST_BLOCK = 1 << 16
+_MX4_VARIABLE = "MX4_QUANT_ROUNDING_MODE"
+_MX4_KEY = _MX4_VARIABLE if os.name == "nt" else _MX4_VARIABLE.encode()
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """A format, a rule for choosing scales, and a rounding for elements.
+
+    `Scheme("mxfp4:scale=even")` and `Scheme("mxfp4", scale="even")` are equal. Aliases, defaults and the environment
+    are resolved here, once, so `str(scheme)` means the same on every machine.
+    """
+
+    format: Format
+    scale: str
+    rounding: str
+
+    def __init__(
+        self,
+        format: "str | Format | Scheme",
+        *,
+        scale: str | None = None,
+        rounding: str | None = None,
+        block: int | str | None = None,
+    ) -> None:
+        options: dict[str, Any] = {}
+        if isinstance(format, str | Scheme):
+            format, options = _parse(str(format))
+        elif not isinstance(format, Format):
+            raise TypeError(f"a scheme is a string such as 'mxfp4', or a Scheme, not {type(format).__name__}")
+        for key, value in (("scale", scale), ("rounding", rounding), ("block", block)):
+            if value is not None:
+                _set_option(options, key, value)
+
+        format = _with_block(format, options.get("block", format.block))
+        rounding = _one_of(options.get("rounding", format.default_rounding), ROUNDINGS, "rounding")
+        scale = options.get("scale")
+        if scale is None:
+            scale = _rule_from_environment() if format.follows_fbgemm else _default_scale(format, rounding)
+        scale = _one_of(scale, scale_rules(format), f"{format.name} scale rule")
+
+        object.__setattr__(self, "format", format)
+        object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "rounding", rounding)
+        object.__setattr__(self, "_spelling", _spell(format, scale, rounding))
+
+    def __str__(self) -> str:
+        spelling: str = self.__dict__["_spelling"]
+        return spelling
+
+    def __repr__(self) -> str:
+        return f"Scheme({str(self)!r})"
+
+    def __hash__(self) -> int:
+        return hash(self.__dict__["_spelling"])
+
+    def __reduce__(self) -> tuple[type["Scheme"], tuple[str]]:
+        return Scheme, (str(self),)
+
+    @property
+    def _first_rule(self) -> str:
+        """The scale rule, or the one that a search starts from."""
+        return _default_scale(self.format, self.rounding) if self.scale == "search" else self.scale
+
+
+def as_scheme(scheme: str | Scheme | Format) -> Scheme:
+    """`Scheme(scheme)`, quickly for a spelling that was seen before."""
+    if isinstance(scheme, str):
+        try:
+            # `os.environ.get` raises and catches twice for an unset name, which costs as much as a small call's kernel.
+            environment = os.environ._data.get(_MX4_KEY)  # type: ignore[attr-defined]
+        except AttributeError:
+            environment = os.environ.get(_MX4_VARIABLE)
+        return _cached_scheme(scheme, environment)
+    return scheme if isinstance(scheme, Scheme) else Scheme(scheme)
+
+
+def scale_rules(format: Format) -> tuple[str, ...]:
+    return (*FBGEMM_RULES, "rceil", "search") if format.scale_type == E8M0 else (format.default_scale, "search")
+
+
+def _rule_from_environment() -> str:
+    value = os.environ.get(_MX4_VARIABLE, "")
+    return _one_of(value, FBGEMM_RULES, _MX4_VARIABLE) if value.strip() else FORMATS["mx4"].default_scale
+
+
+@lru_cache(maxsize=512)
+def _cached_scheme(spelling: str, _environment: object) -> Scheme:
+    return Scheme(spelling)
+
+
+def _parse(spelling: str) -> tuple[Format, dict[str, Any]]:
+    name, colon, listed = spelling.partition(":")
+    name = _one_of(name, [*FORMATS, *ALIASES], "format")
+    options: dict[str, Any] = {}
+    for option in listed.split(",") if colon else ():
+        key, equals, value = option.partition("=")
+        if not equals:
+            raise ValueError(
+                f"{option!r} in scheme {spelling!r} is not option=value; valid options: {', '.join(_OPTIONS)}"
+            )
+        _set_option(options, _one_of(key, _OPTIONS, "scheme option"), value)
+    return FORMATS[ALIASES.get(name, name)], options
+
+
+def _set_option(options: dict[str, Any], key: str, value: object) -> None:
+    if key in options:
+        raise ValueError(f"the scheme option {key!r} is given twice")
+    options[key] = value
+
+
+def _one_of(word: object, valid: Collection[str], what: str) -> str:
+    if not isinstance(word, str):
+        raise TypeError(f"the {what} must be a string, not {type(word).__name__}")
+    if (cleaned := word.strip().lower()) not in valid:
+        raise ValueError(f"unknown {what} {word!r}; valid ones: {', '.join(valid)}")
+    return cleaned
+
+
+def _table_row(format: Format) -> Format:
+    row = MX4_E3M0 if format.name == MX4_E3M0.name else FORMATS[_one_of(format.name, FORMATS, "format")]
+    if format._with_block(row.block) != row:
+        raise ValueError(f"this Format differs from {row.name} in more than its block, so no scheme can name it")
+    return row
+
+
+def _with_block(format: Format, block: Any) -> Format:
+    row = _table_row(format)
+    multiple = row._whole_bytes
+    if isinstance(block, str):
+        digits = block.strip().lower()
+        if digits in ("row", "tensor"):
+            return row._with_block(digits)
+        length = int(digits) if digits.isdecimal() and len(digits) < 10 else 0
+    else:
+        length = operator.index(block)
+    if not 0 < length <= _LONGEST_BLOCK or length % multiple:
+        kind = "a whole number" if multiple == 1 else f"a multiple of {multiple}"
+        raise ValueError(
+            f"block={block!r} does not suit {row.name}: use row, tensor or {kind} from {multiple} to {_LONGEST_BLOCK}"
+        )
+    return row._with_block(length)
+
+
+def _default_scale(format: Format, rounding: str) -> str:
+    # Clipping would bias stochastic rounding.
+    if rounding == "stochastic" and format.scale_type == E8M0 and not format.follows_fbgemm:
+        return "rceil"
+    return format.default_scale
+
+
+def _spell(format: Format, scale: str, rounding: str) -> str:
+    options = []
+    # Without its rule, a spelling of mx4 would depend on the reader's environment.
+    if format.follows_fbgemm or scale != _default_scale(format, rounding):
+        options.append(f"scale={scale}")
+    if rounding != format.default_rounding:
+        options.append(f"rounding={rounding}")
+    if format.block != _table_row(format).block:
+        options.append(f"block={format.block}")
+    return f"{format.name}:{','.join(options)}" if options else format.name

@@ -1,0 +1,96 @@
+"""The formats. A new minifloat format is a row here, not a kernel."""
+
+from dataclasses import dataclass, replace
+
+from fewbits._formats.numbers import (
+    E2M1,
+    E2M3,
+    E3M0,
+    E3M2,
+    E4M3,
+    E5M2,
+    E8M0,
+    FLOAT16,
+    FLOAT32,
+    IQ4_NL,
+    NF4,
+    Codebook,
+    Integer,
+    Minifloat,
+    PowerOfTwo,
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    """How values are stored: `block` elements share one scale, and perhaps all blocks one float32 multiplier.
+
+    Get one from a scheme: `Scheme("nvfp4").format`.
+    """
+
+    name: str
+    element: Minifloat | Integer | Codebook
+    #: A number of values, "row" or "tensor".
+    block: int | str
+    scale_type: Minifloat | PowerOfTwo
+    has_tensor_scale: bool = False
+    default_scale: str = "floor"
+    default_rounding: str = "half_even"
+    #: FBGEMM's conventions: its default scale rule and ties, and a negative zero that decodes to +0.
+    follows_fbgemm: bool = False
+
+    @property
+    def has_zero_points(self) -> bool:
+        return isinstance(self.element, Integer) and not self.element.is_signed
+
+    @property
+    def bits(self) -> float:
+        """Bits per value with each block's scale and zero point, but without padding or any wider scale."""
+        return self.element.bits + (0 if isinstance(self.block, str) else self._scale_bits / self.block)
+
+    @property
+    def _scale_bits(self) -> int:
+        return self.scale_type.bits + 8 * self.has_zero_points
+
+    @property
+    def _whole_bytes(self) -> int:
+        """The fewest elements that fill whole bytes."""
+        return {4: 2, 6: 4, 8: 1}[self.element.bits]
+
+    def _block_in(self, row: int) -> int:
+        """The length of a block in rows of this length. With one scale for the tensor, a block is still a row."""
+        return self.block if isinstance(self.block, int) else -(-max(1, row) // self._whole_bytes) * self._whole_bytes
+
+    def _with_block(self, block: int | str) -> "Format":
+        if isinstance(self.element, Integer) and self.scale_type != E8M0:
+            return replace(self, block=block, scale_type=FLOAT32 if isinstance(block, str) else FLOAT16)
+        return replace(self, block=block)
+
+
+_MX4 = Format("mx4", E2M1, 32, E8M0, default_scale="nearest", default_rounding="half_away", follows_fbgemm=True)
+
+FORMATS = {
+    row.name: row
+    for row in (
+        _MX4,
+        Format("mxfp4", E2M1, 32, E8M0),
+        Format("mxfp6_e2m3", E2M3, 32, E8M0),
+        Format("mxfp6_e3m2", E3M2, 32, E8M0),
+        Format("mxfp8_e4m3", E4M3, 32, E8M0),
+        Format("mxfp8_e5m2", E5M2, 32, E8M0),
+        Format("mxint8", Integer("int8", 8, step=2.0**-6), 32, E8M0),
+        Format("nvfp4", E2M1, 16, E4M3, has_tensor_scale=True, default_scale="absmax"),
+        Format("int4", Integer("int4", 4), 32, FLOAT16, default_scale="absmax"),
+        Format("int8", Integer("int8", 8), 32, FLOAT16, default_scale="absmax"),
+        Format("uint4", Integer("uint4", 4, is_signed=False), 32, FLOAT16, default_scale="minmax"),
+        Format("uint8", Integer("uint8", 8, is_signed=False), "tensor", FLOAT32, default_scale="minmax"),
+        Format("fp8_e4m3", E4M3, "row", FLOAT32, default_scale="absmax"),
+        Format("fp8_e5m2", E5M2, "row", FLOAT32, default_scale="absmax"),
+        Format("nf4", NF4, 64, FLOAT32, default_scale="absmax"),
+        Format("iq4_nl", IQ4_NL, 32, FLOAT16, default_scale="absmax"),
+    )
+}
+ALIASES = {"mxfp8": "mxfp8_e4m3"}
+
+#: Reached only through `compat.fbgemm`.
+MX4_E3M0 = replace(_MX4, name="mx4_e3m0", element=E3M0)

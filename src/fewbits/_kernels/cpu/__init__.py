@@ -1,0 +1,42 @@
+"""The CPU backend."""
+
+from fewbits._kernels.cpu.comparing import compare
+from fewbits._kernels.cpu.losses import curve_of, elementwise_loss, loss_gradients, quickly_reduced, reduced_loss
+from fewbits._kernels.cpu.pool import num_threads, set_num_threads
+from fewbits._kernels.cpu.quantizing import (
+    Job,
+    Packed,
+    dequantize,
+    fake_quantize,
+    largest_finite,
+    measure,
+    measure_together,
+    quantize,
+)
+from fewbits._kernels.cpu.searching import KEYS_PER_TASK, arrange, search_small, searchsorted
+from fewbits._kernels.cpu.simd import cache_folder, target
+
+__all__ = [
+    "KEYS_PER_TASK",
+    "Job",
+    "Packed",
+    "arrange",
+    "cache_folder",
+    "compare",
+    "curve_of",
+    "dequantize",
+    "elementwise_loss",
+    "fake_quantize",
+    "largest_finite",
+    "loss_gradients",
+    "measure",
+    "measure_together",
+    "num_threads",
+    "quantize",
+    "quickly_reduced",
+    "reduced_loss",
+    "search_small",
+    "searchsorted",
+    "set_num_threads",
+    "target",
+]

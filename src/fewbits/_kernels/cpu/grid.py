@@ -1,0 +1,73 @@
+"""Rounding to, and reading from, the values of any minifloat: elements, scales and float16 alike."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fewbits._formats import Minifloat
+from fewbits._kernels.cpu.simd import Operand, Vector, full, maximum, minimum
+
+
+class Grid(NamedTuple):
+    """A minifloat's numbers: constants, or scalars known only at run time."""
+
+    mantissa_bits: Operand
+    smallest_normal: Operand
+
+
+def grid_of(minifloat: Minifloat) -> Grid:
+    return Grid(minifloat.mantissa_bits, minifloat.smallest_normal)
+
+
+def power_of_two_below(magnitude: Vector) -> Vector:
+    """The magnitude without its mantissa."""
+    return (magnitude.bits & full(1, np.inf, magnitude.dtype).bits).view(magnitude.dtype)
+
+
+def spacing(magnitude: Vector, grid: Grid) -> Vector:
+    """The distance between the grid's values on either side of `magnitude`."""
+    return _pivot(magnitude, grid) * float(np.finfo(magnitude.dtype).eps)
+
+
+def round_to_grid(magnitude: Vector, grid: Grid) -> Vector:
+    """The nearest value, ties to even. The grid goes on past its largest value, so clamp first."""
+    pivot = _pivot(magnitude, grid)
+    return (magnitude + pivot) - pivot
+
+
+def encode_magnitude(magnitude: Vector, grid: Grid) -> Vector:
+    """The code of `round_to_grid(magnitude)`."""
+    pivot = _pivot(magnitude, grid)
+    steps = (magnitude + pivot).bits - pivot.bits
+    lowest_pivot = _pivot(full(1, 0.0, magnitude.dtype), grid)
+    return steps + ((pivot.bits - lowest_pivot.bits) >> _dropped_bits(magnitude, grid))
+
+
+def encode_low_byte(magnitude: Vector, grid: Grid) -> tuple[Vector, Vector]:
+    """`encode_magnitude` in fewer steps: a vector whose low bytes are the codes plus a constant, and that constant."""
+    pivot = _pivot(magnitude, grid)
+    lowest_pivot = _pivot(full(1, 0.0, magnitude.dtype), grid)
+    dropped = _dropped_bits(magnitude, grid)
+    return (magnitude + pivot).bits + (pivot.bits >> dropped), lowest_pivot.bits >> dropped
+
+
+def decode_magnitude(code: Vector, grid: Grid) -> Vector:
+    """The float32 values of int32 codes that have no sign."""
+    smallest_normal = full(1, grid.smallest_normal, np.float32)
+    as_if_normal = ((code << _dropped_bits(smallest_normal, grid)) + (smallest_normal * 0.5).bits).view(np.float32)
+    # A subnormal code has gained a leading one, which doubling and subtracting removes. For a normal code that
+    # only makes a larger number. Multiplying float32 subnormals would be shorter, but stalls some processors.
+    return minimum((as_if_normal + as_if_normal) - smallest_normal, as_if_normal)
+
+
+def _pivot(magnitude: Vector, grid: Grid) -> Vector:
+    """The power of two whose last place is the grid's spacing at `magnitude`.
+
+    Adding it pushes the unwanted bits off the end of the float, so the FPU does the ties-to-even rounding.
+    """
+    binade = maximum(power_of_two_below(magnitude), full(1, grid.smallest_normal, magnitude.dtype)).bits
+    return (binade + (_dropped_bits(magnitude, grid) << int(np.finfo(magnitude.dtype).nmant))).view(magnitude.dtype)
+
+
+def _dropped_bits(like: Vector, grid: Grid) -> Vector:
+    return int(np.finfo(like.dtype).nmant) - full(1, grid.mantissa_bits, like.bits.dtype)

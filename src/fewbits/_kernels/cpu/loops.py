@@ -1,0 +1,190 @@
+"""The kernels. Each sees dense blocks, every one padded with zeros to whole vectors; `pieces` makes them so.
+
+They work a tile at a time: choose the scales of `LANES` blocks, then go over the blocks again in the first-level cache.
+"""
+
+import numpy as np
+
+from fewbits._kernels.cpu.elements import (
+    Scale,
+    decode_elements,
+    encode_elements,
+    fake_quantize_elements,
+    quantized_pair,
+    unsigned_if_symmetric,
+)
+from fewbits._kernels.cpu.floats import LANES, load_floats, prefetch_floats, widened
+from fewbits._kernels.cpu.recipe import Rules, Variant, load_rules
+from fewbits._kernels.cpu.scales import read_tile, scale_of, stored_at, write_scale
+from fewbits._kernels.cpu.search import choose_tile
+from fewbits._kernels.cpu.simd import Pointer, Vector, fold, full, inlined, kernel, maximum, where
+from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
+
+
+@kernel
+def quantize(
+    variant: Variant,
+    numbers: Pointer,
+    tensor_scale: float,
+    seed: int,
+    first_block: int,
+    count: int,
+    source: Pointer,
+    weights: Pointer,
+    codes: Pointer,
+    code_stride: int,
+    scales: Pointer,
+    scale_stride: int,
+    zero_points: Pointer,
+    zero_point_stride: int,
+) -> None:
+    stored = stored_at(scales, scale_stride, zero_points, zero_point_stride)
+    rules = load_rules(variant, numbers, tensor_scale, seed, first_block)
+    for first in range(0, count, LANES):
+        blocks = min(LANES, count - first)
+        tile = choose_tile(rules, source, weights, first, blocks)
+        for block in range(blocks):
+            write_scale(rules, tile, block, stored, first + block)
+            scale, packed = scale_of(tile, block), _advance(codes, (first + block) * code_stride)
+            for offset in range(0, rules.span, LANES):
+                encode_elements(rules, source, (first + block) * rules.span + offset, scale, packed, offset)
+
+
+@kernel
+def dequantize(
+    variant: Variant,
+    numbers: Pointer,
+    tensor_scale: float,
+    count: int,
+    codes: Pointer,
+    code_stride: int,
+    scales: Pointer,
+    scale_stride: int,
+    zero_points: Pointer,
+    zero_point_stride: int,
+    destination: Pointer,
+) -> None:
+    stored = stored_at(scales, scale_stride, zero_points, zero_point_stride)
+    rules = load_rules(variant, numbers, tensor_scale, 0, 0)
+    for first in range(0, count, LANES):
+        blocks = min(LANES, count - first)
+        tile = read_tile(rules, stored, first, blocks)
+        for block in range(blocks):
+            scale, packed = scale_of(tile, block), _advance(codes, (first + block) * code_stride)
+            for offset in range(0, rules.span, LANES):
+                decode_elements(rules, packed, offset, scale, destination, (first + block) * rules.span + offset)
+
+
+@kernel
+def fake_quantize(
+    variant: Variant,
+    numbers: Pointer,
+    tensor_scale: float,
+    seed: int,
+    first_block: int,
+    count: int,
+    source: Pointer,
+    weights: Pointer,
+    destination: Pointer,
+) -> None:
+    rules = load_rules(variant, numbers, tensor_scale, seed, first_block)
+    for first in range(0, count, LANES):
+        blocks = min(LANES, count - first)
+        tile = choose_tile(rules, source, weights, first, blocks)
+        for block in range(blocks):
+            scale = scale_of(tile, block)
+            for offset in range(0, rules.span, LANES):
+                fake_quantize_elements(rules, source, (first + block) * rules.span + offset, scale, destination)
+
+
+@kernel
+def measure(
+    variant: Variant,
+    numbers: Pointer,
+    tensor_scale: float,
+    seed: int,
+    first_block: int,
+    count: int,
+    source: Pointer,
+    weights: Pointer,
+    results: Pointer,
+) -> None:
+    rules = load_rules(variant, numbers, tensor_scale, seed, first_block)
+    tally = _tally_for_rules(rules)
+    for first in range(0, count, LANES):
+        blocks = min(LANES, count - first)
+        tile = choose_tile(rules, source, weights, first, blocks)
+        for block in range(blocks):
+            scale = scale_of(tile, block)
+            for offset in range(0, rules.span, LANES):
+                tally = _add_quantized(tally, rules, source, (first + block) * rules.span + offset, scale)
+    store_tally(fold_tally(tally), results)
+
+
+@kernel
+def compare(dtypes: tuple[str, str], count: int, reference: Pointer, actual: Pointer, results: Pointer) -> None:
+    """Takes any count: the tail goes one value at a time."""
+    vectors = _tally_for_dtypes(dtypes)
+    whole = count - count % LANES
+    for index in range(0, whole, LANES):
+        vectors = _add_stored(vectors, dtypes, reference, actual, index)
+    scalars = fold_tally(vectors)
+    for index in range(whole, count):
+        scalars = _add_stored(scalars, dtypes, reference, actual, index)
+    store_tally(scalars, results)
+
+
+@kernel
+def largest_finite(dtype: str, count: int, source: Pointer) -> float:
+    peaks = _no_peaks(dtype)
+    for index in range(0, count, LANES):
+        peaks = _raise_peaks(peaks, dtype, source, index)
+    return _highest(peaks, dtype)  # type: ignore[no-any-return]
+
+
+@inlined
+def _advance(pointer: Pointer, items: Vector) -> Pointer:
+    return pointer + items
+
+
+@inlined
+def _tally_for_rules(rules: Rules) -> Tally:
+    return empty_tally(rules.variant.dtype)
+
+
+@inlined
+def _add_quantized(tally: Tally, rules: Rules, source: Pointer, index: Vector, scale: Scale) -> Tally:
+    values, elements = quantized_pair(rules, source, index, scale)
+    # Where no element is zero, nothing becomes zero.
+    tally = add_range(tally, values, elements if rules.variant.holds_zero else values)
+    return add_errors(tally, unsigned_if_symmetric(rules, values), elements, scale.value)
+
+
+@inlined
+def _tally_for_dtypes(dtypes: tuple[str, str]) -> Tally:
+    return empty_tally(dtypes[0])
+
+
+@inlined
+def _add_stored(tally: Tally, dtypes: tuple[str, str], reference: Pointer, actual: Pointer, index: Vector) -> Tally:
+    lanes = 1 if tally.error_sum.lanes == 1 else LANES
+    prefetch_floats(dtypes[0], reference, index)
+    prefetch_floats(dtypes[1], actual, index)
+    exact, other = load_floats(dtypes[0], reference, index, lanes), load_floats(dtypes[1], actual, index, lanes)
+    return add_errors(add_range(tally, exact, where(exact == 0, 0.0, other)), exact, other)
+
+
+@inlined
+def _no_peaks(dtype: str) -> Vector:
+    return full(LANES, 0, widened(dtype)).bits
+
+
+@inlined
+def _raise_peaks(peaks: Vector, dtype: str, source: Pointer, index: Vector) -> Vector:
+    magnitudes = abs(load_floats(dtype, source, index))
+    return maximum(peaks, where(magnitudes < np.inf, magnitudes, 0.0).bits)
+
+
+@inlined
+def _highest(peaks: Vector, dtype: str) -> Vector:
+    return fold(peaks, maximum).view(widened(dtype)).astype(np.float64)

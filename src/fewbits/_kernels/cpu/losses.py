@@ -1,0 +1,299 @@
+"""Smooth-L1 and Huber losses: one pass forward, and one backward for both operands."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._arrays import empty
+from fewbits._kernels.cpu import pool
+from fewbits._kernels.cpu.floats import LANES, load_floats, saturate, store_floats, widened
+from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
+from fewbits._kernels.cpu.simd import (
+    Pointer,
+    Vector,
+    fold,
+    full,
+    inlined,
+    kernel,
+    maximum,
+    minimum,
+    multiply_add,
+    where,
+)
+
+#: Values in one step of the sum, and in one run of steps that is added up in the values' own precision.
+_STEP, _RUN = 2 * LANES, 32 * LANES
+#: Brings any sum that can give a finite mean back into float64's range.
+_SHRINK = 2.0**-200
+_LARGEST = sys.float_info.max
+_SMALLEST_SAFE_MEAN = 1e-25
+_PIECE = 4 * PIECE
+
+
+class Curve(NamedTuple):
+    """With z = |input - target| and m = min(z, knee), the loss is m^2 / (2 * width) + (z - m) * slope."""
+
+    knee: float
+    width: float
+    slope: float
+    #: Whether float32 holds these numbers with room to spare.
+    is_ordinary: bool
+
+
+@lru_cache(maxsize=64)
+def curve_of(knee: float, is_huber: bool) -> Curve:
+    width, slope = (1.0, min(knee, _LARGEST)) if is_huber else (knee or 1.0, 1.0)
+    return Curve(knee, width, slope, 1e-9 < knee < 1e9)
+
+
+class _Gradients(NamedTuple):
+    dtype: str
+    is_ordinary: bool
+    is_elementwise: bool
+    wants_input: bool
+    wants_target: bool
+
+
+def quickly_reduced(first: Any, second: Any, count: int, dtype: str, curve: Curve, divisor: int, result: Any) -> bool:
+    """`reduced_loss` in one call, on dense arrays or addresses. False if that cannot do it."""
+    knee, width, slope, is_ordinary = curve
+    if not (is_ordinary and 0 < count <= _PIECE):
+        return False
+    total: float = _sum[dtype, True](knee, width, slope, 1.0, count, first, second, divisor, result)
+    return count * _SMALLEST_SAFE_MEAN <= total < math.inf
+
+
+def reduced_loss(first: NDArray[Any], second: NDArray[Any], dtype: str, curve: Curve, divisor: int) -> NDArray[Any]:
+    """The sum of the losses over `divisor`, as a 0-d array."""
+    total = _total(first, second, (dtype, True), curve, 1.0) if curve.is_ordinary else math.nan
+    # The quick sum may have overflowed, or lost terms that were too small.
+    if not first.size * _SMALLEST_SAFE_MEAN <= total < math.inf:
+        total = _total(first, second, (dtype, False), curve, 1.0)
+    mean = total / divisor if divisor else math.nan
+    if total >= _LARGEST and (shrunk := _total(first, second, (dtype, False), curve, _SHRINK)) < math.inf:
+        mean = min(shrunk / divisor / _SHRINK, _LARGEST)
+    result = empty((), dtype)
+    _narrow[dtype](mean, result)
+    return result
+
+
+def elementwise_loss(first: NDArray[Any], second: NDArray[Any], dtype: str, curve: Curve, out: NDArray[Any]) -> None:
+    compute = _each[dtype]
+    _on_pieces(lambda count, *arrays: compute(*curve[:3], count, *arrays), [first, second], [out])
+
+
+def loss_gradients(
+    first: NDArray[Any],
+    second: NDArray[Any],
+    dtype: str,
+    curve: Curve,
+    upstream: NDArray[Any] | float,
+    outs: tuple[NDArray[Any] | None, NDArray[Any] | None],
+) -> None:
+    """`upstream` is the gradient of each loss, or one number for all."""
+    factor, inputs = (upstream, [first, second]) if isinstance(upstream, float) else (1.0, [first, second, upstream])
+    is_ordinary = curve.is_ordinary and 1e-18 < abs(factor) < 1e18
+    compute = _gradients[_Gradients(dtype, is_ordinary, len(inputs) == 3, outs[0] is not None, outs[1] is not None)]
+    # Under the smallest knee there is, the gradient is the sign.
+    knee, width = (curve.knee, curve.width) if curve.knee else (math.ulp(0),) * 2
+
+    def on_piece(count: int, *arrays: NDArray[Any]) -> None:
+        compute(knee, width, factor, count, *arrays[:2], arrays[len(inputs) - 1], arrays[len(inputs)], arrays[-1])
+
+    _on_pieces(on_piece, inputs, [out for out in outs if out is not None])
+
+
+def _total(first: NDArray[Any], second: NDArray[Any], variant: tuple[str, bool], curve: Curve, gain: float) -> float:
+    compute = _sum[variant]
+
+    def add_up(count: int, left: NDArray[Any], right: NDArray[Any]) -> float:
+        return float(compute(*curve[:3], gain, count, left, right, 1, np.empty(1)))
+
+    parts = _on_pieces(add_up, [first, second], [])
+    return parts[0] if len(parts) == 1 else float(sum(parts))
+
+
+def _on_pieces(work: Any, inputs: list[NDArray[Any]], outs: list[NDArray[Any]]) -> list[Any]:
+    """`work(count, *inputs, *outs)` on dense pieces of arrays of one shape. The outs are dense already."""
+    for array in inputs:
+        if array.size > _PIECE or not (array.flags.c_contiguous and array.dtype.isnative):
+            break
+    else:
+        return [work(inputs[0].size, *inputs, *outs)]
+    sources, results = ([Blocks(np.atleast_1d(array), 1, 1) for array in arrays] for arrays in (inputs, outs))
+
+    def on_piece(piece: Piece) -> Any:
+        return work(piece.stop - piece.start, *(blocks.read(piece) for blocks in (*sources, *results)))
+
+    return pool.run(on_piece, sources[0].pieces(*sources[1:], size=_PIECE))
+
+
+@kernel
+def _sum(
+    variant: tuple[str, bool],
+    knee: float,
+    width: float,
+    slope: float,
+    gain: float,
+    count: int,
+    first: Pointer,
+    second: Pointer,
+    divisor: int,
+    result: Pointer,
+) -> float:
+    """Returns the sum, and stores it over `divisor` in the values' dtype."""
+    curve, whole, totals = (knee, width, slope, gain), count - count % _STEP, _no_totals()
+    for start in range(0, whole, _RUN):
+        run = _empty_run(variant)
+        for index in range(start, min(start + _RUN, whole), _STEP):
+            run = _add_step(run, variant, curve, first, second, index)
+        totals = _add_run(totals, run)
+    total = _folded(variant, totals, width)
+    for index in range(whole, count):
+        total += _one_loss(variant, curve, first, second, index)
+    _put_mean(variant, result, total / divisor)
+    return total  # type: ignore[no-any-return]
+
+
+@kernel
+def _each(
+    dtype: str, knee: float, width: float, slope: float, count: int, first: Pointer, second: Pointer, out: Pointer
+) -> None:
+    curve, whole = (knee, width, slope, 1.0), count - count % LANES
+    for index in range(0, whole, LANES):
+        _put_losses(dtype, curve, first, second, out, index, _wide())
+    for index in range(whole, count):
+        _put_losses(dtype, curve, first, second, out, index, _single())
+
+
+@kernel
+def _gradients(
+    variant: _Gradients,
+    knee: float,
+    width: float,
+    factor: float,
+    count: int,
+    first: Pointer,
+    second: Pointer,
+    upstream: Pointer,
+    for_first: Pointer,
+    for_second: Pointer,
+) -> None:
+    numbers, arrays = (knee, width, factor), (first, second, upstream, for_first, for_second)
+    whole = count - count % LANES
+    for index in range(0, whole, LANES):
+        _put_gradients(variant, numbers, arrays, index, _wide())
+    for index in range(whole, count):
+        _put_gradients(variant, numbers, arrays, index, _single())
+
+
+@kernel
+def _narrow(dtype: str, value: float, result: Pointer) -> None:
+    _put_finite(dtype, result, 0, value)
+
+
+def _careful_loss(first: Vector, second: Vector, curve: tuple[Vector, ...]) -> Vector:
+    """The loss times a gain, in float64. Finite values give a finite loss."""
+    knee, width, slope, gain = curve
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    distance, half_distance = abs(first - second), abs(first * 0.5 - second * 0.5)
+    inner = minimum(distance, knee)
+    halved_excess = (half_distance - inner * 0.5) * gain * slope
+    excess = where(distance < np.inf, (distance - inner) * gain * slope, halved_excess + halved_excess)
+    loss = (inner * 0.5 * gain) * (inner / width) + excess
+    return where(half_distance < np.inf, minimum(loss, where(gain < 1, gain * 0 + 2.0**950, _LARGEST)), loss)
+
+
+@inlined
+def _add_step(
+    run: Vector, variant: tuple[str, bool], curve: tuple[Vector, ...], first: Pointer, second: Pointer, index: Vector
+) -> Vector:
+    (dtype, is_quick), knee = variant, curve[0]
+    left, right = load_floats(dtype, first, index, _STEP), load_floats(dtype, second, index, _STEP)
+    if not is_quick:
+        return run + _careful_loss(left, right, curve)
+    distance = abs(left - right)
+    inner = minimum(distance, knee)
+    # On both sides of the knee, this is the loss times the width.
+    return multiply_add(inner, multiply_add(inner, -0.5, distance), run)
+
+
+@inlined
+def _empty_run(variant: tuple[str, bool]) -> Vector:
+    return full(_STEP, 0, widened(variant[0]) if variant[1] else np.float64)
+
+
+@inlined
+def _no_totals() -> Vector:
+    return full(8, 0, np.float64)
+
+
+@inlined
+def _add_run(totals: Vector, run: Vector) -> Vector:
+    return totals + fold(run, operator.add, totals.lanes).astype(np.float64)
+
+
+@inlined
+def _folded(variant: tuple[str, bool], totals: Vector, width: Vector) -> Vector:
+    return fold(totals, operator.add) / (width if variant[1] else 1)
+
+
+@inlined
+def _one_loss(
+    variant: tuple[str, bool], curve: tuple[Vector, ...], first: Pointer, second: Pointer, index: Vector
+) -> Vector:
+    return _careful_loss(load_floats(variant[0], first, index, 1), load_floats(variant[0], second, index, 1), curve)
+
+
+@inlined
+def _put_mean(variant: tuple[str, bool], result: Pointer, mean: Vector) -> None:
+    _put_finite(variant[0], result, 0, mean)
+
+
+@inlined
+def _wide() -> int:
+    return LANES
+
+
+@inlined
+def _single() -> int:
+    return 1
+
+
+@inlined
+def _put_finite(dtype: str, out: Pointer, index: Vector, values: Vector) -> None:
+    """Finite values saturate; infinite ones came from infinite input, and stay."""
+    store_floats(dtype, out, index, where(abs(values) < np.inf, saturate(dtype, values), values))
+
+
+@inlined
+def _put_losses(
+    dtype: str, curve: tuple[Vector, ...], first: Pointer, second: Pointer, out: Pointer, index: Vector, lanes: int
+) -> None:
+    left, right = load_floats(dtype, first, index, lanes), load_floats(dtype, second, index, lanes)
+    _put_finite(dtype, out, index, _careful_loss(left, right, curve))
+
+
+@inlined
+def _put_gradients(
+    variant: _Gradients, numbers: tuple[Vector, ...], arrays: tuple[Pointer, ...], index: Vector, lanes: int
+) -> None:
+    dtype = variant.dtype
+    precision = widened(dtype) if variant.is_ordinary else np.float64
+    knee, width, factor = (number.astype(precision) for number in numbers)
+    first, second, upstream = (load_floats(dtype, array, index, lanes).astype(precision) for array in arrays[:3])
+    gradient = maximum(-knee, minimum(knee, first - second)) / width * (upstream if variant.is_elementwise else factor)
+    # Overflow is left to become infinite here: loss scaling watches for it.
+    if gradient.dtype == np.float64 and dtype != "float64":
+        gradient = where(abs(gradient) > abs(saturate(dtype, gradient)), gradient * np.inf, gradient)
+    if variant.wants_input:
+        store_floats(dtype, arrays[3], index, gradient)
+    if variant.wants_target:
+        store_floats(dtype, arrays[4], index, -gradient)

@@ -1,0 +1,228 @@
+"""The backend's quantizing functions: they feed pieces to the kernels, on the thread pool.
+
+Values come with their blocked axis last.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._arrays import Array, memory_order
+from fewbits._formats import Scheme
+from fewbits._kernels.cpu import comparing, loops, pool
+from fewbits._kernels.cpu.floats import LANES
+from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece, fits_one_call
+from fewbits._kernels.cpu.recipe import Numbers, Recipe, recipe_for
+from fewbits._stats import ErrorStats, Number
+
+#: Where nothing is summed, pieces can be larger and so fewer.
+_LARGE_PIECE = 4 * PIECE
+
+
+class Job(NamedTuple):
+    """What to quantize, and how."""
+
+    values: NDArray[Any]
+    dtype: str
+    scheme: Scheme
+    #: float32, in the shape of `values`.
+    importance: NDArray[np.float32] | None
+    tensor_scale: float
+    seed: int
+
+
+class Packed(NamedTuple):
+    """One row of `codes`, and one item of the others, for each block. Any may skip bytes between blocks, which is how
+    an interleaved layout is written in one pass. With one scale for the tensor, the last two have only one item.
+    """
+
+    codes: NDArray[np.uint8]
+    scales: NDArray[Any]
+    zero_points: NDArray[np.uint8] | None = None
+
+
+def _places(packed: Packed, start: int = 0) -> tuple[Any, ...]:
+    """Addresses and strides of the scales and zero points, from block `start` on."""
+    _, scales, zero_points = packed
+    if zero_points is None:
+        zero_points = scales
+    if len(scales) == 1:
+        return scales, 0, zero_points, 0
+    return scales[start:], scales.strides[0], zero_points[start:], zero_points.strides[0]
+
+
+class _Source:
+    """A job cut into blocks."""
+
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        self.job, self.recipe = job, recipe
+        self.blocks = Blocks(job.values, recipe.block, recipe.span)
+        self.weights = None if job.importance is None else Blocks(job.importance, recipe.block, recipe.span)
+
+    def arguments(self, piece: Piece) -> tuple[Any, ...]:
+        """What every quantizing kernel takes first."""
+        values = self.blocks.read(piece)
+        weights = values if self.weights is None else self.weights.read(piece)
+        start, stop, _ = piece
+        return self.recipe.numbers, self.job.tensor_scale, self.job.seed, start, stop - start, values, weights
+
+
+def _begin(job: Job) -> tuple[Recipe, tuple[Any, ...] | None]:
+    """The job's recipe and, if one call can do it all, that call's first arguments."""
+    values, dtype, scheme, importance, tensor_scale, seed = job
+    recipe = recipe_for(scheme, dtype, values.shape[-1], importance is not None)
+    if recipe.variant.shares_scale and values.size:
+        recipe = _with_shared_scale(job, recipe)
+    if importance is None and fits_one_call(values, recipe.block, recipe.span):
+        return recipe, (recipe.numbers, tensor_scale, seed, 0, values.size // recipe.span, values, values)
+    return recipe, None
+
+
+def _with_shared_scale(job: Job, recipe: Recipe) -> Recipe:
+    """Tell every block the whole tensor's extent, and for a search which candidate did best."""
+    stats = comparing.compare(Array(job.values, job.dtype), Array(job.values, job.dtype))
+    reach = (math.nan, math.nan) if stats.nonfinite else (max(0.0, stats._sums.highest), max(0.0, -stats._sums.lowest))
+    numbers = Numbers(*recipe.numbers.tolist())._replace(shared_above=reach[0], shared_below=reach[1])
+
+    def trying(attempt: int) -> Recipe:
+        return recipe._replace(numbers=np.array(numbers._replace(shared_attempt=attempt)))
+
+    if job.scheme.scale != "search" or stats.nonfinite:
+        return trying(0)
+    attempts = range(int(numbers.search_to - numbers.search_from) + 1)
+    return trying(min(attempts, key=lambda attempt: _weighted_error(_Source(job, trying(attempt)))))
+
+
+def _weighted_error(source: _Source) -> Number:
+    def error_in(piece: Piece) -> ErrorStats:
+        arguments, part = source.arguments(piece), source.blocks.part(piece)
+        if source.weights is None:
+            return _tally(source.recipe, arguments, part)
+        roots = np.sqrt(source.weights.part(piece), dtype=np.float64).reshape(part.shape) * 2.0**-20
+        error = (Array(part, source.job.dtype).widened() - _decoded(source.recipe, arguments, part)) * roots
+        return comparing.careful_stats(error, np.zeros_like(error))
+
+    return ErrorStats._merged(pool.run(error_in, source.blocks.pieces(source.weights)))._sums.error_squares
+
+
+def quantize(job: Job, packed: Packed) -> None:
+    (recipe, whole), codes = _begin(job), packed.codes
+    kernel = loops.quantize[recipe.variant]
+    if whole:
+        kernel(*whole, codes, codes.strides[0], *_places(packed))
+        return
+    source = _Source(job, recipe)
+
+    def encode(piece: Piece) -> None:
+        start, stop, _ = piece
+        room = codes[start:stop] if recipe.block == recipe.span else _padded_codes(recipe, stop - start)
+        kernel(*source.arguments(piece), room, room.strides[0], *_places(packed, start))
+        if recipe.block != recipe.span:
+            codes[start:stop] = room[:, : codes.shape[1]]
+
+    pool.run(encode, source.blocks.pieces(source.weights, size=_LARGE_PIECE))
+
+
+def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray[Any], dtype: str) -> None:
+    recipe, codes = recipe_for(scheme, dtype, out.shape[-1]), packed.codes
+    kernel = loops.dequantize[recipe.decoding]
+    if fits_one_call(out, recipe.block, recipe.span):
+        kernel(recipe.numbers, tensor_scale, len(codes), codes, codes.strides[0], *_places(packed), out)
+        return
+    blocks = Blocks(out, recipe.block, recipe.span)
+
+    def decode(piece: Piece) -> None:
+        start, stop, _ = piece
+        ours, room = codes[start:stop], blocks.room(piece)
+        if recipe.block != recipe.span:
+            ours = _padded_codes(recipe, stop - start)
+            ours[:, : codes.shape[1]] = codes[start:stop]
+        stored = ours, ours.strides[0], *_places(packed, start)
+        kernel(recipe.numbers, tensor_scale, stop - start, *stored, room)
+        blocks.write(piece, room)
+
+    pool.run(decode, blocks.pieces(size=_LARGE_PIECE))
+
+
+def fake_quantize(job: Job, out: NDArray[Any]) -> None:
+    recipe, whole = _begin(job)
+    kernel = loops.fake_quantize[recipe.variant]
+    if whole and fits_one_call(out, recipe.block, recipe.span):
+        kernel(*whole, out)
+        return
+    source, results = _Source(job, recipe), Blocks(out, recipe.block, recipe.span)
+
+    def round_trip(piece: Piece) -> None:
+        room = results.room(piece)
+        kernel(*source.arguments(piece), room)
+        results.write(piece, room)
+
+    pool.run(round_trip, source.blocks.pieces(source.weights, results, size=_LARGE_PIECE))
+
+
+def measure(job: Job) -> ErrorStats:
+    recipe, whole = _begin(job)
+    return _tally(recipe, whole, job.values) if whole else _measure_all([_Source(job, recipe)])[0]
+
+
+def measure_together(jobs: Sequence[Job]) -> list[ErrorStats]:
+    """`measure` for each job, in one run of the pool: waking threads for each would cost as much as a small job."""
+    return _measure_all([_Source(job, _begin(job)[0]) for job in jobs])
+
+
+def _measure_all(sources: list[_Source]) -> list[ErrorStats]:
+    tasks = [(source, piece) for source in sources for piece in source.blocks.pieces(source.weights)]
+
+    def tally(task: tuple[_Source, Piece]) -> ErrorStats:
+        source, piece = task
+        return _tally(source.recipe, source.arguments(piece), source.blocks.part(piece))
+
+    parts: dict[_Source, list[ErrorStats]] = {source: [] for source in sources}
+    for (source, _), stats in zip(tasks, pool.run(tally, tasks), strict=True):
+        parts[source].append(stats)
+    return [ErrorStats._merged(stats) for stats in parts.values()]
+
+
+def _tally(recipe: Recipe, arguments: tuple[Any, ...], part: NDArray[Any]) -> ErrorStats:
+    figures, dtype = comparing.room_for_tally(), recipe.variant.dtype
+    loops.measure[recipe.variant](*arguments, figures)
+    padding = arguments[4] * recipe.span - part.size
+    stats = comparing.trusted_stats(figures, part.size, padding, is_float64=dtype == "float64")
+    if padding and not recipe.variant.holds_zero:
+        stats = None
+    return stats or comparing.careful_stats(Array(part, dtype).widened(), _decoded(recipe, arguments, part))
+
+
+def largest_finite(values: NDArray[Any], dtype: str) -> float:
+    """The largest magnitude among the finite values, or 0."""
+    kernel = loops.largest_finite[dtype]
+    if fits_one_call(values, LANES, LANES):
+        return float(kernel(values.size, values))
+    # Order does not matter here, so a transposed array need not be gathered.
+    blocks = Blocks(values.transpose(memory_order(values)), LANES, LANES)
+    # Backward, so that the pass that follows finds its first pieces still in the cache.
+    pieces = blocks.pieces(size=_LARGE_PIECE)[::-1]
+    peaks = pool.run(lambda piece: kernel((piece.stop - piece.start) * LANES, blocks.read(piece)), pieces)
+    return float(max(peaks, default=0.0))
+
+
+def _padded_codes(recipe: Recipe, count: int) -> NDArray[np.uint8]:
+    return np.zeros((count, recipe.span * recipe.variant.element_bits // 8), np.uint8)
+
+
+def _decoded(recipe: Recipe, arguments: tuple[Any, ...], part: NDArray[Any]) -> NDArray[np.float64]:
+    """One piece's decoded values, in the shape of `part`."""
+    numbers, tensor_scale, _, _, count, _, _ = arguments
+    codes = _padded_codes(recipe, count)
+    stored = (codes, codes.strides[0], *_places(Packed(codes, np.empty(count, np.uint32), np.empty(count, np.uint8))))
+    loops.quantize[recipe.variant](*arguments, *stored)
+    padded, decoded = np.empty(count * recipe.span), np.empty(part.shape)
+    loops.dequantize[recipe.decoding._replace(dtype="float64")](numbers, tensor_scale, count, *stored, padded)
+    if count:
+        Blocks(decoded, recipe.block, recipe.span).unpad(padded, decoded)
+    return decoded

@@ -1,0 +1,186 @@
+"""Binary search, with many keys descending in step: no branch to mispredict, and their cache misses overlap."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._arrays import FLOATS
+from fewbits._kernels.cpu import pool
+from fewbits._kernels.cpu.floats import from_bits
+from fewbits._kernels.cpu.simd import Pointer, Vector, full, gather, inlined, kernel, load, routine, store, where
+
+#: Keys in step. On Zen 3, 16 leave the loads idle and 64 spill too many registers.
+_KEYS = 32
+#: Up to here, comparing with every boundary beats fetching a different one for each key.
+_FEW_BOUNDARIES = 32
+KEYS_PER_TASK = 1 << 15
+
+
+class _Variant(NamedTuple):
+    dtype: str
+    right: bool
+    index_bytes: int
+    is_long: bool
+
+
+_variant = cache(_Variant)
+
+
+def search_small(
+    boundaries: int, length: int, rows: int, keys: int, count: int, dtype: str, right: bool, out: int, index_bytes: int
+) -> None:
+    """`searchsorted` on addresses, in this thread."""
+    _search[_variant(dtype, right, index_bytes, length >= 1 << 31)](boundaries, length, keys, count // rows, rows, out)
+
+
+def searchsorted(boundaries: NDArray[Any], keys: NDArray[Any], dtype: str, right: bool, out: NDArray[Any]) -> None:
+    """All three are dense and native, and `boundaries` has one row, or one for each row of `keys`."""
+    length = boundaries.shape[-1]
+    search = _search[_variant(dtype, right, out.itemsize, length >= 1 << 31)]
+    rows = boundaries.size // length
+    per_row = keys.size // rows
+    if keys.size <= KEYS_PER_TASK or pool.num_threads() == 1:
+        search(boundaries, length, keys, per_row, rows, out)
+        return
+    boundaries, keys, out = boundaries.reshape(rows, -1), keys.reshape(rows, -1), out.reshape(rows, -1)
+    step = max(1, KEYS_PER_TASK // per_row)
+
+    def search_part(corner: tuple[int, int]) -> None:
+        row, key = corner
+        counts = min(KEYS_PER_TASK, per_row - key), min(step, rows - row)
+        search(boundaries[row], length, keys[row, key:], *counts, out[row, key:])
+
+    pool.run(search_part, [(row, key) for row in range(0, rows, step) for key in range(0, per_row, KEYS_PER_TASK)])
+
+
+def arrange(boundaries: Any, sorter: Any, rows: int, length: int, itemsize: int, out: Any) -> bool:
+    """Put each row in the sorter's order; False if an index is out of range. Checking alone would cost as much."""
+    return bool(_arrange[f"u{itemsize}"](boundaries, sorter, rows, length, out))
+
+
+@kernel
+def _search(
+    variant: _Variant, boundaries: Pointer, length: int, keys: Pointer, per_row: int, rows: int, out: Pointer
+) -> None:
+    for row in range(rows):
+        ours = _row(variant, boundaries, row * length)
+        if per_row < _KEYS:
+            for index in range(row * per_row, (row + 1) * per_row):
+                _put(variant, out, index, _descend(variant, ours, length, _one_key(variant, keys, index)))
+            continue
+        for start in range(0, per_row, _KEYS):
+            # The last group overlaps the one before it rather than being cut short.
+            index = row * per_row + min(start, per_row - _KEYS)
+            group = _many_keys(variant, keys, index)
+            if length <= _FEW_BOUNDARIES:
+                _put(variant, out, index, _count(variant, ours, length, group))
+            else:
+                _put(variant, out, index, _descend(variant, ours, length, group))
+
+
+@routine
+def _descend(variant: _Variant, boundaries: Pointer, length: int, keys: Vector) -> Any:
+    """The steps depend on the length alone, so no order of boundaries can lead outside them."""
+    passed, left = _none_passed(variant, keys), length
+    while left > 1:
+        half = left >> 1
+        passed = _try_step(variant, boundaries, keys, passed, half)
+        left -= half
+    return _try_step(variant, boundaries, keys, passed, 1)
+
+
+@routine
+def _count(variant: _Variant, boundaries: Pointer, length: int, keys: Vector) -> Any:
+    passed = _none_passed(variant, keys)
+    for index in range(length):
+        boundary = _boundary(variant, boundaries, index)
+        # Knowing that the boundary is a number saves half of the work.
+        if boundary == boundary:
+            passed = _count_number(variant, boundary, keys, passed)
+        else:
+            passed = _count_any(variant, boundary, keys, passed)
+    return passed
+
+
+@inlined
+def _try_step(variant: _Variant, boundaries: Pointer, keys: Vector, passed: Vector, step: Vector) -> Vector:
+    probed = _widened(variant, gather(boundaries + (step - 1), passed))
+    return passed + where(_precedes(variant, probed, keys), step.astype(passed.dtype), 0)
+
+
+@inlined
+def _boundary(variant: _Variant, boundaries: Pointer, index: Vector) -> Vector:
+    return _widened(variant, boundaries[index])
+
+
+@inlined
+def _count_number(variant: _Variant, boundary: Vector, keys: Vector, passed: Vector) -> Vector:
+    return passed + (~(boundary > keys if variant.right else boundary >= keys)).astype(passed.dtype)
+
+
+@inlined
+def _count_any(variant: _Variant, boundary: Vector, keys: Vector, passed: Vector) -> Vector:
+    return passed + _precedes(variant, boundary, keys).astype(passed.dtype)
+
+
+def _precedes(variant: _Variant, boundary: Vector, keys: Vector) -> Vector:
+    """NaN comes after everything else."""
+    if variant.dtype not in FLOATS:
+        return boundary <= keys if variant.right else boundary < keys
+    return (boundary <= keys) | (keys != keys) if variant.right else ~(boundary >= keys) & (boundary == boundary)
+
+
+def _stored_as(variant: _Variant) -> str:
+    return "int16" if variant.dtype in ("float16", "bfloat16") else variant.dtype
+
+
+def _widened(variant: _Variant, stored: Vector) -> Vector:
+    if variant.dtype in FLOATS:
+        return from_bits(variant.dtype, stored.bits)
+    return stored.astype(np.int32) if stored.dtype.itemsize < 4 else stored
+
+
+@inlined
+def _row(variant: _Variant, boundaries: Pointer, start: Vector) -> Pointer:
+    return boundaries.of(_stored_as(variant)) + start
+
+
+@inlined
+def _one_key(variant: _Variant, keys: Pointer, index: Vector) -> Vector:
+    return _widened(variant, keys.of(_stored_as(variant))[index])
+
+
+@inlined
+def _many_keys(variant: _Variant, keys: Pointer, index: Vector) -> Vector:
+    return _widened(variant, load(keys.of(_stored_as(variant)), index, _KEYS))
+
+
+@inlined
+def _none_passed(variant: _Variant, keys: Vector) -> Vector:
+    return full(keys.lanes, 0, np.int64 if variant.is_long else np.int32)
+
+
+@inlined
+def _put(variant: _Variant, out: Pointer, index: Vector, passed: Vector) -> None:
+    store(out.of(f"i{variant.index_bytes}"), index, passed.astype(f"i{variant.index_bytes}"))
+
+
+@kernel
+def _arrange(dtype: str, values: Pointer, sorter: Pointer, rows: int, length: int, out: Pointer) -> float:
+    source, order, destination = _typed(dtype, values, sorter, out)
+    for row in range(rows):
+        start = row * length
+        for index in range(start, start + length):
+            if not 0 <= order[index] < length:
+                return 0.0
+            destination[index] = source[start + order[index]]
+    return 1.0
+
+
+@inlined
+def _typed(dtype: str, values: Pointer, sorter: Pointer, out: Pointer) -> tuple[Pointer, ...]:
+    return values.of(dtype), sorter.of(np.int64), out.of(dtype)

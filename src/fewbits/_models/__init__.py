@@ -1,0 +1,1 @@
+"""Running torch models and watching their modules. Imported only once a caller hands one over."""

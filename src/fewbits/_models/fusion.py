@@ -1,0 +1,52 @@
+"""Finding the modules that fusion folded into an earlier one, such as the norm and the ReLU after a convolution."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+Call = tuple[str, int]
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Fusions:
+    """Fusing leaves an Identity, or nothing, in a module's place. Its work moved to the module that fed it.
+
+    `partners` has, under each reference module's name, its counterpart in the other model or None.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module], partners: Mapping[str, nn.Module | None]) -> None:
+        self._modules, self._partners = modules, partners
+        self._leaves = {name for name, module in modules.items() if next(module.children(), None) is None}
+        #: Those that may have been folded away.
+        self.gone = {
+            name
+            for name in self._leaves
+            if isinstance(partners[name], nn.Identity | None) and not isinstance(modules[name], nn.Identity)
+        }
+        self._makers: Any = WeakIdKeyDictionary()
+
+    def host_of(self, call: Call, arguments: tuple[Any, ...], output: Any) -> Call | None:
+        """Note a reference module's call. If the other model does this work in an earlier module, return that call."""
+        name, host = call[0], None
+        if not self.gone or name not in self._leaves or not isinstance(output, torch.Tensor):
+            return None
+        if name in self.gone and arguments and isinstance(arguments[0], torch.Tensor):
+            feeder = self._makers.get(arguments[0])
+            host = feeder if feeder is not None and self._could_hold(feeder[0], name) else None
+        is_passed_on = isinstance(self._modules[name], nn.Identity) and output in self._makers
+        if not is_passed_on:
+            self._makers[output] = host or call
+        return host
+
+    def _could_hold(self, host: str, guest: str) -> bool:
+        """An activation that was merely dropped must still get the blame, so the host's class has to name it."""
+        partner, module = self._partners[host], self._modules[guest]
+        if partner is None or host in self.gone:
+            return False
+        if isinstance(module, _NORMS):
+            return hasattr(self._modules[host], "weight")
+        return type(module).__name__.lower() in type(partner).__name__.lower()

@@ -1,0 +1,83 @@
+"""The modules that own weights: which axes they sum over, and running them with other weights."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from fewbits._models.structures import Batch
+
+
+class Weight(NamedTuple):
+    name: str
+    #: The module whose call uses it, and that module's name.
+    layer: str
+    owner: nn.Module
+    attribute: str
+
+    @property
+    def value(self) -> torch.Tensor:
+        value: torch.Tensor = self.owner._parameters[self.attribute]  # type: ignore[assignment]
+        return value
+
+
+def weights_of(model: nn.Module) -> list[Weight]:
+    """Every parameter, once for each module that holds it."""
+    modules, weights = dict(model.named_modules()), []
+    for name, module in modules.items():
+        parent = name.rpartition(".")[0]
+        # Attention reads its out_proj's weight without calling it.
+        is_never_called = name and type(modules[parent]).forward is nn.MultiheadAttention.forward
+        for attribute, _ in module.named_parameters(recurse=False):
+            weights.append(
+                Weight(f"{name}.{attribute}".lstrip("."), parent if is_never_called else name, module, attribute)
+            )
+    return weights
+
+
+def known_axis(weight: Weight, guess: int | None) -> int | None:
+    """The weight's input axis where its module's type tells it, and otherwise `guess`."""
+    owner = weight.owner
+    if weight.value.ndim < 2:
+        return guess
+    if isinstance(owner, _ConvNd):
+        return 0 if owner.transposed else 1 if weight.value.shape[1] > 1 else None
+    if type(owner).__name__ == "Conv1D" and weight.value.ndim == 2:  # GPT-2's linear layer, in transformers.
+        return 0
+    return 1 if isinstance(owner, nn.Linear) else guess
+
+
+@contextmanager
+def replaced(values: Mapping[Weight, torch.Tensor]) -> Iterator[None]:
+    """Only the owning module sees each new value, so a weight tied to it stays as it is."""
+    with ExitStack() as stack:
+        for weight, value in values.items():
+            stack.callback(setattr, weight.owner, weight.attribute, weight.value)
+            setattr(weight.owner, weight.attribute, nn.Parameter(value, requires_grad=False))
+        yield
+
+
+def with_activations(layer: nn.Module, batch: Batch, change: Callable[[torch.Tensor, int], torch.Tensor]) -> Batch:
+    """The call, with `change(tensor, axis)` applied to what meets the layer's weights, and not to masks or states."""
+    given: dict[Any, Any] = {**dict(enumerate(batch.arguments)), **batch.keywords}
+    keys: list[Any]
+    if isinstance(layer, nn.MultiheadAttention):
+        keys = [key for key in (0, 1, 2, "query", "key", "value") if key in given]
+    elif isinstance(layer, nn.Linear | _ConvNd) or next(layer.children(), None) is None:
+        keys = ["input"] if "input" in given else list(given)[: 2 if isinstance(layer, nn.Bilinear) else 1]
+    else:  # It holds a table, such as position embeddings, beside the modules that do the work.
+        keys = []
+    axis = -1 - len(layer.kernel_size) if isinstance(layer, _ConvNd) else -1
+    changed: dict[int, Any] = {}
+    for key in keys:
+        value = given[key]
+        if isinstance(value, nn.utils.rnn.PackedSequence):
+            given[key] = value._replace(data=change(value.data, -1))
+        elif isinstance(value, torch.Tensor) and value.is_floating_point():
+            if id(value) not in changed:
+                changed[id(value)] = change(value, axis)
+            given[key] = changed[id(value)]
+    return Batch(tuple(given[index] for index in range(len(batch.arguments))), {k: given[k] for k in batch.keywords})

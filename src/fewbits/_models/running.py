@@ -1,0 +1,97 @@
+"""Running a caller's model without leaving a trace on it."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from fewbits._models.structures import Batch, private_copy
+from fewbits._models.threads import torchs_threads
+
+#: Called with a module's name, which of its calls this is, its arguments and its output.
+Observer = Callable[[str, int, Batch, Any], None]
+
+#: Stock layers only read their weights. Large ones are therefore not copied, which would double a model's memory.
+_READ_ONLY_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding)
+_LARGE = 1 << 16
+_COPIED_TYPES = {torch.Tensor, nn.Parameter, dict, OrderedDict, list, set}
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, without gradients, on stand-ins for all that a forward pass or a hook may change.
+
+    Each module's attribute dictionary is set aside whole, and put back whatever happens.
+    """
+    originals = [(module, module.__dict__) for module in model.modules()]
+    if any(isinstance(module, torch.jit.ScriptModule) for module, _ in originals):
+        raise TypeError("a TorchScript module cannot be watched; pass the model that it was made from")
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise ValueError("the model has lazy parameters; run it once first")
+    stand_ins: dict[int, Any] = {}
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    with torch.inference_mode(False), torch.no_grad(), torchs_threads():
+        try:
+            # That path skips a transformer layer's modules, and hands the rest nested tensors.
+            torch.backends.mha.set_fastpath_enabled(False)
+            for module, attributes in originals:
+                object.__setattr__(module, "__dict__", _stand_in(attributes, _only_reads(module), stand_ins))
+            _set_eval(model)
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
+            for module, attributes in originals:
+                object.__setattr__(module, "__dict__", attributes)
+
+
+def run(model: nn.Module, batch: Batch, modules: Mapping[str, nn.Module], observe: Observer) -> None:
+    """One forward pass on a copy of the batch, with `observe` called as each of `modules` returns.
+
+    Torch's generator is put back afterwards, so every pass draws the same numbers.
+    """
+    calls: Counter[str] = Counter()
+
+    def hook_for(name: str) -> Callable[..., None]:
+        def hook(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+            calls[name] += 1
+            observe(name, calls[name] - 1, Batch(arguments, keywords), output)
+
+        return hook
+
+    arguments, keywords = private_copy(batch)
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for name, module in modules.items():
+            stack.enter_context(module.register_forward_hook(hook_for(name), with_kwargs=True))
+        model(*arguments, **keywords)
+
+
+def _set_eval(model: nn.Module) -> None:
+    try:
+        model.eval()
+    except NotImplementedError:  # An exported program, whose mode is fixed.
+        return
+
+
+def _only_reads(module: nn.Module) -> bool:
+    has_hooks = module._forward_pre_hooks or module._forward_hooks
+    return type(module) in _READ_ONLY_LAYERS and not has_hooks and getattr(module, "max_norm", None) is None
+
+
+def _stand_in(value: Any, is_read_only: bool, made: dict[int, Any]) -> Any:
+    """`made` keeps what was shared, such as tied weights, shared."""
+    kind = type(value)
+    if kind not in _COPIED_TYPES:
+        return value
+    if id(value) not in made:
+        if kind in (torch.Tensor, nn.Parameter):
+            data = value.detach() if is_read_only and value.numel() >= _LARGE else value.detach().clone()
+            made[id(value)] = nn.Parameter(data, requires_grad=False) if kind is nn.Parameter else data
+        else:
+            made[id(value)] = container = value.copy()
+            for key in () if kind is set else range(len(value)) if kind is list else value:
+                container[key] = _stand_in(value[key], is_read_only, made)
+    return made[id(value)]

@@ -1,0 +1,47 @@
+"""One buffer for both parts: each block's packed elements, followed by its scale byte."""
+
+from typing import Any
+
+import numpy as np
+
+from fewbits._arrays import as_array, as_floats, empty, for_caller
+from fewbits._formats import Scheme
+from fewbits._kernels import cpu
+from fewbits._ops.options import make_job
+
+
+def quantize_interleaved(x: Any, scheme: Scheme) -> Any:
+    array = as_floats(x, "tensor")
+    *rows, length = _shape(array.data.shape)
+    block, record = _sizes(scheme)
+    packed = np.empty((*rows, -(-length // block) * record), np.uint8)
+    records = packed.reshape(-1, record)
+    cpu.quantize(make_job(array, scheme, len(rows), None, None, None), cpu.Packed(records[:, :-1], records[:, -1]))
+    return for_caller(packed, "uint8", array.is_torch)
+
+
+def dequantize_interleaved(packed: Any, scheme: Scheme, dtype: str) -> Any:
+    """The values, padding included: the layout does not say how long a row was."""
+    array = as_array(packed, "tensor")
+    if array.dtype != "uint8":
+        raise TypeError(f"packed data must have dtype uint8, not {array.dtype}")
+    *rows, length = _shape(array.data.shape)
+    block, record = _sizes(scheme)
+    if length % record:
+        raise ValueError(f"a row of {length} bytes is not whole groups: a group of {block} values takes {record}")
+    result = empty((*rows, length // record * block), dtype)
+    records = np.ascontiguousarray(array.data).reshape(-1, record)
+    cpu.dequantize(cpu.Packed(records[:, :-1], records[:, -1]), scheme, 1.0, result, dtype)
+    return for_caller(result, dtype, array.is_torch)
+
+
+def _sizes(scheme: Scheme) -> tuple[int, int]:
+    """A block's values, and its bytes with the scale."""
+    block = int(scheme.format.block)
+    return block, block * scheme.format.element.bits // 8 + 1
+
+
+def _shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not shape:
+        raise ValueError("the tensor must have at least one dimension")
+    return shape

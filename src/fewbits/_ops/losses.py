@@ -1,0 +1,167 @@
+"""Losses that are quadratic near zero and linear beyond."""
+
+from __future__ import annotations
+
+import math
+import sys
+import warnings
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from fewbits._arrays import (
+    FLOATS,
+    as_array,
+    as_reals,
+    empty,
+    for_caller,
+    is_compiling,
+    is_tensor,
+    numpy_dtype,
+    plain_pair,
+)
+from fewbits._kernels import cpu
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Any:
+    """With z = |input - target|: z^2 / (2 beta) where z < beta, else z - beta / 2. As torch's, in one pass.
+
+    `reduction` is "mean", "sum" or "none". Shapes broadcast. A `beta` of 0 gives the L1 loss.
+    """
+    if not beta >= 0:
+        raise ValueError(f"beta must not be negative or NaN, but is {beta}")
+    return _loss(input, target, reduction, float(beta), False)
+
+
+def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0, weight: Any = None) -> Any:
+    """`delta` times `smooth_l1_loss` with that `beta`, in `input`'s dtype. As torch's, in one pass.
+
+    `weight`, of `input`'s shape, multiplies each loss; the mean still divides by their number.
+    """
+    if not delta > 0:
+        raise ValueError(f"delta must be positive, but is {delta}")
+    if weight is None:
+        loss = _loss(input, target, reduction, float(delta), True)
+    else:
+        _check_reduction(reduction)
+        if weight.shape != input.shape:
+            raise ValueError(f"weight has shape {tuple(weight.shape)}, but input has {tuple(input.shape)}")
+        loss = _loss(input, target, "none", float(delta), True) * weight
+        return loss if reduction == "none" else loss.mean() if reduction == "mean" else loss.sum()
+    if input.dtype == target.dtype or "float" not in str(input.dtype):
+        return loss
+    if not is_tensor(loss):
+        return loss.astype(input.dtype)
+    return loss if sys.modules["torch"].is_autocast_enabled("cpu") else loss.to(input.dtype)
+
+
+def plain_loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
+    """For operands of one shape, dtype and kind. No gradient is recorded."""
+    (first, dtype, is_torch), second = as_array(input, "input"), as_array(target, "target").data
+    if reduction == "none":
+        cpu.elementwise_loss(first, second, dtype, cpu.curve_of(knee, is_huber), result := empty(first.shape, dtype))
+        return for_caller(result, dtype, is_torch)
+    divisor = first.size if reduction == "mean" else 1
+    loss = for_caller(cpu.reduced_loss(first, second, dtype, cpu.curve_of(knee, is_huber), divisor), dtype, is_torch)
+    return loss if is_torch else loss[()]
+
+
+def plain_gradients(
+    upstream: Any, input: Any, target: Any, reduction: str, knee: float, is_huber: bool, wanted: list[bool]
+) -> list[Any]:
+    """The gradients that are `wanted`, of the input and then of the target."""
+    (first, dtype, _), second = as_array(input, "input"), as_array(target, "target").data
+    divisor = max(1, first.size) if reduction == "mean" else 1
+    factor = as_array(upstream, "the gradient").data if reduction == "none" else float(upstream) / divisor
+    for_first, for_second = (empty(first.shape, dtype) if is_wanted else None for is_wanted in wanted)
+    cpu.loss_gradients(first, second, dtype, cpu.curve_of(knee, is_huber), factor, (for_first, for_second))
+    return [for_caller(result, dtype, True) for result in (for_first, for_second) if result is not None]
+
+
+def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
+    _check_reduction(reduction)
+    is_traced = is_compiling()
+    if not is_traced and reduction != "none" and (plain := plain_pair(input, target)) and input.shape == target.shape:
+        # At ten thousand values the general path below takes five times as long as the kernel.
+        name, first, second = plain
+        if name in FLOATS and not (input.requires_grad or target.requires_grad or _is_autocast(name)):
+            count, result, curve = input.numel(), _scalar_maker(name)(), cpu.curve_of(knee, is_huber)
+            divisor = count if reduction == "mean" else 1
+            if cpu.quickly_reduced(first, second, count, name, curve, divisor, result.data_ptr()):
+                return result
+    if not (is_tensor(input) and is_tensor(target)):
+        return plain_loss(*_aligned_arrays(input, target), reduction, knee, is_huber)
+    torch, dtype = sys.modules["torch"], input.dtype
+    is_wide = dtype is torch.float32 or dtype is torch.float64
+    is_ready = is_wide or ((dtype is torch.bfloat16 or dtype is torch.float16) and not torch.is_autocast_enabled("cpu"))
+    if not is_ready or dtype is not target.dtype or input.shape != target.shape:
+        input, target = _aligned_tensors(torch, input, target)
+    if is_traced:
+        from fewbits._ops import traced
+
+        return traced.loss(input, target, reduction, knee, is_huber)
+    if (input.requires_grad or target.requires_grad) and torch.is_grad_enabled():
+        from fewbits._ops.gradients import Loss
+
+        return Loss.apply(input, target, reduction, knee, is_huber)  # type: ignore[no-untyped-call]
+    return plain_loss(input, target, reduction, knee, is_huber)
+
+
+@cache
+def _scalar_maker(dtype: str) -> Any:
+    """Of torch's ways to make a 0-d tensor, this has the least to parse."""
+    torch = sys.modules["torch"]
+    return partial(torch.empty_like, torch.empty((), dtype=getattr(torch, dtype), device="cpu"))
+
+
+def _is_autocast(dtype: str) -> bool:
+    return dtype.endswith("16") and sys.modules["torch"].is_autocast_enabled("cpu")
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"unknown reduction {reduction!r}; valid ones: {', '.join(_REDUCTIONS)}")
+
+
+def _aligned_tensors(torch: Any, input: Any, target: Any) -> tuple[Any, Any]:
+    dtype = torch.promote_types(input.dtype, target.dtype)
+    if dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+        raise TypeError(f"a loss needs floating values, not {input.dtype} and {target.dtype}")
+    if dtype is not torch.float64 and torch.is_autocast_enabled("cpu"):  # As torch's own losses do.
+        dtype = torch.float32
+    input, target = input.to(dtype), target.to(dtype)
+    if input.shape == target.shape:
+        return input, target
+    if not is_compiling():
+        _check_broadcast(tuple(input.shape), tuple(target.shape))
+    return tuple(torch.broadcast_tensors(input, target))
+
+
+def _aligned_arrays(input: Any, target: Any) -> tuple[Any, Any]:
+    arrays = as_reals(input, "input"), as_reals(target, "target")
+    if arrays[0].is_torch or arrays[1].is_torch:
+        raise TypeError("input and target must both be NumPy arrays, or both torch tensors")
+    floats = {array.dtype for array in arrays if array.is_floating}
+    if not floats or not floats <= {*FLOATS}:
+        raise TypeError(f"a loss needs one of {', '.join(FLOATS)}, not {arrays[0].dtype} and {arrays[1].dtype}")
+    if arrays[0].dtype != arrays[1].dtype:
+        dtype = numpy_dtype(min(floats) if len(floats) == 1 else "float64" if "float64" in floats else "float32")
+        input, target = input.astype(dtype, copy=False), target.astype(dtype, copy=False)
+    if input.shape == target.shape:
+        return input, target
+    shape = _check_broadcast(input.shape, target.shape)
+    return np.broadcast_to(input, shape), np.broadcast_to(target, shape)
+
+
+def _check_broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        shape = np.broadcast_shapes(first, second)
+    except ValueError:
+        raise ValueError(f"input of shape {first} and target of shape {second} do not broadcast") from None
+    # Both growing, as a column against a row, is nearly always a mistake.
+    if math.prod(shape) > max(math.prod(first), math.prod(second)):
+        warnings.warn(f"input of shape {first} and target of shape {second} broadcast to {shape}", stacklevel=5)
+    return shape

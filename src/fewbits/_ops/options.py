@@ -1,0 +1,108 @@
+"""Checking the arguments that `quantize`, `fake_quantize` and `measure` share, and settling their defaults."""
+
+import math
+import operator
+import os
+import sys
+from ctypes import c_float
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._arrays import Array, as_reals
+from fewbits._formats import Format, Scheme
+from fewbits._kernels import cpu
+
+_FLOAT32 = np.finfo(np.float32)
+_SMALLEST, _SMALLEST_NORMAL, _LARGEST = 2.0**-149, float(_FLOAT32.smallest_normal), float(_FLOAT32.max)
+
+
+def make_job(x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None) -> cpu.Job:
+    values = axis_last(x.data, axis)
+    if importance is not None:
+        importance = axis_last(_weights(importance, x.data.shape, axis, scheme), axis)
+    if tensor_scale is not None:
+        tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
+    elif scheme.format.has_tensor_scale:
+        tensor_scale = _tensor_scale_for(cpu.largest_finite(values, x.dtype), scheme.format)
+    if seed is not None:
+        seed = checked_seed(seed)
+    elif scheme.rounding == "stochastic" or scheme.scale == "stochastic":
+        seed = _fresh_seed(x.is_torch)
+    return cpu.Job(values, x.dtype, scheme, importance, tensor_scale or 1.0, seed or 0)
+
+
+def checked_axis(axis: int, ndim: int) -> int:
+    """The axis counted from the front. A 0-d array is one row of one value."""
+    axis, count = operator.index(axis), ndim or 1
+    if not -count <= axis < count:
+        raise ValueError(f"axis {axis} is out of range for an array of {ndim} dimensions")
+    return axis % count
+
+
+def axis_last(data: NDArray[Any], axis: int) -> NDArray[Any]:
+    if axis == data.ndim - 1:
+        return data
+    return data.transpose(*range(axis), *range(axis + 1, data.ndim), axis) if data.ndim else data.reshape(1)
+
+
+def checked_seed(seed: int) -> int:
+    if not 0 <= operator.index(seed) < 1 << 64:
+        raise ValueError(f"the seed must be from 0 to 2**64 - 1, not {seed}")
+    return operator.index(seed)
+
+
+def checked_tensor_scale(tensor_scale: Any, format: Format) -> float:
+    if not format.has_tensor_scale:
+        raise ValueError(f"{format.name} has no tensor scale, so tensor_scale must be None")
+    if not isinstance(tensor_scale, int | float):
+        given = as_reals(tensor_scale, "tensor_scale")
+        if given.data.size != 1:
+            raise ValueError(f"tensor_scale must be one number, not an array of shape {given.data.shape}")
+        tensor_scale = given._replace(data=given.data.reshape(1)).widened().item()
+    if not _SMALLEST <= tensor_scale <= _LARGEST:
+        raise ValueError(f"tensor_scale must be a positive, finite float32, not {tensor_scale}")
+    return float(np.float32(tensor_scale))
+
+
+def _tensor_scale_for(largest: float, format: Format) -> float:
+    """The multiplier under which the largest value takes the largest block scale."""
+    if not largest:
+        return 1.0
+    ideal = largest / (format.element.max * format.scale_type.max)
+    if ideal < _SMALLEST_NORMAL:
+        # Subnormals are so coarse that rounding down would clip, or give zero.
+        return max(1, math.ceil(ideal / _SMALLEST)) * _SMALLEST
+    return c_float(ideal).value if ideal < _LARGEST else _LARGEST
+
+
+def _fresh_seed(is_torch: bool) -> int:
+    if is_torch:  # So that torch.manual_seed and activation checkpointing work.
+        return int(sys.modules["torch"].randint(-(1 << 63), (1 << 63) - 1, (), device="cpu")) % (1 << 64)
+    return int.from_bytes(os.urandom(8))
+
+
+def _weights(importance: Any, shape: tuple[int, ...], axis: int, scheme: Scheme) -> NDArray[np.float32]:
+    if scheme.scale != "search":
+        raise ValueError(f"importance weights the scale search, but {scheme} does not search: add scale=search")
+    given = as_reals(importance, "importance")
+    data = np.atleast_1d(given.data)
+    if given.dtype != "float32":
+        data = given._replace(data=data).widened()
+    lowest, highest = float(data.min(initial=0)), float(data.max(initial=0))
+    if not 0 <= lowest <= highest < math.inf:
+        raise ValueError(f"importance must be finite and not negative, but holds {lowest if lowest else highest}")
+    # Only ratios matter. Well above 1, products with small errors stay clear of float32's lower end.
+    exponent = math.frexp(highest)[1]
+    with np.errstate(under="ignore"):
+        weights = (data if 0 <= exponent <= 40 else np.ldexp(data, 20 - exponent)).astype(np.float32, copy=False)
+    if weights.ndim == 1 and shape and len(weights) == shape[axis]:
+        weights = weights.reshape(-1, *[1] * (len(shape) - 1 - axis))
+    try:
+        return np.broadcast_to(weights, shape or (1,))
+    except ValueError:
+        raise ValueError(
+            f"importance has shape {given.data.shape}: it must have one weight for each place along axis {axis}, "
+            f"or broadcast to {shape}"
+        ) from None

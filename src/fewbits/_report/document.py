@@ -1,0 +1,111 @@
+"""A report as JSON, and back. Reading checks all that a renderer relies on, and keeps fields that it does not know."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fewbits._files import parse_json_object
+from fewbits._report.report import Report
+from fewbits._report.rows import METRICS, Row
+from fewbits._version import __version__
+
+VERSION = 1
+
+_Check = Callable[[Any], bool]
+
+
+def render(report: Report) -> str:
+    """Strict JSON with a line for each row, which greps and diffs well."""
+    encode = json.JSONEncoder(allow_nan=False).encode
+
+    def lines(value: object) -> str:
+        if isinstance(value, list) and value:
+            return "[\n    " + ",\n    ".join(map(encode, value)) + "\n  ]"
+        return encode(value)
+
+    document = {"version": VERSION, "fewbits": __version__, **vars(report)}
+    return "{\n" + ",\n".join(f"  {encode(key)}: {lines(value)}" for key, value in document.items()) + "\n}\n"
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The arguments of `Report`."""
+    document = parse_json_object(path.read_bytes(), str(path))
+    version = document.get("version")
+    if _is_count(version) and document["version"] > VERSION:
+        raise ValueError(f"{path} is a version {version} report, but this fewbits reads up to {VERSION}. Upgrade it.")
+    if version != VERSION or not isinstance(document.get("rows"), list):
+        raise ValueError(f"{path} is not a fewbits report: it lacks a version or rows")
+    fields = {key: document[key] for key in (*_REPORT, "rows") if key in document}
+    _check(fields, {}, _REPORT, str(path))
+    for key, (required, optional) in _ENTRIES.items():
+        for number, entry in enumerate(fields.get(key, ()), 1):
+            name = f" ({entry['name']})" if isinstance(entry, dict) and "name" in entry else ""
+            _check(entry, required, optional, f"{path}: entry {number} of {key}{name}")
+    if not fields["rows"]:
+        raise ValueError(f"{path} has no rows")
+    fields["rows"] = [row | {key: None for key in _IDENTITY if key not in row} for row in fields["rows"]]
+    return {"source": path.stem} | fields
+
+
+def _check(entry: Any, required: dict[str, _Check], optional: dict[str, _Check], where: str) -> None:
+    if not isinstance(entry, dict):
+        raise ValueError(f"{where} is not an object")
+    for key, is_valid in (optional | required).items():
+        if not (is_valid(entry[key]) if key in entry else key not in required):
+            raise ValueError(f"{where} has no valid {key}")
+    for key, value in entry.items():
+        if isinstance(value, float) and not _is_number(value):
+            raise ValueError(f"{where} has {value} for {key}; a figure that is not finite must be null")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= 1.7976931348623157e308
+
+
+def _a(kind: type) -> _Check:
+    return lambda value: isinstance(value, kind)
+
+
+def _or_null(check: _Check) -> _Check:
+    return lambda value: value is None or check(value)
+
+
+def _list_of(check: _Check) -> _Check:
+    return lambda value: isinstance(value, list) and all(map(check, value))
+
+
+def _is_graph(graph: Any) -> bool:
+    def is_node(node: Row) -> bool:
+        return isinstance(node, dict) and isinstance(node.get("name"), str) and _is_count(node.get("call"))
+
+    def is_edge(edge: Any) -> bool:
+        return _list_of(_is_count)(edge) and len(edge) == 2 and max(edge) < len(graph["nodes"])
+
+    return isinstance(graph, dict) and _list_of(is_node)(graph.get("nodes")) and _list_of(is_edge)(graph.get("edges"))
+
+
+_TEXT, _FIGURE = _or_null(_a(str)), _or_null(_is_number)
+_REPORT: dict[str, _Check] = {
+    "source": _a(str),
+    "actual": _TEXT,
+    "totals": _a(list),
+    "skipped": _a(list),
+    "notes": _list_of(_a(str)),
+    "revision": _TEXT,
+    "seed": _or_null(_a(int)),
+    "graph": _or_null(_is_graph),
+}
+_IDENTITY = {"scheme": _TEXT, "call": _or_null(_is_count), "output": _or_null(lambda value: type(value) in (str, int))}
+_ERRORS = {"count": _is_count, "nonfinite": _is_count, "exact": _a(bool), "sqnr": _FIGURE}
+_FIGURES = dict.fromkeys((*METRICS, "bits", "bytes", "finite_sqnr", "input_sqnr", "sample_mse", "scale"), _FIGURE)
+#: For the entries of each list: the required fields, and the optional ones.
+_ENTRIES = {
+    "rows": ({"name": _a(str), "kind": _a(str), "shape": _list_of(_is_count), **_ERRORS}, _IDENTITY | _FIGURES),
+    "totals": ({"scheme": _TEXT, **_ERRORS}, _FIGURES),
+    "skipped": ({"name": _a(str), "reason": _a(str)}, _IDENTITY),
+}

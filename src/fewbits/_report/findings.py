@@ -1,0 +1,120 @@
+"""What a report shows, in words."""
+
+import math
+
+from fewbits._report.report import Report
+from fewbits._report.rows import Row, decibels, label, quality, worst_first
+from fewbits._words import count_in_words, counted, first_few, printable
+
+#: What one more bit a value buys, in any format.
+_DECIBELS_PER_BIT = 20 * math.log10(2)
+#: An input this much better than the model's worst output is as good as exact.
+_CLEAN_MARGIN = 30
+
+
+def title(report: Report) -> str:
+    return printable(report.source if report.actual is None else f"{report.actual} against {report.source}")
+
+
+def extent(report: Report) -> str:
+    kind = report.rows[0]["kind"]
+    rows = [group[0] for group in worst_first(rows_of(report, kind))]
+    values = count_in_words(sum(row["count"] for row in rows))
+    return f"{counted(len(rows), 'tensor' if kind == 'tensor' else 'output')}, {values} values"
+
+
+def rows_of(report: Report, kind: str) -> list[Row]:
+    return [row for row in report.rows if row["kind"] == kind]
+
+
+def telling_kind(report: Report) -> str:
+    """The kind of row that best says what to blame."""
+    return "alone" if any(row["kind"] == "alone" for row in report.rows) else str(report.rows[0]["kind"])
+
+
+def scheme_totals(report: Report) -> list[Row]:
+    return [total for total in report.totals if total["scheme"] is not None and total.get("bits") is not None]
+
+
+def model_output(report: Report, scheme: str, kind: str) -> Row | None:
+    rows = (row for row in rows_of(report, kind) if row["scheme"] == scheme and not row["name"])
+    return min(rows, key=quality, default=None)
+
+
+def findings(report: Report) -> list[str]:
+    sentences = [_best_scheme(report), all_exact(report), growth(report), _worst(report), nonfinite(report)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def all_exact(report: Report) -> str | None:
+    return "No error: everything compared is exact." if all(row["exact"] for row in report.rows) else None
+
+
+def growth(report: Report) -> str | None:
+    """Error accumulates, so a live diff's worst output is often the last. The place to blame is the steepest drop."""
+    rows = [row for row in report.rows if "input_exact" in row and not row["exact"]]
+    if not rows:
+        return None
+    clean = min((row["sqnr"] for row in rows if row["sqnr"] is not None), default=0) + _CLEAN_MARGIN
+
+    def given(row: Row) -> Row:
+        return {"exact": row["input_exact"], "sqnr": row.get("input_sqnr"), "nonfinite": True}
+
+    def drop(row: Row) -> float:
+        return 0 if quality(given(row)) == -math.inf else min(quality(given(row)), clean) - quality(row)
+
+    row = max(rows, key=drop)
+    return f"Error grows most in {label(row)}: from {_with_unit(given(row))} going in to {_with_unit(row)}."
+
+
+def nonfinite(report: Report) -> str | None:
+    spoiled = worst_first(row for row in report.rows if row["nonfinite"] and row["kind"] in ("tensor", "output"))
+    if not spoiled:
+        later = worst_first(row for row in report.rows if row["nonfinite"])
+        return f"NaN or inf in {counted(len(later), 'output')}, first {label(later[0][0])}." if later else None
+    values = counted(sum(group[0]["nonfinite"] for group in spoiled), "non-finite value")
+    places = counted(len(spoiled), spoiled[0][0]["kind"])
+    return f"{values} (NaN or inf) in {places}{'; their blocks decode to NaN' if report.actual is None else ''}."
+
+
+def skipped_by_reason(report: Report) -> dict[str, list[str]]:
+    reasons: dict[str, list[str]] = {}
+    for entry in report.skipped:
+        reasons.setdefault(printable(entry["reason"]), []).append(label(entry))
+    return reasons
+
+
+def _best_scheme(report: Report) -> str | None:
+    totals = scheme_totals(report)
+    outputs = [model_output(report, total["scheme"], "accumulated") for total in totals]
+    scored = [(total, output or total) for total, output in zip(totals, outputs, strict=True)]
+    if not scored:
+        return None
+
+    def merit(pair: tuple[Row, Row]) -> tuple[float, float]:
+        total, row = pair
+        sqnr = quality(row) if row.get("finite_sqnr") is None else row["finite_sqnr"]
+        return sqnr - _DECIBELS_PER_BIT * total["bits"], -total["bits"]
+
+    total, row = max(scored, key=merit)
+    figure = _with_unit(row) if row.get("finite_sqnr") is None else f"{row['finite_sqnr']:.2f} dB on the finite blocks"
+    where = "" if row is total else " at the model's output"
+    result = f"{figure}{where} for {total['bits']:.2f} bits a value"
+    if len(scored) == 1:
+        return f"{printable(total['scheme'])} gives {result}."
+    return f"{printable(total['scheme'])} is the best for its size, counting 6 dB for each bit: {result}."
+
+
+def _worst(report: Report) -> str | None:
+    kind = telling_kind(report)
+    groups = worst_first(row for row in rows_of(report, kind) if not row["exact"])[:3]
+    described = []
+    for row in (min(group, key=quality) for group in groups):
+        scheme = f" with {printable(row['scheme'])}" if len(scheme_totals(report)) > 1 and row["scheme"] else ""
+        described.append(f"{label(row)} ({_with_unit(row)}{scheme})")
+    subject = {"alone": "Worst layers, each quantized alone", "tensor": "Worst tensors"}.get(kind, "Worst outputs")
+    return f"{subject}: {first_few(described)}." if described else None
+
+
+def _with_unit(row: Row) -> str:
+    return "no error" if row["exact"] else "NaN" if decibels(row) == "NaN" else f"{decibels(row)} dB"

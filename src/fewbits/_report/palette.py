@@ -1,0 +1,9 @@
+"""The colours of error, from least to most: ColorBrewer's nine YlOrRd classes, which visq uses too."""
+
+COLOURS = ("#ffffcc", "#ffeda0", "#fed976", "#feb24c", "#fd8d3c", "#fc4e2a", "#e31a1c", "#bd0026", "#800026")
+
+
+def slots(first: float, last: float) -> list[tuple[float, float]]:
+    """The range that each colour covers."""
+    edges = [first + (last - first) / len(COLOURS) * index for index in range(len(COLOURS))]
+    return list(zip(edges, [*edges[1:], last], strict=True))

@@ -1,0 +1,83 @@
+"""The result of `analyze` or `diff`."""
+
+import errno
+import os
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from fewbits._files import write_atomically
+from fewbits._report.rows import Row
+
+#: The module that writes each format, imported when needed.
+_RENDERERS = {".json": "document", ".html": "page", ".csv": "spreadsheet", ".dot": "graph"}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Report:
+    """The errors found by `analyze` or `diff`. `print` it for a summary. docs/reports.md describes the fields."""
+
+    #: What was analyzed, or a diff's reference.
+    source: str
+    #: What a diff compared with the reference.
+    actual: str | None = None
+    rows: list[Row]
+    #: For each scheme, or once for a diff of stored tensors: all the tensors pooled.
+    totals: list[Row] = field(default_factory=list)
+    #: The `name` and `reason` of all that was left out.
+    skipped: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    revision: str | None = None
+    seed: int | None = None
+    #: For a live model, the `nodes` and `edges` of its data flow.
+    graph: dict[str, Any] | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report, in the format that the suffix names: .json, .html, .csv or .dot."""
+        destination = check_destination(path)
+        text = import_module(f"fewbits._report.{_RENDERERS[destination.suffix.lower()]}").render(self)
+        write_atomically(destination, text.encode(errors="backslashreplace"))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a report that was saved as JSON."""
+        from fewbits._report.document import read
+
+        return cls(**read(Path(os.path.expanduser(path))))
+
+    def records(self) -> list[Row]:
+        """Copies of the rows, all with the same keys: `pandas.DataFrame(report.records())`."""
+        blank = dict.fromkeys(key for row in self.rows for key in row)
+        return [blank | row | {"shape": [*row["shape"]]} for row in self.rows]
+
+    def __str__(self) -> str:
+        from fewbits._report.terminal import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report of {self.source!r}: {len(self.rows)} rows>"
+
+    def _repr_html_(self) -> str:
+        from fewbits._report.page import notebook_summary
+
+        return notebook_summary(self)
+
+
+def check_destination(path: str | os.PathLike[str]) -> Path:
+    """Raise now what saving there would raise after the work is done."""
+    if Path(path).suffix.lower() not in _RENDERERS:
+        raise ValueError(f"cannot tell a report format from the name {path}; valid suffixes: {', '.join(_RENDERERS)}")
+    return check_folder(path)
+
+
+def check_folder(path: str | os.PathLike[str]) -> Path:
+    destination = Path(os.path.expanduser(path))
+    if destination.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {destination.parent}")
+    if not os.access(destination.parent, os.W_OK):
+        raise PermissionError(f"cannot write {path}: the folder {destination.parent} is read-only")
+    return destination

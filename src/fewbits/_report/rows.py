@@ -1,0 +1,68 @@
+"""A report's rows: plain dictionaries, exactly as in its JSON."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from fewbits._stats import ErrorStats
+from fewbits._words import printable
+
+Row = dict[str, Any]
+
+#: Each figure's heading, and what it means.
+METRICS = {
+    "sqnr": ("SQNR dB", "Signal to quantization noise ratio. Higher is better: 6 dB halves the error."),
+    "cosine": ("cosine", "How well the two point the same way. 1 is perfect."),
+    "mse": ("MSE", "Mean squared error."),
+    "max_error": ("max error", "The largest error in any one value."),
+    "mpeir": ("MPEIR", "The largest error over the reference's range, averaged over samples."),
+    "tae": ("TAE", "Total absolute error, averaged over samples."),
+    "srmse": ("SRMSE", "Root mean squared error in quantization steps. Rounding alone gives about 0.29."),
+    "zeroed": ("zeroed", "The share of non-zero values that became zero."),
+}
+KINDS = {
+    "tensor": "A stored tensor.",
+    "output": "A module's output in the actual model, against the reference model's.",
+    "alone": "A layer's output when only its own weights are quantized.",
+    "alone+activations": "A layer's output when only its own weights and its input are quantized.",
+    "accumulated": "A layer's output when all weights are quantized.",
+    "accumulated+activations": "A layer's output when all weights, and all layers' inputs, are quantized.",
+}
+
+
+def error_figures(stats: ErrorStats) -> Row:
+    figures = {name: finite_or_none(getattr(stats, name)) for name in METRICS if name != "srmse"}
+    row = {"count": stats.count, "nonfinite": stats.nonfinite, "exact": stats.exact, **figures}
+    if stats.nonfinite:
+        row["finite_sqnr"] = finite_or_none(stats.finite.sqnr)
+    return row
+
+
+def finite_or_none(figure: float) -> float | None:
+    return figure if math.isfinite(figure) else None
+
+
+def quality(row: Row) -> float:
+    """SQNR, for ranking. Only `exact` means no error: any other row without an SQNR is the worst."""
+    return math.inf if row["exact"] else -math.inf if row["sqnr"] is None else float(row["sqnr"])
+
+
+def decibels(row: Row) -> str:
+    if row["exact"]:
+        return "exact"
+    return f"{row['sqnr']:.2f}" if row["sqnr"] is not None else "NaN" if row["nonfinite"] else "-inf"
+
+
+def label(row: Row) -> str:
+    """What to call a row, or anything else with a name, on screen. Torch's name for a whole model is empty."""
+    output = "" if row.get("output") is None else f"[{row['output']}]"
+    call = f" (call {row['call'] + 1})" if row.get("call") else ""
+    return printable(f"{row['name'] or '(model)'}{output}{call}")
+
+
+def worst_first(rows: Iterable[Row]) -> list[list[Row]]:
+    """The rows of each tensor or output together, ranked by the worst among them."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row["name"], row.get("call"), row.get("output")), []).append(row)
+    return sorted(groups.values(), key=lambda group: min(map(quality, group)))

@@ -1,0 +1,25 @@
+"""A report's rows as CSV."""
+
+import csv
+import io
+from typing import Any
+
+from fewbits._report.report import Report
+
+
+def render(report: Report) -> str:
+    records, text = report.records(), io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, records[0]))
+    writer.writerows(map(_cell, record.values()) for record in records)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        value = "x".join(map(str, value))
+    # A spreadsheet would run this as a formula. After an apostrophe it is text.
+    is_formula = isinstance(value, str) and (
+        value.lstrip().startswith(tuple("=+-@")) or value.startswith(tuple("\t\r\n"))
+    )
+    return f"'{value}" if is_formula else value

@@ -1,0 +1,144 @@
+"""A report on one screen: the schemes side by side, what suffers most, and what was left out."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fewbits._report import findings
+from fewbits._report.report import Report
+from fewbits._report.rows import METRICS, Row, decibels, label, quality, worst_first
+from fewbits._words import counted, printable, size_in_words
+
+#: A 24-line screen, less the command, the line about saved files and the next prompt.
+_LINES = 21
+_FEWEST_WORST, _MOST_WORST = 3, 10
+_NAME_WIDTH = 32
+_FIGURE_WIDTH = 7
+_DIFF_METRICS = ("cosine", "mse", "max_error", "mpeir", "tae", "srmse", "zeroed")
+_SUBJECTS = {"tensor": "Tensors that suffer most", "alone": "Layers that suffer most when quantized alone"}
+
+
+def show(report: Report, console: Console) -> None:
+    counts = f": {findings.extent(report)}"
+    parts: list[RenderableType] = [
+        Text.assemble((_shortened(findings.title(report), console.width - len(counts)), "bold"), counts)
+    ]
+    totals = findings.scheme_totals(report)
+    if totals:
+        parts += ["", _schemes(report, totals)]
+    verdict = [Text(line, style="bold") for line in _verdict(report)] if not totals else []
+    remarks = [Text(printable(line), style=style) for line, style in _remarks(report, console.width)]
+    used = len(totals) + sum(len(text.wrap(console, console.width)) for text in (*verdict, *remarks)) + 7
+    parts += [*verdict, "", *_worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)]
+    for part in [*parts, "", *remarks] if remarks else parts:
+        console.print(part)
+
+
+def as_text(report: Report) -> str:
+    text = io.StringIO()
+    show(report, Console(file=text, width=80, color_system=None, force_jupyter=False, markup=False, emoji=False))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def table(*headings: str, left: Iterable[int] = (0,)) -> Table:
+    """Plain columns, aligned right except those in `left`."""
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for index, heading in enumerate(headings):
+        result.add_column(Text(heading), justify="left" if index in left else "right", overflow="fold")
+    return result
+
+
+def _verdict(report: Report) -> list[str]:
+    if sentence := findings.all_exact(report) or findings.growth(report):
+        return [sentence]
+    exact = sum(row["exact"] for row in report.rows)
+    pooled = "".join(f"; SQNR over all values: {decibels(total)} dB" for total in report.totals if total["sqnr"])
+    return [f"{len(report.rows) - exact:,} with errors, {exact:,} exact{pooled}."]
+
+
+def _schemes(report: Report, totals: list[Row]) -> Table:
+    is_live = findings.telling_kind(report) == "alone"
+    headings = ("weights dB", "output dB", "+activations") if is_live else ("SQNR dB", "median", "worst", "zeroed")
+    schemes = table("", "scheme", "bits/value", "size", *headings, left=(0, 1))
+    for number, total in enumerate(totals, 1):
+        pooled = f"{total['finite_sqnr']:.2f}*" if total.get("finite_sqnr") is not None else decibels(total)
+        if is_live:
+            kinds = ("accumulated", "accumulated+activations")
+            more = [decibels(row) if (row := findings.model_output(report, total["scheme"], k)) else "" for k in kinds]
+        else:
+            ranked = sorted((row for row in report.rows if row["scheme"] == total["scheme"]), key=quality) or [total]
+            more = [decibels(ranked[(len(ranked) - 1) // 2]), decibels(ranked[0]), _figure(total, "zeroed")]
+        size = size_in_words(total.get("bytes") or 0)
+        schemes.add_row(f"#{number}", Text(printable(total["scheme"])), f"{total['bits']:.2f}", size, pooled, *more)
+    return schemes
+
+
+def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
+    kind = findings.telling_kind(report)
+    groups = worst_first(findings.rows_of(report, kind))[:most]
+    names = [label(group[0]) for group in groups]
+    longest = max(map(cell_len, names))
+    schemes = list(dict.fromkeys(row["scheme"] for row in report.rows if row["scheme"] is not None))
+    if schemes:
+        by_scheme = [{row["scheme"]: decibels(row) for row in group} for group in groups]
+        schemes = schemes[: max(1, (width - _NAME_WIDTH) // _FIGURE_WIDTH)]
+        columns = [[printable(scheme), *(figures.get(scheme, "") for figures in by_scheme)] for scheme in schemes]
+        if longest + _width_of(columns) > width and findings.scheme_totals(report):
+            columns = [[f"#{number}", *column[1:]] for number, column in enumerate(columns, 1)]
+    else:
+        columns = _metric_columns([group[0] for group in groups], width - min(longest, _NAME_WIDTH + 8))
+    headings, *lines = zip(*columns, strict=True)
+    worst = table({"tensor": "tensor", "alone": "layer"}.get(kind, "module"), *headings)
+    for name, line in zip(names, lines, strict=True):
+        worst.add_row(Text(_shortened(name, width - _width_of(columns))), *line)
+    return [Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by SQNR in dB", style="bold"), worst]
+
+
+def _metric_columns(rows: list[Row], room: int) -> list[list[str]]:
+    """SQNR, then as many of the others as fit."""
+    columns = [["SQNR", *map(decibels, rows)]]
+    for metric in (metric for metric in _DIFF_METRICS if any(row.get(metric) is not None for row in rows)):
+        column = [METRICS[metric][0], *(_figure(row, metric) for row in rows)]
+        if _width_of([*columns, column]) <= room:
+            columns.append(column)
+    return columns
+
+
+def _figure(row: Row, metric: str) -> str:
+    return "" if row.get(metric) is None else format(row[metric], {"zeroed": ".1%", "cosine": ".4f"}.get(metric, ".3g"))
+
+
+def _remarks(report: Report, width: int) -> list[tuple[str, str]]:
+    remarks = []
+    if sentence := findings.nonfinite(report):
+        remarks.append((sentence, "red"))
+    if any(total.get("finite_sqnr") is not None for total in findings.scheme_totals(report)):
+        remarks.append(("* Without those blocks.", "red"))
+    is_stored = all(row["kind"] == "tensor" for row in report.rows)
+    for reason, names in findings.skipped_by_reason(report).items():
+        line = f"Skipped {counted(len(names), 'tensor') if is_stored else len(names)}: {reason} ("
+        room = max(width - len(line) - len(", ...)"), 12)
+        # What only one side has is a finding, so it gets a second line.
+        room += width - 20 if "only" in reason else 0
+        shown = max([1, *(n for n in range(1, min(len(names), 20) + 1) if cell_len(", ".join(names[:n])) <= room)])
+        listed = _shortened(", ".join(names[:shown]), room) + (", ..." if shown < len(names) else "")
+        remarks.append((f"{line}{listed})", "yellow" if "only" in reason else "dim"))
+    return remarks + [(note, "yellow") for note in report.notes]
+
+
+def _width_of(columns: Sequence[Sequence[str]]) -> int:
+    return sum(2 + max(map(len, column)) for column in columns)
+
+
+def _shortened(name: str, width: int) -> str:
+    """Cut from the front: names differ at their ends."""
+    if cell_len(name) <= width:
+        return name
+    tail = name[-max(1, width - 3) :]
+    while cell_len(tail) > max(2, width - 3):
+        tail = tail[1:]
+    return f"...{tail.lstrip('.')}"

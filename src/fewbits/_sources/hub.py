@@ -1,0 +1,107 @@
+"""Models on the Hugging Face Hub. Only the weights, their index and config.json are downloaded."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fewbits._sources.checkpoint import Checkpoint
+from fewbits._sources.folder import CONFIG, INDEX_SUFFIX, checkpoint_files, read_folder, shards_of
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".txt")
+_TIMEOUT_SECONDS = 10
+
+
+def is_hub_id(source: str) -> bool:
+    return _HUB_ID.fullmatch(source) is not None and not source.lower().endswith(_FILE_SUFFIXES)
+
+
+def read_hub(source: str) -> Checkpoint:
+    from huggingface_hub import errors, model_info, try_to_load_from_cache
+
+    repository, _, revision = source.partition("@")
+    try:
+        with _quiet_retries():
+            model = model_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+    except errors.RevisionNotFoundError:
+        raise FileNotFoundError(f"{repository} has no revision {revision} on the Hugging Face Hub") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise _not_found(source) from None
+    except Exception as error:  # The HTTP client's own classes differ between releases of the hub package.
+        if _status(error) in (401, 403, 404):
+            raise _not_found(source) from None
+        return _from_cache(source, repository, revision or None, error)
+
+    names = [file.rfilename for file in model.siblings or ()]
+    wanted = checkpoint_files(names, source)
+    if not wanted:
+        raise FileNotFoundError(f"{source} has no safetensors weights at the top of its repository")
+    # Only a download by branch or tag records which commit that means, which is how the cache is searched offline.
+    cached = try_to_load_from_cache(repository, wanted[0], revision=revision or None)
+    is_current = isinstance(cached, str) and Path(cached).parent.name == model.sha
+    first = _download(repository, model.sha if is_current else revision or None, wanted[0])
+    commit = first.parent.name
+    rest = [*shards_of(first)] if wanted[0].endswith(INDEX_SUFFIX) else wanted[1:]
+    for name in [*rest, CONFIG] if CONFIG in names else rest:
+        _download(repository, commit, name)
+    checkpoint = read_folder(first.parent, source, names)
+    checkpoint.revision = commit
+    return checkpoint
+
+
+def _download(repository: str, revision: str | None, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        with _quiet_retries():
+            return Path(hf_hub_download(repository, name, revision=revision))
+    except Exception as error:
+        is_gated = _status(error) in (401, 403)
+        cause = "access was refused. Accept the model's terms and run: hf auth login" if is_gated else _cause(error)
+        raise OSError(f"cannot download {name} of {repository} from the Hugging Face Hub: {cause}") from error
+
+
+def _from_cache(source: str, repository: str, revision: str | None, error: Exception) -> Checkpoint:
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in (f"model{INDEX_SUFFIX}", "model.safetensors", CONFIG):
+        if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
+            folder = Path(cached).parent
+            if checkpoint_files(os.listdir(folder), source):
+                checkpoint = read_folder(folder, source)
+                checkpoint.revision = folder.name
+                checkpoint.notes.append("The Hugging Face Hub was out of reach, so this is the copy in its cache.")
+                return checkpoint
+    raise ConnectionError(
+        f"{source} is not a file or folder here, and the Hugging Face Hub cannot be reached: {_cause(error)}"
+    ) from error
+
+
+def _not_found(source: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{source} is not a file or folder here, and was not found on the Hugging Face Hub. "
+        "If it is private, run: hf auth login"
+    )
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def _quiet_retries() -> Iterator[None]:
+    """The hub package logs every retry, which would bury the one line that names the cause."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR if level == logging.WARNING else level)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

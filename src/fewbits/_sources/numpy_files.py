@@ -1,0 +1,136 @@
+""".npy and .npz files. Arrays are memory-mapped unless the archive compressed them. Pickles are never loaded."""
+
+import io
+import math
+import os
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from fewbits._arrays import Array, as_array
+from fewbits._sources.checkpoint import Tensor, check_length, map_array
+
+#: A zip member's local header, as far as the lengths of the name and the extra field that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
+#: Up to this size, reading a file is quicker than mapping it.
+_SMALL_FILE = 1 << 17
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype[Any]
+    size: int
+
+
+def read_npy(path: Path) -> list[Tensor]:
+    with path.open("rb") as file:
+        header = _read_header(file, path.stat().st_size, str(path))
+    return [Tensor(path.stem, header.shape, header.dtype.name, partial(_map, path, 0, header))]
+
+
+def load_npy(path: str) -> Array:
+    """One array, with little overhead: a dump has thousands, and few different headers."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size = os.lseek(descriptor, 0, os.SEEK_END)
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        content = os.read(descriptor, size if size <= _SMALL_FILE else 4096)
+    except IsADirectoryError:
+        raise ValueError(f"{path} is a folder, not a .npy file") from None
+    finally:
+        os.close(descriptor)
+    header = _known_header(content[: 10 + int.from_bytes(content[8:10], "little")], size)
+    if header is None:
+        return read_npy(Path(path))[0].read()
+    if len(content) < size:
+        return _map(Path(path), 0, header)
+    order: Any = "F" if header.is_fortran else "C"
+    return as_array(np.ndarray(header.shape, header.dtype, content, header.size, order=order), path)
+
+
+@lru_cache(maxsize=1024)
+def _known_header(head: bytes, file_size: int) -> _Header | None:
+    """None for anything unusual, which is left to the reader that can name the file."""
+    try:
+        header = _read_header(io.BytesIO(head), file_size, "")
+    except ValueError:
+        return None
+    return None if header.dtype.hasobject else header
+
+
+def read_npz(path: Path) -> list[Tensor]:
+    tensors = []
+    with _archive(path) as archive, path.open("rb") as raw:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if not members and archive.namelist():
+            raise ValueError(
+                f"{path} is a zip archive with no .npy arrays. A torch checkpoint? Save it as safetensors."
+            )
+        for member in members:
+            name = member.filename.removesuffix(".npy")
+            with archive.open(member) as file:
+                header = _read_header(file, member.file_size, f"{name} in {path}")
+            read = partial(_unpack, path, member.filename)
+            if member.compress_type == zipfile.ZIP_STORED:
+                raw.seek(member.header_offset)
+                lengths = _LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))
+                read = partial(_map, path, raw.tell() + sum(lengths), header)
+            tensors.append(Tensor(name, header.shape, header.dtype.name, read))
+    return tensors
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, OSError) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        raise ValueError(f"{path} is cut short or damaged: {error}") from None
+
+
+def _read_header(file: IO[bytes], file_size: int, label: str) -> _Header:
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        header = _Header(*read(file), file.tell())
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        if "f1'" in str(error):  # How NumPy writes E5M2, which it cannot read back.
+            raise _untyped(label, 1) from None
+        raise ValueError(f"{label} is cut short or damaged: {error}") from None
+    if min(header.shape, default=0) < 0:
+        raise ValueError(f"{label} is damaged: its shape is {header.shape}")
+    if header.dtype.kind == "V" and header.dtype.names is None:
+        raise _untyped(label, header.dtype.itemsize)
+    if not header.dtype.hasobject:
+        check_length(label, file_size, header.size + math.prod(header.shape) * header.dtype.itemsize)
+    return header
+
+
+def _untyped(label: str, itemsize: int) -> ValueError:
+    return ValueError(
+        f"{label} holds {itemsize}-byte values of a type that .npy does not record, such as bfloat16 or float8. "
+        "Which type is it? Save the array as safetensors, or as float32."
+    )
+
+
+def _map(path: Path, start: int, header: _Header) -> Array:
+    if header.dtype.hasobject:
+        raise ValueError(f"{path} holds pickled objects, which are never loaded")
+    data = map_array(path, start + header.size, header.shape, header.dtype, "F" if header.is_fortran else "C")
+    return as_array(data, str(path))
+
+
+def _unpack(path: Path, member: str) -> Array:
+    with _archive(path) as archive, archive.open(member) as file:
+        return as_array(npy.read_array(file, allow_pickle=False), member)
