@@ -19,6 +19,7 @@ benchmark: .venv/.has-test-tools
 	$(BIN)/python benchmarks/analyze.py
 	$(BIN)/python benchmarks/diff.py
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/samplers.py
 
 # The HTML is tested in the Chromium on PATH, else Debian's where we may install it, else Playwright's own.
 browser: .venv/.has-test-tools

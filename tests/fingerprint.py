@@ -39,3 +39,11 @@ if __name__ == "__main__":
         places = [fewbits.searchsorted(np.sort(keys.ravel()[:length]), keys) for length in (15, 1000)]
         losses = fewbits.huber_loss(keys, zeros, reduction="none").astype(np.float32)
         print(hashlib.sha256(b"".join(map(np.ndarray.tobytes, places))).hexdigest(), losses.sum())
+    rng, shapes = fewbits.random.Generator(0), np.geomspace(0.01, 1e6, 5000)
+    draws = (
+        rng.normal(size=9999, dtype="float64"),
+        rng.uniform(size=999, dtype="float16"),
+        rng.negative_binomial(shapes, 0.5),
+    )
+    narrowed = fewbits.cast(draws[0], "float16", rounding="stochastic", seed=0), fewbits.cast(draws[1], "float8_e4m3fn")
+    print(hashlib.sha256(b"".join(map(np.ndarray.tobytes, (*draws, *narrowed)))).hexdigest())

@@ -122,16 +122,21 @@ def test_it_works_where_no_cache_can_be_written():
     assert output_of(QUANTIZE, FEWBITS_CACHE_DIR=f"{os.devnull}/cache") == COMPILED
 
 
+@pytest.fixture(scope="module")
+def own_fingerprint():
+    return run_python(ROOT / "tests" / "fingerprint.py").stdout.splitlines()[1:]
+
+
 @on_x86
 @pytest.mark.parametrize(
     ("cpu", "features", "name"), [("generic", "", "SSE2"), ("haswell", "+avx,+avx2,+fma,+f16c", "AVX2")]
 )
-def test_other_processors_give_the_same_bits(cpu, features, name):
+def test_other_processors_give_the_same_bits(cpu, features, name, own_fingerprint):
     if features and target().instruction_set not in ("AVX2", "AVX-512"):
         pytest.skip("this processor cannot run AVX2")
     done = run_python(ROOT / "tests" / "fingerprint.py", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == [name, *run_python(ROOT / "tests" / "fingerprint.py").stdout.splitlines()[1:]]
+    assert done.stdout.splitlines() == [name, *own_fingerprint]
 
 
 @on_x86

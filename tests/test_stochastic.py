@@ -24,7 +24,7 @@ KNOWN_ANSWERS = [
 
 @inlined
 def _philox_in_place(words, seed):
-    words = words.of(np.uint64)
+    words = words.of(np.uint32)
     for index, result in enumerate(philox([load(words, 4 * index, 4) for index in range(4)], seed)):
         store(words, 4 * index, result)
 
@@ -37,7 +37,7 @@ def philox_in_place(variant, words: Pointer, seed: int):
 @pytest.mark.parametrize(("counter", "key", "expected"), KNOWN_ANSWERS)
 def test_known_answers(counter, key, expected):
     assert list(reference.philox(counter, key)) == expected
-    words = np.repeat(np.array(counter, np.uint64), 4)
+    words = np.repeat(np.array(counter, np.uint32), 4)
     philox_in_place[None](words, key[0] | key[1] << 32)
     assert words.tolist() == np.repeat(expected, 4).tolist()
 

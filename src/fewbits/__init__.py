@@ -11,6 +11,7 @@ if _TYPE_CHECKING:
     from fewbits._ops import (
         Quantized,
         bucketize,
+        cast,
         compare,
         dequantize,
         fake_quantize,
@@ -32,6 +33,7 @@ __all__ = [
     "Scheme",
     "analyze",
     "bucketize",
+    "cast",
     "compare",
     "dequantize",
     "diff",
@@ -57,8 +59,8 @@ _HOMES = {
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "nn":
-            return _import_module("fewbits.nn")
+        if name in ("nn", "random"):
+            return _import_module(f"fewbits.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'fewbits' has no attribute {name!r}")
         globals()[name] = value = getattr(_import_module(f"fewbits.{_HOMES.get(name, '_ops')}"), name)

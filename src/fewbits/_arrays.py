@@ -130,12 +130,16 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def float_name(dtype: Any) -> str:
-    """The name of a NumPy or torch dtype, which must be one of `FLOATS`."""
+def dtype_name(dtype: Any) -> str:
+    """The name of a NumPy or torch dtype."""
     if type(dtype).__module__ == "torch" or (isinstance(dtype, str) and dtype in FLOATS):
-        name = str(dtype).removeprefix("torch.")
-    else:
-        name = _numpy_name(np.dtype(dtype))
+        return str(dtype).removeprefix("torch.")
+    return _numpy_name(np.dtype(dtype))
+
+
+def float_name(dtype: Any) -> str:
+    """The name of a dtype that must be one of `FLOATS`."""
+    name = dtype_name(dtype)
     if name not in FLOATS:
         raise TypeError(f"dtype must be one of {', '.join(FLOATS)}, not {name}")
     return name

@@ -48,11 +48,11 @@ class Scheme:
                 _set_option(options, key, value)
 
         format = _with_block(format, options.get("block", format.block))
-        rounding = _one_of(options.get("rounding", format.default_rounding), ROUNDINGS, "rounding")
+        rounding = one_of(options.get("rounding", format.default_rounding), ROUNDINGS, "rounding")
         scale = options.get("scale")
         if scale is None:
             scale = _rule_from_environment() if format.follows_fbgemm else _default_scale(format, rounding)
-        scale = _one_of(scale, scale_rules(format), f"{format.name} scale rule")
+        scale = one_of(scale, scale_rules(format), f"{format.name} scale rule")
 
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "scale", scale)
@@ -96,7 +96,7 @@ def scale_rules(format: Format) -> tuple[str, ...]:
 
 def _rule_from_environment() -> str:
     value = os.environ.get(_MX4_VARIABLE, "")
-    return _one_of(value, FBGEMM_RULES, _MX4_VARIABLE) if value.strip() else FORMATS["mx4"].default_scale
+    return one_of(value, FBGEMM_RULES, _MX4_VARIABLE) if value.strip() else FORMATS["mx4"].default_scale
 
 
 @lru_cache(maxsize=512)
@@ -106,7 +106,7 @@ def _cached_scheme(spelling: str, _environment: object) -> Scheme:
 
 def _parse(spelling: str) -> tuple[Format, dict[str, Any]]:
     name, colon, listed = spelling.partition(":")
-    name = _one_of(name, [*FORMATS, *ALIASES], "format")
+    name = one_of(name, [*FORMATS, *ALIASES], "format")
     options: dict[str, Any] = {}
     for option in listed.split(",") if colon else ():
         key, equals, value = option.partition("=")
@@ -114,7 +114,7 @@ def _parse(spelling: str) -> tuple[Format, dict[str, Any]]:
             raise ValueError(
                 f"{option!r} in scheme {spelling!r} is not option=value; valid options: {', '.join(_OPTIONS)}"
             )
-        _set_option(options, _one_of(key, _OPTIONS, "scheme option"), value)
+        _set_option(options, one_of(key, _OPTIONS, "scheme option"), value)
     return FORMATS[ALIASES.get(name, name)], options
 
 
@@ -124,7 +124,7 @@ def _set_option(options: dict[str, Any], key: str, value: object) -> None:
     options[key] = value
 
 
-def _one_of(word: object, valid: Collection[str], what: str) -> str:
+def one_of(word: object, valid: Collection[str], what: str) -> str:
     if not isinstance(word, str):
         raise TypeError(f"the {what} must be a string, not {type(word).__name__}")
     if (cleaned := word.strip().lower()) not in valid:
@@ -133,7 +133,7 @@ def _one_of(word: object, valid: Collection[str], what: str) -> str:
 
 
 def _table_row(format: Format) -> Format:
-    row = MX4_E3M0 if format.name == MX4_E3M0.name else FORMATS[_one_of(format.name, FORMATS, "format")]
+    row = MX4_E3M0 if format.name == MX4_E3M0.name else FORMATS[one_of(format.name, FORMATS, "format")]
     if format._with_block(row.block) != row:
         raise ValueError(f"this Format differs from {row.name} in more than its block, so no scheme can name it")
     return row

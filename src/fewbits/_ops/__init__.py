@@ -1,6 +1,7 @@
 """The array functions: they validate, allocate, and hand the loops to a backend."""
 
 from fewbits._kernels.cpu import set_num_threads
+from fewbits._ops.cast import cast
 from fewbits._ops.losses import huber_loss, smooth_l1_loss
 from fewbits._ops.quantize import dequantize, fake_quantize, quantize
 from fewbits._ops.quantized import Quantized
@@ -10,6 +11,7 @@ from fewbits._ops.statistics import compare, measure
 __all__ = [
     "Quantized",
     "bucketize",
+    "cast",
     "compare",
     "dequantize",
     "fake_quantize",

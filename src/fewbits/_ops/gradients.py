@@ -1,6 +1,6 @@
 """Autograd rules. Imported only once a tensor that requires a gradient turns up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,36 @@ class StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient, None
+
+
+def reparametrized(law: str, parameters: Sequence[Any], samples: torch.Tensor, redraw: Callable[..., Any]) -> Any:
+    """`samples`, with the gradient that they have at fixed random bits. `redraw` samples from those bits again."""
+    first, *others = (
+        each.double() if torch.is_tensor(each) else torch.tensor(each, dtype=torch.float64) for each in parameters
+    )
+    options = {"size": samples.shape, "dtype": torch.promote_types(samples.dtype, torch.float32)}
+    if law == "gamma":
+        values = _StandardGamma.apply(first.expand(samples.shape), redraw(first.detach(), **options)) * others[0]  # type: ignore[no-untyped-call]
+    elif law == "uniform":
+        values = torch.lerp(first, others[0], redraw(**options).double())
+    else:
+        values = redraw(**options) * first if law == "exponential" else redraw(**options) * others[0] + first
+    return StraightThrough.apply(values, lambda: samples)  # type: ignore[no-untyped-call]
+
+
+class _StandardGamma(torch.autograd.Function):
+    """Implicit reparametrization: a sample moves with the shape so that its quantile stays."""
+
+    @staticmethod
+    def forward(context: Any, shape: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(shape, samples)
+        return samples.to(torch.float64, copy=True)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
+        shape, samples = context.saved_tensors
+        return upstream * torch._standard_gamma_grad(shape, samples.double()).where(samples > 0, 0), None
 
 
 class Loss(torch.autograd.Function):

@@ -26,11 +26,8 @@ def make_job(x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale:
         tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
     elif scheme.format.has_tensor_scale:
         tensor_scale = _tensor_scale_for(cpu.largest_finite(values, x.dtype), scheme.format)
-    if seed is not None:
-        seed = checked_seed(seed)
-    elif scheme.rounding == "stochastic" or scheme.scale == "stochastic":
-        seed = _fresh_seed(x.is_torch)
-    return cpu.Job(values, x.dtype, scheme, importance, tensor_scale or 1.0, seed or 0)
+    seed = seed_for(seed, scheme.rounding == "stochastic" or scheme.scale == "stochastic", x.is_torch)
+    return cpu.Job(values, x.dtype, scheme, importance, tensor_scale or 1.0, seed)
 
 
 def checked_axis(axis: int, ndim: int) -> int:
@@ -77,7 +74,12 @@ def _tensor_scale_for(largest: float, format: Format) -> float:
     return c_float(ideal).value if ideal < _LARGEST else _LARGEST
 
 
-def _fresh_seed(is_torch: bool) -> int:
+def seed_for(seed: int | None, is_random: bool, is_torch: bool) -> int:
+    """The caller's seed, or else a fresh one if the work needs it."""
+    if seed is not None:
+        return checked_seed(seed)
+    if not is_random:
+        return 0
     if is_torch:  # So that torch.manual_seed and activation checkpointing work.
         return int(sys.modules["torch"].randint(-(1 << 63), (1 << 63) - 1, (), device="cpu")) % (1 << 64)
     return int.from_bytes(os.urandom(8))

@@ -1,5 +1,6 @@
 """The CPU backend."""
 
+from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
 from fewbits._kernels.cpu.losses import curve_of, elementwise_loss, loss_gradients, quickly_reduced, reduced_loss
 from fewbits._kernels.cpu.pool import num_threads, set_num_threads
@@ -13,15 +14,18 @@ from fewbits._kernels.cpu.quantizing import (
     measure_together,
     quantize,
 )
+from fewbits._kernels.cpu.sampling import LARGEST_RATE, sample
 from fewbits._kernels.cpu.searching import KEYS_PER_TASK, arrange, search_small, searchsorted
 from fewbits._kernels.cpu.simd import cache_folder, target
 
 __all__ = [
     "KEYS_PER_TASK",
+    "LARGEST_RATE",
     "Job",
     "Packed",
     "arrange",
     "cache_folder",
+    "cast",
     "compare",
     "curve_of",
     "dequantize",
@@ -35,6 +39,7 @@ __all__ = [
     "quantize",
     "quickly_reduced",
     "reduced_loss",
+    "sample",
     "search_small",
     "searchsorted",
     "set_num_threads",

@@ -6,8 +6,15 @@ import numpy as np
 
 from fewbits._kernels.cpu.codebooks import gap_around, nearest_code, value_of
 from fewbits._kernels.cpu.floats import LANES, load_floats, prefetch_floats, saturate, store_floats
-from fewbits._kernels.cpu.grid import decode_magnitude, encode_low_byte, round_to_grid, spacing
-from fewbits._kernels.cpu.philox import Stream, random_words
+from fewbits._kernels.cpu.grid import (
+    decode_magnitude,
+    encode_low_byte,
+    round_stochastically,
+    round_to_grid,
+    spacing,
+    with_ties_broken,
+)
+from fewbits._kernels.cpu.philox import Stream
 from fewbits._kernels.cpu.recipe import Rules
 from fewbits._kernels.cpu.simd import (
     Pointer,
@@ -163,23 +170,10 @@ def _prepare_exactly(rules: Rules, values: Vector, scale: Scale, index: Vector) 
         scaled = where(scaled < rules.numbers.smallest_normal, 0.0, scaled)
     if variant.codebook and variant.rounding != "stochastic":
         return scaled
-    # A tie ends in a zero bit. Making the last bit one moves it to one side, and moves nothing else across a tie.
-    if variant.rounding == "half_away":
-        return (scaled.bits | 1).view(scaled.dtype)
-    if variant.rounding == "half_zero":
-        return where(scaled == 0, scaled, ((scaled.bits - 1) | 1).view(scaled.dtype))
-    if variant.rounding == "stochastic":
-        return _round_stochastically(rules, scaled, rules.first_block * rules.span + index)
-    return scaled
-
-
-def _round_stochastically(rules: Rules, scaled: Vector, position: Vector) -> Vector:
-    """From the nearest element, step to the other neighbour with a chance of distance / spacing."""
-    words = random_words(rules.seed, Stream.ELEMENT_ROUNDING, position, LANES)
-    uniform = ((words >> 8) | 1).bits.astype(scaled.dtype) * 2.0**-24
-    nearest, step = nearest_element(rules, scaled), element_spacing(rules, scaled)
-    remainder = scaled - nearest
-    return where(uniform * step < abs(remainder), nearest + copysign(step, remainder), nearest)
+    if variant.rounding != "stochastic":
+        return with_ties_broken(scaled, variant.rounding)
+    words = rules.recent_words.at(rules.seed, Stream.ELEMENT_ROUNDING, rules.first_block * rules.span + index, LANES)
+    return round_stochastically(scaled, nearest_element(rules, scaled), element_spacing(rules, scaled), words)
 
 
 def _integer_pivot(rules: Rules, like: Vector) -> Vector:

@@ -2,8 +2,15 @@
 
 import numpy as np
 
-from fewbits._formats import FLOAT16
-from fewbits._kernels.cpu.grid import Grid, decode_magnitude, encode_magnitude, grid_of, round_to_grid
+from fewbits._formats import FLOAT16, FLOAT32
+from fewbits._kernels.cpu.grid import (
+    Grid,
+    decode_magnitude,
+    encode_magnitude,
+    grid_of,
+    round_down_to_grid,
+    round_to_grid,
+)
 from fewbits._kernels.cpu.simd import Operand, Pointer, Vector, copysign, load, maximum, minimum, store, target, where
 
 #: Values worked on at a time: one AVX-512 register of float32, two of AVX2, four of NEON. It is the same on every
@@ -59,6 +66,17 @@ def saturate(dtype: str, values: Vector) -> Vector:
     if dtype == "float64":
         return values
     return maximum(-_LARGEST[dtype], minimum(_LARGEST[dtype], values))
+
+
+def round_down(dtype: str, values: Vector) -> Vector:
+    """float64 values, saturated and rounded down to values of the dtype."""
+    grid = _GRIDS.get(dtype, grid_of(FLOAT32))
+    return values if dtype == "float64" else round_down_to_grid(saturate(dtype, values), grid)
+
+
+def store_saturated(dtype: str, destination: Pointer, index: Operand, values: Vector) -> None:
+    """Finite values saturate; infinite ones stay."""
+    store_floats(dtype, destination, index, where(abs(values) < np.inf, saturate(dtype, values), values))
 
 
 def store_floats(dtype: str, destination: Pointer, index: Operand, values: Vector) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewbits._formats import Minifloat
-from fewbits._kernels.cpu.simd import Operand, Vector, full, maximum, minimum
+from fewbits._kernels.cpu.simd import Operand, Vector, copysign, full, maximum, minimum, where
 
 
 class Grid(NamedTuple):
@@ -33,6 +33,28 @@ def round_to_grid(magnitude: Vector, grid: Grid) -> Vector:
     """The nearest value, ties to even. The grid goes on past its largest value, so clamp first."""
     pivot = _pivot(magnitude, grid)
     return (magnitude + pivot) - pivot
+
+
+def round_down_to_grid(values: Vector, grid: Grid) -> Vector:
+    nearest = copysign(round_to_grid(abs(values), grid), values)
+    return where(nearest > values, nearest - spacing(abs(values), grid), nearest)
+
+
+def with_ties_broken(values: Vector, rounding: str) -> Vector:
+    """Adjusted so that rounding with ties to even gives `half_away` or `half_zero`."""
+    # A tie ends in a zero bit. Making the last bit one moves it to one side, and moves nothing else across a tie.
+    if rounding == "half_away":
+        return (values.bits | 1).view(values.dtype)
+    if rounding == "half_zero":
+        return where(values == 0, values, ((values.bits - 1) | 1).view(values.dtype))
+    return values
+
+
+def round_stochastically(values: Vector, nearest: Vector, step: Vector, words: Vector) -> Vector:
+    """From the nearest value, go to the other neighbour with a chance of distance / step."""
+    uniform = ((words >> 8) | 1).bits.astype(values.dtype) * 2.0**-24
+    remainder = values - nearest
+    return where(uniform * step < abs(remainder), nearest + copysign(step, remainder), nearest)
 
 
 def encode_magnitude(magnitude: Vector, grid: Grid) -> Vector:

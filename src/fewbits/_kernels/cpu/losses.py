@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fewbits._arrays import empty
 from fewbits._kernels.cpu import pool
-from fewbits._kernels.cpu.floats import LANES, load_floats, saturate, store_floats, widened
+from fewbits._kernels.cpu.floats import LANES, load_floats, saturate, store_floats, store_saturated, widened
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
 from fewbits._kernels.cpu.simd import (
     Pointer,
@@ -269,8 +269,7 @@ def _single() -> int:
 
 @inlined
 def _put_finite(dtype: str, out: Pointer, index: Vector, values: Vector) -> None:
-    """Finite values saturate; infinite ones came from infinite input, and stay."""
-    store_floats(dtype, out, index, where(abs(values) < np.inf, saturate(dtype, values), values))
+    store_saturated(dtype, out, index, values)
 
 
 @inlined

@@ -9,11 +9,12 @@ from fewbits._kernels.cpu.elements import Scale
 from fewbits._kernels.cpu.extents import Extent
 from fewbits._kernels.cpu.floats import LANES, from_bits
 from fewbits._kernels.cpu.grid import decode_magnitude, encode_magnitude, grid_of
-from fewbits._kernels.cpu.philox import Stream, words_at
+from fewbits._kernels.cpu.philox import Stream, words_of
 from fewbits._kernels.cpu.recipe import Rules
 from fewbits._kernels.cpu.simd import (
     Pointer,
     Vector,
+    constant,
     full,
     inlined,
     load,
@@ -46,9 +47,9 @@ def codes_by_rule(rules: Rules, extent: Extent, first: Vector) -> Vector:
         codes = _float_codes(rules, extent)
     elif rules.variant.random_scale:
         is_shared = rules.variant.shares_scale
-        noise = words_at(rules.seed, Stream.SCALE_ROUNDING, 0 if is_shared else rules.first_block + first, LANES)[0]
-        noise = noise[[0] * LANES] if is_shared else noise
-        codes = exponent_codes(rules, maxima, (noise * (rules.numbers.carry * 2.0**-32)).bits)
+        steps = constant([0] * LANES if is_shared else range(LANES), np.uint32)
+        noise = words_of(rules.seed, Stream.SCALE_ROUNDING, 0 if is_shared else rules.first_block + first, steps)[0]
+        codes = exponent_codes(rules, maxima, (noise.astype(np.uint64) * (rules.numbers.carry * 2.0**-32)).bits)
     else:
         codes = exponent_codes(rules, maxima, rules.numbers.carry)
     return where(maxima < np.inf, codes, _NAN_CODES[rules.variant.scale_name])

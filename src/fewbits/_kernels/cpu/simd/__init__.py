@@ -3,14 +3,15 @@
 A kernel is made of three kinds of function:
 
 - `@kernel` is an entry point and `@routine` a part of one. Numba compiles them, so they hold the loops and branches.
-- `@inlined` is straight-line arithmetic on `Vector`s. It runs once, as ordinary Python, while its caller is being
+- `@inlined` is arithmetic on `Vector`s. It runs once, as ordinary Python, while its caller is being
   compiled, and each operator emits an LLVM instruction. Its `if`s and `for`s are therefore settled at compile time,
-  and it may call any plain function.
+  and it may call any plain function. For branches and loops at run time it has `when`, `counting` and `as_long_as`.
 
 A kernel's first argument is its variant: a compile-time value that selects the shape of the instructions.
 """
 
 from fewbits._kernels.cpu.simd.cache import cache_folder
+from fewbits._kernels.cpu.simd.control import Variable, as_long_as, counting, for_each_vector, lane_mask, rarely, when
 from fewbits._kernels.cpu.simd.functions import inlined, kernel, routine
 from fewbits._kernels.cpu.simd.memory import Pointer, gather, load, scratch, spill, store
 from fewbits._kernels.cpu.simd.target import target
@@ -26,24 +27,30 @@ from fewbits._kernels.cpu.simd.vector import (
     maximum,
     minimum,
     multiply_add,
-    rarely,
+    sqrt,
+    trailing_zeros,
     where,
 )
 
 __all__ = [
     "Operand",
     "Pointer",
+    "Variable",
     "Vector",
+    "as_long_as",
     "cache_folder",
     "concat",
     "constant",
     "copysign",
+    "counting",
     "fold",
     "fold_each",
+    "for_each_vector",
     "full",
     "gather",
     "inlined",
     "kernel",
+    "lane_mask",
     "load",
     "maximum",
     "minimum",
@@ -52,7 +59,10 @@ __all__ = [
     "routine",
     "scratch",
     "spill",
+    "sqrt",
     "store",
     "target",
+    "trailing_zeros",
+    "when",
     "where",
 ]

@@ -172,19 +172,6 @@ def where(condition: Vector, chosen: Operand, otherwise: Operand) -> Vector:
     return pair[0]._with(builder.get().select(condition.value, pair[0].value, pair[1].value))
 
 
-def rarely(condition: Vector, compute: Callable[[], Vector], otherwise: Vector) -> Vector:
-    """`compute()` if `condition` holds in any lane, else `otherwise`. This is a real branch, expected not taken."""
-    emit = builder.get()
-    mask = emit.bitcast(condition.value, ir.IntType(condition.lanes))
-    usual_block = emit.block
-    with emit.if_then(emit.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
-        computed, rare_block = _align(compute(), otherwise)[0], emit.block
-    merged = emit.phi(otherwise.value.type)
-    merged.add_incoming(otherwise.value, usual_block)
-    merged.add_incoming(computed.value, rare_block)
-    return otherwise._with(merged)
-
-
 def minimum(first: Operand, second: Operand) -> Vector:
     """The smaller, or `second` if either is NaN: one instruction on x86."""
     left, right = _align(first, second)
@@ -200,6 +187,15 @@ def maximum(first: Operand, second: Operand) -> Vector:
 def copysign(magnitude: Operand, sign: Vector) -> Vector:
     left, right = _align(magnitude, sign)
     return left._intrinsic("copysign", right)
+
+
+def sqrt(vector: Vector) -> Vector:
+    return vector._intrinsic("sqrt")
+
+
+def trailing_zeros(word: Vector) -> Vector:
+    """Of a scalar that is not zero."""
+    return word._with(builder.get().cttz(word.value, ir.IntType(1)(1)))
 
 
 def multiply_add(first: Operand, second: Operand, addend: Operand) -> Vector:

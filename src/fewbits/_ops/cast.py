@@ -1,0 +1,57 @@
+"""Narrowing an array to a small float dtype."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fewbits._arrays import as_floats, caller_dtype, dtype_name
+from fewbits._formats import FLOAT_TYPES, ROUNDINGS, FloatType, one_of
+from fewbits._kernels import cpu
+from fewbits._ops.options import seed_for
+
+_OVERFLOWS = ("saturate", "inf", "raise")
+
+
+def cast(
+    x: Any, dtype: Any, *, overflow: str = "saturate", rounding: str = "half_even", seed: int | None = None
+) -> Any:
+    """`x` in a narrower float dtype, each value rounded once. In torch, the gradient passes straight through.
+
+    NaN stays NaN. An infinity stays, or becomes NaN in a dtype that has none. float6 and float4 have neither, and
+    refuse both.
+
+    Args:
+        x: a NumPy array or torch tensor of float64, float32, float16 or bfloat16.
+        dtype: float32, float16, bfloat16 or a float8 type; for NumPy also float6 or float4. A dtype, or its name.
+        overflow: what a finite value that rounds beyond the largest does: "saturate", "inf" or "raise".
+        rounding: "half_even", "half_away", "half_zero" or "stochastic".
+        seed: for stochastic rounding. By default fresh entropy, or torch's generator for a tensor.
+    """
+    data, source, is_torch = as_floats(x, "x")
+    to = _float_type(dtype, is_torch)
+    overflow, rounding = one_of(overflow, _OVERFLOWS, "overflow policy"), one_of(rounding, ROUNDINGS, "rounding")
+    if overflow == "inf" and not to.has_infinity:
+        raise ValueError(f'{to.name} has no infinity: use overflow="saturate" or "raise"')
+    codes = np.empty(data.shape, f"u{max(1, to.bits // 8)}")
+    found = cpu.cast(data, source, to, overflow, rounding, seed_for(seed, rounding == "stochastic", is_torch), codes)
+    if to.nan_code is None and (found.nan or found.infinity):
+        raise ValueError(f"x holds {'NaN' if found.nan else 'an infinity'}, which {to.name} has no code for")
+    if overflow == "raise" and (found.overflow or (found.infinity and not to.has_infinity)):
+        raise ValueError(f"x holds values that overflow {to.name}, whose largest is {to.max:g}")
+
+    torch = sys.modules.get("torch") if is_torch else None
+    result = (torch.from_numpy(codes) if torch else codes).view(caller_dtype(to.name, is_torch))
+    if torch and x.requires_grad and torch.is_grad_enabled():
+        from fewbits._ops.gradients import StraightThrough
+
+        return StraightThrough.apply(x, lambda: result)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _float_type(dtype: Any, is_torch: bool) -> FloatType:
+    name = dtype if isinstance(dtype, str) and dtype.startswith(("float", "bfloat")) else dtype_name(dtype)
+    valid = [each for each in FLOAT_TYPES if not is_torch or hasattr(sys.modules["torch"], each)]
+    if name not in valid:
+        raise TypeError(f"cannot cast {'a tensor' if is_torch else 'an array'} to {name}; valid: {', '.join(valid)}")
+    return FLOAT_TYPES[name]

@@ -1,0 +1,97 @@
+"""Checking a sampler's parameters, before anything is drawn."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._arrays import as_reals
+from fewbits._kernels.cpu import LARGEST_RATE
+
+Parameter: TypeAlias = float | NDArray[Any]
+
+_ANY = (-math.inf, math.inf, "finite")
+#: Each range is open at both ends.
+_BELOW_ZERO = -math.ulp(0)
+_NOT_NEGATIVE = (_BELOW_ZERO, math.inf, "finite and not negative")
+_RATE = (_BELOW_ZERO, math.nextafter(LARGEST_RATE, math.inf), f"from 0 to {LARGEST_RATE:g}")
+_RANGES: dict[str, dict[str, tuple[float, float, str]]] = {
+    "uniform": {"low": _ANY, "high": _ANY},
+    "normal": {"loc": _ANY, "scale": _NOT_NEGATIVE},
+    "exponential": {"scale": _NOT_NEGATIVE},
+    "gamma": {"shape": _NOT_NEGATIVE, "scale": _NOT_NEGATIVE},
+    "poisson": {"lam": _RATE},
+    "negative_binomial": {
+        "n": (0, math.inf, "finite and above 0"),
+        "p": (0, math.nextafter(1, 2), "above 0 and at most 1"),
+    },
+    "generalized_negative_binomial": {"mu": _RATE, "alpha": _NOT_NEGATIVE},
+}
+
+
+def checked_parameters(
+    law: str, given: Sequence[Any], names: Sequence[str] = ()
+) -> tuple[list[Parameter], tuple[int, ...]]:
+    """The parameters and the shape that they broadcast to. `names` replaces the law's own in errors."""
+    names = names or list(_RANGES[law])
+    parameters = [as_parameter(value, name) for value, name in zip(given, names, strict=True)]
+    for parameter, name, bounds in zip(parameters, names, _RANGES[law].values(), strict=True):
+        check_range(parameter, name, *bounds)
+    shapes = [parameter.shape for parameter in parameters if not isinstance(parameter, float)]
+    try:
+        shape = np.broadcast_shapes(*shapes) if shapes else ()
+    except ValueError:
+        raise ValueError(
+            f"{' and '.join(names)} have shapes {shapes[0]} and {shapes[1]}, which do not broadcast"
+        ) from None
+    if law == "uniform":
+        low, high = (each if isinstance(each, float) and not shapes else np.asarray(each) for each in parameters)
+        if np.any(low > high) if shapes else low > high:
+            raise ValueError(f"{names[0]} must not be above {names[1]}")
+    elif law.endswith("binomial") and math.prod(shape) and not _highest_rate(law, *parameters) <= LARGEST_RATE:
+        raise ValueError(f"with these values of {names[0]} and {names[1]}, counts could pass {LARGEST_RATE:g}")
+    # One distribution is quicker as scalars, whatever its shape.
+    return [p.item() * 1.0 if not isinstance(p, float) and p.size == 1 else p for p in parameters], shape
+
+
+def as_parameter(value: Any, name: str) -> Parameter:
+    if isinstance(value, int | float):
+        try:
+            return float(value)
+        except OverflowError:
+            raise ValueError(f"{name} is too large for a float64") from None
+    array = as_reals(np.asarray(value) if isinstance(value, list | tuple | range) else value, name)
+    is_plain = array.dtype in ("float32", "float64")
+    data = array.data if is_plain else array._replace(data=np.atleast_1d(array.data)).widened()
+    return data if array.data.ndim else float(data.item())
+
+
+def check_range(parameter: Parameter, name: str, above: float, below: float, wording: str) -> None:
+    ends = (
+        (parameter,) if isinstance(parameter, float) else (parameter.min(), parameter.max()) if parameter.size else ()
+    )
+    for end in ends:
+        if not above < float(end) < below:
+            raise ValueError(f"{name} must be {wording}, but {'is' if len(ends) == 1 else 'holds'} {end}")
+
+
+def checked_size(size: Any) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, size if np.iterable(size) else (size,)))
+    except TypeError:
+        raise TypeError(f"size must be an integer or a sequence of integers, not {size!r}") from None
+    if min(shape, default=0) < 0:
+        raise ValueError(f"size must not be negative, but is {size}")
+    return shape
+
+
+def _highest_rate(law: str, first: Parameter, second: Parameter) -> float:
+    """A Poisson rate that the gamma variate passes with a chance below 2^-64."""
+    first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if law == "negative_binomial":
+            return float(np.max((first + 10 * np.sqrt(first) + 50) * ((1 - second) / second)))
+        return float(np.max(first + 10 * np.sqrt(second) * first + 50 * (second * first)))
