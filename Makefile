@@ -1,13 +1,15 @@
 PYTHON ?= python3
 MODEL ?= examples/tiny-llama
 BIN := .venv/bin
+LLAMA := .venv/llama.cpp
+export PATH := $(PATH):$(CURDIR)/$(LLAMA)/bin
 
-.PHONY: demo test benchmark browser
+.PHONY: demo test benchmark browser llama.cpp
 
 demo: .venv/.has-fewbits
 	$(BIN)/fewbits analyze "$(MODEL)" -o report.json -o report.html
 
-test: .venv/.has-test-tools browser
+test: .venv/.has-test-tools browser llama.cpp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -18,7 +20,7 @@ benchmark: .venv/.has-test-tools
 	$(BIN)/python benchmarks/quantize.py
 	$(BIN)/python benchmarks/analyze.py
 	$(BIN)/python benchmarks/diff.py
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/search_and_losses.py
 	$(BIN)/python benchmarks/samplers.py
 
 # The HTML is tested in the Chromium on PATH, else Debian's where we may install it, else Playwright's own.
@@ -26,6 +28,11 @@ browser: .venv/.has-test-tools
 	command -v chromium || command -v chromium-browser \
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| $(BIN)/playwright install chromium
+
+# GGUF exports are run in conda-forge's CPU build. Without micromamba those tests skip, and say so.
+llama.cpp: | $(BIN)/pip
+	command -v llama-debug || ! command -v micromamba \
+		|| micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA)" --channel conda-forge 'llama.cpp=*=cpu*'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -111,3 +111,14 @@ def test_twenty_thousand_rows_keep_the_page_small(opened):
         assert len(column(page, "name")) == 600
         page.fill("#filter", "layers.79.experts.124.")
         assert column(page, "SQNR dB") == ["20.00"] * 2
+
+
+def test_predicted_kl_leads(opened, text):
+    report = analyze(TINY_LLAMA, ["mxfp4", "int8"], text=text, samples=2, seq_len=32)
+    worst = max(report.rows, key=lambda row: row.get("kl", 0))
+    with opened(report) as page:
+        assert f"{worst['name']} (KL" in page.inner_text("#findings") and column(page, "name")[0] == worst["name"]
+        mixes = page.evaluate("document.getElementById('kl').data[0]")
+        assert page.locator("#kl .point").count() == 2
+        assert [mixes["x"][0], mixes["x"][-1]] == pytest.approx([4.25, 8.5])
+        assert [mixes["y"][0], mixes["y"][-1]] == pytest.approx([total["kl"] for total in report.totals])

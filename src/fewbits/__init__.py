@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from fewbits._version import __version__ as __version__
 
 if _TYPE_CHECKING:
-    from fewbits._analysis import analyze, diff
+    from fewbits._analysis import analyze, diff, plan
+    from fewbits._export import export
     from fewbits._formats import Format, Scheme
     from fewbits._ops import (
         Quantized,
@@ -22,12 +23,14 @@ if _TYPE_CHECKING:
         set_num_threads,
         smooth_l1_loss,
     )
+    from fewbits._planning import Plan
     from fewbits._report import Report
     from fewbits._stats import ErrorStats
 
 __all__ = [
     "ErrorStats",
     "Format",
+    "Plan",
     "Quantized",
     "Report",
     "Scheme",
@@ -37,9 +40,11 @@ __all__ = [
     "compare",
     "dequantize",
     "diff",
+    "export",
     "fake_quantize",
     "huber_loss",
     "measure",
+    "plan",
     "quantize",
     "searchsorted",
     "set_num_threads",
@@ -54,6 +59,9 @@ _HOMES = {
     "Report": "_report",
     "analyze": "_analysis",
     "diff": "_analysis",
+    "plan": "_analysis",
+    "Plan": "_planning",
+    "export": "_export",
 }
 
 if not _TYPE_CHECKING:

@@ -3,6 +3,7 @@
 Neither torch nor ml_dtypes is imported until a caller's array needs it: each takes most of a second or more.
 """
 
+import re
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -53,6 +54,15 @@ def as_floats(x: Any, name: str) -> Array:
     if array.dtype not in FLOATS:
         raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {', '.join(FLOATS)}")
     return array
+
+
+def as_floats_or_widened(array: Array) -> Array:
+    """A float of 8 bits or fewer becomes float32, which holds its every value."""
+    if array.dtype in FLOATS:
+        return array
+    # A table is many times as quick as ml_dtypes' conversion.
+    table = np.arange(256, dtype=np.uint8).view(array.data.dtype).astype(np.float32)
+    return Array(table[array.data.view(np.uint8)], "float32")
 
 
 def as_reals(x: Any, name: str) -> Array:
@@ -128,6 +138,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
         name = getattr(ml_dtypes, name)
     return np.dtype(name)
+
+
+def item_bytes(dtype: str) -> float:
+    """Judged by the name alone, which may come from a file."""
+    bits = re.search(r"\d{1,3}", dtype)
+    return int(bits[0]) / 8 if bits else 1
 
 
 def dtype_name(dtype: Any) -> str:

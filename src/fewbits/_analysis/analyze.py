@@ -1,13 +1,18 @@
 """`analyze`: settle the arguments, then look at a checkpoint or at a live model."""
 
+import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
 from typing import Any
 
 from fewbits._analysis.axes import input_axes
+from fewbits._analysis.language import language_model, with_predicted_kl
 from fewbits._analysis.selection import Globs, as_globs, select
 from fewbits._analysis.weights import Options, measure_weights
+from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._formats import Scheme, as_scheme
+from fewbits._models.text import read_text
 from fewbits._ops.options import checked_seed
 from fewbits._report import Report
 from fewbits._sources import open_source
@@ -21,9 +26,13 @@ def analyze(
     schemes: str | Scheme | Iterable[str | Scheme] | None = None,
     *,
     inputs: Any = None,
+    text: str | os.PathLike[str] | None = None,
     include: Globs = None,
     exclude: Globs = None,
     seed: int = 0,
+    executor: Executor | None = None,
+    samples: int = 16,
+    seq_len: int = 512,
     axis: int | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Report:
@@ -34,23 +43,32 @@ def analyze(
             torch model.
         schemes: by default, six from 4.25 to 8.25 bits a value.
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
+        text: for a language model's folder or hub id, the path of a text file. Each projection's rows then get `kl`,
+            predicted from `samples` samples of `seq_len` tokens. This needs torch.
         include, exclude: globs on whole tensor names, or for a model on module names as well.
         seed: for stochastic schemes. Each tensor gets its own noise, from the seed and its name.
+        executor: measures the tensors, one to a task. Its workers must see the same files.
         axis: the axis to block along in every weight. By default, each one's input dimension.
-        progress: called with the number of stored values done, and the number in all.
+        progress: called with the work done and the work in all, in each stage.
     """
     globs = as_globs(include, "include"), as_globs(exclude, "exclude")
-    options = Options(_distinct(schemes), *globs, checked_seed(seed), axis, progress or (lambda done, total: None))
+    workers = Workers(executor, progress or (lambda done, total: None))
+    options = Options(_distinct(schemes), *globs, checked_seed(seed), axis, workers)
+    corpus = None if text is None else read_text(text, samples, seq_len)
     if is_module(source):
+        if corpus is not None:
+            raise TypeError("text needs a tokenizer: give the model's folder or hub id, or else pass inputs")
         from fewbits._analysis.live_analyze import analyze_model
 
         return analyze_model(source, inputs, options)
     if inputs is not None:
         raise TypeError(f"inputs need a torch model to run them, not {type(source).__name__}")
-    checkpoint = open_source(source)
+    checkpoint = open_source(source, whole_model=corpus is not None)
     tensors, skipped = select(checkpoint, *globs, {})
     chosen = list(zip(tensors, input_axes(checkpoint, tensors, axis), strict=True))
-    return measure_weights(checkpoint, chosen, skipped, options, {})
+    model = None if corpus is None else language_model(checkpoint, corpus)
+    report = measure_weights(checkpoint, chosen, skipped, options, {})
+    return report if model is None else with_predicted_kl(report, model, options)
 
 
 def _distinct(schemes: str | Scheme | Iterable[str | Scheme] | None) -> list[Scheme]:

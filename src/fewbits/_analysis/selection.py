@@ -15,7 +15,7 @@ Globs = str | Iterable[str] | None
 #: Other names that a glob may match a tensor by: those of its module.
 Aliases = Mapping[str, Sequence[str]]
 
-_NOT_INCLUDED, _EXCLUDED, _FEW_DIMENSIONS = "not included", "excluded", "under 2 dimensions"
+_NOT_INCLUDED, _EXCLUDED, FEW_DIMENSIONS = "not included", "excluded", "under 2 dimensions"
 
 
 def as_globs(globs: Globs, what: str) -> list[str]:
@@ -69,7 +69,7 @@ def _reason_to_skip(tensor: Tensor, include: list[str]) -> str | None:
     if not math.prod(tensor.shape):
         return "empty"
     if len(tensor.shape) < 2 and tensor.name not in include:
-        return _FEW_DIMENSIONS
+        return FEW_DIMENSIONS
     return None
 
 
@@ -84,7 +84,7 @@ def _why_nothing(label: str, skipped: list[Row], include: list[str], exclude: li
         )
     counts = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
     hint = f" by {' or '.join(map(repr, exclude))}" if set(reasons) == {_EXCLUDED} else ""
-    if _FEW_DIMENSIONS in reasons:
+    if FEW_DIMENSIONS in reasons:
         hint = ". To take a vector, include it by its exact name"
     return f"no tensor in {label} is left to analyze: {counts}{hint}"
 

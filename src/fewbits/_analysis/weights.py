@@ -2,20 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from fewbits._analysis.selection import Aliases, idle_globs
-from fewbits._arrays import FLOATS, Array
+from fewbits._analysis.workers import Workers
 from fewbits._formats import Scheme
 from fewbits._ops.quantized import stored_bytes
-from fewbits._ops.statistics import compare, measure_schemes
+from fewbits._ops.slabs import measure_slabs, rows_together
 from fewbits._report import Report, Row, error_figures
 from fewbits._sources import Checkpoint, Tensor
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
+
+#: Measuring stores nothing, so its slabs can be larger and fewer than others.
+_SLAB = 1 << 22
 
 
 class Options(NamedTuple):
@@ -24,7 +25,7 @@ class Options(NamedTuple):
     exclude: list[str]
     seed: int
     axis: int | None
-    progress: Callable[[int, int], object]
+    workers: Workers
 
 
 class _Outcome(NamedTuple):
@@ -43,18 +44,14 @@ def measure_weights(
     aliases: Aliases,
 ) -> Report:
     """`chosen` has each tensor with its axis."""
+    tasks = [((tensor.name,), options.schemes, axis, options.seed) for tensor, axis in chosen]
+    results = options.workers.run(_measure_tensor, [checkpoint], tasks)
     rows: list[Row] = []
-    outcomes: dict[Scheme, list[_Outcome]] = {scheme: [] for scheme in options.schemes}
-    done, total = 0, sum(math.prod(tensor.shape) for tensor, _ in chosen)
-    options.progress(done, total)
-    for tensor, axis in chosen:
-        for scheme, outcome in zip(outcomes, _measure_tensor(tensor, options.schemes, axis, options.seed), strict=True):
+    for (tensor, axis), result in zip(chosen, results, strict=True):
+        for scheme, outcome in zip(options.schemes, result, strict=True):
             identity = {"name": tensor.name, "kind": "tensor", "scheme": str(scheme), "call": None, "output": None}
             rows.append(identity | {"shape": [*tensor.shape], "dtype": tensor.dtype, "axis": axis} | _row(outcome))
-            outcomes[scheme].append(outcome)
-        done += math.prod(tensor.shape)
-        options.progress(done, total)
-
+    outcomes = dict(zip(options.schemes, zip(*results, strict=True), strict=True))
     return Report(
         source=checkpoint.label,
         rows=rows,
@@ -63,6 +60,7 @@ def measure_weights(
         notes=_notes(checkpoint, options.include + options.exclude, aliases),
         revision=checkpoint.revision,
         seed=options.seed,
+        source_bytes=checkpoint.nbytes,
     )
 
 
@@ -73,19 +71,23 @@ def seed_for(name: str, seed: int) -> int:
 
 
 def _measure_tensor(tensor: Tensor, schemes: list[Scheme], axis: int | None, seed: int) -> list[_Outcome]:
-    array = tensor.read()
-    if array.dtype not in FLOATS:  # An 8-bit float, whose every value float32 holds.
-        array = Array(array.data.astype(np.float32), "float32")
     if axis is None:
-        array, axis = array._replace(data=array.data.reshape(tensor.shape[0], -1)), 1
-    all_stats = measure_schemes(array, schemes, axis, seed_for(tensor.name, seed))
+        tensor, axis = tensor.reshaped(tensor.shape[0], math.prod(tensor.shape[1:])), 1
+    shape = tensor.shape
+    sizes = [stored_bytes(shape, axis, scheme) for scheme in schemes]
+    if tensor.is_mapped and axis == len(shape) - 1 and math.prod(shape[1:] or shape) > _SLAB:
+        # The same blocks in shorter rows.
+        block = math.lcm(*(scheme.format._block_in(shape[-1]) for scheme in schemes))
+        length = shape[-1] if shape[-1] % block else block
+        tensor, axis = tensor.reshaped(math.prod(shape) // length, length), 1
+    slabs = tensor.slabs(rows_together(schemes, axis), _SLAB)
+    all_stats = measure_slabs(slabs, schemes, axis, seed_for(tensor.name, seed))
     # `measure` counts the whole blocks that decode to NaN.
-    nonfinite = compare(array, array).nonfinite if all_stats[0].nonfinite else 0
-    sizes = [stored_bytes(array.data.shape, axis, scheme) for scheme in schemes]
+    nonfinite = slabs.extent().nonfinite if all_stats[0].nonfinite else 0
     return [_Outcome(stats, size, nonfinite) for stats, size in zip(all_stats, sizes, strict=True)]
 
 
-def _pooled(outcomes: list[_Outcome]) -> _Outcome:
+def _pooled(outcomes: Sequence[_Outcome]) -> _Outcome:
     stats, sizes, nonfinite = zip(*outcomes, strict=True)
     return _Outcome(ErrorStats._merged(stats), sum(sizes), sum(nonfinite))
 

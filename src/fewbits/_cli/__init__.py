@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> int:
         status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
     except KeyboardInterrupt:
         return 130
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         print(f"error: {printable(cause)}", file=sys.stderr)
         return 2

@@ -6,6 +6,9 @@ from typing import NoReturn
 from fewbits._version import __version__
 
 VISQ_METRICS = ("mpeir", "mse", "tae", "srmse")
+_TARGETS = ("compressed-tensors", "gguf")
+_BITS = "the most bits a value, scales counted, as a mean over the tensors that are quantized"
+_KEPT = "Embeddings, the head and routers are kept as they are, unless --include gives their exact names."
 
 
 class _Parser(ArgumentParser):
@@ -26,6 +29,8 @@ def parser() -> ArgumentParser:
 
     _analyze(command("analyze", "measure each scheme's error on a checkpoint's tensors"))
     _diff(command("diff", "compare two checkpoints, arrays or visq dump folders"))
+    _plan(command("plan", "choose a scheme for each tensor, within a budget"))
+    _quantize(command("quantize", "write a quantized checkpoint that a runtime loads"))
     _show(command("show", "show a saved JSON report again, or convert it"))
     command("formats", "list the formats, and the options of a scheme")
     command("doctor", "show versions and hardware, and check the kernels")
@@ -42,10 +47,11 @@ def _analyze(command: ArgumentParser) -> None:
         metavar="SCHEME",
         help="such as mxfp4:scale=search (see 'fewbits formats'); repeatable; by default six from 4 to 8 bits",
     )
+    _text(command, "predict each projection's KL on this text")
     _outputs(command)
     _selection(command)
     command.add_argument("--axis", type=int, metavar="N", help="block along this axis, not each input dimension")
-    command.add_argument("--seed", type=int, default=0, metavar="N", help="for stochastic schemes (default: 0)")
+    _seed(command)
 
 
 def _diff(command: ArgumentParser) -> None:
@@ -62,6 +68,35 @@ def _diff(command: ArgumentParser) -> None:
         command.add_argument(*flags, metavar="FILE", help=f"write {metric.upper()} as visq's JSON")
 
 
+def _plan(command: ArgumentParser) -> None:
+    command.epilog = _KEPT
+    command.add_argument("report", metavar="REPORT", help="a JSON report from analyze, best made with --text")
+    budget = command.add_mutually_exclusive_group(required=True)
+    budget.add_argument("--bits", type=float, metavar="N", help=_BITS)
+    summary = "the smallest plan within this predicted KL; the prediction is without calibration, which lowers it"
+    budget.add_argument("--max-kl", type=float, metavar="X", help=summary)
+    command.add_argument("--target", choices=_TARGETS, help="choose only what this can hold")
+    command.add_argument("-o", "--output", required=True, metavar="FILE", help="the plan, as JSON that you can edit")
+    _selection(command)
+
+
+def _quantize(command: ArgumentParser) -> None:
+    command.epilog = f"Only weights are quantized, not activations. {_KEPT}"
+    command.add_argument("source", metavar="SOURCE", help="a model's folder or hub id")
+    wanted = command.add_mutually_exclusive_group(required=True)
+    summary = "one scheme for every projection"
+    wanted.add_argument("-f", "--format", dest="schemes", action="append", metavar="SCHEME", help=summary)
+    wanted.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
+    wanted.add_argument("--bits", type=float, metavar="N", help=f"make the plan here: {_BITS}")
+    command.add_argument(
+        "--target", required=True, choices=_TARGETS, help="a folder for transformers, or a llama.cpp file"
+    )
+    command.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
+    _text(command, "calibrate on this text, which is far more accurate")
+    _selection(command)
+    _seed(command)
+
+
 def _show(command: ArgumentParser) -> None:
     command.add_argument("report", metavar="REPORT", help="a report saved as JSON")
     _outputs(command)
@@ -70,6 +105,16 @@ def _show(command: ArgumentParser) -> None:
 def _outputs(command: ArgumentParser) -> None:
     summary = "also write the full report: .json, .html, .csv or .dot; repeatable"
     command.add_argument("-o", "--output", dest="outputs", action="append", default=[], metavar="FILE", help=summary)
+
+
+def _text(command: ArgumentParser, purpose: str) -> None:
+    command.add_argument("--text", metavar="FILE", help=f"{purpose}; needs torch")
+    command.add_argument("--samples", type=int, default=16, metavar="N", help="samples of the text (default: 16)")
+    command.add_argument("--seq-len", type=int, default=512, metavar="N", help="tokens in a sample (default: 512)")
+
+
+def _seed(command: ArgumentParser) -> None:
+    command.add_argument("--seed", type=int, default=0, metavar="N", help="for all that is random (default: 0)")
 
 
 def _selection(command: ArgumentParser) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from fewbits._analysis import diff
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.output import progress_bar, publish
-from fewbits._files import write_atomically
-from fewbits._report import Report, check_destination, check_folder, label, quality, visq
+from fewbits._files import check_folder, write_atomically
+from fewbits._report import Report, check_destination, label, quality, visq
 from fewbits._sources.dumps import missing_scale
 from fewbits._words import counted, first_few
 

@@ -25,17 +25,17 @@ def plain_console() -> Console:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str = "Measuring") -> Iterator[Callable[[int, int], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task = bar.add_task("Measuring", total=None)
+    task = bar.add_task(label, total=None)
 
     def advance(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
+        (bar.update if done else bar.reset)(task, completed=done, total=total)
         # Not sooner: a download draws a bar of its own.
         bar.start()
 

@@ -25,7 +25,7 @@ def make_job(x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale:
     if tensor_scale is not None:
         tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
     elif scheme.format.has_tensor_scale:
-        tensor_scale = _tensor_scale_for(cpu.largest_finite(values, x.dtype), scheme.format)
+        tensor_scale = tensor_scale_for(cpu.largest_finite(values, x.dtype), scheme.format)
     seed = seed_for(seed, scheme.rounding == "stochastic" or scheme.scale == "stochastic", x.is_torch)
     return cpu.Job(values, x.dtype, scheme, importance, tensor_scale or 1.0, seed)
 
@@ -63,7 +63,7 @@ def checked_tensor_scale(tensor_scale: Any, format: Format) -> float:
     return float(np.float32(tensor_scale))
 
 
-def _tensor_scale_for(largest: float, format: Format) -> float:
+def tensor_scale_for(largest: float, format: Format) -> float:
     """The multiplier under which the largest value takes the largest block scale."""
     if not largest:
         return 1.0

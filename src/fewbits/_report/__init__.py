@@ -1,6 +1,6 @@
 """Reports, and the ways to show them. Nothing here touches a tensor."""
 
-from fewbits._report.report import Report, check_destination, check_folder
+from fewbits._report.report import Report, check_destination
 from fewbits._report.rows import Row, error_figures, finite_or_none, label, quality
 
-__all__ = ["Report", "Row", "check_destination", "check_folder", "error_figures", "finite_or_none", "label", "quality"]
+__all__ = ["Report", "Row", "check_destination", "error_figures", "finite_or_none", "label", "quality"]

@@ -1,11 +1,10 @@
 """A report as JSON, and back. Reading checks all that a renderer relies on, and keeps fields that it does not know."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fewbits._files import parse_json_object
+from fewbits._files import read_json_object, render_json
 from fewbits._report.report import Report
 from fewbits._report.rows import METRICS, Row
 from fewbits._version import __version__
@@ -16,21 +15,12 @@ _Check = Callable[[Any], bool]
 
 
 def render(report: Report) -> str:
-    """Strict JSON with a line for each row, which greps and diffs well."""
-    encode = json.JSONEncoder(allow_nan=False).encode
-
-    def lines(value: object) -> str:
-        if isinstance(value, list) and value:
-            return "[\n    " + ",\n    ".join(map(encode, value)) + "\n  ]"
-        return encode(value)
-
-    document = {"version": VERSION, "fewbits": __version__, **vars(report)}
-    return "{\n" + ",\n".join(f"  {encode(key)}: {lines(value)}" for key, value in document.items()) + "\n}\n"
+    return render_json({"version": VERSION, "fewbits": __version__, **vars(report)})
 
 
 def read(path: Path) -> dict[str, Any]:
     """The arguments of `Report`."""
-    document = parse_json_object(path.read_bytes(), str(path))
+    document = read_json_object(path)
     version = document.get("version")
     if _is_count(version) and document["version"] > VERSION:
         raise ValueError(f"{path} is a version {version} report, but this fewbits reads up to {VERSION}. Upgrade it.")
@@ -98,6 +88,7 @@ _REPORT: dict[str, _Check] = {
     "notes": _list_of(_a(str)),
     "revision": _TEXT,
     "seed": _or_null(_a(int)),
+    "source_bytes": _or_null(_is_count),
     "graph": _or_null(_is_graph),
 }
 _IDENTITY = {"scheme": _TEXT, "call": _or_null(_is_count), "output": _or_null(lambda value: type(value) in (str, int))}

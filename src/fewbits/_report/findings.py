@@ -3,7 +3,7 @@
 import math
 
 from fewbits._report.report import Report
-from fewbits._report.rows import Row, decibels, label, quality, worst_first
+from fewbits._report.rows import Row, decibels, label, nats, quality, rank, worst_first
 from fewbits._words import count_in_words, counted, first_few, printable
 
 #: What one more bit a value buys, in any format.
@@ -30,6 +30,10 @@ def rows_of(report: Report, kind: str) -> list[Row]:
 def telling_kind(report: Report) -> str:
     """The kind of row that best says what to blame."""
     return "alone" if any(row["kind"] == "alone" for row in report.rows) else str(report.rows[0]["kind"])
+
+
+def has_kl(report: Report) -> bool:
+    return any(row.get("kl") is not None for row in report.rows)
 
 
 def scheme_totals(report: Report) -> list[Row]:
@@ -93,6 +97,8 @@ def _best_scheme(report: Report) -> str | None:
 
     def merit(pair: tuple[Row, Row]) -> tuple[float, float]:
         total, row = pair
+        if total.get("kl"):  # KL goes with the square of the error, as noise does.
+            return -10 * math.log10(abs(total["kl"])) - _DECIBELS_PER_BIT * total["bits"], -total["bits"]
         sqnr = quality(row) if row.get("finite_sqnr") is None else row["finite_sqnr"]
         return sqnr - _DECIBELS_PER_BIT * total["bits"], -total["bits"]
 
@@ -100,18 +106,22 @@ def _best_scheme(report: Report) -> str | None:
     figure = _with_unit(row) if row.get("finite_sqnr") is None else f"{row['finite_sqnr']:.2f} dB on the finite blocks"
     where = "" if row is total else " at the model's output"
     result = f"{figure}{where} for {total['bits']:.2f} bits a value"
+    rate = "6 dB"
+    if total.get("kl") is not None:
+        result, rate = f"a predicted KL of {nats(total)} for {total['bits']:.2f} bits a value", "a quarter of the KL"
     if len(scored) == 1:
         return f"{printable(total['scheme'])} gives {result}."
-    return f"{printable(total['scheme'])} is the best for its size, counting 6 dB for each bit: {result}."
+    return f"{printable(total['scheme'])} is the best for its size, counting {rate} for each bit: {result}."
 
 
 def _worst(report: Report) -> str | None:
     kind = telling_kind(report)
     groups = worst_first(row for row in rows_of(report, kind) if not row["exact"])[:3]
     described = []
-    for row in (min(group, key=quality) for group in groups):
+    for row in (min(group, key=rank) for group in groups):
         scheme = f" with {printable(row['scheme'])}" if len(scheme_totals(report)) > 1 and row["scheme"] else ""
-        described.append(f"{label(row)} ({_with_unit(row)}{scheme})")
+        figure = _with_unit(row) if row.get("kl") is None else f"KL {nats(row)}"
+        described.append(f"{label(row)} ({figure}{scheme})")
     subject = {"alone": "Worst layers, each quantized alone", "tensor": "Worst tensors"}.get(kind, "Worst outputs")
     return f"{subject}: {first_few(described)}." if described else None
 

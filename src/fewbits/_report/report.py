@@ -1,13 +1,12 @@
 """The result of `analyze` or `diff`."""
 
-import errno
 import os
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fewbits._files import write_atomically
+from fewbits._files import check_folder, write_atomically
 from fewbits._report.rows import Row
 
 #: The module that writes each format, imported when needed.
@@ -30,6 +29,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     revision: str | None = None
     seed: int | None = None
+    #: The size of all the source's tensors, the skipped ones too.
+    source_bytes: int | None = None
     #: For a live model, the `nodes` and `edges` of its data flow.
     graph: dict[str, Any] | None = None
 
@@ -70,14 +71,3 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
     if Path(path).suffix.lower() not in _RENDERERS:
         raise ValueError(f"cannot tell a report format from the name {path}; valid suffixes: {', '.join(_RENDERERS)}")
     return check_folder(path)
-
-
-def check_folder(path: str | os.PathLike[str]) -> Path:
-    destination = Path(os.path.expanduser(path))
-    if destination.is_dir():
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {destination.parent}")
-    if not os.access(destination.parent, os.W_OK):
-        raise PermissionError(f"cannot write {path}: the folder {destination.parent} is read-only")
-    return destination

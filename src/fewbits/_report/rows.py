@@ -11,6 +11,7 @@ Row = dict[str, Any]
 
 #: Each figure's heading, and what it means.
 METRICS = {
+    "kl": ("KL", "Predicted divergence from the model, in nats per token, if only this is quantized. Lower is better."),
     "sqnr": ("SQNR dB", "Signal to quantization noise ratio. Higher is better: 6 dB halves the error."),
     "cosine": ("cosine", "How well the two point the same way. 1 is perfect."),
     "mse": ("MSE", "Mean squared error."),
@@ -31,7 +32,7 @@ KINDS = {
 
 
 def error_figures(stats: ErrorStats) -> Row:
-    figures = {name: finite_or_none(getattr(stats, name)) for name in METRICS if name != "srmse"}
+    figures = {name: finite_or_none(getattr(stats, name)) for name in METRICS if name not in ("srmse", "kl")}
     row = {"count": stats.count, "nonfinite": stats.nonfinite, "exact": stats.exact, **figures}
     if stats.nonfinite:
         row["finite_sqnr"] = finite_or_none(stats.finite.sqnr)
@@ -45,6 +46,15 @@ def finite_or_none(figure: float) -> float | None:
 def quality(row: Row) -> float:
     """SQNR, for ranking. Only `exact` means no error: any other row without an SQNR is the worst."""
     return math.inf if row["exact"] else -math.inf if row["sqnr"] is None else float(row["sqnr"])
+
+
+def rank(row: Row) -> tuple[float, float]:
+    """Lowest for the worst: by predicted KL, and after the rows that have one, by SQNR."""
+    return math.inf if row.get("kl") is None else -row["kl"], quality(row)
+
+
+def nats(row: Row) -> str:
+    return "" if row.get("kl") is None else f"{row['kl']:.3g}" if row["kl"] >= 1e-3 else f"{row['kl']:.1e}"
 
 
 def decibels(row: Row) -> str:
@@ -65,4 +75,4 @@ def worst_first(rows: Iterable[Row]) -> list[list[Row]]:
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
         groups.setdefault((row["name"], row.get("call"), row.get("output")), []).append(row)
-    return sorted(groups.values(), key=lambda group: min(map(quality, group)))
+    return sorted(groups.values(), key=lambda group: min(map(rank, group)))

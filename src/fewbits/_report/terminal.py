@@ -10,7 +10,7 @@ from rich.text import Text
 
 from fewbits._report import findings
 from fewbits._report.report import Report
-from fewbits._report.rows import METRICS, Row, decibels, label, quality, worst_first
+from fewbits._report.rows import METRICS, Row, decibels, label, nats, quality, worst_first
 from fewbits._words import counted, printable, size_in_words
 
 #: A 24-line screen, less the command, the line about saved files and the next prompt.
@@ -63,6 +63,8 @@ def _verdict(report: Report) -> list[str]:
 def _schemes(report: Report, totals: list[Row]) -> Table:
     is_live = findings.telling_kind(report) == "alone"
     headings = ("weights dB", "output dB", "+activations") if is_live else ("SQNR dB", "median", "worst", "zeroed")
+    if has_kl := findings.has_kl(report):
+        headings = ("SQNR dB", "worst", "predicted KL")
     schemes = table("", "scheme", "bits/value", "size", *headings, left=(0, 1))
     for number, total in enumerate(totals, 1):
         pooled = f"{total['finite_sqnr']:.2f}*" if total.get("finite_sqnr") is not None else decibels(total)
@@ -72,20 +74,21 @@ def _schemes(report: Report, totals: list[Row]) -> Table:
         else:
             ranked = sorted((row for row in report.rows if row["scheme"] == total["scheme"]), key=quality) or [total]
             more = [decibels(ranked[(len(ranked) - 1) // 2]), decibels(ranked[0]), _figure(total, "zeroed")]
+            more = [more[1], nats(total)] if has_kl else more
         size = size_in_words(total.get("bytes") or 0)
         schemes.add_row(f"#{number}", Text(printable(total["scheme"])), f"{total['bits']:.2f}", size, pooled, *more)
     return schemes
 
 
 def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
-    kind = findings.telling_kind(report)
+    kind, has_kl = findings.telling_kind(report), findings.has_kl(report)
     groups = worst_first(findings.rows_of(report, kind))[:most]
     names = [label(group[0]) for group in groups]
     longest = max(map(cell_len, names))
     schemes = list(dict.fromkeys(row["scheme"] for row in report.rows if row["scheme"] is not None))
     if schemes:
-        by_scheme = [{row["scheme"]: decibels(row) for row in group} for group in groups]
-        schemes = schemes[: max(1, (width - _NAME_WIDTH) // _FIGURE_WIDTH)]
+        by_scheme = [{row["scheme"]: (nats if has_kl else decibels)(row) for row in group} for group in groups]
+        schemes = schemes[: max(1, (width - _NAME_WIDTH) // (_FIGURE_WIDTH + 2 * has_kl))]
         columns = [[printable(scheme), *(figures.get(scheme, "") for figures in by_scheme)] for scheme in schemes]
         if longest + _width_of(columns) > width and findings.scheme_totals(report):
             columns = [[f"#{number}", *column[1:]] for number, column in enumerate(columns, 1)]
@@ -95,7 +98,8 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     worst = table({"tensor": "tensor", "alone": "layer"}.get(kind, "module"), *headings)
     for name, line in zip(names, lines, strict=True):
         worst.add_row(Text(_shortened(name, width - _width_of(columns))), *line)
-    return [Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by SQNR in dB", style="bold"), worst]
+    measure = "predicted KL in nats per token" if has_kl else "SQNR in dB"
+    return [Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
 
 
 def _metric_columns(rows: list[Row], room: int) -> list[list[str]]:

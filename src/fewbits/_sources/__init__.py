@@ -17,8 +17,11 @@ __all__ = ["Checkpoint", "Source", "Tensor", "open_source"]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def open_source(source: Source) -> Checkpoint:
-    """List a source's tensors. Every file's header is checked against its size before this returns."""
+def open_source(source: Source, *, whole_model: bool = False) -> Checkpoint:
+    """List a source's tensors. Every file's header is checked against its size before this returns.
+
+    With `whole_model`, the hub is asked for the tokenizer too.
+    """
     if isinstance(source, Mapping):
         return Checkpoint("arrays in memory", [_in_mapping(source, name) for name in source])
     if not isinstance(source, str | os.PathLike):
@@ -27,13 +30,15 @@ def open_source(source: Source) -> Checkpoint:
     if not label:
         raise ValueError("the source is an empty string; give a file, a folder or a hub id")
     path = Path(os.path.expanduser(label))
-    if path.is_dir():
-        return read_folder(path, label)
     if path.exists():
-        return read_file(path, label)
-    if isinstance(source, str) and is_hub_id(source):
-        return read_hub(source)
-    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), label)
+        checkpoint = read_folder(path, label) if path.is_dir() else read_file(path, label)
+    elif isinstance(source, str) and is_hub_id(source):
+        checkpoint = read_hub(source, whole_model)
+        path = checkpoint.folder or path
+    else:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), label)
+    checkpoint.reopen = (open_source, path.absolute())
+    return checkpoint
 
 
 def _in_mapping(source: Mapping[str, Any], name: object) -> Tensor:

@@ -10,8 +10,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Array
+from fewbits._arrays import Array, item_bytes, numpy_dtype
+from fewbits._ops.slabs import Slabs
 from fewbits._words import size_in_words
+
+#: Limits on what a file may claim. The largest real models have about 200,000 tensors, and headers of 20 MB.
+LARGEST_HEADER, MOST_TENSORS = 100_000_000, 1_000_000
+#: Values that a thread holds of a large tensor.
+SLAB = 1 << 20
 
 
 class Tensor(NamedTuple):
@@ -21,6 +27,41 @@ class Tensor(NamedTuple):
     read: Callable[[], Array]
     #: The size of one step, if it was stored as integers that `read` decodes.
     scale: float | None = None
+    #: Whether `read` maps a file in C order, so that only what is touched takes memory.
+    is_mapped: bool = False
+    #: Decodes only some of the first axis.
+    read_rows: Callable[[int, int], Array] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.ceil(math.prod(self.shape) * item_bytes(self.dtype))
+
+    @property
+    def can_be_cut(self) -> bool:
+        return self.is_mapped or self.read_rows is not None
+
+    def rows(self, start: int, stop: int) -> Array:
+        if self.read_rows is not None:
+            return self.read_rows(start, stop)
+        whole = self.read()
+        return whole._replace(data=whole.data[start:stop]) if self.shape else whole
+
+    def slabs(self, together: int | None = 1, values: int = SLAB) -> Slabs:
+        """Each but the last has a multiple of `together` rows. With None there is only one."""
+        count = self.shape[0] if self.shape else 1
+        if together is None or not self.can_be_cut or math.prod(self.shape) <= values:
+            return Slabs(self.rows, [(0, count)])
+        step = max(1, values // (math.prod(self.shape[1:]) * together)) * together
+        return Slabs(self.rows, [(start, min(start + step, count)) for start in range(0, count, step)])
+
+    def reshaped(self, *shape: int) -> "Tensor":
+        def viewed(array: Array, *shape: int) -> Array:
+            return array._replace(data=array.data.reshape(shape))
+
+        read_rows = None
+        if self.read_rows is not None and shape[:1] == self.shape[:1]:
+            read_rows = lambda start, stop: viewed(self.rows(start, stop), stop - start, *shape[1:])  # noqa: E731
+        return self._replace(shape=shape, read=lambda: viewed(self.read(), *shape), read_rows=read_rows)
 
 
 @dataclass
@@ -33,6 +74,36 @@ class Checkpoint:
     notes: list[str] = field(default_factory=list)
     #: For a hub model, the commit that was read.
     revision: str | None = None
+    #: The folder whose model this is, with its configuration and tokenizer.
+    folder: Path | None = None
+    is_quantized: bool = False
+    #: A GGUF file's metadata, without its arrays.
+    gguf: dict[str, Any] | None = None
+    #: A function and its arguments, with which another process gets the same tensors.
+    reopen: tuple[Any, ...] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+def stored_tensor(name: str, path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> Tensor:
+    """Little-endian values in a file, in C order."""
+
+    def read() -> Array:
+        stored = np.dtype(np.uint16) if dtype == "bfloat16" else numpy_dtype(dtype)
+        return Array(map_array(path, offset, shape, stored if np.little_endian else stored.newbyteorder()), dtype)
+
+    return Tensor(name, shape, dtype, read, is_mapped=True)
+
+
+def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Callable[[int, int], Array]) -> Tensor:
+    return Tensor(name, shape, dtype, lambda: read_rows(0, shape[0] if shape else 1), read_rows=read_rows)
+
+
+def check_count(file: object, tensors: int) -> None:
+    if tensors > MOST_TENSORS:
+        raise ValueError(f"{file} claims {tensors:,} tensors; the limit is {MOST_TENSORS:,}")
 
 
 def map_array(

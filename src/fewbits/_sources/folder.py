@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from fewbits._files import parse_json_object
+from fewbits._files import parse_json_object, read_json_object
 from fewbits._sources.checkpoint import Checkpoint, Tensor
 from fewbits._sources.safetensors_file import is_safetensors, read_safetensors
 from fewbits._words import first_few
@@ -13,6 +14,10 @@ from fewbits._words import first_few
 CONFIG = "config.json"
 INDEX_SUFFIX = ".safetensors.index.json"
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
+_COMPANION = re.compile(
+    r"((generation_|tokenizer_|(video_)?(pre)?processor_)?config|tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json"
+    r"|(vocab|merges)\.txt|[\w.-]+\.(model|tiktoken)|chat_template\.(jinja|json)|additional_chat_templates/[\w.-]+\.jinja"
+)
 _FOREIGN = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run git lfs pull.",
     b"<": "is a web page, not a checkpoint. Download it again.",
@@ -25,7 +30,11 @@ def read_file(path: Path, label: str) -> Checkpoint:
     if path.name.endswith(INDEX_SUFFIX):
         return _checkpoint(label, _indexed_tensors(path), path.parent)
     tensors = _tensors_in(path)
-    return _checkpoint(label, tensors, path.parent) if path.suffix == ".safetensors" else Checkpoint(label, tensors)
+    if path.suffix != ".safetensors":
+        return Checkpoint(label, tensors)
+    checkpoint = _checkpoint(label, tensors, path.parent)
+    # transformers would load the folder's own model, not a file that only lies in it.
+    return checkpoint if path.name == "model.safetensors" else replace(checkpoint, folder=None)
 
 
 def read_folder(folder: Path, label: str, names: Collection[str] | None = None) -> Checkpoint:
@@ -74,9 +83,14 @@ def checkpoint_files(names: Collection[str], label: str) -> list[str]:
     return chosen
 
 
+def is_companion(name: str) -> bool:
+    """Whether a file beside the weights is needed to run them: a configuration, the tokenizer or a chat template."""
+    return _COMPANION.fullmatch(name) is not None
+
+
 def shards_of(index: Path) -> dict[str, list[str]]:
     """Each shard's file name, with the tensors that the index says it holds."""
-    weight_map = parse_json_object(index.read_bytes(), str(index)).get("weight_map")
+    weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise ValueError(f"{index} has no weight_map from tensor names to files")
     shards: dict[str, list[str]] = {}
@@ -127,4 +141,4 @@ def _checkpoint(label: str, tensors: list[Tensor], folder: Path) -> Checkpoint:
             config = parse_json_object((folder / CONFIG).read_bytes(), CONFIG)
         except (OSError, ValueError) as error:
             notes.append(f"Went on without the model's configuration: {error}.")
-    return Checkpoint(label, tensors, config, notes)
+    return Checkpoint(label, tensors, config, notes, folder=folder)

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub. Only the weights, their index and config.json are downloaded."""
+"""Models on the Hugging Face Hub. Only the files that are needed are downloaded."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fewbits._sources.checkpoint import Checkpoint
-from fewbits._sources.folder import CONFIG, INDEX_SUFFIX, checkpoint_files, read_folder, shards_of
+from fewbits._sources.folder import CONFIG, INDEX_SUFFIX, checkpoint_files, is_companion, read_folder, shards_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".txt")
@@ -19,7 +19,7 @@ def is_hub_id(source: str) -> bool:
     return _HUB_ID.fullmatch(source) is not None and not source.lower().endswith(_FILE_SUFFIXES)
 
 
-def read_hub(source: str) -> Checkpoint:
+def read_hub(source: str, whole_model: bool) -> Checkpoint:
     from huggingface_hub import errors, model_info, try_to_load_from_cache
 
     repository, _, revision = source.partition("@")
@@ -45,7 +45,7 @@ def read_hub(source: str) -> Checkpoint:
     first = _download(repository, model.sha if is_current else revision or None, wanted[0])
     commit = first.parent.name
     rest = [*shards_of(first)] if wanted[0].endswith(INDEX_SUFFIX) else wanted[1:]
-    for name in [*rest, CONFIG] if CONFIG in names else rest:
+    for name in [*rest, *(name for name in names if name == CONFIG or (whole_model and is_companion(name)))]:
         _download(repository, commit, name)
     checkpoint = read_folder(first.parent, source, names)
     checkpoint.revision = commit

@@ -35,7 +35,7 @@ class _Header(NamedTuple):
 def read_npy(path: Path) -> list[Tensor]:
     with path.open("rb") as file:
         header = _read_header(file, path.stat().st_size, str(path))
-    return [Tensor(path.stem, header.shape, header.dtype.name, partial(_map, path, 0, header))]
+    return [_mapped(path.stem, path, 0, header)]
 
 
 def load_npy(path: str) -> Array:
@@ -80,12 +80,12 @@ def read_npz(path: Path) -> list[Tensor]:
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as file:
                 header = _read_header(file, member.file_size, f"{name} in {path}")
-            read = partial(_unpack, path, member.filename)
             if member.compress_type == zipfile.ZIP_STORED:
                 raw.seek(member.header_offset)
                 lengths = _LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))
-                read = partial(_map, path, raw.tell() + sum(lengths), header)
-            tensors.append(Tensor(name, header.shape, header.dtype.name, read))
+                tensors.append(_mapped(name, path, raw.tell() + sum(lengths), header))
+            else:
+                tensors.append(Tensor(name, header.shape, header.dtype.name, partial(_unpack, path, member.filename)))
     return tensors
 
 
@@ -122,6 +122,11 @@ def _untyped(label: str, itemsize: int) -> ValueError:
         f"{label} holds {itemsize}-byte values of a type that .npy does not record, such as bfloat16 or float8. "
         "Which type is it? Save the array as safetensors, or as float32."
     )
+
+
+def _mapped(name: str, path: Path, start: int, header: _Header) -> Tensor:
+    read = partial(_map, path, start, header)
+    return Tensor(name, header.shape, header.dtype.name, read, is_mapped=not header.is_fortran)
 
 
 def _map(path: Path, start: int, header: _Header) -> Array:

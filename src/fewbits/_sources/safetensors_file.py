@@ -4,21 +4,15 @@ The safetensors package copies each tensor that it reads, and without torch it c
 """
 
 import math
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fewbits._arrays import Array, numpy_dtype
 from fewbits._files import parse_json_object
-from fewbits._sources.checkpoint import Tensor, check_length, map_array
+from fewbits._sources.checkpoint import LARGEST_HEADER, Tensor, check_count, check_length, stored_tensor
 
-#: The format's own limit.
-_LARGEST_HEADER = 100_000_000
 _MOST_DIMENSIONS = 32
 
-_DTYPES = {
+DTYPES = {
     "F64": ("float64", 64),
     "F32": ("float32", 32),
     "F16": ("float16", 16),
@@ -39,7 +33,7 @@ _DTYPES = {
 
 
 def is_safetensors(head: bytes) -> bool:
-    return head[8:].lstrip().startswith(b"{") and int.from_bytes(head[:8], "little") <= _LARGEST_HEADER
+    return head[8:].lstrip().startswith(b"{") and int.from_bytes(head[:8], "little") <= LARGEST_HEADER
 
 
 def read_safetensors(path: Path) -> list[Tensor]:
@@ -49,11 +43,12 @@ def read_safetensors(path: Path) -> list[Tensor]:
         check_length(path, file_size, 8 + header_size)
         header = parse_json_object(file.read(header_size), f"the header of {path}")
     header.pop("__metadata__", None)
+    check_count(path, len(header))
 
     tensors, extents = [], []
     for name, entry in header.items():
         dtype, shape, begin, end = _checked_entry(entry, f"{path} is damaged: its header's entry for {name}")
-        tensors.append(Tensor(name, shape, dtype, partial(_read, path, 8 + header_size + begin, shape, dtype)))
+        tensors.append(stored_tensor(name, path, 8 + header_size + begin, shape, dtype))
         extents.append((begin, end, name))
     covered = 0
     for begin, end, name in sorted(extents):
@@ -71,14 +66,9 @@ def _checked_entry(entry: Any, where: str) -> tuple[str, tuple[int, ...], int, i
                 raise ValueError(f"{where} has a shape or offset that is not a count")
         case _:
             raise ValueError(f"{where} lacks a valid dtype, shape or data_offsets")
-    if code not in _DTYPES:
+    if code not in DTYPES:
         raise ValueError(f"{where} has the unknown dtype {code}")
-    dtype, bits = _DTYPES[code]
+    dtype, bits = DTYPES[code]
     if math.prod(shape) * bits != 8 * (end - begin):
         raise ValueError(f"{where} gives {end - begin} bytes to {code} values of shape {shape}")
     return dtype, tuple(shape), begin, end
-
-
-def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> Array:
-    stored = np.dtype(np.uint16) if dtype == "bfloat16" else numpy_dtype(dtype)
-    return Array(map_array(path, offset, shape, stored if np.little_endian else stored.newbyteorder()), dtype)

@@ -2,8 +2,10 @@
 
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
+from fewbits._kernels.cpu.feedback import PANEL, Panel, packed_codes, round_panel
+from fewbits._kernels.cpu.floats import LANES
 from fewbits._kernels.cpu.losses import curve_of, elementwise_loss, loss_gradients, quickly_reduced, reduced_loss
-from fewbits._kernels.cpu.pool import num_threads, set_num_threads
+from fewbits._kernels.cpu.pool import num_threads, run_large, set_num_threads
 from fewbits._kernels.cpu.quantizing import (
     Job,
     Packed,
@@ -13,6 +15,7 @@ from fewbits._kernels.cpu.quantizing import (
     measure,
     measure_together,
     quantize,
+    shared_scale,
 )
 from fewbits._kernels.cpu.sampling import LARGEST_RATE, sample
 from fewbits._kernels.cpu.searching import KEYS_PER_TASK, arrange, search_small, searchsorted
@@ -20,9 +23,12 @@ from fewbits._kernels.cpu.simd import cache_folder, target
 
 __all__ = [
     "KEYS_PER_TASK",
+    "LANES",
     "LARGEST_RATE",
+    "PANEL",
     "Job",
     "Packed",
+    "Panel",
     "arrange",
     "cache_folder",
     "cast",
@@ -36,12 +42,16 @@ __all__ = [
     "measure",
     "measure_together",
     "num_threads",
+    "packed_codes",
     "quantize",
     "quickly_reduced",
     "reduced_loss",
+    "round_panel",
+    "run_large",
     "sample",
     "search_small",
     "searchsorted",
     "set_num_threads",
+    "shared_scale",
     "target",
 ]

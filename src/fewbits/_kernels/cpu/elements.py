@@ -51,18 +51,24 @@ class Scale(NamedTuple):
 def encode_elements(rules: Rules, source: Pointer, index: Vector, scale: Scale, codes: Pointer, offset: Vector) -> None:
     """Quantize the values at `index`, and write them as elements `offset` onward of the block at `codes`."""
     values = _next_values(rules, source, index)
-    unrounded = _prepare(rules, values, scale, index)
+    code, bits = (
+        element_codes(rules, values, _prepare(rules, values, scale, index), scale.zero_point),
+        rules.variant.element_bits,
+    )
+    store(codes, (offset >> 3) * bits, where(scale.value == scale.value, _pack(code, bits), 0))
+
+
+def element_codes(rules: Rules, signs: Vector, unrounded: Vector, zero_point: Vector) -> Vector:
+    """One uint8 code a lane, for values that are scaled and clamped."""
     bits = rules.variant.element_bits
     if rules.variant.codebook:
-        code = nearest_code(unrounded, rules.variant.codebook, rules.variant.rounding).astype(np.uint8)
-    elif rules.variant.is_integer:
+        return nearest_code(unrounded, rules.variant.codebook, rules.variant.rounding).astype(np.uint8)
+    if rules.variant.is_integer:
         code = (unrounded + _integer_pivot(rules, unrounded)).bits.astype(np.uint8)
-        code = code + scale.zero_point if rules.variant.has_zero_points else code & ((1 << bits) - 1)
-    else:
-        biased, bias = encode_low_byte(unrounded, rules.grid)
-        sign = (values.view(f"u{values.dtype.itemsize}") >> (8 * values.dtype.itemsize - 1)) << (bits - 1)
-        code = (biased.astype(np.int32) + sign.astype(np.int32)).astype(np.uint8) - bias
-    store(codes, (offset >> 3) * bits, where(scale.value == scale.value, _pack(code, bits), 0))
+        return code + zero_point if rules.variant.has_zero_points else code & ((1 << bits) - 1)
+    biased, bias = encode_low_byte(unrounded, rules.grid)
+    sign = (signs.view(f"u{signs.dtype.itemsize}") >> (8 * signs.dtype.itemsize - 1)) << (bits - 1)
+    return (biased.astype(np.int32) + sign.astype(np.int32)).astype(np.uint8) - bias
 
 
 @inlined

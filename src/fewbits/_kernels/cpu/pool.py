@@ -85,6 +85,18 @@ def run(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     return [results[index] for index in range(len(tasks))]
 
 
+def run_large(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """`run`, for tasks that call it themselves. If there are enough, each keeps to one thread."""
+    if len(tasks) < 2 * num_threads():
+        return [work(task) for task in tasks]
+
+    def alone(task: Task) -> Result:
+        with lent_threads(lambda drain: drain()):
+            return work(task)
+
+    return run(alone, tasks)
+
+
 def _on_pool(drain: Callable[[], None], threads: int) -> None:
     helpers: list[Future[None]] = []
     try:

@@ -6,7 +6,7 @@ Values come with their blocked axis last.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,14 @@ from fewbits._stats import ErrorStats, Number
 _LARGE_PIECE = 4 * PIECE
 
 
+class Shared(NamedTuple):
+    """With one scale for the tensor: how far its values reach from zero, and which candidate of a search did best."""
+
+    shared_above: float
+    shared_below: float
+    shared_attempt: int = 0
+
+
 class Job(NamedTuple):
     """What to quantize, and how."""
 
@@ -34,6 +42,9 @@ class Job(NamedTuple):
     importance: NDArray[np.float32] | None
     tensor_scale: float
     seed: int
+    #: Where `values` is a slab of a larger array: the number of its first block there, and what `shared_scale` gave.
+    first_block: int = 0
+    shared: Shared | None = None
 
 
 class Packed(NamedTuple):
@@ -69,36 +80,51 @@ class _Source:
         values = self.blocks.read(piece)
         weights = values if self.weights is None else self.weights.read(piece)
         start, stop, _ = piece
-        return self.recipe.numbers, self.job.tensor_scale, self.job.seed, start, stop - start, values, weights
+        return (
+            self.recipe.numbers,
+            self.job.tensor_scale,
+            self.job.seed,
+            self.job.first_block + start,
+            stop - start,
+            values,
+            weights,
+        )
 
 
 def _begin(job: Job) -> tuple[Recipe, tuple[Any, ...] | None]:
     """The job's recipe and, if one call can do it all, that call's first arguments."""
-    values, dtype, scheme, importance, tensor_scale, seed = job
+    values, dtype, scheme, importance, tensor_scale, seed, first_block, shared = job
     recipe = recipe_for(scheme, dtype, values.shape[-1], importance is not None)
     if recipe.variant.shares_scale and values.size:
-        recipe = _with_shared_scale(job, recipe)
+        numbers = Numbers(*recipe.numbers.tolist())._replace(**(shared or shared_scale(lambda: [job]))._asdict())
+        recipe = recipe._replace(numbers=np.array(numbers))
     if importance is None and fits_one_call(values, recipe.block, recipe.span):
-        return recipe, (recipe.numbers, tensor_scale, seed, 0, values.size // recipe.span, values, values)
+        return recipe, (recipe.numbers, tensor_scale, seed, first_block, values.size // recipe.span, values, values)
     return recipe, None
 
 
-def _with_shared_scale(job: Job, recipe: Recipe) -> Recipe:
-    """Tell every block the whole tensor's extent, and for a search which candidate did best."""
-    stats = comparing.compare(Array(job.values, job.dtype), Array(job.values, job.dtype))
-    reach = (math.nan, math.nan) if stats.nonfinite else (max(0.0, stats._sums.highest), max(0.0, -stats._sums.lowest))
-    numbers = Numbers(*recipe.numbers.tolist())._replace(shared_above=reach[0], shared_below=reach[1])
+def shared_scale(slabs: Callable[[], Iterable[Job]]) -> Shared:
+    extents = []
+    for job in slabs():
+        extents.append(comparing.compare(Array(job.values, job.dtype), Array(job.values, job.dtype)))
+    stats = ErrorStats._merged(extents)
+    if stats.nonfinite:
+        return Shared(math.nan, math.nan)
+    reach = max(0.0, stats._sums.highest), max(0.0, -stats._sums.lowest)
+    if job.scheme.scale != "search":
+        return Shared(*reach)
 
-    def trying(attempt: int) -> Recipe:
-        return recipe._replace(numbers=np.array(numbers._replace(shared_attempt=attempt)))
+    def error(shared: Shared) -> Number:
+        jobs = (job._replace(shared=shared) for job in slabs())
+        return ErrorStats._merged([_weighted_error(_Source(job, _begin(job)[0])) for job in jobs])._sums.error_squares
 
-    if job.scheme.scale != "search" or stats.nonfinite:
-        return trying(0)
-    attempts = range(int(numbers.search_to - numbers.search_from) + 1)
-    return trying(min(attempts, key=lambda attempt: _weighted_error(_Source(job, trying(attempt)))))
+    numbers = Numbers(*recipe_for(job.scheme, job.dtype, job.values.shape[-1]).numbers.tolist())
+    return min(
+        (Shared(*reach, attempt) for attempt in range(int(numbers.search_to - numbers.search_from) + 1)), key=error
+    )
 
 
-def _weighted_error(source: _Source) -> Number:
+def _weighted_error(source: _Source) -> ErrorStats:
     def error_in(piece: Piece) -> ErrorStats:
         arguments, part = source.arguments(piece), source.blocks.part(piece)
         if source.weights is None:
@@ -107,7 +133,7 @@ def _weighted_error(source: _Source) -> Number:
         error = (Array(part, source.job.dtype).widened() - _decoded(source.recipe, arguments, part)) * roots
         return comparing.careful_stats(error, np.zeros_like(error))
 
-    return ErrorStats._merged(pool.run(error_in, source.blocks.pieces(source.weights)))._sums.error_squares
+    return ErrorStats._merged(pool.run(error_in, source.blocks.pieces(source.weights)))
 
 
 def quantize(job: Job, packed: Packed) -> None:

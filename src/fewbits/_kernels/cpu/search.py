@@ -67,7 +67,7 @@ def choose_tile(rules: Rules, source: Pointer, weights: Pointer, first: int, blo
     extent = block_extents(rules, source, first, blocks)
     default = codes_by_rule(rules, extent, first)
     best = _nothing_tried(default)
-    for attempt in range(_attempts(rules)):
+    for attempt in range(attempts(rules)):
         candidates = _candidates(rules, default, extent, attempt)
         for block in range(blocks):
             start = (first + block) * rules.span
@@ -82,12 +82,12 @@ def choose_tile(rules: Rules, source: Pointer, weights: Pointer, first: int, blo
 @inlined
 def _finished(rules: Rules, codes: Vector, extent: Extent) -> Any:
     if rules.variant.shares_scale:
-        codes = _candidate_codes(rules, codes, extent.largest, rules.numbers.shared_attempt)
+        codes = candidate_codes(rules, codes, extent.largest, rules.numbers.shared_attempt)
     return tile_of(rules, with_signs(rules, extent, codes), zero_points_for(rules, extent, codes))
 
 
 @inlined
-def _attempts(rules: Rules) -> Vector:
+def attempts(rules: Rules) -> Vector:
     count = rules.numbers.search_to - rules.numbers.search_from + 1 if rules.variant.searches else 0
     return full(1, count, np.int64)
 
@@ -97,7 +97,7 @@ def _nothing_tried(default: Vector) -> Best:
     return Best(default, full(LANES, np.inf, np.float64))
 
 
-def _candidate_codes(rules: Rules, default: Vector, maxima: Vector, attempt: Vector) -> Vector:
+def candidate_codes(rules: Rules, default: Vector, maxima: Vector, attempt: Vector) -> Vector:
     numbers = rules.numbers
     offset = attempt.astype(np.float64) - 1 + numbers.search_from
     offset = where(offset < 0, offset, offset + 1) * numbers.search_step
@@ -114,7 +114,7 @@ def _candidate_codes(rules: Rules, default: Vector, maxima: Vector, attempt: Vec
 
 @inlined
 def _candidates(rules: Rules, default: Vector, extent: Extent, attempt: Vector) -> Candidates:
-    codes = _candidate_codes(rules, default, extent.largest, attempt)
+    codes = candidate_codes(rules, default, extent.largest, attempt)
     values = scale_values(rules, codes).astype(np.float64)
     units = maximum(power_of_two_below(values), 2.0**-127)
     per_unit = ((2 * 1023 << 52) - units.bits).view(np.float64)

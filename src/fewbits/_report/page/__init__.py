@@ -8,10 +8,12 @@ from typing import Any
 
 import jinja2
 
+from fewbits._planning.choices import choices_in
+from fewbits._planning.knapsack import frontier
 from fewbits._report import findings
 from fewbits._report.palette import COLOURS
 from fewbits._report.report import Report
-from fewbits._report.rows import KINDS, METRICS, decibels, label, quality
+from fewbits._report.rows import KINDS, METRICS, decibels, label, rank
 from fewbits._version import __version__
 from fewbits._words import printable
 
@@ -31,10 +33,12 @@ def render(report: Report) -> str:
         "metrics": {key: heading for key, (heading, _) in metrics.items()},
         "kind": findings.telling_kind(report),
         "totals": _totals(report),
+        "plans": _best_mixes(report),
         "rows": [_row(row, metrics) for row in report.rows],
     }
     return _template("report.html").render(
         **_words(report),
+        has_kl="kl" in metrics,
         metrics=metrics.values(),
         kinds=kinds,
         skipped=findings.skipped_by_reason(report),
@@ -51,7 +55,7 @@ def render(report: Report) -> str:
 
 def notebook_summary(report: Report) -> str:
     """No script and no 5 MB of charts, so that a notebook stays small and shows it anywhere."""
-    worst = sorted(findings.rows_of(report, findings.telling_kind(report)), key=quality)[:_NOTEBOOK_ROWS]
+    worst = sorted(findings.rows_of(report, findings.telling_kind(report)), key=rank)[:_NOTEBOOK_ROWS]
     rows = [(label(row), printable(row["scheme"] or ""), decibels(row)) for row in worst]
     return _template("notebook.html").render(**_words(report), rows=rows, count=len(report.rows))
 
@@ -85,6 +89,25 @@ def _totals(report: Report) -> list[dict[str, Any]]:
         figures["tensor"] = total["sqnr"] if total.get("finite_sqnr") is None else total["finite_sqnr"]
         points.append({"scheme": printable(total["scheme"]), "bits": total["bits"], "sqnr": figures})
     return points
+
+
+def _best_mixes(report: Report) -> dict[str, Any] | None:
+    """Mean bits and predicted KL of each scheme alone, and of the best plans."""
+    if not findings.has_kl(report):
+        return None
+    try:
+        groups = choices_in(report.rows, None)
+    except ValueError:  # An edited report, from which no plan can be made.
+        return None
+    count = sum(row["count"] for group in groups for row in group[0].rows)
+    if not count:
+        return None
+    alone: dict[str, list[float]] = {}
+    for choice in (choice for group in groups for choice in group):
+        bits, kl = alone.get(scheme := printable(choice.rows[0]["scheme"]), (0, 0))
+        alone[scheme] = [bits + 8 * choice.bytes / count, kl + choice.loss]
+    mixes = frontier([[(8 * choice.bytes / count, choice.loss) for choice in group] for group in groups])
+    return {"alone": alone, "mixes": list(mixes)}
 
 
 def _asset(name: str) -> str:

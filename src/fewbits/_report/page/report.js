@@ -15,6 +15,7 @@
   // Plotly reads tags and entities in any label.
   const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
   const rank = (row) => row.sqnr ?? (row.shown === "exact" ? Infinity : -Infinity);
+  const hasKl = "kl" in data.metrics;
   const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
   const ofKind = () => data.rows.filter((row) => row.kind === byId("kind").value);
 
@@ -49,6 +50,23 @@
     });
   }
 
+  function drawKl() {
+    byId("kl-section").hidden = !data.plans;
+    if (!data.plans) return;
+    const hovertemplate = "KL %{y:.3g}, %{x:.2f} bits";
+    const mixes = {
+      x: data.plans.mixes.map(([bits]) => bits), y: data.plans.mixes.map(([, kl]) => kl), name: "best mix",
+      mode: "lines", line: { color: "#5b6575", width: 1.5 }, hovertemplate,
+    };
+    const marks = Object.entries(data.plans.alone).map(([scheme, [bits, kl]]) => ({
+      x: [bits], y: [kl], name: plain(scheme), mode: "markers", marker: { size: 10, color: colourOf(scheme) }, hovertemplate,
+    }));
+    plot("kl", [mixes, ...marks], {
+      showlegend: true, xaxis: { title: { text: "bits per value" } },
+      yaxis: { title: { text: "nats per token" }, type: "log", dtick: "D2", tickformat: "~g", automargin: true },
+    });
+  }
+
   function drawHeat() {
     const rows = ofKind().filter((row) => row.scheme === byId("scheme").value && "layer" in row);
     byId("heat-section").hidden = !rows.length;
@@ -63,14 +81,14 @@
     const cells = parts.map(() => layers.map(() => null));
     for (const row of rows) if (kept.has(partOf(row))) cells[parts.indexOf(partOf(row))][columns.get(row.layer)] = row;
     const floor = Math.min(least(rows.map((row) => row.sqnr ?? Infinity)), 1000) - 1;
-    const value = (row) => (!row || row.shown === "exact" ? null : (row.sqnr ?? floor));
+    const value = (row) => (!row || row.shown === "exact" ? null : hasKl ? row.kl : (row.sqnr ?? floor));
     const height = Math.max(300, 18 * parts.length + 50);
     byId("heat").style.height = `${height}px`;
     plot("heat", [{
       type: "heatmap", x: layers.map(String), y: parts.map((_, index) => index),
       z: cells.map((line) => line.map(value)),
-      text: cells.map((line) => line.map((row) => (row ? `${plain(row.name)}: ${row.shown}` : ""))),
-      hoverinfo: "text", hoverongaps: false, xgap: layers.length < 100 ? 1 : 0, ygap: 1, colorbar: { thickness: 12 },
+      text: cells.map((line) => line.map((row) => (row ? `${plain(row.name)}: ${hasKl ? row.kl : row.shown}` : ""))),
+      reversescale: hasKl, hoverinfo: "text", hoverongaps: false, xgap: layers.length < 100 ? 1 : 0, ygap: 1, colorbar: { thickness: 12 },
       colorscale: [...data.colours].reverse().map((colour, index, all) => [index / (all.length - 1), colour]),
     }], {
       height,
@@ -125,7 +143,7 @@
     ...Object.entries(data.metrics).map(numberColumn),
     ...(data.rows.some((row) => row.nonfinite) ? [["nonfinite", "non-finite"]] : []).map(numberColumn),
   ];
-  const table = { key: "sqnr", direction: 1, limit: PAGE_ROWS, sorted: [] };
+  const table = { key: hasKl ? "kl" : "sqnr", direction: hasKl ? -1 : 1, limit: PAGE_ROWS, sorted: [] };
 
   function sortRows() {
     const { key, direction } = table;
@@ -178,6 +196,7 @@
   }
 
   function drawCharts() {
+    drawKl();
     drawBits();
     drawHeat();
     drawDepth();

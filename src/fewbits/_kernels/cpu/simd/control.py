@@ -61,7 +61,7 @@ def as_long_as(condition: Callable[[], Vector]) -> Iterator[None]:
 
 
 @contextmanager
-def counting(start: Operand, stop: Operand, step: int = 1) -> Iterator[Vector]:
+def counting(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:
     """For each int64 in `range(start, stop, step)`."""
     index = Variable(full(1, start, np.int64))
     with as_long_as(lambda: index.value < stop):

@@ -1,0 +1,106 @@
+"""`plan`: from a report and a budget to a scheme for each tensor."""
+
+import math
+import numbers
+
+from fewbits._analysis.selection import FEW_DIMENSIONS, Globs, as_globs, reason_to_leave_out
+from fewbits._arrays import item_bytes
+from fewbits._planning import Plan, Target, knapsack, target_named
+from fewbits._planning.choices import Choice, choices_in
+from fewbits._report import Report
+
+#: So that a budget of exactly a scheme's bits is not lost to rounding.
+_TOLERANCE = 1 + 1e-12
+
+
+def plan(
+    report: Report,
+    *,
+    bits: float | None = None,
+    max_kl: float | None = None,
+    target: str | None = None,
+    include: Globs = None,
+    exclude: Globs = None,
+) -> Plan:
+    """Choose one of the report's schemes for each tensor, by predicted KL if it has that, else by SQNR.
+
+    Embeddings, the head and routers are kept as they are, and fused projections get one scheme.
+
+    Args:
+        bits: the most bits a value, scales counted, as a mean over the tensors that are quantized.
+        max_kl: instead, the smallest plan whose predicted KL is at most this. The prediction is without calibration.
+        target: "compressed-tensors" or "gguf", to choose only what that can hold.
+        include, exclude: globs on tensor names. An exact name in `include` also takes a tensor that is usually kept.
+    """
+    if not isinstance(report, Report):
+        raise TypeError(f"plan takes a Report, from analyze or Report.load, not {type(report).__name__}")
+    if (bits is None) == (max_kl is None):
+        raise ValueError("give either bits or max_kl")
+    check_budget(*(("bits", bits) if max_kl is None else ("max_kl", max_kl)))
+    holder, globs = (
+        None if target is None else target_named(target),
+        (as_globs(include, "include"), as_globs(exclude, "exclude")),
+    )
+    groups = _groups(report, holder, *globs)
+    count = sum(row["count"] for group in groups for row in group[0].rows)
+    has_kl = groups[0][0].rows[0].get("kl") is not None
+    if bits is not None:
+        sizes = (sum(pick(choice.bytes for choice in group) for group in groups) * 8 / count for pick in (min, max))
+        check_reachable(bits, *sizes)
+        picks = knapsack.choose([[(c.bytes, c.loss) for c in group] for group in groups], bits * count / 8 * _TOLERANCE)
+    elif max_kl is not None:
+        picks = _within_kl(groups, max_kl, has_kl)
+    chosen = [group[pick] for group, pick in zip(groups, picks, strict=True)]
+
+    tensors = {row["name"]: row for row in report.rows if row["kind"] == "tensor"}
+    picked = {row["name"]: row["scheme"] for choice in chosen for row in choice.rows}
+    others = [entry["name"] for entry in report.skipped if entry["reason"] != FEW_DIMENSIONS]
+    stored = {name: row["count"] * item_bytes(str(row.get("dtype"))) for name, row in tensors.items()}
+    size = sum(choice.bytes for choice in chosen)
+    return Plan(
+        schemes={name: picked.get(name) for name in (*tensors, *others)},
+        shapes={name: tuple(row["shape"]) for name, row in tensors.items()},
+        source=report.source,
+        target=holder.name if holder else None,
+        bits=8 * size / count,
+        kl=sum(choice.loss for choice in chosen) if has_kl else None,
+        nbytes=max(
+            0, round((report.source_bytes or sum(stored.values())) - sum(map(stored.__getitem__, picked)) + size)
+        ),
+    )
+
+
+def check_budget(name: str, budget: object) -> None:
+    if not isinstance(budget, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(budget).__name__}")
+    if not math.isfinite(budget):
+        raise ValueError(f"{name} must be finite, not {budget}")
+
+
+def check_reachable(bits: float, fewest: float, most: float) -> None:
+    if bits * _TOLERANCE < fewest:
+        raise ValueError(
+            f"{bits:g} bits a value is impossible: these schemes give from {math.ceil(fewest * 1e4 - 1e-6) / 1e4:g} "
+            f"to {most:.4g}, scales counted"
+        )
+
+
+def _groups(report: Report, target: Target | None, include: list[str], exclude: list[str]) -> list[list[Choice]]:
+    if report.actual is not None:
+        raise ValueError("this report is a diff; a plan needs one from analyze")
+    rows = (row for row in report.rows if not reason_to_leave_out(row["name"], include, exclude))
+    if groups := choices_in(rows, target, include):
+        return groups
+    raise ValueError(f"the report of {report.source} has no projection left to quantize")
+
+
+def _within_kl(groups: list[list[Choice]], max_kl: float, has_kl: bool) -> list[int]:
+    if not has_kl:
+        raise ValueError("this report predicts no KL; make one with: fewbits analyze MODEL --text FILE")
+    least = sum(min(choice.loss for choice in group) for group in groups)
+    if max_kl * _TOLERANCE < least:
+        most = sum(min((choice.bytes, choice.loss) for choice in group)[1] for group in groups)
+        raise ValueError(
+            f"a KL of {max_kl:g} is impossible: these schemes give from {least * 1.0005:.4g} to {most:.4g}"
+        )
+    return knapsack.choose([[(c.loss, c.bytes) for c in group] for group in groups], max_kl * _TOLERANCE)

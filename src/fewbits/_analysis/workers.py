@@ -1,0 +1,79 @@
+"""Work on named tensors: here, or on an executor whose workers see the same files."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fewbits._sources import Checkpoint, Tensor
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+#: A name for each checkpoint, and then the function's other arguments.
+Task = tuple[Any, ...]
+
+#: What this worker has opened for its latest runs. Reading every header again for each tensor would take n^2 time.
+_opened: dict[bytes, list[dict[str, Tensor]]] = {}
+_RUNS_KEPT = 4
+_lock = threading.Lock()
+
+
+class Workers(NamedTuple):
+    executor: Executor | None
+    progress: Callable[[int, int], object]
+
+    def run(self, function: Callable[..., Any], checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]) -> list[Any]:
+        """`function(*tensors, *arguments)` for each task, in order. A task may be run twice if its worker dies."""
+        tables = _by_name(checkpoints)
+        sizes = [math.prod(tables[0][names[0]].shape) for names, *_ in tasks]
+        results, done, total = [], 0, sum(sizes)
+        futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tasks)
+        try:
+            self.progress(done, total)
+            for number, task in enumerate(tasks):
+                results.append(futures[number].result() if futures else _call(function, tables, *task))
+                self.progress(done := done + sizes[number], total)
+        finally:
+            for future in futures[len(results) :]:
+                future.cancel()
+        return results
+
+    @staticmethod
+    def _submit(
+        executor: Executor, function: Callable[..., Any], checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]
+    ) -> list[Any]:
+        if not hasattr(executor, "submit"):
+            raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
+        if any(checkpoint.reopen is None for checkpoint in checkpoints):
+            raise ValueError("an executor's tasks carry paths, not arrays: save the tensors, or leave the executor out")
+        # A new mark for each run keeps a worker, and Dask's scheduler, from reusing what they have of an earlier one.
+        run, openers = os.urandom(16), [checkpoint.reopen for checkpoint in checkpoints]
+        return [executor.submit(_Remote(run, openers, function, task).call) for task in tasks]
+
+
+class _Remote(NamedTuple):
+    run: bytes
+    openers: list[Any]
+    function: Callable[..., Any]
+    task: Task
+
+    def call(self) -> Any:
+        with _lock:
+            if self.run not in _opened:
+                _opened[self.run] = _by_name([opener(*arguments) for opener, *arguments in self.openers])
+            tables = _opened[self.run]
+            for old in list(_opened)[:-_RUNS_KEPT]:
+                del _opened[old]
+        return _call(self.function, tables, *self.task)
+
+
+def _by_name(checkpoints: Sequence[Checkpoint]) -> list[dict[str, Tensor]]:
+    return [{tensor.name: tensor for tensor in checkpoint.tensors} for checkpoint in checkpoints]
+
+
+def _call(function: Callable[..., Any], tables: list[dict[str, Tensor]], names: Sequence[str], *arguments: Any) -> Any:
+    return function(*(table.get(name) for table, name in zip(tables, names, strict=True)), *arguments)

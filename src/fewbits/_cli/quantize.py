@@ -1,0 +1,42 @@
+"""`fewbits quantize`."""
+
+import sys
+from typing import Any
+
+from fewbits._cli.cluster import cluster
+from fewbits._cli.output import plain_console, progress_bar
+from fewbits._export import VerificationError, export
+from fewbits._export.budget import plan_for_budget
+from fewbits._planning import Plan
+from fewbits._words import printable
+
+
+def run(
+    source: str,
+    schemes: list[str] | None,
+    plan: str | None,
+    bits: float | None,
+    output: str,
+    scheduler: str | None = None,
+    **options: Any,
+) -> int:
+    if schemes and len(schemes) > 1:
+        raise ValueError("quantize takes one scheme; for a mix, use --bits or --plan")
+    console = plain_console()
+    with cluster(scheduler) as executor:
+        if bits is not None:
+            with progress_bar("Planning") as progress:
+                wanted: Plan | str = plan_for_budget(
+                    source, bits, output, executor=executor, progress=progress, **options
+                )
+            console.print(f"{wanted}\n", soft_wrap=True)
+        else:
+            wanted = schemes[0] if schemes else Plan.load(str(plan))
+        try:
+            with progress_bar("Quantizing") as progress:
+                written = export(source, wanted, output, executor=executor, progress=progress, **options)
+        except VerificationError as error:
+            print(f"failed: {printable(str(error))}", file=sys.stderr)
+            return 1
+    console.print(str(written), soft_wrap=True)
+    return 0

@@ -1,0 +1,82 @@
+"""Arrays that are too large to hold, worked on a run of rows at a time with the results that the whole would give."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._formats import Scheme
+from fewbits._kernels import cpu
+from fewbits._ops.options import axis_last, make_job, tensor_scale_for
+from fewbits._ops.quantized import Quantized, layout_of
+from fewbits._ops.statistics import compare, measure_schemes
+from fewbits._stats import ErrorStats
+
+Result = TypeVar("Result")
+
+
+class Slabs(NamedTuple):
+    read: Callable[[int, int], Array]
+    #: Each slab's first row, and the one after its last.
+    bounds: Sequence[tuple[int, int]]
+
+    def each(self, work: Callable[[Array, int], Result]) -> list[Result]:
+        """`work(slab, its first row)`, on the thread pool."""
+        return cpu.run_large(lambda bounds: work(self.read(*bounds), bounds[0]), self.bounds)
+
+    def extent(self) -> ErrorStats:
+        """The array against itself, which finds its range and its non-finite values."""
+        return ErrorStats._merged(self.each(lambda slab, _: compare(slab, slab)))
+
+
+def rows_together(schemes: Sequence[Scheme], axis: int) -> int | None:
+    """What a slab's rows must be a multiple of, or None if the array must stay whole."""
+    if axis:
+        return 1
+    # Random bits are numbered along the blocked axis, which slabs would cut.
+    if any(scheme.format.block == "row" or "stochastic" in (scheme.scale, scheme.rounding) for scheme in schemes):
+        return None
+    return math.lcm(*(scheme.format._block_in(1) for scheme in schemes))
+
+
+def measure_slabs(slabs: Slabs, schemes: Sequence[Scheme], axis: int, seed: int) -> list[ErrorStats]:
+    floats = slabs._replace(read=lambda start, stop: as_floats_or_widened(slabs.read(start, stop)))
+    if len(slabs.bounds) == 1:
+        return measure_schemes(floats.read(*slabs.bounds[0]), schemes, axis, seed)
+    needs_largest = any(scheme.format.has_tensor_scale for scheme in schemes)
+    largest = max(floats.each(_largest_finite)) if needs_largest else 0.0
+    scales = [tensor_scale_for(largest, s.format) if s.format.has_tensor_scale else None for s in schemes]
+
+    def job(index: int, slab: Array, start: int) -> cpu.Job:
+        return _job(slab, start, schemes[index], axis, scales[index], seed)
+
+    def jobs(index: int) -> Callable[[], Iterator[cpu.Job]]:
+        return lambda: (job(index, floats.read(*bounds), bounds[0]) for bounds in floats.bounds)
+
+    shared = [cpu.shared_scale(jobs(i)) if s.format.block == "tensor" else None for i, s in enumerate(schemes)]
+
+    def measure(slab: Array, start: int) -> list[ErrorStats]:
+        return cpu.measure_together(
+            [job(index, slab, start)._replace(shared=each) for index, each in enumerate(shared)]
+        )
+
+    return [ErrorStats._merged(parts) for parts in zip(*floats.each(measure), strict=True)]
+
+
+def quantize_slab(slab: Array, start: int, scheme: Scheme, tensor_scale: float | None, seed: int) -> Quantized:
+    """A matrix's rows from `start` on, in blocks along them."""
+    slab, layout = as_floats_or_widened(slab), layout_of(slab.data.shape, 1, scheme)
+    parts = layout.empty()
+    cpu.quantize(_job(slab, start, scheme, 1, tensor_scale, seed), layout.packed(parts))
+    return Quantized(*parts, shape=slab.data.shape, scheme=scheme, tensor_scale=tensor_scale)
+
+
+def _job(slab: Array, start: int, scheme: Scheme, axis: int, tensor_scale: float | None, seed: int) -> cpu.Job:
+    job = make_job(slab, scheme, axis, None, tensor_scale, seed)
+    *others, length = job.values.shape
+    blocks_in_row = math.prod(others[1:]) * -(-length // scheme.format._block_in(length))
+    return job._replace(first_block=start * blocks_in_row)
+
+
+def _largest_finite(slab: Array, _: int) -> float:
+    return cpu.largest_finite(axis_last(slab.data, max(slab.data.ndim - 1, 0)), slab.dtype)

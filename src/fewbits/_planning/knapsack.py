@@ -1,0 +1,87 @@
+"""The multiple-choice knapsack: one option from each group, with the least total loss whose total cost fits."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+#: A cost and a loss.
+Option = tuple[float, float]
+
+#: Partial choices kept, over all groups. Only past this can the result be short of the best.
+_MOST_STATES = 4_000_000
+
+
+def choose(groups: Sequence[Sequence[Option]], budget: float) -> list[int]:
+    """The index of each group's option. The cheapest ones must fit."""
+    greedy, price = _greedy(groups, budget)
+    # With cost priced into the loss, no choice whose options are further above their groups' best than this can win.
+    priced = [np.array([loss + price * cost for cost, loss in group]) for group in groups]
+    known = sum(group[index][1] for group, index in zip(groups, greedy, strict=True))
+    slack = max(0.0, known - (sum(each.min() for each in priced) - price * budget)) * (1 + 1e-9)
+    excesses = [each - each.min() for each in priced]
+    open_groups = sum((excess <= slack).sum() > 1 for excess in excesses)
+    cheapest_rest = np.cumsum([0, *(min(group)[0] for group in groups[::-1])])[-2::-1]
+
+    states, trail = np.zeros((1, 3)), []
+    for group, excess, rest in zip(groups, excesses, cheapest_rest, strict=True):
+        extended = (states[:, None] + np.column_stack([group, excess])).reshape(-1, 3)
+        kept = np.flatnonzero((extended[:, 0] + rest <= budget) & (extended[:, 2] <= slack))
+        if not kept.size:
+            return greedy
+        kept = kept[np.lexsort((extended[kept, 1], extended[kept, 0]))]
+        kept = kept[np.r_[True, extended[kept[1:], 1] < np.minimum.accumulate(extended[kept, 1])[:-1]]]
+        if kept.size > (most := max(64, _MOST_STATES // max(open_groups, len(groups) // 4, 1))):
+            kept = kept[np.argsort(extended[kept, 2], kind="stable")[:most]]
+        states = extended[kept]
+        trail.append(kept.astype(np.int32))
+    state, chosen = int(states[:, 1].argmin()), []
+    if states[state, 1] >= known:
+        return greedy
+    for group, steps in zip(groups[::-1], trail[::-1], strict=True):
+        state, index = divmod(int(steps[state]), len(group))
+        chosen.append(index)
+    return chosen[::-1]
+
+
+def frontier(groups: Sequence[Sequence[Option]]) -> Iterator[Option]:
+    """Totals along the convex trade-off, from the cheapest choice to the best."""
+    cost, loss = (sum(min(group)[part] for group in groups) for part in (0, 1))
+    yield cost, loss
+    for _, number, old, new in _upgrades(groups):
+        cost, loss = (
+            cost + groups[number][new][0] - groups[number][old][0],
+            loss + groups[number][new][1] - groups[number][old][1],
+        )
+        yield cost, loss
+
+
+def _greedy(groups: Sequence[Sequence[Option]], budget: float) -> tuple[list[int], float]:
+    """Take upgrades from the best value down. Also the loss saved per unit of cost by the first that did not fit."""
+    chosen = [group.index(min(group)) for group in groups]
+    left, price = budget - sum(min(group)[0] for group in groups), 0.0
+    for value, number, old, new in _upgrades(groups):
+        extra = groups[number][new][0] - groups[number][old][0]
+        if chosen[number] == old and extra <= left:
+            chosen[number], left = new, left - extra
+        else:
+            price = price or value
+    return chosen, price
+
+
+def _upgrades(groups: Sequence[Sequence[Option]]) -> list[tuple[float, int, int, int]]:
+    """The steps along each group's lower hull, best value first: value, group, old option, new option."""
+
+    def value(old: Option, new: Option) -> float:
+        return (old[1] - new[1]) / (new[0] - old[0])
+
+    steps = []
+    for number, group in enumerate(groups):
+        hull: list[Option] = []
+        for option in sorted(group):
+            if not hull or option[1] < hull[-1][1]:
+                while len(hull) > 1 and value(hull[-2], hull[-1]) <= value(hull[-1], option):
+                    hull.pop()
+                hull.append(option)
+        steps += [(value(old, new), number, group.index(old), group.index(new)) for old, new in pairwise(hull)]
+    return sorted(steps, key=lambda step: -step[0])

@@ -1,0 +1,107 @@
+"""A scheme for each tensor, and its JSON."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fewbits._files import check_folder, read_json_object, render_json, write_atomically
+from fewbits._formats import Scheme
+from fewbits._planning.targets import target_named
+from fewbits._version import __version__
+from fewbits._words import counted, printable, size_in_words
+
+VERSION = 1
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Plan:
+    """What `plan` chose, for `export`. `print` it for a summary. docs/export.md describes its JSON."""
+
+    #: Each tensor's scheme, or None to keep it as it is.
+    schemes: dict[str, str | None]
+    #: The shapes that the plan was made for, where known.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    source: str = ""
+    target: str | None = None
+    #: What was predicted when the plan was made: mean bits of the quantized tensors, KL without calibration, file size.
+    bits: float | None = None
+    kl: float | None = None
+    nbytes: int | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON with a line for each tensor."""
+        shapes = {name: {"shape": list(shape)} for name, shape in self.shapes.items()}
+        document = {
+            "version": VERSION,
+            "fewbits": __version__,
+            "source": self.source,
+            "target": self.target,
+            "predicted": {"bits": self.bits, "kl": self.kl, "bytes": self.nbytes},
+            "tensors": [
+                {"name": name, "scheme": scheme and str(scheme), **shapes.get(name, {})}
+                for name, scheme in self.schemes.items()
+            ],
+        }
+        write_atomically(check_folder(path), render_json(document).encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Read a saved plan, which may have been edited."""
+        document = read_json_object(Path(os.path.expanduser(path)))
+        try:
+            return cls(**_fields(document))
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def __str__(self) -> str:
+        counts = Counter(str(scheme) for scheme in self.schemes.values() if scheme)
+        width, kept = max(map(len, counts), default=0), len(self.schemes) - counts.total()
+        lines = [f"{printable(scheme):<{width}}  {counted(count, 'tensor')}" for scheme, count in counts.most_common()]
+        lines += [f"{'as stored':<{width}}  {counted(kept, 'tensor')}"] * bool(kept) + [""]
+        if self.bits is not None:
+            lines.append(f"Bits a value, over the quantized tensors: {self.bits:.3f}")
+        if self.nbytes is not None:
+            lines.append(f"Predicted file size: {size_in_words(self.nbytes)}")
+        if self.kl is None:
+            return "\n".join([*lines, "Chosen by SQNR. A report made with --text gives better plans."])
+        return "\n".join([*lines, f"Predicted KL without calibration: {self.kl:.4g} nats per token"])
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.source!r}: {counted(len(self.schemes), 'tensor')}>"
+
+
+def _fields(document: dict[str, Any]) -> dict[str, Any]:
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(f"it is a version {version} plan, but this fewbits reads up to {VERSION}. Upgrade it.")
+    if type(version) is not int or version != VERSION or not isinstance(document.get("tensors"), list):
+        hint = "; make one from this report with: fewbits plan" if "rows" in document else ""
+        raise ValueError(f"it is not a fewbits plan: it lacks a version or tensors{hint}")
+    schemes: dict[str, str | None] = {}
+    shapes = {}
+    for number, entry in enumerate(document["tensors"], 1):
+        match entry:
+            case {"name": str(name), "scheme": str() | None as scheme}:
+                if name in schemes:
+                    raise ValueError(f"{name} is listed twice")
+            case _:
+                raise ValueError(f"entry {number} of tensors needs a name, and a scheme or null")
+        try:
+            schemes[name] = None if scheme is None else str(Scheme(scheme))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        if (shape := entry.get("shape")) is not None:
+            if not isinstance(shape, list) or not all(type(length) is int for length in shape):
+                raise ValueError(f"the shape of {name} is not a list of integers")
+            shapes[name] = tuple(shape)
+
+    source, target, predicted = document.get("source", ""), document.get("target"), document.get("predicted", {})
+    if not (isinstance(source, str) and isinstance(target, str | None) and isinstance(predicted, dict)):
+        raise ValueError("its source and target must be strings, and predicted an object")
+    bits, kl, size = figures = [predicted.get(key) for key in ("bits", "kl", "bytes")]
+    if not all(figure is None or (type(figure) in (int, float) and 0 <= figure < 1e300) for figure in figures):
+        raise ValueError("a predicted figure is not a number of at least 0")
+    described = {"source": source, "target": None if target is None else target_named(target).name}
+    return {"schemes": schemes, "shapes": shapes, **described, "bits": bits, "kl": kl, "nbytes": size}

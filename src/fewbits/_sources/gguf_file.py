@@ -1,0 +1,200 @@
+"""GGUF files. gguf-py's reader takes seconds over a vocabulary, and trusts the counts that it reads."""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewbits._arrays import Array
+from fewbits._ops import dequantize
+from fewbits._sources import ggml
+from fewbits._sources.checkpoint import (
+    LARGEST_HEADER,
+    Checkpoint,
+    Tensor,
+    check_count,
+    check_length,
+    map_array,
+    stored_tensor,
+    tensor_by_rows,
+)
+
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_MOST_KEYS, _MOST_STRINGS = 100_000, 4_000_000
+_PLAIN = {
+    "BF16": "bfloat16",
+    **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
+    **{f"I{n}": f"int{n}" for n in (8, 16, 32, 64)},
+}
+_OURS = {layout.type_name: format for format, layout in ggml.LAYOUTS.items()}
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+#: Architectures whose tensors have a Llama's names, and whether the rows of q and k are reordered.
+_LLAMA_LIKE = {"llama": True, "granite": True, "qwen2": False, "qwen3": False}
+
+
+def read_gguf(path: Path, label: str) -> Checkpoint:
+    """Its first four bytes are not looked at: an export gets them only once it has been read back."""
+    paths = [path]
+    if split := _SPLIT.fullmatch(path.name):
+        paths = [path.with_name(f"{split[1]}-{n:05}-of-{split[2]}.gguf") for n in range(1, int(split[2]) + 1)] or paths
+    metadata: dict[str, Any] = {}
+    places: dict[str, tuple[Path, int, tuple[int, ...], Any]] = {}
+    for part in paths:
+        if not part.is_file():
+            raise FileNotFoundError(f"{label} lacks the shard {part.name}")
+        metadata = _read_header(part, places) | metadata
+    scales = {name: f"{name.removesuffix('weight')}scale" for name, place in places.items() if place[3].name == "NVFP4"}
+    scales = {name: scale for name, scale in scales.items() if scale in places and places[scale][3].name in _PLAIN}
+    dropped = {*scales.values(), *(name for name in places if name.endswith(".input_scale"))}
+    tensors = [
+        _tensor(name, *place, _tensor(name, *places[scales[name]], None) if name in scales else None)
+        for name, place in places.items()
+        if name not in dropped
+    ]
+    return Checkpoint(label, tensors, gguf=metadata, is_quantized=any(p[3].name not in _PLAIN for p in places.values()))
+
+
+def as_in_transformers(checkpoint: Checkpoint) -> Checkpoint:
+    """A GGUF's tensors under transformers' names, and in its order of rows. Unknown architectures stay as they are."""
+    metadata = checkpoint.gguf or {}
+    architecture = str(metadata.get("general.architecture"))
+    if architecture not in _LLAMA_LIKE:
+        note = f"The names of a GGUF of the architecture {architecture} are not mapped: pair them with --name."
+        return replace(checkpoint, notes=[*checkpoint.notes, note])
+
+    def converted(tensor: Tensor) -> Tensor:
+        name = ggml.transformers_name(tensor.name) or tensor.name
+        if not (_LLAMA_LIKE[architecture] and ggml.is_rotated(name)):
+            return tensor._replace(name=name)
+        heads = metadata.get(f"{architecture}.attention.head_count")
+        heads = metadata.get(f"{architecture}.attention.head_count_kv", heads) if ".k_proj." in name else heads
+        if (
+            type(heads) is not int
+            or heads < 1
+            or not tensor.shape
+            or not tensor.shape[0]
+            or tensor.shape[0] % (2 * heads)
+        ):
+            raise ValueError(f"{checkpoint.label} is damaged: {heads} heads do not fit {tensor.name}")
+        return tensor_by_rows(name, tensor.shape, tensor.dtype, partial(_in_order, tensor, tensor.shape[0] // heads))
+
+    return replace(checkpoint, tensors=[converted(tensor) for tensor in checkpoint.tensors])
+
+
+def _in_order(tensor: Tensor, head: int, start: int, stop: int) -> Array:
+    first = start - start % head
+    array = tensor.rows(first, stop + -stop % head)
+    return array._replace(data=ggml.reordered(array.data, head, to_gguf=False)[start - first : stop - first])
+
+
+def _tensor(name: str, path: Path, offset: int, shape: tuple[int, ...], kind: Any, scale: Tensor | None) -> Tensor:
+    if kind.name in _PLAIN:
+        return stored_tensor(name, path, offset, shape, _PLAIN[kind.name])
+    import gguf
+
+    block, record = gguf.GGML_QUANT_SIZES[kind]
+
+    def decode(start: int, stop: int) -> Array:
+        # A vector is decoded whole, since its rows are single values.
+        part = (stop - start, *shape[1:]) if len(shape) > 1 else shape
+        skipped = start * math.prod(shape[1:]) // block * record if len(shape) > 1 else 0
+        records = map_array(path, offset + skipped, (*part[:-1], part[-1] // block * record), np.dtype(np.uint8))
+        if not records.size:
+            values = np.empty(part, np.float32)
+        elif kind.name in _OURS:
+            values = dequantize(
+                ggml.from_records(records, _OURS[kind.name], part, 1.0 if kind.name == "NVFP4" else None)
+            )
+        else:
+            try:
+                values = gguf.dequantize(records, kind)
+            except NotImplementedError:
+                raise ValueError(f"{name} in {path} is {kind.name}, which gguf-py cannot decode") from None
+        if scale is not None:
+            factors = scale.read().widened().astype(np.float32).reshape(-1, *[1] * (len(shape) - 1))
+            values *= factors if len(factors) == 1 else factors[start:stop]
+        return Array(values if len(shape) > 1 else values[start:stop], "float32")
+
+    return tensor_by_rows(name, shape, "float32", decode)
+
+
+def _read_header(path: Path, places: dict[str, Any]) -> dict[str, Any]:
+    """Adds each tensor's file, offset, shape and type to `places`. Arrays are left out of the metadata."""
+    import gguf
+
+    size = path.stat().st_size
+    check_length(path, size, 24)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), min(size, LARGEST_HEADER), access=mmap.ACCESS_READ) as head:
+        reader = _Reader(head, path, size)
+        _, version, count, keys = reader.numbers("IIQQ")
+        if version not in (2, 3):
+            raise ValueError(f"{path} is not a little-endian GGUF of version 2 or 3")
+        check_count(path, len(places) + count)
+        if keys > _MOST_KEYS:
+            raise ValueError(f"{path} claims {keys:,} metadata keys; the limit is {_MOST_KEYS:,}")
+        metadata = {reader.text(): reader.value() for _ in range(keys)}
+        entries: list[Any] = [(reader.text(), reader.shape(), *reader.numbers("IQ")) for _ in range(count)]
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise ValueError(f"{path} is damaged: its alignment is {alignment}")
+    start = reader.position + -reader.position % alignment
+    for name, shape, number, offset in entries:
+        if number not in gguf.GGML_QUANT_SIZES:
+            raise ValueError(f"{name} in {path} has the unknown type {number}; a newer gguf package may know it")
+        block, record = gguf.GGML_QUANT_SIZES[number]
+        if name in places or (shape or (1,))[-1] % block:
+            raise ValueError(f"{path} is damaged: {name} is listed twice, or its rows are not whole blocks")
+        check_length(path, size, start + offset + math.prod(shape) // block * record)
+        places[name] = path, start + offset, shape, gguf.GGMLQuantizationType(number)
+    return metadata
+
+
+class _Reader:
+    def __init__(self, head: mmap.mmap, path: Path, size: int) -> None:
+        self.head, self.path, self.size, self.position, self.strings = head, path, size, 0, 0
+
+    def skip(self, count: int) -> int:
+        self.position += count
+        if self.position > len(self.head):
+            check_length(self.path, self.size, self.position)
+            raise ValueError(f"{self.path} has a header of over {LARGEST_HEADER:,} bytes, which is the limit")
+        return self.position - count
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack_from(f"<{layout}", self.head, self.skip(struct.calcsize(f"<{layout}")))
+
+    def text(self) -> str:
+        start = self.skip(*self.numbers("Q"))
+        return self.head[start : self.position].decode(errors="replace")
+
+    def shape(self) -> tuple[int, ...]:
+        (dimensions,) = self.numbers("I")
+        if dimensions > 4 or max(shape := self.numbers("Q" * dimensions)[::-1], default=0) >> 48:
+            raise ValueError(f"{self.path} is damaged: a tensor's shape is impossible")
+        return shape
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
+        if kind in _NUMBERS:
+            return self.numbers(_NUMBERS[kind])[0]
+        if kind == _STRING:
+            return self.text()
+        item, count = self.numbers("IQ")
+        if kind != _ARRAY or item not in (*_NUMBERS, _STRING):
+            raise ValueError(f"{self.path} is damaged: its metadata has a nested array or an unknown type")
+        if item in _NUMBERS:
+            self.skip(count * struct.calcsize(f"<{_NUMBERS[item]}"))
+            return None
+        self.strings += count
+        if self.strings > _MOST_STRINGS:
+            raise ValueError(f"{self.path} claims {self.strings:,} strings; the limit is {_MOST_STRINGS:,}")
+        for _ in range(count):
+            self.skip(int.from_bytes(self.head[self.skip(8) : self.position], "little"))
+        return None
