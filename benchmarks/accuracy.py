@@ -1,4 +1,4 @@
-"""How good the exports and the predictions are. docs/performance.md gives the method. All parts take about half an hour."""
+"""How good the exports and the predictions are. docs/performance.md gives the method. It takes 45 minutes."""
 
 import argparse
 import dataclasses

@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import on_device
 from timing import against, best_times, print_machine, print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,6 +57,7 @@ def start_up(folder):
 
 
 if __name__ == "__main__":
+    on_device.run_if_asked(partial(on_device.analyzing, MODEL), __doc__)
     print_machine()
     with tempfile.TemporaryDirectory() as name:
         print_table(["work", "seconds", "target"], main_job(Path(name)) + start_up(Path(name)))

@@ -10,6 +10,7 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
 import fewbits
+import on_device
 from fewbits import dequantize, fake_quantize, measure, quantize
 from fewbits.compat.fbgemm import fp32_to_mx4
 from timing import against, best_times, print_machine, print_table
@@ -130,6 +131,7 @@ def small_calls():
 
 
 if __name__ == "__main__":
+    on_device.run_if_asked(on_device.quantizing, __doc__)
     torch.set_num_threads(1)
     fewbits.set_num_threads(1)
     print_machine()

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import fewbits
+import on_device
 from timing import against, best_times, print_machine, print_table
 
 rng = np.random.default_rng(0)
@@ -74,6 +75,7 @@ def table(threads):
 
 
 if __name__ == "__main__":
+    on_device.run_if_asked(on_device.searching_and_losses, __doc__)
     print_machine()
     rows = [[*row(*one), row(*two)[1]] for one, two in zip(table(1), table(2), strict=True)]
     print_table(["times as fast as the best peer", "one thread", "target", "two threads"], rows)

@@ -1,19 +1,28 @@
+import os
 from pydoc_data.topics import topics
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "backends")
+
+from backends import GPU, with_backend  # noqa: E402
+
+# Triton reads this when it is imported.
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # No deadline: the first example of a test may compile a kernel.
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.register_profile("thorough", deadline=None, max_examples=1500, database=None)
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.function_scoped_fixture]}
+settings.register_profile("seeded", derandomize=True, max_examples=60, **_COMMON)
+settings.register_profile("thorough", max_examples=1500, **_COMMON)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
 def default_settings(monkeypatch):
     monkeypatch.delenv("MX4_QUANT_ROUNDING_MODE", raising=False)
+    monkeypatch.delenv("FEWBITS_BACKEND", raising=False)
     monkeypatch.delenv("FEWBITS_NUM_THREADS", raising=False)
     monkeypatch.setattr("fewbits._kernels.cpu.pool._chosen_threads", None)
 
@@ -24,3 +33,19 @@ def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "reference.txt"
     path.write_text(topics["specialnames"], encoding="utf-8")
     return path
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def backend(request, monkeypatch):
+    """Triton runs on a GPU if there is one, and otherwise in its interpreter."""
+    yield from with_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "triton", "metal"])
+def searcher(request, monkeypatch):
+    yield from with_backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def triton(monkeypatch):
+    yield from with_backend("triton", monkeypatch)

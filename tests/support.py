@@ -78,21 +78,20 @@ def assert_statistics(stats, reference, actual):
     assert {name: getattr(stats, name) for name in expected} == pytest.approx(expected, rel=1e-10, abs=0)
 
 
-def assert_matches_reference(x, name, *, tensor_scale=None, seed=0, **options):
+def assert_matches_reference(x, name, *, backend=fewbits, tensor_scale=None, seed=0, **options):
     """Codes, scales, and decoded values by both routes."""
     expected = quantizing.quantize(x, name, tensor_scale=tensor_scale, seed=seed, **options)
     arguments = {"scheme": spelled(name, **options), "tensor_scale": tensor_scale, "seed": seed}
-    q = fewbits.quantize(x, **arguments)
+    q = backend.quantize(x, **arguments)
     np.testing.assert_array_equal(scale_codes(q), expected.scales)
     assert_same(q.codes, expected.codes)
     assert (q.tensor_scale or 1.0) == expected.tensor_scale
-    assert_same(fewbits.dequantize(q, dtype=np.float64), expected.decoded)
+    assert_same(backend.dequantize(q, dtype=np.float64), expected.decoded)
     narrowed = quantizing.narrow(expected.decoded, x.dtype)
-    assert_same(fewbits.dequantize(q), narrowed)
-    assert (
-        fewbits.fake_quantize(x, **arguments).tobytes() == fewbits.dequantize(q).tobytes() or np.isnan(narrowed).any()
-    )
-    assert_same(fewbits.fake_quantize(x, **arguments), narrowed)
+    decoded, faked = backend.dequantize(q), backend.fake_quantize(x, **arguments)
+    assert_same(decoded, narrowed)
+    assert faked.tobytes() == decoded.tobytes() or np.isnan(narrowed).any()
+    assert_same(faked, narrowed)
 
 
 def write_dump(folder, samples, *, layout="json", scales=None):

@@ -77,14 +77,16 @@ def test_routers_and_heads_are_kept_unless_named(tmp_path):
 @pytest.mark.parametrize("target", [CT, "gguf"])
 def test_without_text_there_is_no_torch(tmp_path, target):
     program = f"""
-import sys
+import os, sys
 sys.modules.update(torch=None, transformers=None)
 from fewbits._cli import run
-arguments = ["quantize", {str(TINY_LLAMA)!r}, "--bits", "5", "--target", {target!r}, "-o"]
+arguments = ["quantize", {str(TINY_LLAMA)!r}, "--bits", "5", "--target", {target!r}, "-o", "out"]
+os.chdir({str(tmp_path)!r})
 sys.stderr = sys.stdout
-print(run([*arguments, {str(tmp_path / "out")!r}]), run([*arguments, {str(tmp_path / "b")!r}, "--text", sys.modules["os"].__file__]))
+print(run([*arguments, "--text", os.__file__]), run(arguments))
 """
-    assert output_of(program).endswith("install fewbits with its [torch] extra\n0 2")
+    lines = output_of(program).splitlines()
+    assert lines[0].endswith("install fewbits with its [torch] extra") and lines[-1] == "2 0"
 
 
 @pytest.mark.parametrize("target", [CT, "gguf"])

@@ -113,7 +113,7 @@ def test_the_cache_sees_an_edit_to_a_helper_in_another_file(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__"))
     environment = {"PYTHONPATH": tmp_path / "src", "FEWBITS_CACHE_DIR": tmp_path / "cache"}
     assert output_of(QUANTIZE, **environment) == COMPILED
-    helper = tmp_path / "src/fewbits/_kernels/cpu/floats.py"
+    helper = tmp_path / "src/fewbits/_kernels/arithmetic/floats.py"
     helper.write_text(helper.read_text() + "\n\ndef saturate(dtype, values):\n    return values * 2\n")
     assert output_of(QUANTIZE, **environment) == "[12.0, 2.0] True"
 
@@ -144,7 +144,7 @@ def test_avx512_compiles_to_whole_registers():
     program = """
 from fewbits import Scheme
 from fewbits._kernels.cpu import loops
-from fewbits._kernels.cpu.recipe import recipe_for
+from fewbits._kernels.arithmetic.recipe import recipe_for
 print(all("zmm" in kernel.assembly(recipe_for(Scheme("nvfp4:scale=search"), "float16", 64).variant)
           for kernel in (loops.quantize, loops.measure)))
 """

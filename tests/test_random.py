@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fewbits
-from fewbits._kernels.cpu import laws
+from fewbits._kernels.arithmetic import laws
 from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, load, store
 from fewbits.random import Generator
 from reference import sampling as reference

@@ -5,7 +5,9 @@ import operator
 import numpy as np
 import pytest
 
-from fewbits._kernels.cpu.simd import Pointer, constant, fold, fold_each, inlined, kernel, load, rarely, store, where
+from fewbits._kernels.arithmetic.control import rarely
+from fewbits._kernels.arithmetic.vector import constant, where
+from fewbits._kernels.cpu.simd import Pointer, fold, fold_each, inlined, kernel, load, store
 from support import gaussian
 
 

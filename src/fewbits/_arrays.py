@@ -5,7 +5,7 @@ Neither torch nor ml_dtypes is imported until a caller's array needs it: each ta
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -34,6 +34,10 @@ class Array(NamedTuple):
             return data.astype(np.float64, order="C")
 
 
+#: `as_array` or `outline`.
+Viewer = Callable[[Any, str], Array]
+
+
 def as_array(x: Any, name: str) -> Array:
     """`x` without a copy. `name` is what errors call it."""
     if type(x) is np.ndarray:
@@ -47,6 +51,29 @@ def as_array(x: Any, name: str) -> Array:
         return as_array(np.asarray(x), name)
     hint = "; fill its masked values first" if hasattr(x, "mask") and isinstance(x, np.ndarray) else ""
     raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(x).__name__}{hint}")
+
+
+def outline(x: Any, name: str) -> Array:
+    """`as_array`, to check the shape, dtype and strides of a tensor on any device. Its values are not there."""
+    if not is_tensor(x):
+        return as_array(x, name)
+    if x.layout != sys.modules["torch"].strided or x.is_quantized or x.is_nested:
+        raise TypeError(f"{name} is not a plain, dense tensor of numbers")
+    steps = [int(step != 0) for step in x.stride()]
+    data = np.lib.stride_tricks.as_strided(np.empty(1, f"V{x.itemsize}"), tuple(x.shape), steps)
+    return Array(data, _torch_dtype(x.dtype)[0], True)
+
+
+def as_tensor(x: Any, device: Any) -> Any:
+    """A tensor as it is, or a copy of an array on `device`."""
+    if is_tensor(x):
+        return x
+    data, dtype, _ = as_array(x, "the array")
+    torch, data = (
+        sys.modules["torch"],
+        data.astype(data.dtype.newbyteorder("=") if data.itemsize > 1 else data.dtype, order="C"),
+    )
+    return torch.from_numpy(data.view(f"i{data.itemsize}")).to(device).view(getattr(torch, dtype))
 
 
 def as_floats(x: Any, name: str) -> Array:
@@ -73,9 +100,9 @@ def as_reals(x: Any, name: str) -> Array:
     return array
 
 
-def as_output(out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: bool) -> Array:
+def as_output(out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: bool, view: Viewer = as_array) -> Array:
     """`out`, checked to be a place for a result of this shape, dtype and kind."""
-    array = as_array(out, name)
+    array = view(out, name)
     if array.is_torch != is_torch:
         raise TypeError(f"{name} must be a {'torch tensor' if is_torch else 'NumPy array'}, like the input")
     if array.dtype != dtype:
@@ -204,7 +231,9 @@ def _from_tensor(tensor: Any, name: str) -> Array:
         return Array(data if words is None or dtype == "bfloat16" else data.view(numpy_dtype(dtype)), dtype, True)
     except (TypeError, RuntimeError, AttributeError) as error:
         if not tensor.is_cpu:
-            raise ValueError(f"{name} is on {tensor.device}, but fewbits works on the CPU: call .cpu() first") from None
+            raise ValueError(
+                f"{name} is on {tensor.device}, but this call is on the CPU: move all operands to one device with .to()"
+            ) from None
         if tensor.is_neg():
             return _from_tensor(tensor.resolve_neg(), name)
         raise TypeError(f"{name} is not a plain, dense tensor of numbers: {error}") from None

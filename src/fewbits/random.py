@@ -8,11 +8,13 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from fewbits._arrays import as_array, as_output, dtype_name, empty, float_name, for_caller, is_ready, is_tensor
+from fewbits._arrays import as_output, dtype_name, empty, float_name, for_caller, is_ready, is_tensor, outline
 from fewbits._kernels import cpu
+from fewbits._ops.backends import checked_device, common_device, triton_kernels, uses_triton
 from fewbits._ops.options import seed_for
 from fewbits._ops.parameters import checked_parameters, checked_size
 
@@ -43,7 +45,7 @@ class Generator:
         self._seed, self._offset, self._spawned = seed_for(seed, True, False), operator.index(offset), 0
         if not 0 <= self._offset <= _POSITIONS:
             raise ValueError(f"the offset must be from 0 to 2**64, not {offset}")
-        self._device = None if device is None else _checked_device(device)
+        self._device = None if device is None else checked_device(device)
 
     @property
     def seed(self) -> int:
@@ -103,35 +105,47 @@ class Generator:
         return f"Generator({self._seed}, offset={self._offset}{device})"
 
     def _draw(self, law: str, given: Sequence[Any], size: Any, dtype: Any, out: Any, names: Sequence[str] = ()) -> Any:
-        parameters, own_shape = checked_parameters(law, given, names)
-        target = None if out is None else as_array(out, "out")
+        device = self._device_for(given, out) or (checked_device("cpu") if type(dtype).__module__ == "torch" else None)
+        if device is None or device.type == "cpu" or uses_triton(device):
+            return self._draw_on(device, law, list(given), size, dtype, names, out=out)
+        from fewbits._ops.device import through_cpu
+
+        return through_cpu(
+            device, self._draw_on, (checked_device("cpu"), law, list(given), size, dtype, names), {"out": out}
+        )
+
+    def _device_for(self, given: Sequence[Any], out: Any) -> Any:
+        # As in torch, a 0-d tensor on the CPU is a number, and goes with any device.
+        device = common_device([out, *(each for each in given if is_tensor(each) and (each.ndim or not each.is_cpu))])
+        if device and self._device and device != self._device:
+            raise ValueError(f"the generator is on {self._device}, but an argument is on {device}: move it with .to()")
+        return device or self._device or common_device(given)
+
+    def _draw_on(
+        self, device: Any, law: str, given: list[Any], size: Any, dtype: Any, names: Sequence[str], out: Any
+    ) -> Any:
+        is_torch = device is not None
+        on_gpu = is_torch and uses_triton(device)
+        parameters, own_shape = checked_parameters(law, given, names, device if on_gpu else None)
+        target = None if out is None else outline(out, "out")
         shape = checked_size(size) if size is not None else own_shape if target is None else target.data.shape
         if own_shape and not _broadcasts(own_shape, shape):
             raise ValueError(f"parameters of shape {own_shape} do not broadcast to the size {shape}")
         name = _result_dtype(law, target.dtype if dtype is None and target else dtype)
-        is_torch = self._device is not None or any(map(is_tensor, (*given, out))) or type(dtype).__module__ == "torch"
         needs_gradient = is_torch and law not in _COUNTING_LAWS and _needs_gradient(given)
         if needs_gradient and out is not None:
             raise ValueError("a parameter requires a gradient, which a result written to out cannot carry")
-        if out is not None:
-            target = as_output(out, "out", shape, name, is_torch)
-        arrays = [parameter for parameter in parameters if not isinstance(parameter, float)]
-        result = target.data if target and is_ready(target.data, *arrays) else empty(shape, name)
 
-        position = self._advance(math.prod(shape))
-        cpu.sample(law, parameters, self._seed, position, result, name)
-
-        if target:
-            if result is not target.data:
-                target.data[...] = result
-            return out
-        samples = for_caller(result, name, is_torch)
+        arrays = [each for each in parameters if not isinstance(each, float)]
+        with (_room_on_gpu if on_gpu else _room)(device, shape, name, out, arrays) as (dense, samples):
+            position = self._advance(math.prod(shape))
+            (triton_kernels() if on_gpu else cpu).sample(law, parameters, self._seed, position, dense, name)
         if needs_gradient:
             from fewbits._ops.gradients import reparametrized
 
-            twin = Generator(self._seed, offset=position, device="cpu")
+            twin = Generator(self._seed, offset=position, device=device)
             return reparametrized(law, given, samples, getattr(twin, law))
-        return samples[()] if size is None and not shape and not is_torch else samples
+        return samples[()] if size is None and out is None and not shape and not is_torch else samples
 
     def _advance(self, count: int) -> int:
         with _lock:
@@ -142,18 +156,25 @@ class Generator:
         return position
 
 
-def _checked_device(device: Any) -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise ImportError("a generator with a device needs torch: install fewbits[torch]") from None
-    try:
-        device = torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f"{device!r} is not a torch device: {error}") from None
-    if device.type != "cpu":
-        raise ValueError(f"fewbits works on the CPU, not on {device}")
-    return device
+@contextmanager
+def _room(device: Any, shape: tuple[int, ...], dtype: str, out: Any, arrays: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Where a kernel that reads `arrays` can write, and what the caller gets."""
+    target = None if out is None else as_output(out, "out", shape, dtype, device is not None).data
+    dense = target if target is not None and is_ready(target, *arrays) else empty(shape, dtype)
+    yield dense, for_caller(dense, dtype, device is not None) if out is None else out
+    if target is not None and dense is not target:
+        target[...] = dense
+
+
+@contextmanager
+def _room_on_gpu(
+    device: Any, shape: tuple[int, ...], dtype: str, out: Any, arrays: list[Any]
+) -> Iterator[tuple[Any, Any]]:
+    from fewbits._ops.device.tensors import result_like, room_for
+
+    result = result_like(sys.modules["torch"].empty(0, device=device), shape, dtype, out)
+    with room_for(result, *arrays) as dense:
+        yield dense, result
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

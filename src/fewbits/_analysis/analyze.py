@@ -13,6 +13,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._formats import Scheme, as_scheme
 from fewbits._models.text import read_text
+from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._report import Report
 from fewbits._sources import open_source
@@ -31,6 +32,7 @@ def analyze(
     exclude: Globs = None,
     seed: int = 0,
     executor: Executor | None = None,
+    device: Any = None,
     samples: int = 16,
     seq_len: int = 512,
     axis: int | None = None,
@@ -48,12 +50,13 @@ def analyze(
         include, exclude: globs on whole tensor names, or for a model on module names as well.
         seed: for stochastic schemes. Each tensor gets its own noise, from the seed and its name.
         executor: measures the tensors, one to a task. Its workers must see the same files.
+        device: a CUDA or ROCm device on which to measure the tensors. A model is still run where it is.
         axis: the axis to block along in every weight. By default, each one's input dimension.
         progress: called with the work done and the work in all, in each stage.
     """
     globs = as_globs(include, "include"), as_globs(exclude, "exclude")
     workers = Workers(executor, progress or (lambda done, total: None))
-    options = Options(_distinct(schemes), *globs, checked_seed(seed), axis, workers)
+    options = Options(_distinct(schemes), *globs, checked_seed(seed), axis, workers, device_for_files(device))
     corpus = None if text is None else read_text(text, samples, seq_len)
     if is_module(source):
         if corpus is not None:

@@ -26,6 +26,7 @@ class Options(NamedTuple):
     seed: int
     axis: int | None
     workers: Workers
+    device: str | None
 
 
 class _Outcome(NamedTuple):
@@ -44,7 +45,7 @@ def measure_weights(
     aliases: Aliases,
 ) -> Report:
     """`chosen` has each tensor with its axis."""
-    tasks = [((tensor.name,), options.schemes, axis, options.seed) for tensor, axis in chosen]
+    tasks = [((tensor.name,), options.schemes, axis, options.seed, options.device) for tensor, axis in chosen]
     results = options.workers.run(_measure_tensor, [checkpoint], tasks)
     rows: list[Row] = []
     for (tensor, axis), result in zip(chosen, results, strict=True):
@@ -70,7 +71,9 @@ def seed_for(name: str, seed: int) -> int:
     )
 
 
-def _measure_tensor(tensor: Tensor, schemes: list[Scheme], axis: int | None, seed: int) -> list[_Outcome]:
+def _measure_tensor(
+    tensor: Tensor, schemes: list[Scheme], axis: int | None, seed: int, device: str | None
+) -> list[_Outcome]:
     if axis is None:
         tensor, axis = tensor.reshaped(tensor.shape[0], math.prod(tensor.shape[1:])), 1
     shape = tensor.shape
@@ -81,7 +84,7 @@ def _measure_tensor(tensor: Tensor, schemes: list[Scheme], axis: int | None, see
         length = shape[-1] if shape[-1] % block else block
         tensor, axis = tensor.reshaped(math.prod(shape) // length, length), 1
     slabs = tensor.slabs(rows_together(schemes, axis), _SLAB)
-    all_stats = measure_slabs(slabs, schemes, axis, seed_for(tensor.name, seed))
+    all_stats = measure_slabs(slabs, schemes, axis, seed_for(tensor.name, seed), device)
     # `measure` counts the whole blocks that decode to NaN.
     nonfinite = slabs.extent().nonfinite if all_stats[0].nonfinite else 0
     return [_Outcome(stats, size, nonfinite) for stats, size in zip(all_stats, sizes, strict=True)]

@@ -51,7 +51,7 @@ def _analyze(command: ArgumentParser) -> None:
     _outputs(command)
     _selection(command)
     command.add_argument("--axis", type=int, metavar="N", help="block along this axis, not each input dimension")
-    _seed(command)
+    _seed_and_device(command)
 
 
 def _diff(command: ArgumentParser) -> None:
@@ -94,7 +94,7 @@ def _quantize(command: ArgumentParser) -> None:
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
     _text(command, "calibrate on this text, which is far more accurate")
     _selection(command)
-    _seed(command)
+    _seed_and_device(command)
 
 
 def _show(command: ArgumentParser) -> None:
@@ -113,8 +113,9 @@ def _text(command: ArgumentParser, purpose: str) -> None:
     command.add_argument("--seq-len", type=int, default=512, metavar="N", help="tokens in a sample (default: 512)")
 
 
-def _seed(command: ArgumentParser) -> None:
+def _seed_and_device(command: ArgumentParser) -> None:
     command.add_argument("--seed", type=int, default=0, metavar="N", help="for all that is random (default: 0)")
+    command.add_argument("--device", metavar="NAME", help="a GPU to quantize on, such as cuda or cuda:1; needs torch")
 
 
 def _selection(command: ArgumentParser) -> None:

@@ -5,13 +5,14 @@ from importlib import metadata
 
 import numpy as np
 
+from fewbits._cli.devices import backend_of, devices, faults_on
 from fewbits._cli.output import plain_console
 from fewbits._kernels import cpu
 from fewbits._ops import dequantize, fake_quantize, measure, quantize
 from fewbits._report.terminal import table
 from fewbits._version import __version__
 
-_PACKAGES = ("numpy", "ml_dtypes", "numba", "llvmlite", "huggingface_hub", "torch")
+_PACKAGES = ("numpy", "ml_dtypes", "numba", "llvmlite", "huggingface_hub", "torch", "triton")
 
 #: A block, and what it must decode to. Each has ties, and all but the last saturate.
 _KNOWN_ANSWERS: dict[str, tuple[list[float], list[float]]] = {
@@ -32,13 +33,18 @@ def run() -> int:
         findings.add_row(package, _version_of(package))
     findings.add_row("instruction set", f"{target.instruction_set} ({target.cpu})")
     findings.add_row("threads", str(cpu.num_threads()))
-    findings.add_row("backends", "cpu")
+    found = dict(devices())
+    findings.add_row("backends", ", ".join(dict.fromkeys(["cpu", *map(backend_of, found)])))
     findings.add_row("kernel cache", str(cpu.cache_folder() or "nowhere is writable; set FEWBITS_CACHE_DIR"))
     console = plain_console()
     console.print(findings)
     failures = [f"{scheme} ({fault})" for scheme in _KNOWN_ANSWERS if (fault := _fault_in(scheme))]
     passed = f"ok: {len(_KNOWN_ANSWERS)} schemes gave their known answers"
     console.print(f"self-check       {'FAILED: ' + ', '.join(failures) if failures else passed}")
+    for device, name in found.items():
+        failures += (faults := faults_on(device))
+        verdict = f"FAILED: {', '.join(faults)}" if faults else "ok: it agrees with the CPU"
+        console.print(f"{device:<17}{name}: {verdict}")
     return 1 if failures else 0
 
 

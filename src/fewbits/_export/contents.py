@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     scheme: Scheme | None = None
     tensor_scale: float | None = None
     seed: int = 0
+    device: str | None = None
     #: With calibration, the result itself.
     calibrated: Quantized | None = None
 
@@ -35,7 +36,7 @@ class Entry(NamedTuple):
         if self.scheme is None:
             return slab
         if (whole := self.calibrated) is None:
-            return quantize_slab(slab, start, self.scheme, self.tensor_scale, self.seed)
+            return quantize_slab(slab, start, self.scheme, self.tensor_scale, self.seed, self.device)
         parts = (part[start : start + len(slab.data)] for part in (whole.codes, whole.scales))
         return Quantized(*parts, shape=slab.data.shape, scheme=self.scheme, tensor_scale=self.tensor_scale)
 

@@ -20,6 +20,7 @@ from fewbits._export.compressed_tensors import CompressedTensors
 from fewbits._export.contents import Entry
 from fewbits._formats import Scheme, as_scheme
 from fewbits._models.text import read_text
+from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed, tensor_scale_for
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan, Target, fused_group, target_named
@@ -74,6 +75,7 @@ def export(
     exclude: Globs = None,
     seed: int = 0,
     executor: Executor | None = None,
+    device: Any = None,
     samples: int = 16,
     seq_len: int = 512,
     shard_bytes: int = 5_000_000_000,
@@ -88,6 +90,7 @@ def export(
         text: the path of a text file to calibrate on, in `samples` samples of `seq_len` tokens. This needs torch.
         include, exclude: globs on tensor names. An exact name in `include` also takes a tensor that is usually kept.
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
+        device: a CUDA or ROCm device on which to quantize. Calibration is always on the CPU.
         shard_bytes: for compressed-tensors, the size at which another file is begun.
         progress: called with the work done and the work in all, in each stage.
     """
@@ -98,6 +101,7 @@ def export(
         holder.check_scheme(wanted)
     if operator.index(shard_bytes) < 1:
         raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
+    device = device_for_files(device)
     destination = staging.vacant(path, is_folder=holder.name != "gguf")
     corpus = None if text is None else read_text(text, samples, seq_len)
     checkpoint = open_model(source)
@@ -117,9 +121,10 @@ def export(
         )
     )
     scales = _tensor_scales(schemes, largest, holder, _HEADROOM if corpus else 1)
-    entries = [Entry(name, schemes.get(name), scales.get(name), seed_for(name, seed)) for name in tensors]
+    entries = [Entry(name, schemes.get(name), scales.get(name), seed_for(name, seed), device) for name in tensors]
     model = None if corpus is None else language_model(checkpoint, corpus, calibrating=True)
     if model is not None:
+        model.notes += [f"Calibration runs on the CPU, not on {device}."] * bool(device)
         # What calibration makes is here, and tasks carry no arrays.
         entries, workers = _calibrated(model, entries, progress), Workers(None, progress)
 

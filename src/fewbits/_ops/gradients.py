@@ -24,7 +24,10 @@ class StraightThrough(torch.autograd.Function):
 def reparametrized(law: str, parameters: Sequence[Any], samples: torch.Tensor, redraw: Callable[..., Any]) -> Any:
     """`samples`, with the gradient that they have at fixed random bits. `redraw` samples from those bits again."""
     first, *others = (
-        each.double() if torch.is_tensor(each) else torch.tensor(each, dtype=torch.float64) for each in parameters
+        each.to(samples.device, torch.float64)
+        if torch.is_tensor(each)
+        else torch.tensor(each, dtype=torch.float64, device=samples.device)
+        for each in parameters
     )
     options = {"size": samples.shape, "dtype": torch.promote_types(samples.dtype, torch.float32)}
     if law == "gamma":

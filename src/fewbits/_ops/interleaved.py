@@ -4,35 +4,48 @@ from typing import Any
 
 import numpy as np
 
-from fewbits._arrays import as_array, as_floats, empty, for_caller
+from fewbits._arrays import Array, as_array, as_floats, empty, for_caller
 from fewbits._formats import Scheme
 from fewbits._kernels import cpu
+from fewbits._ops.backends import elsewhere, is_elsewhere
 from fewbits._ops.options import make_job
 
 
 def quantize_interleaved(x: Any, scheme: Scheme) -> Any:
+    if is_elsewhere(x):
+        return elsewhere(quantize_interleaved)(x, scheme)
     array = as_floats(x, "tensor")
-    *rows, length = _shape(array.data.shape)
-    block, record = _sizes(scheme)
-    packed = np.empty((*rows, -(-length // block) * record), np.uint8)
+    shape, record = packed_shape(array.data.shape, scheme)
+    packed = np.empty(shape, np.uint8)
     records = packed.reshape(-1, record)
-    cpu.quantize(make_job(array, scheme, len(rows), None, None, None), cpu.Packed(records[:, :-1], records[:, -1]))
+    cpu.quantize(make_job(array, scheme, len(shape) - 1, None, None, None), cpu.Packed(records[:, :-1], records[:, -1]))
     return for_caller(packed, "uint8", array.is_torch)
 
 
 def dequantize_interleaved(packed: Any, scheme: Scheme, dtype: str) -> Any:
     """The values, padding included: the layout does not say how long a row was."""
+    if is_elsewhere(packed):
+        return elsewhere(dequantize_interleaved)(packed, scheme, dtype)
     array = as_array(packed, "tensor")
-    if array.dtype != "uint8":
-        raise TypeError(f"packed data must have dtype uint8, not {array.dtype}")
-    *rows, length = _shape(array.data.shape)
-    block, record = _sizes(scheme)
-    if length % record:
-        raise ValueError(f"a row of {length} bytes is not whole groups: a group of {block} values takes {record}")
-    result = empty((*rows, length // record * block), dtype)
-    records = np.ascontiguousarray(array.data).reshape(-1, record)
+    shape, record = unpacked_shape(array, scheme)
+    result, records = empty(shape, dtype), np.ascontiguousarray(array.data).reshape(-1, record)
     cpu.dequantize(cpu.Packed(records[:, :-1], records[:, -1]), scheme, 1.0, result, dtype)
     return for_caller(result, dtype, array.is_torch)
+
+
+def packed_shape(shape: tuple[int, ...], scheme: Scheme) -> tuple[tuple[int, ...], int]:
+    """Also the bytes of one block with its scale."""
+    (*rows, length), (block, record) = _shape(shape), _sizes(scheme)
+    return (*rows, -(-length // block) * record), record
+
+
+def unpacked_shape(packed: Array, scheme: Scheme) -> tuple[tuple[int, ...], int]:
+    if packed.dtype != "uint8":
+        raise TypeError(f"packed data must have dtype uint8, not {packed.dtype}")
+    (*rows, length), (block, record) = _shape(packed.data.shape), _sizes(scheme)
+    if length % record:
+        raise ValueError(f"a row of {length} bytes is not whole groups: a group of {block} values takes {record}")
+    return (*rows, length // record * block), record
 
 
 def _sizes(scheme: Scheme) -> tuple[int, int]:

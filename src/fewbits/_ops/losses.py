@@ -22,6 +22,7 @@ from fewbits._arrays import (
     plain_pair,
 )
 from fewbits._kernels import cpu
+from fewbits._ops.backends import elsewhere, forces_triton, is_elsewhere
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -55,11 +56,13 @@ def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float
         return loss
     if not is_tensor(loss):
         return loss.astype(input.dtype)
-    return loss if sys.modules["torch"].is_autocast_enabled("cpu") else loss.to(input.dtype)
+    return loss if _is_autocast(loss) else loss.to(input.dtype)
 
 
 def plain_loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
     """For operands of one shape, dtype and kind. No gradient is recorded."""
+    if is_elsewhere(input):
+        return elsewhere(plain_loss)(input, target, reduction, knee, is_huber)
     (first, dtype, is_torch), second = as_array(input, "input"), as_array(target, "target").data
     if reduction == "none":
         cpu.elementwise_loss(first, second, dtype, cpu.curve_of(knee, is_huber), result := empty(first.shape, dtype))
@@ -73,6 +76,8 @@ def plain_gradients(
     upstream: Any, input: Any, target: Any, reduction: str, knee: float, is_huber: bool, wanted: list[bool]
 ) -> list[Any]:
     """The gradients that are `wanted`, of the input and then of the target."""
+    if is_elsewhere(input):
+        return elsewhere(plain_gradients)(upstream, input, target, reduction, knee, is_huber, wanted)  # type: ignore[no-any-return]
     (first, dtype, _), second = as_array(input, "input"), as_array(target, "target").data
     divisor = max(1, first.size) if reduction == "mean" else 1
     factor = as_array(upstream, "the gradient").data if reduction == "none" else float(upstream) / divisor
@@ -87,7 +92,12 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
     if not is_traced and reduction != "none" and (plain := plain_pair(input, target)) and input.shape == target.shape:
         # At ten thousand values the general path below takes five times as long as the kernel.
         name, first, second = plain
-        if name in FLOATS and not (input.requires_grad or target.requires_grad or _is_autocast(name)):
+        if name in FLOATS and not (
+            input.requires_grad
+            or target.requires_grad
+            or (name.endswith("16") and _is_autocast(input))
+            or forces_triton()
+        ):
             count, result, curve = input.numel(), _scalar_maker(name)(), cpu.curve_of(knee, is_huber)
             divisor = count if reduction == "mean" else 1
             if cpu.quickly_reduced(first, second, count, name, curve, divisor, result.data_ptr()):
@@ -96,7 +106,7 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
         return plain_loss(*_aligned_arrays(input, target), reduction, knee, is_huber)
     torch, dtype = sys.modules["torch"], input.dtype
     is_wide = dtype is torch.float32 or dtype is torch.float64
-    is_ready = is_wide or ((dtype is torch.bfloat16 or dtype is torch.float16) and not torch.is_autocast_enabled("cpu"))
+    is_ready = is_wide or ((dtype is torch.bfloat16 or dtype is torch.float16) and not _is_autocast(input))
     if not is_ready or dtype is not target.dtype or input.shape != target.shape:
         input, target = _aligned_tensors(torch, input, target)
     if is_traced:
@@ -117,8 +127,9 @@ def _scalar_maker(dtype: str) -> Any:
     return partial(torch.empty_like, torch.empty((), dtype=getattr(torch, dtype), device="cpu"))
 
 
-def _is_autocast(dtype: str) -> bool:
-    return dtype.endswith("16") and sys.modules["torch"].is_autocast_enabled("cpu")
+def _is_autocast(tensor: Any) -> bool:
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    return device != "meta" and sys.modules["torch"].is_autocast_enabled(device)
 
 
 def _check_reduction(reduction: str) -> None:
@@ -130,7 +141,7 @@ def _aligned_tensors(torch: Any, input: Any, target: Any) -> tuple[Any, Any]:
     dtype = torch.promote_types(input.dtype, target.dtype)
     if dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"a loss needs floating values, not {input.dtype} and {target.dtype}")
-    if dtype is not torch.float64 and torch.is_autocast_enabled("cpu"):  # As torch's own losses do.
+    if dtype is not torch.float64 and _is_autocast(input):  # As torch's own losses do.
         dtype = torch.float32
     input, target = input.to(dtype), target.to(dtype)
     if input.shape == target.shape:

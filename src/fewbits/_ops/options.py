@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Array, as_reals
+from fewbits._arrays import Array, as_reals, is_tensor
 from fewbits._formats import Format, Scheme
 from fewbits._kernels import cpu
 
@@ -21,7 +21,7 @@ _SMALLEST, _SMALLEST_NORMAL, _LARGEST = 2.0**-149, float(_FLOAT32.smallest_norma
 def make_job(x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None) -> cpu.Job:
     values = axis_last(x.data, axis)
     if importance is not None:
-        importance = axis_last(_weights(importance, x.data.shape, axis, scheme), axis)
+        importance = axis_last(checked_weights(importance, x.data.shape, axis, scheme), axis)
     if tensor_scale is not None:
         tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
     elif scheme.format.has_tensor_scale:
@@ -54,7 +54,7 @@ def checked_tensor_scale(tensor_scale: Any, format: Format) -> float:
     if not format.has_tensor_scale:
         raise ValueError(f"{format.name} has no tensor scale, so tensor_scale must be None")
     if not isinstance(tensor_scale, int | float):
-        given = as_reals(tensor_scale, "tensor_scale")
+        given = as_reals(tensor_scale.cpu() if is_tensor(tensor_scale) else tensor_scale, "tensor_scale")
         if given.data.size != 1:
             raise ValueError(f"tensor_scale must be one number, not an array of shape {given.data.shape}")
         tensor_scale = given._replace(data=given.data.reshape(1)).widened().item()
@@ -85,7 +85,7 @@ def seed_for(seed: int | None, is_random: bool, is_torch: bool) -> int:
     return int.from_bytes(os.urandom(8))
 
 
-def _weights(importance: Any, shape: tuple[int, ...], axis: int, scheme: Scheme) -> NDArray[np.float32]:
+def checked_weights(importance: Any, shape: tuple[int, ...], axis: int, scheme: Scheme) -> NDArray[np.float32]:
     if scheme.scale != "search":
         raise ValueError(f"importance weights the scale search, but {scheme} does not search: add scale=search")
     given = as_reals(importance, "importance")

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fewbits._arrays import as_reals
+from fewbits._arrays import as_reals, as_tensor, is_tensor, outline
 from fewbits._kernels.cpu import LARGEST_RATE
 
-Parameter: TypeAlias = float | NDArray[Any]
+#: A float, or an array or tensor of them.
+Parameter: TypeAlias = Any
 
 _ANY = (-math.inf, math.inf, "finite")
 #: Each range is open at both ends.
@@ -33,14 +33,17 @@ _RANGES: dict[str, dict[str, tuple[float, float, str]]] = {
 
 
 def checked_parameters(
-    law: str, given: Sequence[Any], names: Sequence[str] = ()
+    law: str, given: Sequence[Any], names: Sequence[str] = (), device: Any = None
 ) -> tuple[list[Parameter], tuple[int, ...]]:
-    """The parameters and the shape that they broadcast to. `names` replaces the law's own in errors."""
+    """The parameters and the shape that they broadcast to. `names` replaces the law's own in errors.
+
+    With a `device`, arrays become tensors there.
+    """
     names = names or list(_RANGES[law])
-    parameters = [as_parameter(value, name) for value, name in zip(given, names, strict=True)]
+    parameters = [as_parameter(value, name, device) for value, name in zip(given, names, strict=True)]
     for parameter, name, bounds in zip(parameters, names, _RANGES[law].values(), strict=True):
         check_range(parameter, name, *bounds)
-    shapes = [parameter.shape for parameter in parameters if not isinstance(parameter, float)]
+    shapes = [tuple(parameter.shape) for parameter in parameters if not isinstance(parameter, float)]
     try:
         shape = np.broadcast_shapes(*shapes) if shapes else ()
     except ValueError:
@@ -48,21 +51,26 @@ def checked_parameters(
             f"{' and '.join(names)} have shapes {shapes[0]} and {shapes[1]}, which do not broadcast"
         ) from None
     if law == "uniform":
-        low, high = (each if isinstance(each, float) and not shapes else np.asarray(each) for each in parameters)
-        if np.any(low > high) if shapes else low > high:
+        if (parameters[0] > parameters[1]).any() if shapes else parameters[0] > parameters[1]:
             raise ValueError(f"{names[0]} must not be above {names[1]}")
     elif law.endswith("binomial") and math.prod(shape) and not _highest_rate(law, *parameters) <= LARGEST_RATE:
         raise ValueError(f"with these values of {names[0]} and {names[1]}, counts could pass {LARGEST_RATE:g}")
     # One distribution is quicker as scalars, whatever its shape.
-    return [p.item() * 1.0 if not isinstance(p, float) and p.size == 1 else p for p in parameters], shape
+    return [p.item() * 1.0 if not isinstance(p, float) and math.prod(p.shape) == 1 else p for p in parameters], shape
 
 
-def as_parameter(value: Any, name: str) -> Parameter:
+def as_parameter(value: Any, name: str, device: Any = None) -> Parameter:
     if isinstance(value, int | float):
         try:
             return float(value)
         except OverflowError:
             raise ValueError(f"{name} is too large for a float64") from None
+    if device is not None:
+        if is_tensor(value):
+            as_reals(outline(value, name), name)
+        elif isinstance(value := as_parameter(value, name), float):
+            return value
+        return as_tensor(value, device).detach().double() if value.ndim else float(value.detach())
     array = as_reals(np.asarray(value) if isinstance(value, list | tuple | range) else value, name)
     is_plain = array.dtype in ("float32", "float64")
     data = array.data if is_plain else array._replace(data=np.atleast_1d(array.data)).widened()
@@ -71,11 +79,16 @@ def as_parameter(value: Any, name: str) -> Parameter:
 
 def check_range(parameter: Parameter, name: str, above: float, below: float, wording: str) -> None:
     ends = (
-        (parameter,) if isinstance(parameter, float) else (parameter.min(), parameter.max()) if parameter.size else ()
+        (parameter,)
+        if isinstance(parameter, float)
+        else (parameter.min(), parameter.max())
+        if all(parameter.shape)
+        else ()
     )
     for end in ends:
         if not above < float(end) < below:
-            raise ValueError(f"{name} must be {wording}, but {'is' if len(ends) == 1 else 'holds'} {end}")
+            shown = end if isinstance(end, np.generic) else float(end)
+            raise ValueError(f"{name} must be {wording}, but {'is' if len(ends) == 1 else 'holds'} {shown}")
 
 
 def checked_size(size: Any) -> tuple[int, ...]:
@@ -90,8 +103,11 @@ def checked_size(size: Any) -> tuple[int, ...]:
 
 def _highest_rate(law: str, first: Parameter, second: Parameter) -> float:
     """A Poisson rate that the gamma variate passes with a chance below 2^-64."""
-    first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    first, second = (
+        each if is_tensor(each) or is_tensor(other) else np.asarray(each, np.float64)
+        for each, other in ((first, second), (second, first))
+    )
     with np.errstate(over="ignore", invalid="ignore"):
         if law == "negative_binomial":
-            return float(np.max((first + 10 * np.sqrt(first) + 50) * ((1 - second) / second)))
-        return float(np.max(first + 10 * np.sqrt(second) * first + 50 * (second * first)))
+            return float(((first + 10 * first**0.5 + 50) * ((1 - second) / second)).max())
+        return float((first + 10 * second**0.5 * first + 50 * (second * first)).max())

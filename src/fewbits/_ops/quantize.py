@@ -19,8 +19,9 @@ from fewbits._arrays import (
 )
 from fewbits._formats import Scheme, as_scheme
 from fewbits._kernels import cpu
+from fewbits._ops.backends import elsewhere, is_elsewhere
 from fewbits._ops.options import axis_last, checked_axis, make_job
-from fewbits._ops.quantized import Layout, Quantized, layout_of
+from fewbits._ops.quantized import Quantized, layout_of
 
 
 def quantize(
@@ -50,12 +51,18 @@ def quantize(
         from fewbits._ops import traced
 
         return traced.quantize(x, scheme, axis, importance, tensor_scale, seed, out)
+    if is_elsewhere(x):
+        options = {"axis": axis, "importance": importance, "tensor_scale": tensor_scale, "seed": seed, "out": out}
+        return elsewhere(quantize)(x, scheme, **options)  # type: ignore[no-any-return]
     array, scheme = as_floats(x, "x"), as_scheme(scheme)
     data, dtype, is_torch = array
     axis = checked_axis(axis, data.ndim)
     layout = layout_of(data.shape, axis, scheme)
     if out is not None:
-        targets = _targets(out, scheme, data.shape, axis, layout, is_torch)
+        check_quantized_out(out, scheme, data.shape, axis)
+        targets = [
+            as_output(getattr(out, n), f"out.{n}", *part, is_torch).data for n, part in layout.described().items()
+        ]
     job = make_job(array, scheme, axis, importance, tensor_scale, seed)
 
     parts = targets if out is not None and all(is_ready(t, job.values) for t in targets) else layout.empty()
@@ -84,6 +91,8 @@ def dequantize(q: Quantized, *, dtype: Any = None, out: Any = None) -> Any:
         from fewbits._ops import traced
 
         return traced.dequantize(q, dtype, out)
+    if q._is_torch and q._is_elsewhere():
+        return elsewhere(dequantize)(q, dtype=dtype, out=out)
     scheme = q.scheme
     layout = layout_of(q._shape, q._axis, scheme)
     parts, is_torch = list(map(dense, q._arrays(layout))), q._is_torch
@@ -116,6 +125,10 @@ def fake_quantize(
         from fewbits._ops import traced
 
         return traced.fake_quantize(x, scheme, axis, importance, tensor_scale, seed, out)
+    if is_elsewhere(x):
+        return elsewhere(fake_quantize)(
+            x, scheme, axis=axis, importance=importance, tensor_scale=tensor_scale, seed=seed, out=out
+        )
     array, scheme = as_floats(x, "x"), as_scheme(scheme)
     data, dtype, is_torch = array
     axis = checked_axis(axis, data.ndim)
@@ -135,16 +148,11 @@ def fake_quantize(
     return for_caller(result, dtype, is_torch) if out is None else out
 
 
-def _targets(
-    out: Quantized, scheme: Scheme, shape: tuple[int, ...], axis: int, layout: Layout, is_torch: bool
-) -> list[NDArray[Any]]:
+def check_quantized_out(out: Quantized, scheme: Scheme, shape: tuple[int, ...], axis: int) -> None:
     if not isinstance(out, Quantized):
         raise TypeError(f"out must be a Quantized, not {type(out).__name__}")
     if (out.scheme, out.shape, out.axis) != (scheme, shape, axis):
         raise ValueError(f"out is {out}, but the result is {scheme} with shape={shape}, axis={axis}")
-    named = zip(("codes", "scales", "zero_points"), out._arrays(layout), strict=False)
-    dtypes = {"scales": layout.scales_dtype}
-    return [as_output(getattr(out, n), f"out.{n}", a.shape, dtypes.get(n, "uint8"), is_torch).data for n, a in named]
 
 
 def _is_same_view(first: NDArray[Any], second: NDArray[Any]) -> bool:

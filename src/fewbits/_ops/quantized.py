@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import as_array, caller_dtype, float_name, for_caller
+from fewbits._arrays import Viewer, as_array, caller_dtype, float_name, for_caller, is_tensor, outline
 from fewbits._formats import Scheme, as_scheme
-from fewbits._kernels.cpu import Packed
+from fewbits._kernels.jobs import Packed
+from fewbits._ops.backends import common_device, forces_triton, is_elsewhere
 from fewbits._ops.options import checked_axis, checked_tensor_scale
 
 
@@ -28,7 +29,12 @@ class Layout(NamedTuple):
         parts = [np.empty(self.codes_shape, np.uint8), np.zeros(self.scales_shape, self.scales_dtype)]
         return [*parts, np.zeros(self.scales_shape, np.uint8)] if self.has_zero_points else parts
 
-    def packed(self, parts: list[NDArray[Any]]) -> Packed:
+    def described(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """Each part's shape and dtype."""
+        parts = {"codes": (self.codes_shape, "uint8"), "scales": (self.scales_shape, self.scales_dtype)}
+        return parts | {"zero_points": (self.scales_shape, "uint8")} if self.has_zero_points else parts
+
+    def packed(self, parts: list[Any]) -> Packed:
         zero_points = parts[2].ravel() if self.has_zero_points else None
         return Packed(parts[0].reshape(-1, self.block_bytes), parts[1].ravel(), zero_points)
 
@@ -88,12 +94,13 @@ class Quantized:
             tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
         elif scheme.format.has_tensor_scale:
             raise ValueError(f"{scheme.format.name} needs its tensor_scale")
-        axis, is_torch = checked_axis(axis, len(shape)), as_array(codes, "codes").is_torch
+        axis, is_torch = checked_axis(axis, len(shape)), outline(codes, "codes").is_torch
         parts = [codes, scales] if zero_points is None else [codes, scales, zero_points]
         self._fill(parts, tensor_scale or 1.0, shape, axis, float_name(dtype), scheme, is_torch)
-        if any(as_array(part, "a part").is_torch != is_torch for part in parts):
+        if any(outline(part, "a part").is_torch != is_torch for part in parts):
             raise TypeError("codes and scales must both be NumPy arrays, or both torch tensors")
-        self._arrays(layout_of(shape, axis, scheme))
+        common_device(parts)
+        self._arrays(layout_of(shape, axis, scheme), outline)
 
     @property
     def codes(self) -> Any:
@@ -115,7 +122,14 @@ class Quantized:
         """The float32 scalar that multiplies every block's scale, or None if the format has none."""
         if not self.scheme.format.has_tensor_scale:
             return None
-        return for_caller(np.array(float(self._tensor_scale), np.float32), "float32", self._is_torch)[()]
+        if not self._is_torch:
+            return np.float32(self._tensor_scale)
+        is_ready = is_tensor(self._tensor_scale)
+        return (
+            self._tensor_scale
+            if is_ready
+            else self.codes.new_full((), self._tensor_scale, dtype=caller_dtype("float32", True))
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -163,10 +177,22 @@ class Quantized:
         scheme: Scheme | str,
         is_torch: bool,
     ) -> "Quantized":
-        """Traced code gives a tensor for the multiplier, and a spelling for the scheme."""
+        """Traced code and GPUs give a tensor for the multiplier; traced code, a spelling for the scheme."""
         self._parts, self._tensor_scale, self._shape = parts, tensor_scale, shape
         self._axis, self._dtype, self._scheme, self._is_torch = axis, dtype, scheme, is_torch
         return self
+
+    def _with_parts(self, parts: list[Any], into: "Quantized | None" = None) -> "Quantized":
+        described = self._shape, self._axis, self._dtype, self._scheme, self._is_torch
+        return (into or Quantized.__new__(Quantized))._fill(parts, float(self._tensor_scale), *described)
+
+    def _tensors(self) -> list[Any]:
+        return [self._shown(index) for index in range(len(self._parts))]
+
+    def _is_elsewhere(self) -> bool:
+        return (
+            is_elsewhere(self._parts[0]) if is_tensor(self._parts[0]) else forces_triton() and is_elsewhere(self.codes)
+        )
 
     def _shown(self, index: int) -> Any:
         """Parts become tensors only when asked for: wrapping them is a fifth of the time of a small call."""
@@ -175,18 +201,18 @@ class Quantized:
             part = self._parts[index] = for_caller(part, part.dtype.name, True)
         return part
 
-    def _arrays(self, layout: Layout) -> list[NDArray[Any]]:
+    def _arrays(self, layout: Layout, view: Viewer = as_array) -> list[NDArray[Any]]:
         """The parts, checked at each use: kernels trust their sizes, and a tensor can be resized."""
         arrays = [
-            self._checked(self._parts[0], "codes", layout.codes_shape, "uint8"),
-            self._checked(self._parts[1], "scales", layout.scales_shape, layout.scales_dtype),
+            self._checked(self._parts[0], "codes", layout.codes_shape, "uint8", view),
+            self._checked(self._parts[1], "scales", layout.scales_shape, layout.scales_dtype, view),
         ]
         if layout.has_zero_points:
-            arrays.append(self._checked(self._parts[2], "zero_points", layout.scales_shape, "uint8"))
+            arrays.append(self._checked(self._parts[2], "zero_points", layout.scales_shape, "uint8", view))
         return arrays
 
-    def _checked(self, part: Any, name: str, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-        array = as_array(part, name)
+    def _checked(self, part: Any, name: str, shape: tuple[int, ...], dtype: str, view: Viewer) -> NDArray[Any]:
+        array = view(part, name)
         if array.dtype != dtype:
             raise TypeError(f"the {name} of {self._scheme} must have dtype {dtype}, not {array.dtype}")
         if array.data.shape != shape:

@@ -23,6 +23,7 @@ from fewbits._arrays import (
     plain_pair,
 )
 from fewbits._kernels import cpu
+from fewbits._ops.backends import elsewhere, is_elsewhere
 
 _SEARCHABLE = frozenset((*FLOATS, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))))
 
@@ -60,6 +61,10 @@ def searchsorted(
         from fewbits._ops import traced
 
         return traced.searchsorted(sorted_sequence, values, right, sorter, out_int32, out)
+    if is_elsewhere(sorted_sequence):
+        return elsewhere(searchsorted)(
+            sorted_sequence, values, right=right, sorter=sorter, out_int32=out_int32, out=out
+        )
 
     if out is None and (plain := plain_pair(sorted_sequence, values)):
         quick = _small_tensors(sorted_sequence, values, plain, bool(right), sorter, out_int32)
@@ -67,17 +72,8 @@ def searchsorted(
             return quick
 
     boundaries = _searchable(sorted_sequence, "the boundaries")
-    if isinstance(values, int | float) and not isinstance(values, np.generic):
-        keys, right = _number(values, sorted_sequence, boundaries, right)
-    else:
-        keys = _searchable(values, "the values")
-        if keys.is_torch != boundaries.is_torch and not isinstance(values, np.generic):
-            raise TypeError("the boundaries and the values must both be NumPy arrays, or both torch tensors")
-    rows, shape, dtype = boundaries.data.shape, keys.data.shape, "int32" if out_int32 else "int64"
-    if len(rows) != 1 and (not rows or rows[:-1] != shape[:-1] or not shape):
-        raise ValueError(f"boundaries of shape {rows} must be one row, or lead with the same dimensions as {shape}")
-    if out_int32 and rows[-1] >= 1 << 31:
-        raise ValueError(f"int32 cannot count {rows[-1]} boundaries")
+    keys, right = as_keys(values, sorted_sequence, boundaries, right)
+    shape, dtype = keys.data.shape, index_dtype(boundaries.data.shape, keys.data.shape, out_int32)
     target = None if out is None else as_output(out, "out", shape, dtype, boundaries.is_torch).data
     ordered = dense(boundaries.data) if sorter is None else _sorted_by(boundaries.data, sorter)
 
@@ -100,6 +96,31 @@ def bucketize(input: Any, boundaries: Any, *, right: bool = False, out_int32: bo
     if getattr(boundaries, "ndim", 1) != 1:
         raise ValueError(f"the boundaries must have one dimension, not shape {tuple(boundaries.shape)}")
     return searchsorted(boundaries, input, right=right, out_int32=out_int32, out=out)
+
+
+def as_keys(values: Any, given: Any, boundaries: Array, right: bool) -> tuple[Array, bool]:
+    if isinstance(values, int | float) and not isinstance(values, np.generic):
+        return _number(values, given, boundaries, right)
+    keys = _searchable(values, "the values")
+    if keys.is_torch != boundaries.is_torch and not isinstance(values, np.generic):
+        raise TypeError("the boundaries and the values must both be NumPy arrays, or both torch tensors")
+    return keys, right
+
+
+def index_dtype(rows: tuple[int, ...], shape: tuple[int, ...], out_int32: bool) -> str:
+    """For boundaries and values of these shapes, which must go together."""
+    if len(rows) != 1 and (not rows or rows[:-1] != shape[:-1] or not shape):
+        raise ValueError(f"boundaries of shape {rows} must be one row, or lead with the same dimensions as {shape}")
+    if out_int32 and rows[-1] >= 1 << 31:
+        raise ValueError(f"int32 cannot count {rows[-1]} boundaries")
+    return "int32" if out_int32 else "int64"
+
+
+def check_sorter(order: Array, shape: tuple[int, ...]) -> None:
+    if not order.dtype.startswith(("int", "uint")):
+        raise TypeError(f"the sorter must hold integers, not {order.dtype}")
+    if order.data.shape != shape:
+        raise ValueError(f"the sorter has shape {order.data.shape}, but the boundaries have {shape}")
 
 
 def _small_tensors(
@@ -145,11 +166,7 @@ def _number(value: float, given: Any, boundaries: Array, right: bool) -> tuple[A
 
 
 def _sorted_by(boundaries: NDArray[Any], sorter: Any) -> NDArray[Any]:
-    order = as_array(sorter, "sorter")
-    if not order.dtype.startswith(("int", "uint")):
-        raise TypeError(f"the sorter must hold integers, not {order.dtype}")
-    if order.data.shape != boundaries.shape:
-        raise ValueError(f"the sorter has shape {order.data.shape}, but the boundaries have {boundaries.shape}")
+    check_sorter(order := as_array(sorter, "sorter"), boundaries.shape)
     if not boundaries.size:
         return boundaries
     boundaries, length = dense(boundaries), boundaries.shape[-1]

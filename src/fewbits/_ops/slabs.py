@@ -9,7 +9,7 @@ from fewbits._formats import Scheme
 from fewbits._kernels import cpu
 from fewbits._ops.options import axis_last, make_job, tensor_scale_for
 from fewbits._ops.quantized import Quantized, layout_of
-from fewbits._ops.statistics import compare, measure_schemes
+from fewbits._ops.statistics import compare
 from fewbits._stats import ErrorStats
 
 Result = TypeVar("Result")
@@ -39,10 +39,13 @@ def rows_together(schemes: Sequence[Scheme], axis: int) -> int | None:
     return math.lcm(*(scheme.format._block_in(1) for scheme in schemes))
 
 
-def measure_slabs(slabs: Slabs, schemes: Sequence[Scheme], axis: int, seed: int) -> list[ErrorStats]:
+def measure_slabs(
+    slabs: Slabs, schemes: Sequence[Scheme], axis: int, seed: int, device: str | None
+) -> list[ErrorStats]:
     floats = slabs._replace(read=lambda start, stop: as_floats_or_widened(slabs.read(start, stop)))
     if len(slabs.bounds) == 1:
-        return measure_schemes(floats.read(*slabs.bounds[0]), schemes, axis, seed)
+        whole = floats.read(*slabs.bounds[0])
+        return _measured([make_job(whole, scheme, axis, None, None, seed) for scheme in schemes], device)
     needs_largest = any(scheme.format.has_tensor_scale for scheme in schemes)
     largest = max(floats.each(_largest_finite)) if needs_largest else 0.0
     scales = [tensor_scale_for(largest, s.format) if s.format.has_tensor_scale else None for s in schemes]
@@ -56,19 +59,32 @@ def measure_slabs(slabs: Slabs, schemes: Sequence[Scheme], axis: int, seed: int)
     shared = [cpu.shared_scale(jobs(i)) if s.format.block == "tensor" else None for i, s in enumerate(schemes)]
 
     def measure(slab: Array, start: int) -> list[ErrorStats]:
-        return cpu.measure_together(
-            [job(index, slab, start)._replace(shared=each) for index, each in enumerate(shared)]
-        )
+        return _measured([job(i, slab, start)._replace(shared=each) for i, each in enumerate(shared)], device)
 
     return [ErrorStats._merged(parts) for parts in zip(*floats.each(measure), strict=True)]
 
 
-def quantize_slab(slab: Array, start: int, scheme: Scheme, tensor_scale: float | None, seed: int) -> Quantized:
+def quantize_slab(
+    slab: Array, start: int, scheme: Scheme, tensor_scale: float | None, seed: int, device: str | None
+) -> Quantized:
     """A matrix's rows from `start` on, in blocks along them."""
     slab, layout = as_floats_or_widened(slab), layout_of(slab.data.shape, 1, scheme)
-    parts = layout.empty()
-    cpu.quantize(_job(slab, start, scheme, 1, tensor_scale, seed), layout.packed(parts))
+    job = _job(slab, start, scheme, 1, tensor_scale, seed)
+    if device is None:
+        cpu.quantize(job, layout.packed(parts := layout.empty()))
+    else:
+        from fewbits._ops.device.slabs import quantize_on
+
+        parts = quantize_on(device, job, layout)
     return Quantized(*parts, shape=slab.data.shape, scheme=scheme, tensor_scale=tensor_scale)
+
+
+def _measured(jobs: list[cpu.Job], device: str | None) -> list[ErrorStats]:
+    if device is None:
+        return cpu.measure_together(jobs)
+    from fewbits._ops.device.slabs import measure_on
+
+    return measure_on(device, jobs)
 
 
 def _job(slab: Array, start: int, scheme: Scheme, axis: int, tensor_scale: float | None, seed: int) -> cpu.Job:

@@ -22,7 +22,7 @@ from fewbits._ops.quantized import Quantized, layout_of
 def quantize(x: Tensor, scheme: Any, axis: int, importance: Any, tensor_scale: Any, seed: Any, out: Any) -> Quantized:
     if out is not None:
         raise ValueError("quantize takes no out inside torch.compile, which reuses memory by itself")
-    options = _options(scheme, axis, importance, tensor_scale, seed)
+    options = _options(x, scheme, axis, importance, tensor_scale, seed)
     multiplier, *parts = _quantize(x.detach(), *options)
     described = tuple(x.shape), axis % max(1, x.ndim), _name_of(x.dtype), options[0]
     return object.__new__(Quantized)._fill(parts, multiplier, *described, True)
@@ -36,13 +36,15 @@ def dequantize(q: Quantized, dtype: Any, out: Tensor | None) -> Tensor:
 
 
 def fake_quantize(x: Tensor, scheme: Any, axis: int, importance: Any, tensor_scale: Any, seed: Any, out: Any) -> Tensor:
-    return _into(out, _fake_quantize(x, *_options(scheme, axis, importance, tensor_scale, seed)))
+    return _into(out, _fake_quantize(x, *_options(x, scheme, axis, importance, tensor_scale, seed)))
 
 
 def searchsorted(boundaries: Tensor, values: Any, right: bool, sorter: Any, out_int32: bool, out: Any) -> Tensor:
     if not isinstance(values, Tensor):
         floats = boundaries.dtype if boundaries.is_floating_point() else torch.float64
-        values = torch.tensor(values, dtype=floats if isinstance(values, float) else torch.int64)
+        values = torch.tensor(
+            values, dtype=floats if isinstance(values, float) else torch.int64, device=boundaries.device
+        )
     return _into(out, _searchsorted(boundaries.detach(), values.detach(), right, sorter, out_int32))
 
 
@@ -62,9 +64,11 @@ def _name_of(dtype: Any) -> str:
     return float_name(dtype)
 
 
-def _options(scheme: Any, axis: int, importance: Any, tensor_scale: Any, seed: int | None) -> tuple[Any, ...]:
+def _options(
+    x: Tensor, scheme: Any, axis: int, importance: Any, tensor_scale: Any, seed: int | None
+) -> tuple[Any, ...]:
     spelling = _resolved(str(scheme))
-    importance = None if importance is None else torch.as_tensor(importance).detach()
+    importance = None if importance is None else torch.as_tensor(importance, device=x.device).detach()
     tensor_scale = None if tensor_scale is None else torch.as_tensor(tensor_scale, dtype=torch.float64).detach()
     if seed is not None:
         if not 0 <= seed < 1 << 64:
@@ -86,7 +90,7 @@ def _quantize(
 ) -> list[Tensor]:
     q = _ops.quantize(x, scheme, **_keywords(axis, importance, tensor_scale, seed))
     parts = [part for part in (q.codes, q.scales, q.zero_points) if part is not None]
-    return [torch.tensor(q._tensor_scale, dtype=torch.float32), *parts]
+    return [x.new_ones((), dtype=torch.float32) if q.tensor_scale is None else q.tensor_scale, *parts]
 
 
 @_quantize.register_fake
@@ -101,15 +105,15 @@ def _(x: Tensor, scheme: str, axis: int, *_: Any) -> list[Tensor]:
 def _dequantize(
     parts: list[Tensor], multiplier: Tensor, shape: list[int], axis: int, dtype: str, scheme: str
 ) -> Tensor:
-    tensor_scale = multiplier if as_scheme(scheme).format.has_tensor_scale else None
-    extras = {"tensor_scale": tensor_scale, "zero_points": parts[2] if len(parts) > 2 else None}
-    q = Quantized(parts[0], parts[1], shape=shape, scheme=scheme, axis=axis, dtype=dtype, **extras)
+    q = Quantized.__new__(Quantized)._fill(
+        parts, multiplier.to(parts[0].device), tuple(shape), axis, dtype, scheme, True
+    )
     return _ops.dequantize(q)  # type: ignore[no-any-return]
 
 
 @_dequantize.register_fake
 def _(parts: list[Tensor], multiplier: Tensor, shape: list[int], axis: int, dtype: str, scheme: str) -> Tensor:
-    return multiplier.new_empty(shape, dtype=getattr(torch, dtype))
+    return parts[0].new_empty(shape, dtype=getattr(torch, dtype))
 
 
 @custom_op("fewbits::fake_quantize", mutates_args=())

@@ -68,7 +68,12 @@ TARGETS = {
                 "int8": ((_ANY, "row"), 4),
                 "fp8_e4m3": (("row",), 1),
             },
-            ("mxfp4:scale=search", "nvfp4:scale=search", "int4:scale=search", "int8:block=row", "int8"),
+            (
+                "mxfp4:scale=search",
+                "nvfp4:scale=search",
+                *(f"int4:scale=search,block={n}" for n in (128, 64, 32)),
+                "int8:block=row",
+            ),
             fuses=True,
         ),
         Target(

@@ -1,4 +1,4 @@
-"""FBGEMM's MX4 functions, with its arguments and its bytes, for torch CPU tensors and NumPy arrays.
+"""FBGEMM's MX4 functions, with its arguments and its bytes, for torch tensors and NumPy arrays.
 
 One default differs: released FBGEMM rounds the shared exponent with `even`. See docs/fbgemm.md.
 """

@@ -1,14 +1,14 @@
 """The CPU backend."""
 
+from fewbits._kernels.arithmetic.curves import curve_of
+from fewbits._kernels.arithmetic.samples import LARGEST_RATE
+from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
 from fewbits._kernels.cpu.feedback import PANEL, Panel, packed_codes, round_panel
-from fewbits._kernels.cpu.floats import LANES
-from fewbits._kernels.cpu.losses import curve_of, elementwise_loss, loss_gradients, quickly_reduced, reduced_loss
+from fewbits._kernels.cpu.losses import elementwise_loss, loss_gradients, quickly_reduced, reduced_loss
 from fewbits._kernels.cpu.pool import num_threads, run_large, set_num_threads
 from fewbits._kernels.cpu.quantizing import (
-    Job,
-    Packed,
     dequantize,
     fake_quantize,
     largest_finite,
@@ -17,9 +17,10 @@ from fewbits._kernels.cpu.quantizing import (
     quantize,
     shared_scale,
 )
-from fewbits._kernels.cpu.sampling import LARGEST_RATE, sample
+from fewbits._kernels.cpu.sampling import sample
 from fewbits._kernels.cpu.searching import KEYS_PER_TASK, arrange, search_small, searchsorted
 from fewbits._kernels.cpu.simd import cache_folder, target
+from fewbits._kernels.jobs import Job, Packed
 
 __all__ = [
     "KEYS_PER_TASK",

@@ -1,82 +1,25 @@
-"""One vector of elements: scaling, rounding, encoding, packing, and the way back."""
-
-from typing import NamedTuple
+"""One vector of elements, from memory and back to it."""
 
 import numpy as np
 
-from fewbits._kernels.cpu.codebooks import gap_around, nearest_code, value_of
-from fewbits._kernels.cpu.floats import LANES, load_floats, prefetch_floats, saturate, store_floats
-from fewbits._kernels.cpu.grid import (
-    decode_magnitude,
-    encode_low_byte,
-    round_stochastically,
-    round_to_grid,
-    spacing,
-    with_ties_broken,
-)
-from fewbits._kernels.cpu.philox import Stream
-from fewbits._kernels.cpu.recipe import Rules
-from fewbits._kernels.cpu.simd import (
-    Pointer,
-    Vector,
-    constant,
-    copysign,
-    full,
-    inlined,
-    load,
-    maximum,
-    minimum,
-    multiply_add,
-    rarely,
-    store,
-    where,
-)
-
-#: More last places than the three roundings of a rough quotient can move it.
-_DOUBT = 8
-
-
-class Scale(NamedTuple):
-    """One block's scale, the tensor's included."""
-
-    value: Vector
-    #: What brings a value to the elements' range: a multiplier for a power of two, otherwise a divisor.
-    factor: Vector
-    #: Roughly 1 / factor, in float32.
-    reciprocal: Vector
-    zero_point: Vector
+from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip, rounded
+from fewbits._kernels.arithmetic.recipe import Rules
+from fewbits._kernels.arithmetic.scales import Scale
+from fewbits._kernels.arithmetic.vector import LANES, Vector, constant, where
+from fewbits._kernels.cpu.floats import load_floats, prefetch_floats, store_floats
+from fewbits._kernels.cpu.simd import Pointer, inlined, load, store
 
 
 @inlined
 def encode_elements(rules: Rules, source: Pointer, index: Vector, scale: Scale, codes: Pointer, offset: Vector) -> None:
     """Quantize the values at `index`, and write them as elements `offset` onward of the block at `codes`."""
-    values = _next_values(rules, source, index)
-    code, bits = (
-        element_codes(rules, values, _prepare(rules, values, scale, index), scale.zero_point),
-        rules.variant.element_bits,
-    )
+    code, bits = encoded(rules, _next_values(rules, source, index), scale, index), rules.variant.element_bits
     store(codes, (offset >> 3) * bits, where(scale.value == scale.value, _pack(code, bits), 0))
-
-
-def element_codes(rules: Rules, signs: Vector, unrounded: Vector, zero_point: Vector) -> Vector:
-    """One uint8 code a lane, for values that are scaled and clamped."""
-    bits = rules.variant.element_bits
-    if rules.variant.codebook:
-        return nearest_code(unrounded, rules.variant.codebook, rules.variant.rounding).astype(np.uint8)
-    if rules.variant.is_integer:
-        code = (unrounded + _integer_pivot(rules, unrounded)).bits.astype(np.uint8)
-        return code + zero_point if rules.variant.has_zero_points else code & ((1 << bits) - 1)
-    biased, bias = encode_low_byte(unrounded, rules.grid)
-    sign = (signs.view(f"u{signs.dtype.itemsize}") >> (8 * signs.dtype.itemsize - 1)) << (bits - 1)
-    return (biased.astype(np.int32) + sign.astype(np.int32)).astype(np.uint8) - bias
 
 
 @inlined
 def fake_quantize_elements(rules: Rules, source: Pointer, index: Vector, scale: Scale, destination: Pointer) -> None:
-    values, elements = quantized_pair(rules, source, index, scale)
-    if rules.variant.is_minifloat:
-        elements = _with_zero(rules, copysign(elements, values.astype(elements.dtype)))
-    decoded = saturate(rules.variant.dtype, elements.astype(scale.value.dtype) * scale.value)
+    decoded = round_trip(rules, _next_values(rules, source, index), scale, index, rules.variant.dtype)
     store_floats(rules.variant.dtype, destination, index, decoded)
 
 
@@ -84,26 +27,8 @@ def fake_quantize_elements(rules: Rules, source: Pointer, index: Vector, scale: 
 def decode_elements(
     rules: Rules, codes: Pointer, offset: Vector, scale: Scale, destination: Pointer, index: Vector
 ) -> None:
-    variant, numbers, bits = rules.variant, rules.numbers, rules.variant.element_bits
-    code = _unpack(codes + (offset >> 3) * bits, bits)
-    if variant.codebook or variant.has_zero_points:
-        unsigned = (code.view(np.uint32) >> (32 - bits)).bits
-        elements = (
-            value_of(unsigned, variant.codebook)
-            if variant.codebook
-            else (unsigned - scale.zero_point).astype(np.float32)
-        )
-    elif variant.is_integer:
-        elements = (code >> (32 - bits)).astype(np.float32) * numbers.smallest_normal
-    else:
-        magnitude = decode_magnitude((code & 0x7FFFFFFF) >> (32 - bits), rules.grid)
-        elements = _with_zero(rules, copysign(magnitude, code.view(np.float32)))
-    decoded = saturate(variant.dtype, elements.astype(variant.exact_dtype) * scale.value)
-    if bits == 8 and variant.is_minifloat:
-        # We never write E4M3's and E5M2's codes for NaN and infinity, but others may.
-        is_first_beyond = (code & 0x03000000) == 0
-        special = where(is_first_beyond, copysign(numbers.beyond_largest, elements) * scale.value, np.nan)
-        decoded = where(abs(elements) > numbers.largest, special.astype(decoded.dtype), decoded)
+    variant, bits = rules.variant, rules.variant.element_bits
+    decoded = decoded_codes(rules, _unpack(codes + (offset >> 3) * bits, bits), scale)
     prefetch_floats(variant.dtype, destination, index)
     store_floats(variant.dtype, destination, index, decoded)
 
@@ -111,85 +36,13 @@ def decode_elements(
 def quantized_pair(rules: Rules, source: Pointer, index: Vector, scale: Scale) -> tuple[Vector, Vector]:
     """The values at `index`, and the elements that they become: for a minifloat, without their signs."""
     values = _next_values(rules, source, index)
-    return values, nearest_element(rules, _prepare(rules, values, scale, index))
-
-
-def unsigned_if_symmetric(rules: Rules, values: Vector) -> Vector:
-    """Minifloats are rounded by magnitude. The others are not the same on both sides of zero."""
-    return abs(values) if rules.variant.is_minifloat else values
-
-
-def clamp(rules: Rules, scaled: Vector, zero_point: Vector) -> Vector:
-    variant, lowest, largest = rules.variant, rules.numbers.lowest, rules.numbers.largest
-    if variant.codebook:
-        largest = variant.codebook.values[-1]
-    elif variant.has_zero_points:
-        lowest, largest = lowest - zero_point.astype(np.float64), largest - zero_point.astype(np.float64)
-    return minimum(scaled, largest) if variant.is_minifloat else maximum(minimum(scaled, largest), lowest)
-
-
-def nearest_element(rules: Rules, clamped: Vector) -> Vector:
-    if codebook := rules.variant.codebook:
-        return value_of(nearest_code(clamped, codebook, rules.variant.rounding), codebook).astype(clamped.dtype)
-    if rules.variant.is_minifloat:
-        return round_to_grid(clamped, rules.grid)
-    pivot = _integer_pivot(rules, clamped)
-    return (clamped + pivot) - pivot
-
-
-def element_spacing(rules: Rules, clamped: Vector) -> Vector:
-    if rules.variant.codebook:
-        return gap_around(clamped, rules.variant.codebook)
-    if rules.variant.is_integer:
-        return full(clamped.lanes, rules.numbers.smallest_normal, clamped.dtype)
-    return spacing(clamped, rules.grid)
+    return values, rounded(rules, values, scale, index)
 
 
 def _next_values(rules: Rules, source: Pointer, index: Vector) -> Vector:
     # These values are in the cache since their scale was chosen, so memory is idle: let it fetch the next ones.
     prefetch_floats(rules.variant.dtype, source, index)
     return load_floats(rules.variant.dtype, source, index)
-
-
-def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
-    """Scale and clamp, then adjust so that rounding with ties to even gives what the scheme's rounding would."""
-    variant = rules.variant
-    if variant.exact_dtype == values.dtype or not variant.is_minifloat or variant.rounding == "stochastic":
-        return _prepare_exactly(rules, values, scale, index)
-    # Dividing in float64 takes three times as long, and matters only within a few last places of a tie. Ties end in
-    # many zero bits. So would zero, but for the small addend; so does NaN, the mark of an unusable reciprocal.
-    rough = multiply_add(abs(values), scale.reciprocal, 1e-12)
-    low_bits = 0x3FFFFF >> full(1, rules.numbers.mantissa_bits, np.int32)
-    is_doubtful = ((rough.bits + _DOUBT) & (low_bits & -2 * _DOUBT)) == 0
-
-    def exactly() -> Vector:
-        return nearest_element(rules, _prepare_exactly(rules, values, scale, index)).astype(np.float32)
-
-    return rarely(is_doubtful, exactly, clamp(rules, rough, scale.zero_point))
-
-
-def _prepare_exactly(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
-    variant = rules.variant
-    exact = unsigned_if_symmetric(rules, values).astype(variant.exact_dtype)
-    scaled = clamp(rules, exact * scale.factor if variant.scales_are_powers else exact / scale.factor, scale.zero_point)
-    if variant.flushes:
-        scaled = where(scaled < rules.numbers.smallest_normal, 0.0, scaled)
-    if variant.codebook and variant.rounding != "stochastic":
-        return scaled
-    if variant.rounding != "stochastic":
-        return with_ties_broken(scaled, variant.rounding)
-    words = rules.recent_words.at(rules.seed, Stream.ELEMENT_ROUNDING, rules.first_block * rules.span + index, LANES)
-    return round_stochastically(scaled, nearest_element(rules, scaled), element_spacing(rules, scaled), words)
-
-
-def _integer_pivot(rules: Rules, like: Vector) -> Vector:
-    """A number whose last place is one step, and whose low bits after an addition are the two's complement code."""
-    return rules.numbers.smallest_normal * (1.5 * 2.0 ** np.finfo(like.dtype).nmant)  # type: ignore[no-any-return]
-
-
-def _with_zero(rules: Rules, elements: Vector) -> Vector:
-    is_like_mx4 = rules.variant.element_bits == 4 and rules.variant.scales_are_powers
-    return elements + rules.numbers.zero if is_like_mx4 else elements
 
 
 def _pack(codes: Vector, bits: int) -> Vector:

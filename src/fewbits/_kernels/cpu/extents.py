@@ -1,24 +1,16 @@
 """How far each block of a tile reaches from zero: one lane for each block."""
 
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fewbits._kernels.cpu.floats import LANES, advance, from_bits, magnitude_bits, widened
-from fewbits._kernels.cpu.recipe import Rules
-from fewbits._kernels.cpu.simd import Pointer, Vector, fold_each, full, inlined, maximum, minimum, routine
-
-
-class Extent(NamedTuple):
-    """Magnitudes, not finite if a value is not. Where a format needs only the larger of the two, both are that."""
-
-    above: Vector
-    below: Vector
-
-    @property
-    def largest(self) -> Vector:
-        return maximum(self.above.bits, self.below.bits).view(self.above.dtype)
+from fewbits._kernels.arithmetic.floats import from_bits, widened
+from fewbits._kernels.arithmetic.recipe import Rules
+from fewbits._kernels.arithmetic.scales import Extent
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, minimum
+from fewbits._kernels.cpu.floats import advance, magnitude_bits
+from fewbits._kernels.cpu.simd import Pointer, fold_each, inlined, routine
 
 
 @routine

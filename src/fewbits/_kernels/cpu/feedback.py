@@ -11,30 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._formats import Scheme
+from fewbits._kernels.arithmetic.control import Variable, counting, when
+from fewbits._kernels.arithmetic.elements import clamp, element_codes, nearest_element, unsigned_if_symmetric
+from fewbits._kernels.arithmetic.recipe import Rules, Variant, recipe_for
+from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule, scale_values, with_signs
+from fewbits._kernels.arithmetic.search import attempts, candidate_codes
+from fewbits._kernels.arithmetic.vector import LANES, Vector, copysign, full, maximum, multiply_add, where
 from fewbits._kernels.cpu import pool
-from fewbits._kernels.cpu.elements import clamp, element_codes, nearest_element, unsigned_if_symmetric
-from fewbits._kernels.cpu.extents import Extent
-from fewbits._kernels.cpu.floats import LANES
-from fewbits._kernels.cpu.recipe import Rules, Variant, load_rules, recipe_for
-from fewbits._kernels.cpu.scales import codes_by_rule, scale_values, with_signs
-from fewbits._kernels.cpu.search import attempts, candidate_codes
-from fewbits._kernels.cpu.simd import (
-    Pointer,
-    Variable,
-    Vector,
-    copysign,
-    counting,
-    full,
-    inlined,
-    kernel,
-    load,
-    maximum,
-    multiply_add,
-    scratch,
-    store,
-    when,
-    where,
-)
+from fewbits._kernels.cpu.scales import load_rules
+from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, load, scratch, store
 
 #: The most columns in one call.
 PANEL = 128

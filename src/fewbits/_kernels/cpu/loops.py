@@ -5,19 +5,16 @@ They work a tile at a time: choose the scales of `LANES` blocks, then go over th
 
 import numpy as np
 
-from fewbits._kernels.cpu.elements import (
-    Scale,
-    decode_elements,
-    encode_elements,
-    fake_quantize_elements,
-    quantized_pair,
-    unsigned_if_symmetric,
-)
-from fewbits._kernels.cpu.floats import LANES, load_floats, prefetch_floats, widened
-from fewbits._kernels.cpu.recipe import Rules, Variant, load_rules
-from fewbits._kernels.cpu.scales import read_tile, scale_of, stored_at, write_scale
+from fewbits._kernels.arithmetic.elements import unsigned_if_symmetric
+from fewbits._kernels.arithmetic.floats import widened
+from fewbits._kernels.arithmetic.recipe import Rules, Variant
+from fewbits._kernels.arithmetic.scales import Scale
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, where
+from fewbits._kernels.cpu.elements import decode_elements, encode_elements, fake_quantize_elements, quantized_pair
+from fewbits._kernels.cpu.floats import load_floats, prefetch_floats
+from fewbits._kernels.cpu.scales import load_rules, read_tile, scale_of, stored_at, write_scale
 from fewbits._kernels.cpu.search import choose_tile
-from fewbits._kernels.cpu.simd import Pointer, Vector, fold, full, inlined, kernel, maximum, where
+from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel
 from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
 
 

@@ -5,52 +5,31 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import empty
-from fewbits._kernels.cpu import pool
-from fewbits._kernels.cpu.floats import LANES, load_floats, saturate, store_floats, store_saturated, widened
-from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
-from fewbits._kernels.cpu.simd import (
-    Pointer,
-    Vector,
-    fold,
-    full,
-    inlined,
-    kernel,
-    maximum,
-    minimum,
-    multiply_add,
-    where,
+from fewbits._kernels.arithmetic.curves import (
+    SHRINK,
+    SMALLEST_SAFE_MEAN,
+    Curve,
+    careful_loss,
+    loss_gradient,
+    quick_loss,
 )
+from fewbits._kernels.arithmetic.floats import widened
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full
+from fewbits._kernels.cpu import pool
+from fewbits._kernels.cpu.floats import load_floats, store_floats, store_saturated
+from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
+from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel
 
 #: Values in one step of the sum, and in one run of steps that is added up in the values' own precision.
 _STEP, _RUN = 2 * LANES, 32 * LANES
-#: Brings any sum that can give a finite mean back into float64's range.
-_SHRINK = 2.0**-200
 _LARGEST = sys.float_info.max
-_SMALLEST_SAFE_MEAN = 1e-25
 _PIECE = 4 * PIECE
-
-
-class Curve(NamedTuple):
-    """With z = |input - target| and m = min(z, knee), the loss is m^2 / (2 * width) + (z - m) * slope."""
-
-    knee: float
-    width: float
-    slope: float
-    #: Whether float32 holds these numbers with room to spare.
-    is_ordinary: bool
-
-
-@lru_cache(maxsize=64)
-def curve_of(knee: float, is_huber: bool) -> Curve:
-    width, slope = (1.0, min(knee, _LARGEST)) if is_huber else (knee or 1.0, 1.0)
-    return Curve(knee, width, slope, 1e-9 < knee < 1e9)
 
 
 class _Gradients(NamedTuple):
@@ -67,18 +46,18 @@ def quickly_reduced(first: Any, second: Any, count: int, dtype: str, curve: Curv
     if not (is_ordinary and 0 < count <= _PIECE):
         return False
     total: float = _sum[dtype, True](knee, width, slope, 1.0, count, first, second, divisor, result)
-    return count * _SMALLEST_SAFE_MEAN <= total < math.inf
+    return count * SMALLEST_SAFE_MEAN <= total < math.inf
 
 
 def reduced_loss(first: NDArray[Any], second: NDArray[Any], dtype: str, curve: Curve, divisor: int) -> NDArray[Any]:
     """The sum of the losses over `divisor`, as a 0-d array."""
     total = _total(first, second, (dtype, True), curve, 1.0) if curve.is_ordinary else math.nan
     # The quick sum may have overflowed, or lost terms that were too small.
-    if not first.size * _SMALLEST_SAFE_MEAN <= total < math.inf:
+    if not first.size * SMALLEST_SAFE_MEAN <= total < math.inf:
         total = _total(first, second, (dtype, False), curve, 1.0)
     mean = total / divisor if divisor else math.nan
-    if total >= _LARGEST and (shrunk := _total(first, second, (dtype, False), curve, _SHRINK)) < math.inf:
-        mean = min(shrunk / divisor / _SHRINK, _LARGEST)
+    if total >= _LARGEST and (shrunk := _total(first, second, (dtype, False), curve, SHRINK)) < math.inf:
+        mean = min(shrunk / divisor / SHRINK, _LARGEST)
     result = empty((), dtype)
     _narrow[dtype](mean, result)
     return result
@@ -101,8 +80,7 @@ def loss_gradients(
     factor, inputs = (upstream, [first, second]) if isinstance(upstream, float) else (1.0, [first, second, upstream])
     is_ordinary = curve.is_ordinary and 1e-18 < abs(factor) < 1e18
     compute = _gradients[_Gradients(dtype, is_ordinary, len(inputs) == 3, outs[0] is not None, outs[1] is not None)]
-    # Under the smallest knee there is, the gradient is the sign.
-    knee, width = (curve.knee, curve.width) if curve.knee else (math.ulp(0),) * 2
+    knee, width = curve.for_gradients
 
     def on_piece(count: int, *arrays: NDArray[Any]) -> None:
         compute(knee, width, factor, count, *arrays[:2], arrays[len(inputs) - 1], arrays[len(inputs)], arrays[-1])
@@ -199,30 +177,13 @@ def _narrow(dtype: str, value: float, result: Pointer) -> None:
     _put_finite(dtype, result, 0, value)
 
 
-def _careful_loss(first: Vector, second: Vector, curve: tuple[Vector, ...]) -> Vector:
-    """The loss times a gain, in float64. Finite values give a finite loss."""
-    knee, width, slope, gain = curve
-    first, second = first.astype(np.float64), second.astype(np.float64)
-    distance, half_distance = abs(first - second), abs(first * 0.5 - second * 0.5)
-    inner = minimum(distance, knee)
-    halved_excess = (half_distance - inner * 0.5) * gain * slope
-    excess = where(distance < np.inf, (distance - inner) * gain * slope, halved_excess + halved_excess)
-    loss = (inner * 0.5 * gain) * (inner / width) + excess
-    return where(half_distance < np.inf, minimum(loss, where(gain < 1, gain * 0 + 2.0**950, _LARGEST)), loss)
-
-
 @inlined
 def _add_step(
     run: Vector, variant: tuple[str, bool], curve: tuple[Vector, ...], first: Pointer, second: Pointer, index: Vector
 ) -> Vector:
     (dtype, is_quick), knee = variant, curve[0]
     left, right = load_floats(dtype, first, index, _STEP), load_floats(dtype, second, index, _STEP)
-    if not is_quick:
-        return run + _careful_loss(left, right, curve)
-    distance = abs(left - right)
-    inner = minimum(distance, knee)
-    # On both sides of the knee, this is the loss times the width.
-    return multiply_add(inner, multiply_add(inner, -0.5, distance), run)
+    return quick_loss(left, right, knee, run) if is_quick else run + careful_loss(left, right, curve)
 
 
 @inlined
@@ -249,7 +210,7 @@ def _folded(variant: tuple[str, bool], totals: Vector, width: Vector) -> Vector:
 def _one_loss(
     variant: tuple[str, bool], curve: tuple[Vector, ...], first: Pointer, second: Pointer, index: Vector
 ) -> Vector:
-    return _careful_loss(load_floats(variant[0], first, index, 1), load_floats(variant[0], second, index, 1), curve)
+    return careful_loss(load_floats(variant[0], first, index, 1), load_floats(variant[0], second, index, 1), curve)
 
 
 @inlined
@@ -277,7 +238,7 @@ def _put_losses(
     dtype: str, curve: tuple[Vector, ...], first: Pointer, second: Pointer, out: Pointer, index: Vector, lanes: int
 ) -> None:
     left, right = load_floats(dtype, first, index, lanes), load_floats(dtype, second, index, lanes)
-    _put_finite(dtype, out, index, _careful_loss(left, right, curve))
+    _put_finite(dtype, out, index, careful_loss(left, right, curve))
 
 
 @inlined
@@ -288,10 +249,7 @@ def _put_gradients(
     precision = widened(dtype) if variant.is_ordinary else np.float64
     knee, width, factor = (number.astype(precision) for number in numbers)
     first, second, upstream = (load_floats(dtype, array, index, lanes).astype(precision) for array in arrays[:3])
-    gradient = maximum(-knee, minimum(knee, first - second)) / width * (upstream if variant.is_elementwise else factor)
-    # Overflow is left to become infinite here: loss scaling watches for it.
-    if gradient.dtype == np.float64 and dtype != "float64":
-        gradient = where(abs(gradient) > abs(saturate(dtype, gradient)), gradient * np.inf, gradient)
+    gradient = loss_gradient(dtype, first, second, knee, width, upstream if variant.is_elementwise else factor)
     if variant.wants_input:
         store_floats(dtype, arrays[3], index, gradient)
     if variant.wants_target:

@@ -1,31 +1,15 @@
-"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), and how its counters are shared out.
-
-The key is the 64-bit seed. The counter is (index low, index high, stream, part). docs/random.md has the whole layout.
-"""
+"""Philox4x32-10 on many counters at once."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from fewbits._kernels.cpu.simd import (
-    Operand,
-    Pointer,
-    Vector,
-    concat,
-    constant,
-    counting,
-    full,
-    load,
-    maximum,
-    minimum,
-    scratch,
-    spill,
-    store,
-    when,
-)
+from fewbits._kernels.arithmetic.control import counting, when
+from fewbits._kernels.arithmetic.streams import Stream
+from fewbits._kernels.arithmetic.vector import LANES, Operand, Vector, constant, full, maximum, minimum
+from fewbits._kernels.cpu.simd import Pointer, concat, load, scratch, spill, store
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -35,27 +19,6 @@ _LOW = 0xFFFFFFFF
 FILL_STEP = 128
 #: Positions whose words are made, and then used, within the first-level cache.
 TILE = 1024
-
-
-class Stream(IntEnum):
-    """Each use of random bits has a part of the counter space to itself. Stored results depend on these numbers."""
-
-    ELEMENT_ROUNDING = 1
-    SCALE_ROUNDING = 2
-    CAST = 3
-    UNIFORM = 16
-    NORMAL = 17
-    EXPONENTIAL = 18
-    GAMMA = 19
-    POISSON = 20
-    NEGATIVE_BINOMIAL_RATE = 21
-    NEGATIVE_BINOMIAL_COUNT = 22
-    GENERALIZED_RATE = 23
-    GENERALIZED_COUNT = 24
-
-
-#: Added to a sampler's stream when it draws float64.
-FLOAT64_STREAMS = 256
 
 
 def philox(counter: Sequence[Vector], seed: Vector) -> list[Vector]:
@@ -111,17 +74,21 @@ def tiles(position: Vector, count: Vector, most: int = TILE) -> Iterator[tuple[V
 
 
 class RecentWords(NamedTuple):
-    """The last step of words made, for a loop that takes a vector of them at a time."""
+    """`Noise` that keeps the last step of words made, for a loop that takes a vector of them at a time."""
 
     position: Pointer
     words: Pointer
 
-    def at(self, seed: Vector, stream: int, position: Vector, lanes: int) -> Vector:
-        """`position` is a multiple of `lanes`."""
+    def of_elements(self, seed: Vector, position: Vector) -> Vector:
+        """`position` is a multiple of `LANES`."""
         with when(position & -FILL_STEP != self.position[0]):
             self.position[0] = position & -FILL_STEP
-            fill_words(self.words, seed, stream, self.position[0], FILL_STEP)
-        return load(self.words, position & (FILL_STEP - 1), lanes)
+            fill_words(self.words, seed, Stream.ELEMENT_ROUNDING, self.position[0], FILL_STEP)
+        return load(self.words, position & (FILL_STEP - 1), LANES)
+
+    def of_blocks(self, seed: Vector, first: Vector, *, is_shared: bool) -> Vector:
+        steps = constant([0] * LANES if is_shared else range(LANES), np.uint32)
+        return words_of(seed, Stream.SCALE_ROUNDING, 0 if is_shared else first, steps)[0]
 
 
 def no_recent_words() -> RecentWords:

@@ -7,54 +7,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array, memory_order
 from fewbits._formats import Scheme
+from fewbits._kernels.arithmetic.recipe import Numbers, Recipe, recipe_for
+from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu import comparing, loops, pool
-from fewbits._kernels.cpu.floats import LANES
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece, fits_one_call
-from fewbits._kernels.cpu.recipe import Numbers, Recipe, recipe_for
+from fewbits._kernels.jobs import Job, Packed, Shared
 from fewbits._stats import ErrorStats, Number
 
 #: Where nothing is summed, pieces can be larger and so fewer.
 _LARGE_PIECE = 4 * PIECE
-
-
-class Shared(NamedTuple):
-    """With one scale for the tensor: how far its values reach from zero, and which candidate of a search did best."""
-
-    shared_above: float
-    shared_below: float
-    shared_attempt: int = 0
-
-
-class Job(NamedTuple):
-    """What to quantize, and how."""
-
-    values: NDArray[Any]
-    dtype: str
-    scheme: Scheme
-    #: float32, in the shape of `values`.
-    importance: NDArray[np.float32] | None
-    tensor_scale: float
-    seed: int
-    #: Where `values` is a slab of a larger array: the number of its first block there, and what `shared_scale` gave.
-    first_block: int = 0
-    shared: Shared | None = None
-
-
-class Packed(NamedTuple):
-    """One row of `codes`, and one item of the others, for each block. Any may skip bytes between blocks, which is how
-    an interleaved layout is written in one pass. With one scale for the tensor, the last two have only one item.
-    """
-
-    codes: NDArray[np.uint8]
-    scales: NDArray[Any]
-    zero_points: NDArray[np.uint8] | None = None
 
 
 def _places(packed: Packed, start: int = 0) -> tuple[Any, ...]:

@@ -2,47 +2,52 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._kernels.cpu import laws, pool
-from fewbits._kernels.cpu.elementary import exp_of_negative
-from fewbits._kernels.cpu.floats import LANES, prefetch_floats, round_down, saturate, store_floats
-from fewbits._kernels.cpu.grid import power_of_two_below
-from fewbits._kernels.cpu.laws import Attempt, Words
-from fewbits._kernels.cpu.philox import FILL_STEP, FLOAT64_STREAMS, TILE, Stream, fill_words, tiles, words_of
+from fewbits._kernels.arithmetic import laws
+from fewbits._kernels.arithmetic.control import Variable, as_long_as, counting, when
+from fewbits._kernels.arithmetic.elementary import exp_of_negative
+from fewbits._kernels.arithmetic.laws import Attempt, Words
+from fewbits._kernels.arithmetic.samples import (
+    as_stored,
+    binomial_gamma,
+    finite,
+    generalized_gamma,
+    shifted_and_scaled,
+    uniform_between,
+)
+from fewbits._kernels.arithmetic.streams import (
+    FIRST_SHARED_LOW,
+    FLOAT64_STREAMS,
+    MOST_ATTEMPTS,
+    OWN_HIGH,
+    OWN_LOW,
+    Stream,
+)
+from fewbits._kernels.arithmetic.vector import LANES, Operand, Vector, constant, full, maximum, minimum, where
+from fewbits._kernels.cpu import pool
+from fewbits._kernels.cpu.floats import prefetch_floats
+from fewbits._kernels.cpu.inversion import Distribution, poisson_by_inversion
+from fewbits._kernels.cpu.philox import FILL_STEP, TILE, fill_words, tiles, words_of
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
 from fewbits._kernels.cpu.simd import (
-    Operand,
     Pointer,
-    Variable,
-    Vector,
-    as_long_as,
     concat,
-    constant,
-    counting,
     for_each_vector,
-    full,
     gather,
     inlined,
     kernel,
     load,
-    maximum,
-    minimum,
     scratch,
     spill,
     store,
     trailing_zeros,
-    when,
-    where,
 )
-
-#: Counts are float64 until they are stored, and stay below 2^52.
-LARGEST_RATE = 4e15
 
 #: Samples worked on at a time. Their arithmetic is long chains, and several must be in flight.
 _STEP = 2 * LANES
@@ -52,11 +57,6 @@ _PAIRED = [
 ]
 #: Loops run on to the end of a vector.
 _ROOM = TILE + FILL_STEP
-#: The chance of so many rejections is below 2^-250.
-_MOST_ATTEMPTS = 128
-#: A counter's part is 16 times the attempt, plus one of these or the number of a shared word.
-_OWN_HIGH, _OWN_LOW, _FIRST_SHARED_LOW = 8, 9, 4
-_LARGEST = sys.float_info.max
 
 #: One number for all samples, or the address of one for each.
 Parameter: TypeAlias = Vector | Pointer
@@ -135,22 +135,10 @@ class _Tile(NamedTuple):
 
         def store_at(index: Vector, lanes: int) -> None:
             prefetch_floats("float64" if self.dtype == "int64" else self.dtype, self.out, self.start + index)
-            values = finish(*(_at(source, index, lanes) for source in sources))
-            if self.dtype == "int64":
-                whole = (values + 2.0**52).bits & ((1 << 52) - 1) if values.dtype.kind == "f" else values
-                store(self.out.of(np.int64), self.start + index, whole.astype(np.int64))
-                return
-            if self.dtype in ("float16", "bfloat16"):
-                # A 16-bit sample is the cast of the float32 one.
-                values = saturate(self.dtype, values.astype(np.float32))
-            store_floats(self.dtype, self.out, self.start + index, values)
+            values = as_stored(self.dtype, finish(*(_at(source, index, lanes) for source in sources)))
+            store(self.out.of(values.dtype), self.start + index, values)
 
         for_each_vector(self.size, LANES, store_at)
-
-    def finite(self, values: Vector) -> Vector:
-        if self.dtype == "float64":
-            return maximum(minimum(values, _LARGEST), -_LARGEST)
-        return saturate("float32", values.astype(np.float32))
 
 
 class _Source:
@@ -163,7 +151,7 @@ class _Source:
         #: Words that no sample uses are not made. The last one made stands in for them.
         self.made = full(1, words if words_needed is None else words_needed, np.int64)
         first, count = tile.position - tile.skipped, tile.size + tile.skipped
-        for room, part in [(self.high, 0), (self.low, _FIRST_SHARED_LOW)][: 1 + self.is_float64]:
+        for room, part in [(self.high, 0), (self.low, FIRST_SHARED_LOW)][: 1 + self.is_float64]:
             with counting(0, self.made) as word:
                 fill_words(room + word * _ROOM, tile.seed, self.stream, first, count, word + part)
 
@@ -173,7 +161,7 @@ class _Source:
             return [load(row, index + self.tile.skipped, lanes) for row in rows]
 
         indices = constant(range(lanes), np.int32) + index
-        low = (lambda: shared(self.low)) if self.is_float64 else (lambda: self.own(indices, _OWN_LOW))
+        low = (lambda: shared(self.low)) if self.is_float64 else (lambda: self.own(indices, OWN_LOW))
         return Words(shared(self.high), low, self.is_float64)
 
     def own(self, indices: Vector, part: Operand) -> list[Vector]:
@@ -191,12 +179,7 @@ def _uniform(tile: _Tile, low: Parameter, high: Parameter) -> None:
 
     def finish(high_word: Vector, low_word: Vector, low: Vector, high: Vector) -> Vector:
         standard = laws.standard_uniform(Words([high_word], lambda: [low_word], source.is_float64))
-        values = _without_overflow(lambda low, high: (low, high - low), standard, low, high)
-        below_high = where(high == 0, -5e-324, (high.bits + where(high > 0, full(1, -1, np.int64), 1)).view(np.float64))
-        lowest, highest = -round_down(tile.dtype, -low), round_down(tile.dtype, below_high)
-        # An empty range gives `low`, as in NumPy.
-        lowest, highest = (where(low < high, end, saturate(tile.dtype, low)) for end in (lowest, highest))
-        return minimum(maximum(values, lowest.astype(values.dtype)), highest.astype(values.dtype))
+        return uniform_between(tile.dtype, standard, low, high)
 
     tile.store(finish, source.high + tile.skipped, source.low + tile.skipped, low, high)
 
@@ -211,10 +194,7 @@ def _normal(tile: _Tile, loc: Parameter, scale: Parameter) -> None:
         pairs = Words(_even_and_odd(words.high), lambda: _even_and_odd(words.low()), words.is_float64)
         store(standard, index, concat(*laws.standard_normals(*pairs.uniforms(0)))[np.argsort(_PAIRED).tolist()])
 
-    def finish(z: Vector, loc: Vector, scale: Vector) -> Vector:
-        return tile.finite(_without_overflow(lambda *given: given, z, loc, scale))
-
-    tile.store(finish, standard + tile.skipped, loc, scale)
+    tile.store(partial(shifted_and_scaled, tile.dtype), standard + tile.skipped, loc, scale)
 
 
 def _exponential(tile: _Tile, scale: Parameter) -> None:
@@ -222,20 +202,19 @@ def _exponential(tile: _Tile, scale: Parameter) -> None:
     standard = scratch(np.float64 if source.is_float64 else np.float32, _ROOM)
     with counting(0, tile.size, _STEP) as index:
         store(standard, index, laws.standard_exponential(*source.first_attempt(index).uniforms(0)))
-    tile.store(
-        lambda values, scale: tile.finite(_without_overflow(lambda *given: given, values, scale * 0, scale)),
-        standard,
-        scale,
-    )
+    tile.store(lambda values, scale: shifted_and_scaled(tile.dtype, values, scale * 0, scale), standard, scale)
 
 
 def _gamma(tile: _Tile, shape: Parameter, scale: Parameter) -> None:
-    tile.store(tile.finite, _gammas(tile, Stream.GAMMA, lambda *given: given, shape, scale))
+    tile.store(partial(finite, tile.dtype), _gammas(tile, Stream.GAMMA, lambda *given: given, shape, scale))
 
 
 def _poisson(tile: _Tile, rate: Parameter, stream: Stream = Stream.POISSON) -> None:
     if isinstance(rate, Pointer):
-        tile.store(lambda counts: counts, _until_accepted(_Source(tile, stream, 2), laws.poisson_attempt, rate))
+        tile.store(
+            lambda counts: counts,
+            _until_accepted(_Source(tile, stream, 2), partial(laws.poisson_attempt, poisson_by_inversion), rate),
+        )
         return
     with when(rate < laws.LARGE_RATE):
         _poisson_by_table(tile, rate)
@@ -247,7 +226,7 @@ def _poisson_by_table(tile: _Tile, rate: Vector) -> None:
     """`poisson_by_inversion` for one rate: the distribution function becomes thresholds for the words themselves."""
     source, counts = _Source(tile, Stream.POISSON, 1), scratch(np.int32, _ROOM)
     thresholds, size = scratch(np.int32, laws.MOST_STEPS), Variable(full(1, 0, np.int64))
-    distribution = laws.Distribution(rate, exp_of_negative(rate))
+    distribution = Distribution(rate, exp_of_negative(rate))
     with as_long_as(lambda: distribution.is_below(1 - laws.TAIL_WORDS * 2.0**-32)):
         for total in distribution.next_four():
             # The last word whose middle is not above the total, with its top bit flipped to compare as signed.
@@ -262,23 +241,18 @@ def _poisson_by_table(tile: _Tile, rate: Vector) -> None:
             for step in range(4):
                 count.value += (signed > thresholds[first + step]).astype(np.int32)
         with when(laws.in_tail(*words.high), likely=False):
-            count.value = laws.poisson_by_inversion(words.uniforms(0)[0], rate).astype(np.int32)
+            count.value = poisson_by_inversion(words.uniforms(0)[0], rate).astype(np.int32)
         store(counts, index, count.value)
     tile.store(lambda counts: counts, counts)
 
 
 def _negative_binomial(tile: _Tile, n: Parameter, p: Parameter) -> None:
-    rates = _gammas(tile, Stream.NEGATIVE_BINOMIAL_RATE, lambda n, p: (n, (1 - p) / p), n, p)
+    rates = _gammas(tile, Stream.NEGATIVE_BINOMIAL_RATE, binomial_gamma, n, p)
     _poisson(tile, rates, Stream.NEGATIVE_BINOMIAL_COUNT)
 
 
 def _generalized_negative_binomial(tile: _Tile, mu: Parameter, alpha: Parameter) -> None:
-    def shape_and_scale(mu: Vector, alpha: Vector) -> tuple[Vector, Vector]:
-        # With so large a shape, the rate is mu itself.
-        alpha = maximum(alpha, 2.0**-200)
-        return 1 / alpha, alpha * mu
-
-    _poisson(tile, _gammas(tile, Stream.GENERALIZED_RATE, shape_and_scale, mu, alpha), Stream.GENERALIZED_COUNT)
+    _poisson(tile, _gammas(tile, Stream.GENERALIZED_RATE, generalized_gamma, mu, alpha), Stream.GENERALIZED_COUNT)
 
 
 def _gammas(tile: _Tile, stream: Stream, shape_and_scale: Callable[..., Any], *parameters: Parameter) -> Pointer:
@@ -305,8 +279,8 @@ def _until_accepted(source: _Source, attempt: Callable[..., Attempt], *parameter
 
     def try_again(index: Vector, number: Vector) -> None:
         indices = load(pending, index, _STEP)
-        high = source.own(indices, number * 16 + _OWN_HIGH)
-        words = Words(high, lambda: source.own(indices, number * 16 + _OWN_LOW), source.is_float64)
+        high = source.own(indices, number * 16 + OWN_HIGH)
+        words = Words(high, lambda: source.own(indices, number * 16 + OWN_LOW), source.is_float64)
         results = spill(make(index, words, [p if isinstance(p, Vector) else gather(p, indices) for p in parameters]))
         with counting(0, _STEP) as lane:
             values[pending[index + lane]] = results[lane]
@@ -327,7 +301,7 @@ def _until_accepted(source: _Source, attempt: Callable[..., Attempt], *parameter
     with counting(0, source.tile.size, _STEP) as index:
         store(values, index, make(index, source.first_attempt(index), [_at(p, index, _STEP) for p in parameters]))
     left, number = Variable(close_up(source.tile.size, lambda at: at.astype(np.int32))), Variable(full(1, 1, np.int64))
-    with as_long_as(lambda: (left.value > 0) & (number.value < _MOST_ATTEMPTS)):
+    with as_long_as(lambda: (left.value > 0) & (number.value < MOST_ATTEMPTS)):
         with counting(0, left.value, _STEP) as index:
             try_again(index, number.value)
         left.value = close_up(left.value, lambda at: pending[at])
@@ -335,17 +309,6 @@ def _until_accepted(source: _Source, attempt: Callable[..., Attempt], *parameter
     # As rates, the lanes past the end must be harmless.
     store(values, source.tile.size, full(_STEP, 0, np.float64))
     return values
-
-
-def _without_overflow(line: Callable[..., Any], standard: Vector, first: Vector, second: Vector) -> Vector:
-    """origin + slope * standard, in the dtype of `standard`, where `line(first, second)` gives origin and slope."""
-    top = float(np.finfo(standard.dtype).maxexp - 1)
-    roomy = 2.0 ** (top - 8)
-    gain = maximum(power_of_two_below(maximum(abs(first), abs(second))) * (1 / roomy), 1.0)
-    shrink = ((2 * 1023 << 52) - gain.bits).view(np.float64)
-    origin, slope = (each.astype(standard.dtype) for each in line(first * shrink, second * shrink))
-    shrunk: Vector = standard * slope + origin
-    return shrunk * minimum(gain, 2.0**top).astype(standard.dtype)
 
 
 def _at(parameter: Parameter, index: Vector, lanes: int) -> Vector:

@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import FLOATS
+from fewbits._kernels.arithmetic.floats import from_bits
+from fewbits._kernels.arithmetic.order import precedes
+from fewbits._kernels.arithmetic.vector import Vector, full, where
 from fewbits._kernels.cpu import pool
-from fewbits._kernels.cpu.floats import from_bits
-from fewbits._kernels.cpu.simd import Pointer, Vector, full, gather, inlined, kernel, load, routine, store, where
+from fewbits._kernels.cpu.simd import Pointer, gather, inlined, kernel, load, routine, store
 
 #: Keys in step. On Zen 3, 16 leave the loads idle and 64 spill too many registers.
 _KEYS = 32
@@ -109,7 +111,7 @@ def _count(variant: _Variant, boundaries: Pointer, length: int, keys: Vector) ->
 @inlined
 def _try_step(variant: _Variant, boundaries: Pointer, keys: Vector, passed: Vector, step: Vector) -> Vector:
     probed = _widened(variant, gather(boundaries + (step - 1), passed))
-    return passed + where(_precedes(variant, probed, keys), step.astype(passed.dtype), 0)
+    return passed + where(precedes(probed, keys, variant.right), step.astype(passed.dtype), 0)
 
 
 @inlined
@@ -124,14 +126,7 @@ def _count_number(variant: _Variant, boundary: Vector, keys: Vector, passed: Vec
 
 @inlined
 def _count_any(variant: _Variant, boundary: Vector, keys: Vector, passed: Vector) -> Vector:
-    return passed + _precedes(variant, boundary, keys).astype(passed.dtype)
-
-
-def _precedes(variant: _Variant, boundary: Vector, keys: Vector) -> Vector:
-    """NaN comes after everything else."""
-    if variant.dtype not in FLOATS:
-        return boundary <= keys if variant.right else boundary < keys
-    return (boundary <= keys) | (keys != keys) if variant.right else ~(boundary >= keys) & (boundary == boundary)
+    return passed + precedes(boundary, keys, variant.right).astype(passed.dtype)
 
 
 def _stored_as(variant: _Variant) -> str:

@@ -7,20 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits._kernels.cpu.floats import LANES, widened
-from fewbits._kernels.cpu.simd import (
-    Operand,
-    Pointer,
-    Vector,
-    fold,
-    full,
-    inlined,
-    maximum,
-    minimum,
-    multiply_add,
-    store,
-    target,
-)
+from fewbits._kernels.arithmetic.floats import widened
+from fewbits._kernels.arithmetic.vector import LANES, Operand, Vector, full, maximum, minimum, multiply_add
+from fewbits._kernels.cpu.simd import Pointer, fold, inlined, store, target
 
 
 class Tally(NamedTuple):

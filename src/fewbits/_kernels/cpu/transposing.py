@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._kernels.cpu.simd import Pointer, Vector, concat, inlined, kernel, load, store
+from fewbits._kernels.arithmetic.vector import Vector
+from fewbits._kernels.cpu.simd import Pointer, concat, inlined, kernel, load, store
 
 _SIDE = 8
 #: How many rows ahead to ask for. They lie too far apart for the processor to guess.

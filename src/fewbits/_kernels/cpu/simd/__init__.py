@@ -11,58 +11,26 @@ A kernel's first argument is its variant: a compile-time value that selects the 
 """
 
 from fewbits._kernels.cpu.simd.cache import cache_folder
-from fewbits._kernels.cpu.simd.control import Variable, as_long_as, counting, for_each_vector, lane_mask, rarely, when
 from fewbits._kernels.cpu.simd.functions import inlined, kernel, routine
+from fewbits._kernels.cpu.simd.lanes import concat, fold, fold_each, for_each_vector, trailing_zeros
 from fewbits._kernels.cpu.simd.memory import Pointer, gather, load, scratch, spill, store
 from fewbits._kernels.cpu.simd.target import target
-from fewbits._kernels.cpu.simd.vector import (
-    Operand,
-    Vector,
-    concat,
-    constant,
-    copysign,
-    fold,
-    fold_each,
-    full,
-    maximum,
-    minimum,
-    multiply_add,
-    sqrt,
-    trailing_zeros,
-    where,
-)
 
 __all__ = [
-    "Operand",
     "Pointer",
-    "Variable",
-    "Vector",
-    "as_long_as",
     "cache_folder",
     "concat",
-    "constant",
-    "copysign",
-    "counting",
     "fold",
     "fold_each",
     "for_each_vector",
-    "full",
     "gather",
     "inlined",
     "kernel",
-    "lane_mask",
     "load",
-    "maximum",
-    "minimum",
-    "multiply_add",
-    "rarely",
     "routine",
     "scratch",
     "spill",
-    "sqrt",
     "store",
     "target",
     "trailing_zeros",
-    "when",
-    "where",
 ]

@@ -13,8 +13,10 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 from numba.np.numpy_support import as_dtype
 
+from fewbits._kernels.arithmetic.emitter import emitter
+from fewbits._kernels.arithmetic.vector import Vector
+from fewbits._kernels.cpu.simd.llvm import Llvm, builder, llvm_type
 from fewbits._kernels.cpu.simd.memory import Pointer
-from fewbits._kernels.cpu.simd.vector import Vector, builder, llvm_type
 
 #: No exceptions and no allocation, so the machine code needs nothing of Numba's run time.
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -73,11 +75,12 @@ def _as_intrinsic(function: Callable[..., Any]) -> Any:
 
 
 def _trace(function: Callable[..., Any], into: Any, kinds: Any, values: Any) -> Any:
-    token = builder.set(into)
+    tokens = builder.set(into), emitter.set(Llvm())
     try:
         return function(*_from_llvm(kinds, values))
     finally:
-        builder.reset(token)
+        builder.reset(tokens[0])
+        emitter.reset(tokens[1])
 
 
 def _from_llvm(kind: Any, value: Any) -> Any:

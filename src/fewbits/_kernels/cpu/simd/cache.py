@@ -66,7 +66,7 @@ def _checksum(identity: str, code: bytes) -> bytes:
 def _context() -> bytes:
     """A hash of all else that machine code depends on: the sources, LLVM and the processor."""
     digest = hashlib.sha256(repr((llvmlite.__version__, target())).encode())
-    for folder in ("_kernels/cpu", "_formats"):
+    for folder in ("_kernels/arithmetic", "_kernels/cpu", "_formats"):
         for source in sorted((_PACKAGE / folder).rglob("*.py")):
             digest.update(source.read_bytes())
     return digest.digest()

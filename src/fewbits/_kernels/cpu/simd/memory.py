@@ -8,10 +8,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
+from fewbits._kernels.arithmetic.vector import Operand, Vector, full
 from fewbits._kernels.cpu.simd.functions import inlined
-from fewbits._kernels.cpu.simd.vector import Operand, Vector, builder, call_intrinsic, full, llvm_type
-
-_CACHE_LINE = 64
+from fewbits._kernels.cpu.simd.llvm import builder, call_intrinsic, llvm_type, on_stack
 
 
 class Pointer:
@@ -70,12 +69,7 @@ def store(pointer: Pointer, index: Operand, vector: Vector) -> None:
 
 def scratch(dtype: DTypeLike, items: int) -> Pointer:
     """Uninitialized room on the kernel's stack: the same room each time a loop comes by."""
-    entry = ir.IRBuilder()
-    entry.position_at_start(builder.get().function.entry_basic_block)
-    room = entry.alloca(ir.ArrayType(llvm_type(np.dtype(dtype)), items))
-    room.align = _CACHE_LINE
-    builder.get().position_at_end(builder.get().block)
-    return Pointer(room, dtype).of(dtype)
+    return Pointer(on_stack(ir.ArrayType(llvm_type(np.dtype(dtype)), items)), dtype).of(dtype)
 
 
 def spill(vector: Vector) -> Pointer:

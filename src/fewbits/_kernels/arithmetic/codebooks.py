@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from fewbits._formats import Codebook
-from fewbits._kernels.cpu.simd import Vector, full, where
+from fewbits._kernels.arithmetic.vector import Vector, full, where
 
 
 def nearest_code(scaled: Vector, codebook: Codebook, rounding: str = "half_even") -> Vector:

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._formats import E4M3, E8M0, FLOAT16, FLOAT32, Codebook, Format, Integer, Minifloat, PowerOfTwo, Scheme
-from fewbits._kernels.cpu.floats import LANES, widened
-from fewbits._kernels.cpu.grid import Grid
-from fewbits._kernels.cpu.philox import RecentWords, no_recent_words
-from fewbits._kernels.cpu.simd import Pointer, Vector, full, inlined
+from fewbits._kernels.arithmetic.floats import widened
+from fewbits._kernels.arithmetic.grid import Grid
+from fewbits._kernels.arithmetic.streams import Noise
+from fewbits._kernels.arithmetic.vector import LANES, Vector
 
 #: Blocks of these spans get their loops unrolled.
 _COMPILED_SPANS = (16, 32)
@@ -108,18 +108,11 @@ class Rules(NamedTuple):
     seed: Vector
     #: The index, in the whole tensor, of the first block of this call. Random bits depend on it.
     first_block: Vector
-    recent_words: RecentWords
+    noise: Noise
 
     @property
     def grid(self) -> Grid:
         return Grid(self.numbers.mantissa_bits, self.numbers.smallest_normal)
-
-
-@inlined
-def load_rules(variant: Variant, table: Pointer, tensor_scale: Vector, seed: Vector, first_block: Vector) -> Rules:
-    numbers = Numbers(*(table.of(np.float64)[index] for index in range(len(Numbers._fields))))
-    span = full(1, variant.span or numbers.span, np.int64)
-    return Rules(variant, numbers, span, tensor_scale, seed, first_block, no_recent_words())
 
 
 class Recipe(NamedTuple):

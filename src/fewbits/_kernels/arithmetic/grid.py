@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewbits._formats import Minifloat
-from fewbits._kernels.cpu.simd import Operand, Vector, copysign, full, maximum, minimum, where
+from fewbits._kernels.arithmetic.vector import Operand, Vector, copysign, full, maximum, minimum, where
 
 
 class Grid(NamedTuple):

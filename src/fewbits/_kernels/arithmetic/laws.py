@@ -1,31 +1,15 @@
 """From random words to one vector of samples. Parameters are float64: a scalar for all lanes, or one for each."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from fewbits._kernels.cpu.elementary import WHOLE_PIVOT, cartesian, exp_of_negative, log, log1p_minus
-from fewbits._kernels.cpu.simd import (
-    Operand,
-    Variable,
-    Vector,
-    as_long_as,
-    constant,
-    copysign,
-    counting,
-    full,
-    lane_mask,
-    load,
-    minimum,
-    spill,
-    sqrt,
-    store,
-    when,
-    where,
-)
+from fewbits._kernels.arithmetic.control import Variable, lane_mask, when
+from fewbits._kernels.arithmetic.elementary import WHOLE_PIVOT, cartesian, exp_of_negative, log, log1p_minus
+from fewbits._kernels.arithmetic.vector import Vector, copysign, full, minimum, sqrt, where
 
 #: Below this rate, walking up the distribution function is quicker than rejection.
 LARGE_RATE = 32
@@ -35,8 +19,6 @@ _FINE_RATE = 2.0**20
 TAIL_WORDS = 1 << 16
 #: The distribution function of a small rate has reached 1 by then.
 MOST_STEPS = 4 * LARGE_RATE
-#: Lanes that walk it together. With more, their state would not stay in registers.
-_WALKERS = 8
 
 
 class Uniform(NamedTuple):
@@ -134,13 +116,18 @@ def gamma_attempt(words: Words, shape: Vector, scale: Vector) -> Attempt:
     return Attempt(result.value, lane_mask(~is_accepted))
 
 
-def poisson_attempt(words: Words, rate: Vector) -> Attempt:
-    """With a rate for each lane."""
+def place_in_distribution(uniform: Uniform) -> Vector:
+    # The function may end some last places short of 1. Staying below that cuts off a tail of 1e-14.
+    return minimum(uniform.widened().value, 1 - 2.0**-46)
+
+
+def poisson_attempt(invert: Callable[[Uniform, Vector], Vector], words: Words, rate: Vector) -> Attempt:
+    """With a rate for each lane. `invert` counts the distribution function's values that lie below a uniform number."""
     first, second = words.uniforms(0, 1, refine=rate > _FINE_RATE)
-    counts, rejected = Variable(full(first.word.lanes, 0, np.float64)), Variable(full(1, 0, np.uint64))
+    counts, rejected = Variable(full(first.word.lanes, 0, np.float64)), Variable(lane_mask(full(rate.lanes, 0, bool)))
     is_small = rate < LARGE_RATE
     with when(is_small):
-        counts.value = poisson_by_inversion(first, where(is_small, rate, 0.0))
+        counts.value = invert(first, where(is_small, rate, 0.0))
     with when(~is_small):
         large = _poisson_by_rejection(first.widened(), second, rate)
         counts.value = where(is_small, counts.value, large.values)
@@ -152,42 +139,6 @@ def large_poisson_attempt(words: Words, rate: Vector) -> Attempt:
     """`poisson_attempt` where no rate is small."""
     first, second = words.uniforms(0, 1, refine=rate > _FINE_RATE)
     return _poisson_by_rejection(first.widened(), second, rate)
-
-
-class Distribution:
-    """Walks up Poisson's distribution function, from its value at 0."""
-
-    def __init__(self, rate: Vector, mass: Vector) -> None:
-        self._rate, self._mass, self._total = rate, Variable(mass), Variable(mass)
-        self._divisors = Variable(constant(range(1, 5), np.float64))
-
-    def is_below(self, uniform: Operand) -> Vector:
-        """Whether the next value is, in any lane."""
-        return (lane_mask(self._total.value < uniform) != 0) & (self._divisors.value[0] < MOST_STEPS)
-
-    def next_four(self) -> Iterator[Vector]:
-        reciprocals = 1 / self._divisors.value
-        self._divisors.value += 4
-        for step in range(4):
-            yield self._total.value
-            self._mass.value *= self._rate * reciprocals[step]
-            self._total.value += self._mass.value
-
-
-def poisson_by_inversion(uniform: Uniform, rate: Vector) -> Vector:
-    """How many of the distribution function's values lie below `uniform`."""
-    # The function may end some last places short of 1. Staying below that cuts off a tail of 1e-14.
-    places, lanes = spill(minimum(uniform.widened().value, 1 - 2.0**-46)), uniform.word.lanes
-    rates, masses = spill(rate), spill(exp_of_negative(rate))
-    with counting(0, lanes, _WALKERS) as lane:
-        own = (load(each, lane, _WALKERS) if rate.lanes > 1 else each[0] for each in (rates, masses))
-        distribution, place = Distribution(*own), load(places, lane, _WALKERS)
-        count = Variable(full(_WALKERS, WHOLE_PIVOT, np.float64).bits)
-        with as_long_as(lambda: distribution.is_below(place)):
-            for total in distribution.next_four():
-                count.value += (place > total).astype(np.int64)
-        store(places, lane, count.value.view(np.float64) - WHOLE_PIVOT)
-    return load(places, 0, lanes)
 
 
 def _poisson_by_rejection(place: Uniform, chance: Uniform, rate: Vector) -> Attempt:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fewbits._kernels.cpu.simd import Vector, full, maximum, where
+from fewbits._kernels.arithmetic.vector import Vector, full, maximum, where
 
 _LN2 = math.log(2)
 #: ln 2 in two parts. The first is short, so that its products with an exponent are exact.

@@ -1,0 +1,149 @@
+"""A vector of elements: scaling, rounding, encoding, and the way back. Their scale is a scalar."""
+
+import numpy as np
+
+from fewbits._kernels.arithmetic.codebooks import gap_around, nearest_code, value_of
+from fewbits._kernels.arithmetic.control import rarely
+from fewbits._kernels.arithmetic.floats import saturate
+from fewbits._kernels.arithmetic.grid import (
+    decode_magnitude,
+    encode_low_byte,
+    round_stochastically,
+    round_to_grid,
+    spacing,
+    with_ties_broken,
+)
+from fewbits._kernels.arithmetic.recipe import Rules
+from fewbits._kernels.arithmetic.scales import Scale
+from fewbits._kernels.arithmetic.vector import Vector, copysign, full, maximum, minimum, multiply_add, where
+
+#: More last places than the three roundings of a rough quotient can move it.
+_DOUBT = 8
+
+
+def encoded(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
+    """One uint8 code a lane, or rubbish under a scale of NaN. `index` is the first lane's place, for random bits."""
+    return element_codes(rules, values, _prepare(rules, values, scale, index), scale.zero_point)
+
+
+def rounded(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
+    """The elements that the values become: for a minifloat, without their signs."""
+    return nearest_element(rules, _prepare(rules, values, scale, index))
+
+
+def round_trip(rules: Rules, values: Vector, scale: Scale, index: Vector, dtype: str) -> Vector:
+    """What the values decode to, within the range of `dtype`."""
+    elements = rounded(rules, values, scale, index)
+    if rules.variant.is_minifloat:
+        elements = _with_zero(rules, copysign(elements, values.astype(elements.dtype)))
+    exact = np.float64 if dtype == "float64" else scale.value.dtype
+    return saturate(dtype, elements.astype(exact) * scale.value)
+
+
+def decoded_codes(rules: Rules, code: Vector, scale: Scale) -> Vector:
+    """From int32 lanes with a code in the top bits of each, and rubbish below."""
+    variant, numbers, bits = rules.variant, rules.numbers, rules.variant.element_bits
+    if variant.codebook or variant.has_zero_points:
+        unsigned = (code.view(np.uint32) >> (32 - bits)).bits
+        elements = (
+            value_of(unsigned, variant.codebook)
+            if variant.codebook
+            else (unsigned - scale.zero_point).astype(np.float32)
+        )
+    elif variant.is_integer:
+        elements = (code >> (32 - bits)).astype(np.float32) * numbers.smallest_normal
+    else:
+        magnitude = decode_magnitude((code & 0x7FFFFFFF) >> (32 - bits), rules.grid)
+        elements = _with_zero(rules, copysign(magnitude, code.view(np.float32)))
+    decoded = saturate(variant.dtype, elements.astype(variant.exact_dtype) * scale.value)
+    if bits == 8 and variant.is_minifloat:
+        # We never write E4M3's and E5M2's codes for NaN and infinity, but others may.
+        is_first_beyond = (code & 0x03000000) == 0
+        special = where(is_first_beyond, copysign(numbers.beyond_largest, elements) * scale.value, np.nan)
+        decoded = where(abs(elements) > numbers.largest, special.astype(decoded.dtype), decoded)
+    return decoded
+
+
+def element_codes(rules: Rules, signs: Vector, unrounded: Vector, zero_point: Vector) -> Vector:
+    """One uint8 code a lane, for values that are scaled and clamped."""
+    bits = rules.variant.element_bits
+    if rules.variant.codebook:
+        return nearest_code(unrounded, rules.variant.codebook, rules.variant.rounding).astype(np.uint8)
+    if rules.variant.is_integer:
+        code = (unrounded + _integer_pivot(rules, unrounded)).bits.astype(np.uint8)
+        return code + zero_point if rules.variant.has_zero_points else code & ((1 << bits) - 1)
+    biased, bias = encode_low_byte(unrounded, rules.grid)
+    sign = (signs.view(f"u{signs.dtype.itemsize}") >> (8 * signs.dtype.itemsize - 1)) << (bits - 1)
+    return (biased.astype(np.int32) + sign.astype(np.int32)).astype(np.uint8) - bias
+
+
+def unsigned_if_symmetric(rules: Rules, values: Vector) -> Vector:
+    """Minifloats are rounded by magnitude. The others are not the same on both sides of zero."""
+    return abs(values) if rules.variant.is_minifloat else values
+
+
+def clamp(rules: Rules, scaled: Vector, zero_point: Vector) -> Vector:
+    variant, lowest, largest = rules.variant, rules.numbers.lowest, rules.numbers.largest
+    if variant.codebook:
+        largest = variant.codebook.values[-1]
+    elif variant.has_zero_points:
+        lowest, largest = lowest - zero_point.astype(np.float64), largest - zero_point.astype(np.float64)
+    return minimum(scaled, largest) if variant.is_minifloat else maximum(minimum(scaled, largest), lowest)
+
+
+def nearest_element(rules: Rules, clamped: Vector) -> Vector:
+    if codebook := rules.variant.codebook:
+        return value_of(nearest_code(clamped, codebook, rules.variant.rounding), codebook).astype(clamped.dtype)
+    if rules.variant.is_minifloat:
+        return round_to_grid(clamped, rules.grid)
+    pivot = _integer_pivot(rules, clamped)
+    return (clamped + pivot) - pivot
+
+
+def element_spacing(rules: Rules, clamped: Vector) -> Vector:
+    if rules.variant.codebook:
+        return gap_around(clamped, rules.variant.codebook)
+    if rules.variant.is_integer:
+        return full(clamped.lanes, rules.numbers.smallest_normal, clamped.dtype)
+    return spacing(clamped, rules.grid)
+
+
+def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
+    """Scale and clamp, then adjust so that rounding with ties to even gives what the scheme's rounding would."""
+    variant = rules.variant
+    if variant.exact_dtype == values.dtype or not variant.is_minifloat or variant.rounding == "stochastic":
+        return _prepare_exactly(rules, values, scale, index)
+    # Dividing in float64 takes three times as long, and matters only within a few last places of a tie. Ties end in
+    # many zero bits. So would zero, but for the small addend; so does NaN, the mark of an unusable reciprocal.
+    rough = multiply_add(abs(values), scale.reciprocal, 1e-12)
+    low_bits = 0x3FFFFF >> full(1, rules.numbers.mantissa_bits, np.int32)
+    is_doubtful = ((rough.bits + _DOUBT) & (low_bits & -2 * _DOUBT)) == 0
+
+    def exactly() -> Vector:
+        return nearest_element(rules, _prepare_exactly(rules, values, scale, index)).astype(np.float32)
+
+    return rarely(is_doubtful, exactly, clamp(rules, rough, scale.zero_point))
+
+
+def _prepare_exactly(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
+    variant = rules.variant
+    exact = unsigned_if_symmetric(rules, values).astype(variant.exact_dtype)
+    scaled = clamp(rules, exact * scale.factor if variant.scales_are_powers else exact / scale.factor, scale.zero_point)
+    if variant.flushes:
+        scaled = where(scaled < rules.numbers.smallest_normal, 0.0, scaled)
+    if variant.codebook and variant.rounding != "stochastic":
+        return scaled
+    if variant.rounding != "stochastic":
+        return with_ties_broken(scaled, variant.rounding)
+    words = rules.noise.of_elements(rules.seed, rules.first_block * rules.span + index)
+    return round_stochastically(scaled, nearest_element(rules, scaled), element_spacing(rules, scaled), words)
+
+
+def _integer_pivot(rules: Rules, like: Vector) -> Vector:
+    """A number whose last place is one step, and whose low bits after an addition are the two's complement code."""
+    return rules.numbers.smallest_normal * (1.5 * 2.0 ** np.finfo(like.dtype).nmant)  # type: ignore[no-any-return]
+
+
+def _with_zero(rules: Rules, elements: Vector) -> Vector:
+    is_like_mx4 = rules.variant.element_bits == 4 and rules.variant.scales_are_powers
+    return elements + rules.numbers.zero if is_like_mx4 else elements

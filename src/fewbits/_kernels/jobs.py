@@ -1,0 +1,39 @@
+"""What the ops hand to a backend's quantizing functions: NumPy arrays for the CPU, tensors for a GPU."""
+
+from typing import Any, NamedTuple
+
+from fewbits._formats import Scheme
+
+
+class Shared(NamedTuple):
+    """With one scale for the tensor: how far its values reach from zero, and which candidate of a search did best."""
+
+    shared_above: float
+    shared_below: float
+    shared_attempt: int = 0
+
+
+class Job(NamedTuple):
+    """What to quantize, and how."""
+
+    values: Any
+    dtype: str
+    scheme: Scheme
+    #: float32, in the shape of `values`.
+    importance: Any
+    #: On a GPU, a 0-d float32 tensor or None.
+    tensor_scale: Any
+    seed: int
+    #: Where `values` is a slab of a larger array: the number of its first block there, and what `shared_scale` gave.
+    first_block: int = 0
+    shared: Any = None
+
+
+class Packed(NamedTuple):
+    """One row of `codes`, and one item of the others, for each block. Any may skip bytes between blocks, which is how
+    an interleaved layout is written in one pass. With one scale for the tensor, the last two have only one item.
+    """
+
+    codes: Any
+    scales: Any
+    zero_points: Any = None

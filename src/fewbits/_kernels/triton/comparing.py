@@ -1,0 +1,93 @@
+"""Error statistics. Each program leaves a tally in float64, and the host reads their total."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewbits._arrays import FLOATS, as_array, dtype_name
+from fewbits._kernels import cpu
+from fewbits._kernels.arithmetic.floats import from_bits
+from fewbits._kernels.arithmetic.vector import Vector, where
+from fewbits._kernels.triton.launching import Kernel, programs_for, tile_size
+from fewbits._kernels.triton.tiles import Buffer, flat_tile, program, reduced
+from fewbits._stats import ErrorStats, Sums
+
+_TILE = 1024
+#: A tally has this many sums and counts, and then three maxima.
+_ADDED, _FIGURES = 9, 12
+#: Above this, whatever underflowed in a sum of squares is too small to matter.
+_SMALLEST_SAFE_SUM = 2.0**-900
+
+
+def compare(reference: Any, actual: Any) -> ErrorStats:
+    """Dense tensors."""
+    dtypes, size, count = (dtype_name(reference.dtype), dtype_name(actual.dtype)), tile_size(_TILE), reference.numel()
+    tallies = room_for_tallies(reference, programs_for(count, size))
+    _compare((dtypes, size), len(tallies), reference, actual, count, tallies)
+    stats = trusted_stats(tallies, count, is_float64="float64" in dtypes)
+    may_round = not {"int64", "uint64"}.isdisjoint(dtypes)
+    if stats and not (may_round and max(stats._sums.reference_squares, stats._sums.actual_squares) >= 2.0**106):
+        return stats
+    return compare_on_host(reference, actual)
+
+
+def compare_on_host(reference: Any, actual: Any) -> ErrorStats:
+    """For values whose squares float64 cannot hold, and integers that it cannot."""
+    return cpu.compare(as_array(reference.cpu(), "reference"), as_array(actual.cpu(), "actual"))
+
+
+def room_for_tallies(like: Any, programs: int) -> Any:
+    return like.new_empty((programs, _FIGURES), dtype=torch.float64)
+
+
+def trusted_stats(tallies: Any, count: int, *, is_float64: bool) -> ErrorStats | None:
+    if not count:
+        return ErrorStats()
+    *counts, reference, actual, products, errors, error_sum, max_error, depth, highest = torch.cat(
+        [tallies[:, :_ADDED].sum(0), tallies[:, _ADDED:].amax(0)]
+    ).tolist()
+    if not math.isfinite(reference + actual + errors):
+        return None
+    if is_float64 and min(reference, actual, errors if max_error else 1) < _SMALLEST_SAFE_SUM:
+        return None
+    nonfinite, unmatched, nonzero, zeroed = map(int, counts)
+    sums = Sums(reference, actual, products, errors, error_sum, max_error, -depth, highest)
+    return ErrorStats(count, nonfinite, unmatched, nonzero, zeroed, sums)
+
+
+def store_tally(tallies: Buffer, reference: Vector, actual: Vector, exists: Vector) -> None:
+    reference, actual = reference.astype(np.float64), actual.astype(np.float64)
+    counts = exists & (abs(reference) < np.inf) & (abs(actual) < np.inf)
+    is_spoiled, exact, other = exists & ~counts, where(counts, reference, 0.0), where(counts, actual, 0.0)
+    error, kinds = (
+        abs(exact - other),
+        (is_spoiled, is_spoiled & (reference != actual), exact != 0, (exact != 0) & (other == 0)),
+    )
+    figures = [
+        *(reduced("sum", kind.astype(np.int32)) for kind in kinds),
+        *(reduced("sum", term) for term in (exact * exact, other * other, exact * other, error * error, error)),
+        *(reduced("max", term) for term in (error, where(counts, -exact, -np.inf), where(counts, exact, -np.inf))),
+    ]
+    for index, figure in enumerate(figures):
+        tallies.store(program() * _FIGURES + index, figure.astype(np.float64))
+
+
+def numbers_from(dtype: str, stored: Vector) -> Vector:
+    """The floats or integers that a buffer's items stand for."""
+    return from_bits(dtype, stored.bits) if dtype in FLOATS else stored.view("uint8" if dtype == "bool" else dtype)
+
+
+@Kernel
+def _compare(
+    variant: tuple[tuple[str, str], int], reference: Buffer, actual: Buffer, count: Vector, tallies: Buffer
+) -> None:
+    (first, second), size = variant
+    index, exists = flat_tile(size, count)
+    store_tally(
+        tallies,
+        numbers_from(first, reference.load(index, exists)),
+        numbers_from(second, actual.load(index, exists)),
+        exists,
+    )

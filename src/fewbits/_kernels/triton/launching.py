@@ -1,0 +1,118 @@
+"""From a traced function to a launch on its tensors' device and current stream."""
+
+import hashlib
+import linecache
+import struct
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from fewbits._kernels.arithmetic.emitter import emitter
+from fewbits._kernels.arithmetic.vector import Vector
+from fewbits._kernels.triton.source import Source
+from fewbits._kernels.triton.tiles import Buffer
+
+#: Triton's own functions were settled when it was imported, whatever the variable says now.
+IS_INTERPRETED = not isinstance(tl.philox, triton.JITFunction)
+#: The dtypes that kernels take as they are. Others travel as words, which the interpreter cannot get wrong.
+_NATIVE = {
+    getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "uint8", "int8", "int16", "int32", "int64")
+}
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: The interpreter keeps its state in globals.
+_interpreter_lock = threading.Lock()
+
+
+class Word(int):
+    """An argument of 64 bits that no kernel is specialized on, such as a seed."""
+
+
+class Kernel:
+    """`function(variant, *arguments)` is traced once for each variant and each choice of the arguments' types.
+
+    It gets a `Buffer` for a tensor, an int64 for an int, a float64 for a float, and None for None.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function, self._traced = function, dict[Hashable, Any]()
+
+    def __call__(self, variant: Hashable, programs: int, *arguments: Any, warps: int = 4) -> None:
+        if not programs:
+            return
+        passed = [_as_passed(argument) for argument in arguments]
+        kinds = tuple(
+            _NATIVE[each.dtype] if torch.is_tensor(each) else type(given)
+            for each, given in zip(passed, arguments, strict=True)
+        )
+        if (variant, key := tuple(map(str, kinds))) not in self._traced:
+            self._traced[variant, key] = _jitted(*self.source(variant, kinds))
+        launch(self._traced[variant, key], programs, [each for each in passed if each is not None], warps)
+
+    def source(self, variant: Hashable, kinds: tuple[Any, ...]) -> tuple[str, str, list[str]]:
+        """The kernel's name and text, and the parameters that it must not be specialized on."""
+        source, parameters, plain, given = Source(), [], [], list[Any]()
+        token = emitter.set(source)
+        try:
+            for number, kind in enumerate(kinds):
+                name = f"argument{number}"
+                if isinstance(kind, np.dtype):
+                    parameters.append(name)
+                    given.append(Buffer(name, kind))
+                elif kind is type(None):
+                    given.append(None)
+                else:
+                    parameters.append(f"{name}: tl.int64")
+                    plain += [name] * (kind is not int)
+                    word = Vector(source.pure(f"tl.cast({name}, tl.int64)"), np.int64, 1)
+                    given.append(word.view(np.float64) if kind is float else word)
+            self.function(variant, *given)
+        finally:
+            emitter.reset(token)
+        name = f"fewbits_{self.function.__name__.lstrip('_')}"
+        return name, f"def {name}({', '.join(parameters)}):\n{source.text()}\n", plain
+
+
+def launch(kernel: Any, programs: int, arguments: list[Any], warps: int) -> None:
+    if IS_INTERPRETED:
+        with _interpreter_lock, np.errstate(all="ignore"):
+            kernel[(programs,)](*arguments)
+        return
+    device = next(each.device for each in arguments if torch.is_tensor(each))
+    with nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device):
+        kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
+
+
+def tile_size(on_a_gpu: int) -> int:
+    """The interpreter's time goes by the number of programs, so there they are larger. No result depends on it."""
+    return max(on_a_gpu, 8192) if IS_INTERPRETED else on_a_gpu
+
+
+def programs_for(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _as_passed(argument: Any) -> Any:
+    if torch.is_tensor(argument):
+        return argument if argument.dtype in _NATIVE else argument.view(_WORDS[argument.itemsize])
+    if isinstance(argument, float):
+        return struct.unpack("q", struct.pack("d", argument))[0]
+    return argument if argument is None else (int(argument) + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def _jitted(name: str, text: str, plain: list[str]) -> Any:
+    # Triton reads a kernel's source through `inspect`, which looks in this cache.
+    file = f"fewbits-traced-{hashlib.sha256(text.encode()).hexdigest()[:16]}.py"
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
+    exec(compile(text, file, "exec"), scope)
+    if IS_INTERPRETED:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        return InterpretedFunction(scope[name])
+    return triton.JITFunction(scope[name], do_not_specialize=plain)

@@ -1,0 +1,141 @@
+"""The backend's quantizing functions. Values are dense, with their blocked axis last."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewbits._formats import Format, Scheme
+from fewbits._kernels.arithmetic.floats import from_bits, reach_bits
+from fewbits._kernels.arithmetic.recipe import Numbers, recipe_for
+from fewbits._kernels.arithmetic.vector import LANES, Vector, maximum, minimum, where
+from fewbits._kernels.jobs import Job, Packed
+from fewbits._kernels.triton.blocks import Tiling, quantizing
+from fewbits._kernels.triton.comparing import compare, compare_on_host, room_for_tallies, trusted_stats
+from fewbits._kernels.triton.launching import Kernel, Word, programs_for, tile_size
+from fewbits._kernels.triton.tiles import Buffer, flat_tile, reduced
+from fewbits._stats import ErrorStats
+
+#: Values in a program: 16 for each thread of four warps.
+_TILE = 2048
+#: The widest block that one program holds. A search reads its block again for each candidate, 16 values at a time.
+_WIDEST, _WIDEST_SEARCHED = 8192, 128
+_FLOAT32 = np.finfo(np.float32)
+
+
+def quantize(job: Job, packed: Packed) -> None:
+    _run("encode", _with_shared_scale(job), packed)
+
+
+def dequantize(packed: Packed, scheme: Scheme, tensor_scale: Any, out: Any, dtype: str) -> None:
+    _run("decode", Job(out, dtype, scheme, None, tensor_scale, 0), packed, out)
+
+
+def fake_quantize(job: Job, out: Any) -> None:
+    _run("round_trip", _with_shared_scale(job), None, out)
+
+
+def measure(job: Job) -> ErrorStats:
+    job = _with_shared_scale(job)
+    stats = trusted_stats(_run("measure", job), job.values.numel(), is_float64=job.dtype == "float64")
+    return stats or compare_on_host(job.values, _decoded(job))
+
+
+def tensor_scale(values: Any, dtype: str, format: Format) -> Any:
+    """The multiplier under which the largest finite value takes the largest block scale, as a 0-d tensor."""
+    result = values.new_empty((), dtype=torch.float32)
+    _tensor_scale(format.element.max * format.scale_type.max, 1, _reach(values, dtype, (0,)), result, warps=1)
+    return result
+
+
+def _with_shared_scale(job: Job) -> Job:
+    """For one scale in the whole tensor, `shared` becomes its extent as a tensor, and the candidate to take."""
+    if job.scheme.format.block != "tensor":
+        return job
+    if job.shared is not None:
+        return job._replace(shared=(job.values.new_tensor(job.shared[:2], dtype=torch.float64), job.shared[2]))
+    extent, numbers = _reach(job.values, job.dtype, (1, -1)), Numbers(*recipe_for(job.scheme, job.dtype, 1).numbers)
+    if job.scheme.scale != "search" or not extent.isfinite().all():
+        return job._replace(shared=(extent, 0))
+
+    def error(tried: Job) -> Any:
+        errors = job.values - _decoded(tried)
+        errors = errors if job.importance is None else errors * (job.importance.double().sqrt() * 2.0**-20)
+        return compare(errors, torch.zeros_like(errors))._sums.error_squares
+
+    attempts = range(int(numbers.search_to - numbers.search_from) + 1)
+    return min((job._replace(shared=(extent, attempt)) for attempt in attempts), key=error)
+
+
+def _decoded(job: Job) -> Any:
+    _run("round_trip", job, None, decoded := torch.empty_like(job.values, dtype=torch.float64))
+    return decoded
+
+
+def _run(task: str, job: Job, packed: Packed | None = None, out: Any = None) -> Any:
+    """Returns `out`, or for "measure" each program's tally."""
+    values, scheme, format = job.values, job.scheme, job.scheme.format
+    length = values.shape[-1]
+    block = format._block_in(length)
+    count = values.numel() // length * programs_for(length, block) if length else 0
+    searches = scheme.scale == "search" and task != "decode" and format.block != "tensor"
+    is_long = block > (_WIDEST_SEARCHED if searches else _WIDEST)
+    width = max(LANES, 1 << (block - 1).bit_length())
+    if is_long:
+        width = LANES if searches and task == "scales" else min(width, _TILE)
+    if is_long and task not in ("scales", "decode") and format.block != "tensor":
+        if packed is None:
+            zero_points = values.new_empty(count, dtype=torch.uint8) if format.has_zero_points else None
+            packed = Packed(
+                None, values.new_empty(count, dtype=getattr(torch, f"uint{format.scale_type.bits}")), zero_points
+            )
+        _run("scales", job, packed)
+
+    codes, scales, zero_points = packed or Packed(None, None)
+    rows = max(1, tile_size(_TILE // (4 if searches else 2 if task == "measure" else 1)) // width)
+    programs = programs_for(count, rows) * (programs_for(block, width) if task != "scales" else 1)
+    gap = 0 if codes is None or not count else codes.stride(0) - codes.shape[1]
+    out_dtype = job.dtype if out is None else str(out.dtype).removeprefix("torch.")
+    tiling = Tiling(task, scheme, job.dtype, out_dtype, rows, width, is_long, bool(length % block), gap)
+    out, (extent, attempt) = room_for_tallies(values, programs) if task == "measure" else out, job.shared or (None, 0)
+    buffers = (
+        None if task == "decode" else values,
+        job.importance,
+        codes,
+        scales,
+        zero_points,
+        out,
+        job.tensor_scale,
+        extent,
+    )
+    words = Word(job.seed), Word(job.first_block), Word(count)
+    quantizing(tiling, programs, *buffers, *words, length, block, Word(attempt), warps=max(4, width // 512))
+    return out
+
+
+def _reach(values: Any, dtype: str, sides: tuple[int, ...]) -> Any:
+    """How far the values reach above and below zero, or for side 0 the finite ones from it."""
+    peaks, size = values.new_zeros(len(sides), dtype=torch.int64), tile_size(2 * _TILE)
+    _extent((dtype, sides, size), programs_for(values.numel(), size), values, values.numel(), peaks)
+    return peaks.view(torch.float64)
+
+
+@Kernel
+def _extent(variant: tuple[str, tuple[int, ...], int], source: Buffer, count: Vector, peaks: Buffer) -> None:
+    dtype, sides, size = variant
+    values = from_bits(dtype, source.load(*flat_tile(size, count)).bits)
+    for index, side in enumerate(sides):
+        bits = reach_bits(values.bits, side) if side else where(abs(values) < np.inf, abs(values), 0.0).bits
+        peaks.combine("max", index, maximum(reduced("max", bits), 0).view(values.dtype).astype(np.float64).bits)
+
+
+@Kernel
+def _tensor_scale(top: float, largest: Buffer, result: Buffer) -> None:
+    ideal, step = largest.load() / top, float(_FLOAT32.smallest_subnormal)
+    nearest = minimum(ideal, float(_FLOAT32.max)).astype(np.float32).astype(np.float64)
+    # Subnormals are so coarse that rounding down would clip, or give zero.
+    upward = maximum(where(nearest < ideal, nearest + step, nearest), step)
+    chosen = where(ideal < float(_FLOAT32.smallest_normal), upward, nearest)
+    result.store(0, where(largest.load() == 0, 1.0, chosen).astype(np.float32))
