@@ -22,6 +22,7 @@ benchmark: .venv/.has-test-tools
 	$(BIN)/python benchmarks/diff.py
 	$(BIN)/python benchmarks/search_and_losses.py
 	$(BIN)/python benchmarks/samplers.py
+	$(BIN)/python benchmarks/scale.py
 
 # The HTML is tested in the Chromium on PATH, else Debian's where we may install it, else Playwright's own.
 browser: .venv/.has-test-tools

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,8 @@ from support import gaussian, run_python
 
 COMMIT = "c0ffee00" * 5
 WEIGHTS = {name: save({name: gaussian(2, 32)}) for name in ("first", "second")}
+#: One float32 tensor, "w", of 1 x 32 zeros.
+GGUF = struct.pack("<4sIQQQ1sIQQIQ", b"GGUF", 3, 1, 0, 1, b"w", 2, 32, 1, 0, 0).ljust(96 + 128, b"\0")
 REPOSITORIES = {
     "org/sharded": {
         "model.safetensors.index.json": json.dumps({"weight_map": {n: f"{n}.safetensors" for n in WEIGHTS}}).encode(),
@@ -20,7 +23,8 @@ REPOSITORIES = {
         "consolidated.safetensors": b"not wanted",
         "pytorch_model.bin": b"not wanted",
     },
-    "org/pickled": {"pytorch_model.bin": b""},
+    "org/empty": {"README.md": b""},
+    "org/several": {"a.gguf": b"not wanted", "q4/b.gguf": GGUF, "c.gguf": b"not wanted"},
 }
 
 
@@ -37,8 +41,8 @@ class Hub(BaseHTTPRequestHandler):
         elif self.path.startswith("/api"):
             body = json.dumps({"id": "id", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
         else:
-            body = files[parts[4]]
-            self.server.fetched.add(parts[4])
+            body = files["/".join(parts[4:])]
+            self.server.fetched.add("/".join(parts[4:]))
         self.send_response(404 if fault else 200)
         headers = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
         for name, value in (headers | ({"X-Error-Code": fault} if fault else {})).items():
@@ -81,12 +85,18 @@ def test_only_what_is_needed_is_fetched_and_it_then_works_offline(hub, tmp_path,
     assert json.loads((tmp_path / "report.json").read_text())["rows"] == online["rows"]
 
 
+def test_one_file_of_several(hub):
+    assert hub.analyze("org/several/q4/b.gguf@v1").returncode == 0 and hub.fetched == {"q4/b.gguf"}
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
         ("org/typo", "not a file or folder here, and was not found"),
         ("org/sharded@v2", "no revision v2"),
-        ("org/pickled", "no safetensors weights"),
+        ("org/empty", "has no safetensors, GGUF"),
+        ("org/several", "name one, as in org/several/a.gguf"),
+        ("org/several/d.gguf", "org/several has no d.gguf"),
         ("org/unreachable", "cannot be reached"),
     ],
 )

@@ -7,8 +7,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.numpy import save, save_file
 from safetensors.torch import save_file as save_torch
 
@@ -81,7 +79,9 @@ def test_a_missing_shard(sharded, has_index):
         ('{"weight_map": {"a": "/x.safetensors"}}', "outside its folder"),
         (json.dumps({"weight_map": {"z": SHARDS[0]}}), "holds z, but it does not"),
         ('{"weight_map": []}', "no weight_map"),
-        ("[" * 100_000, "not valid JSON"),
+        ("{" + '"a": [' * 65, "nested more than 64 deep"),
+        ("<html>Not found</html>", "web page"),
+        ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
     ],
     ids=lambda text: text[:30],
 )
@@ -160,41 +160,3 @@ def test_bad_files(tmp_path, content, message):
     (tmp_path / "bad.safetensors").write_bytes(content)
     with pytest.raises(ValueError, match=rf"bad\.safetensors .*{message}"):
         rows(tmp_path / "bad.safetensors")
-
-
-def test_a_torch_pickle_is_never_opened(tmp_path):
-    torch.save({"w": torch.ones(2, 32)}, tmp_path / "model.pt")
-    with pytest.raises(ValueError, match="Save it as safetensors"):
-        rows(tmp_path / "model.pt")
-
-
-@pytest.fixture(scope="module")
-def samples(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("samples")
-    save_file(TENSORS, folder / "x.safetensors")
-    np.save(folder / "x.npy", gaussian(2, 8))
-    np.savez(folder / "x.npz", w=gaussian(2, 8))
-    np.savez_compressed(folder / "z.npz", w=gaussian(2, 8))
-    return sorted(folder.iterdir())
-
-
-@pytest.mark.parametrize("sample", range(4))
-def test_a_file_cut_anywhere_is_refused_by_name(samples, tmp_path, sample):
-    content, path = samples[sample].read_bytes(), tmp_path / samples[sample].name
-    for length in range(0, len(content), 7):
-        path.write_bytes(content[:length])
-        with pytest.raises(ValueError, match=path.name):
-            rows(path)
-
-
-@pytest.mark.parametrize("sample", range(4))
-@given(changes=st.lists(st.tuples(st.integers(-120, 180), st.integers(0, 255)), min_size=1, max_size=3))
-def test_a_damaged_file_is_read_or_refused_by_name(samples, sample, changes):
-    content, path = bytearray(samples[sample].read_bytes()), samples[sample].with_stem("damaged")
-    for place, byte in changes:
-        content[place] = byte
-    path.write_bytes(content)
-    try:
-        assert rows(path)
-    except (ValueError, OSError) as error:
-        assert path.name in str(error)

@@ -1,16 +1,42 @@
 """Reading the JSON that users hand us, and writing files so that a reader never sees half of one."""
 
+import codecs
 import errno
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fewbits._words import size_in_words
 
-def parse_json_object(content: bytes, what: str) -> dict[str, Any]:
+#: Limits on JSON: how deep it nests, its size, and for each byte of that size limit how many items it may have.
+DEEPEST, LARGEST_JSON, _ITEMS_PER_BYTE = 64, 100_000_000, 0.1
+_STAND_INS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run git lfs pull.",
+    b"<": "is a web page, not the file itself. Download it again.",
+}
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+
+
+def check_not_a_stand_in(head: bytes, what: object) -> None:
+    for start, cause in _STAND_INS.items():
+        if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(start):
+            raise ValueError(f"{what} {cause}")
+
+
+def parse_json_object(content: bytes, what: str, largest: int = LARGEST_JSON) -> dict[str, Any]:
     """UTF-8, -16 or -32, with or without a byte-order mark."""
+    check_not_a_stand_in(content[:64], what)
     try:
+        if not (encoding := json.detect_encoding(content)).startswith("utf-8"):
+            content = content.decode(encoding).encode()
+        # Parsed, an item takes twenty times the bytes that it may have here.
+        if sum(map(content.count, b",[{")) > largest * _ITEMS_PER_BYTE:
+            raise ValueError(f"it has more than {largest * _ITEMS_PER_BYTE:,.0f} items, which is the limit")
+        if _is_too_deep(content):
+            raise ValueError(f"it is nested more than {DEEPEST} deep, which is the limit")
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{what} is not valid JSON: {error}") from None
@@ -33,8 +59,27 @@ def write_atomically(path: Path, content: bytes) -> None:
             temporary.unlink()
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    return parse_json_object(path.read_bytes(), str(path))
+def read_json_object(path: Path, what: str | None = None, largest: int = LARGEST_JSON) -> dict[str, Any]:
+    what = what or str(path)
+    with path.open("rb") as file:
+        content = file.read(4096)
+        # Whatever else this is, its start is enough to say so.
+        if content.lstrip(b"\0\t\n\r \xbb\xbf\xef\xfe\xff")[:1] in (b"{", b""):
+            if os.fstat(file.fileno()).st_size > largest:
+                raise ValueError(f"{what} is larger than {size_in_words(largest)}, which is the limit")
+            content += file.read()
+    return parse_json_object(content, what, largest)
+
+
+def _is_too_deep(content: bytes) -> bool:
+    if content.count(b"[") + content.count(b"{") <= DEEPEST:
+        return False
+    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(bytes.maketrans(b"{}", b"[]"), _NOT_STRUCTURE)
+    brackets = re.sub(rb'"[^"]*"', b"", marks.replace(b'""', b""))
+    # Each pass takes off the innermost level.
+    for _ in range(DEEPEST):
+        brackets = brackets.replace(b"[]", b"")
+    return b"[]" in brackets or brackets.count(b"[") > DEEPEST
 
 
 def render_json(document: Mapping[str, Any]) -> str:

@@ -41,8 +41,8 @@ def analyze(
     """Measure each scheme on every floating tensor of two or more dimensions, reading one tensor at a time.
 
     Args:
-        source: a safetensors, .npy or .npz file, a folder, a hub id (`name@revision` too), a mapping of arrays, or a
-            torch model.
+        source: a safetensors, GGUF, ONNX, .pt, .bin, .npy or .npz file, a folder, a hub id (`name@revision` too), a
+            mapping of arrays, or a torch model. Weights that are already quantized are decoded.
         schemes: by default, six from 4.25 to 8.25 bits a value.
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
         text: for a language model's folder or hub id, the path of a text file. Each projection's rows then get `kl`,

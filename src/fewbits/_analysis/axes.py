@@ -1,4 +1,4 @@
-"""Which axis of a weight meets the layer's input. A file does not say, so this goes by names and shapes."""
+"""Which axis of a weight meets the layer's input. Few files say, so this goes by names and shapes."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,8 @@ def input_axes(checkpoint: Checkpoint, tensors: Sequence[Tensor], given: int | N
     if given is not None:
         return [_given_axis(tensor, given) for tensor in tensors]
     is_gpt2 = checkpoint.config.get("model_type") in _GPT2_TYPES or any(map(_widens_rightward, checkpoint.tensors))
-    return [_input_axis(tensor, is_gpt2) for tensor in tensors]
+    inputs_first = _experts_keep_inputs_first(checkpoint)
+    return [_input_axis(tensor, is_gpt2, inputs_first) for tensor in tensors]
 
 
 def _given_axis(tensor: Tensor, axis: int) -> int:
@@ -29,11 +30,15 @@ def _given_axis(tensor: Tensor, axis: int) -> int:
         raise ValueError(f"{tensor.name}: {error}") from None
 
 
-def _input_axis(tensor: Tensor, is_gpt2: bool) -> int | None:
+def _input_axis(tensor: Tensor, is_gpt2: bool, inputs_first: bool) -> int | None:
     name, shape = tensor.name, tensor.shape
+    if tensor.input_axis is not None and len(shape) > 1:
+        return tensor.input_axis % len(shape)
+    if len(shape) == 3 and inputs_first and "expert" in name:
+        return 1
     if len(shape) == 2 and is_gpt2 and _GPT2_WEIGHT.search(name):
         return 0
-    if len(shape) < 3 or "expert" in name:
+    if len(shape) < 3 or "expert" in name or "_exps" in name:
         return max(0, len(shape) - 1)
     if "conv" not in name.lower() and shape[-1] > _WIDEST_KERNEL.get(len(shape), 0):
         return len(shape) - 1
@@ -41,6 +46,15 @@ def _input_axis(tensor: Tensor, is_gpt2: bool) -> int | None:
         return 0
     # With one input channel, as in a depthwise convolution, an output sums over the kernel's window alone.
     return 1 if shape[1] > 1 else None
+
+
+def _experts_keep_inputs_first(checkpoint: Checkpoint) -> bool:
+    """Stacked experts are [experts, in, out] in gpt-oss and Llama 4, and [experts, out, in] in most others."""
+    stacks = {t.name.rpartition(".experts.")[2]: t.shape for t in checkpoint.tensors if len(t.shape) == 3}
+    widening, narrowing = stacks.get("gate_up_proj"), stacks.get("down_proj")
+    if widening and narrowing:
+        return widening[1:] == (narrowing[2], 2 * narrowing[1])
+    return checkpoint.config.get("model_type") in ("gpt_oss", "llama4", "llama4_text")
 
 
 def _widens_rightward(tensor: Tensor) -> bool:

@@ -3,16 +3,21 @@
 import math
 import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
 from fewbits._analysis.dumps import diff_dumps
+from fewbits._analysis.language import language_model, with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
 from fewbits._analysis.selection import Globs, as_globs, holds_numbers, natural_order
+from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
+from fewbits._models.text import Text, read_text
+from fewbits._ops.slabs import Slabs
 from fewbits._report import Report, error_figures
-from fewbits._sources import Checkpoint, open_source
+from fewbits._sources import Checkpoint, Tensor, open_source
 from fewbits._sources.dumps import is_dump
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
@@ -25,9 +30,13 @@ def diff(
     actual: Any,
     *,
     inputs: Any = None,
+    text: str | os.PathLike[str] | None = None,
     names: Mapping[str, str] | None = None,
     include: Globs = None,
     exclude: Globs = None,
+    executor: Executor | None = None,
+    samples: int = 16,
+    seq_len: int = 512,
     progress: Progress | None = None,
 ) -> Report:
     """Compare two arrays, checkpoints, visq dump folders or torch models. What only one side has is listed.
@@ -36,8 +45,11 @@ def diff(
         reference, actual: arrays, anything that `analyze` reads, dump folders, or torch modules.
         inputs: for models, the batches on which every module's output is compared. A batch is a tensor, a tuple of
             arguments or a mapping of keywords. Without it, their state dicts are compared.
+        text: the path of a text file. The report's `kl` is then measured from the reference, a language model's folder
+            or hub id, to that model with the actual's weights, on `samples` samples of `seq_len` tokens.
         names: pairs names that differ, from the reference's to the actual's.
         include, exclude: globs on the reference's names.
+        executor: compares checkpoints, a tensor to a task. Its workers must see the same files.
         progress: for stored tensors, called with the work done and the work in all.
     """
     if not isinstance(names, Mapping | None) or not all(
@@ -46,21 +58,26 @@ def diff(
         raise TypeError("names must be a mapping from the reference's names to the actual's")
     pairing = Pairing(names or {}, as_globs(include, "include"), as_globs(exclude, "exclude"))
     sides, progress = (reference, actual), progress or (lambda done, total: None)
+    corpus = None if text is None else read_text(text, samples, seq_len)
+    are_dumps = all(isinstance(side, str | os.PathLike) for side in sides) and any(map(is_dump, sides))
+    if (inputs is not None or are_dumps) and (text is not None or executor is not None):
+        raise ValueError("text and an executor are for checkpoints, not for dump folders or models with inputs")
     if inputs is not None:
         if not all(map(is_module, sides)):
             raise TypeError("inputs are for comparing two torch models")
         from fewbits._analysis.live_diff import diff_models
 
         return diff_models(reference, actual, inputs, pairing)
-    if all(isinstance(side, str | os.PathLike) for side in sides) and any(map(is_dump, sides)):
+    if are_dumps:
         return diff_dumps(reference, actual, pairing, progress)
 
-    first, second = (_as_checkpoint(side, role) for side, role in zip(sides, ("reference", "actual"), strict=True))
+    first, second = _as_checkpoint(reference, "reference", corpus is not None), _as_checkpoint(actual, "actual", False)
+    first, second = _named_alike(first, second, pairing)
     if all(map(_is_one_array, sides)) and not names:
         pairing.names = {first.tensors[0].name: second.tensors[0].name}
     if any(map(is_module, sides)):
         first.notes.append("These are the models' stored tensors. To compare their outputs, pass inputs.")
-    return _diff_checkpoints(first, second, pairing, progress)
+    return _diff_checkpoints(first, second, pairing, Workers(executor, progress), corpus)
 
 
 def _is_one_array(side: Any) -> bool:
@@ -69,16 +86,30 @@ def _is_one_array(side: Any) -> bool:
     return hasattr(side, "shape")
 
 
-def _as_checkpoint(side: Any, role: str) -> Checkpoint:
+def _as_checkpoint(side: Any, role: str, whole_model: bool) -> Checkpoint:
     checkpoint = open_source(
-        side.state_dict() if is_module(side) else {"array": side} if hasattr(side, "shape") else side
+        side.state_dict() if is_module(side) else {"array": side} if hasattr(side, "shape") else side,
+        whole_model=whole_model,
     )
     if not isinstance(side, str | os.PathLike):
         checkpoint.label = role
     return checkpoint
 
 
-def _diff_checkpoints(first: Checkpoint, second: Checkpoint, pairing: Pairing, progress: Progress) -> Report:
+def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tuple[Checkpoint, Checkpoint]:
+    """A GGUF takes transformers' names and order of rows, unless the other side has a GGUF's names too."""
+    if (first.gguf is None) == (second.gguf is None):
+        return first, second
+    from fewbits._sources.gguf_file import as_in_transformers
+
+    if {pairing.partner_of(tensor.name) for tensor in first.tensors} & {tensor.name for tensor in second.tensors}:
+        return first, second
+    return (first, as_in_transformers(second)) if first.gguf is None else (as_in_transformers(first), second)
+
+
+def _diff_checkpoints(
+    first: Checkpoint, second: Checkpoint, pairing: Pairing, workers: Workers, text: Text | None
+) -> Report:
     labels = first.label, second.label
     ours, theirs = ({t.name: t for t in sorted(side.tensors, key=natural_order)} for side in (first, second))
     names, skipped = pairing.pair(ours, theirs, labels)
@@ -92,20 +123,30 @@ def _diff_checkpoints(first: Checkpoint, second: Checkpoint, pairing: Pairing, p
     if not pairs:
         raise nothing_to_compare(labels, skipped)
 
-    rows, pooled = [], []
-    done, total = 0, sum(math.prod(tensor.shape) for tensor, _ in pairs)
-    for tensor, partner_tensor in pairs:
-        progress(done, total)
+    model = None if text is None else language_model(first, text)
+    pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels) for a, b in pairs])
+    rows = []
+    for (tensor, partner_tensor), stats in zip(pairs, pooled, strict=True):
         samples = Samples(tensor.shape)
-        samples.add(compare_named(tensor.read(), partner_tensor.read(), tensor.name, labels), partner_tensor.scale)
+        samples.add(stats, partner_tensor.scale)
         rows.append(samples.row(tensor.name, "tensor"))
         if partner_tensor.name != tensor.name:
             rows[-1]["actual_name"] = partner_tensor.name
-        pooled.append(samples.stats)
-        done += samples.stats.count
 
     notes = first.notes + second.notes
     if coded := [a.name for a, b in pairs if "float" in a.dtype and "int" in b.dtype]:
         notes.append(f"Integers were compared as stored, without any scale: {first_few(coded, 2)}.")
     totals = [{"scheme": None} | error_figures(ErrorStats._merged(pooled))]
-    return Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)
+    report = Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)
+    return report if model is None else with_measured_kl(report, model, theirs, workers.progress)
+
+
+def _compare(first: Tensor, second: Tensor, labels: tuple[str, str]) -> ErrorStats:
+    if first.is_mapped and second.is_mapped:
+        first, second = first.reshaped(math.prod(first.shape)), second.reshaped(math.prod(first.shape))
+    bounds = (first if first.can_be_cut else second).slabs().bounds
+    first, second = first.held(), second.held()
+    slabs = Slabs(first.rows, bounds)
+    return ErrorStats._merged(
+        slabs.each(lambda slab, start: compare_named(slab, second.rows_like(slab, start), first.name, labels))
+    )

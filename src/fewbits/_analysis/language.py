@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from fewbits._analysis.selection import EXCLUDED, NOT_INCLUDED
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._arrays import FLOATS
 from fewbits._models.memory import bytes_needed, check_memory
 from fewbits._models.text import Text
 from fewbits._planning import reason_to_keep
-from fewbits._report import Report
-from fewbits._sources import Checkpoint
+from fewbits._report import Report, finite_or_none
+from fewbits._sources import Checkpoint, Tensor
 from fewbits._words import first_few
 
 if TYPE_CHECKING:
@@ -61,3 +63,22 @@ def with_predicted_kl(report: Report, model: LanguageModel, options: Options) ->
     if others := [name for name in settings if name not in predicted and not reason_to_keep(name)]:
         notes.append(f"No KL is predicted for {first_few(others, 1)}: no linear layer ran that on the text.")
     return replace(report, rows=rows, totals=totals, notes=notes)
+
+
+def with_measured_kl(
+    report: Report, model: LanguageModel, actual: Mapping[str, Tensor], progress: Callable[[int, int], object]
+) -> Report:
+    """From the reference model, to that model with the tensors of a diff's other side."""
+    changed = {
+        row["name"]: actual[row.get("actual_name") or row["name"]].read for row in report.rows if not row["exact"]
+    }
+    if unknown := [name for name in changed if model.parameter(name) is None]:
+        raise ValueError(
+            f"the KL cannot be measured: transformers renames or merges {first_few(unknown, 1)}. "
+            "Use --exclude, or go without --text."
+        )
+    kl = finite_or_none(model.divergence(model.samples, changed, progress)) if changed else 0.0
+    notes = report.notes + model.notes + ["The KL is not finite."] * (kl is None)
+    if any(entry["reason"] not in (NOT_INCLUDED, EXCLUDED) for entry in report.skipped):
+        notes.append("The KL counts only the tensors that were compared, and no quantized activations.")
+    return replace(report, kl=kl, totals=[report.totals[0] | {"kl": kl}], notes=notes)

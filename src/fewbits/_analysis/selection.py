@@ -15,7 +15,7 @@ Globs = str | Iterable[str] | None
 #: Other names that a glob may match a tensor by: those of its module.
 Aliases = Mapping[str, Sequence[str]]
 
-_NOT_INCLUDED, _EXCLUDED, FEW_DIMENSIONS = "not included", "excluded", "under 2 dimensions"
+NOT_INCLUDED, EXCLUDED, FEW_DIMENSIONS = "not included", "excluded", "under 2 dimensions"
 
 
 def as_globs(globs: Globs, what: str) -> list[str]:
@@ -48,8 +48,8 @@ def idle_globs(checkpoint: Checkpoint, globs: list[str], aliases: Aliases) -> li
 
 def reason_to_leave_out(name: str, include: list[str], exclude: list[str], aliases: Sequence[str] = ()) -> str | None:
     if include and not _matches([name, *aliases], include):
-        return _NOT_INCLUDED
-    return _EXCLUDED if exclude and _matches([name, *aliases], exclude) else None
+        return NOT_INCLUDED
+    return EXCLUDED if exclude and _matches([name, *aliases], exclude) else None
 
 
 def holds_numbers(tensor: Tensor) -> bool:
@@ -68,6 +68,8 @@ def _reason_to_skip(tensor: Tensor, include: list[str]) -> str | None:
         return "wider than float64" if tensor.dtype.startswith("float") else "not floating point"
     if not math.prod(tensor.shape):
         return "empty"
+    if tensor.name not in include and len(tensor.shape) == 2 and re.search(r"(experts\..*|_exps\.)bias$", tensor.name):
+        return "a stack of biases"
     if len(tensor.shape) < 2 and tensor.name not in include:
         return FEW_DIMENSIONS
     return None
@@ -77,13 +79,13 @@ def _why_nothing(label: str, skipped: list[Row], include: list[str], exclude: li
     reasons = Counter(entry["reason"] for entry in skipped)
     if not reasons:
         return f"{label} holds no tensors"
-    if set(reasons) == {_NOT_INCLUDED}:
+    if set(reasons) == {NOT_INCLUDED}:
         names = first_few([entry["name"] for entry in skipped], 2)
         return (
             f"no tensor in {label} matches {' or '.join(map(repr, include))}. A glob must match a whole name: {names}"
         )
     counts = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
-    hint = f" by {' or '.join(map(repr, exclude))}" if set(reasons) == {_EXCLUDED} else ""
+    hint = f" by {' or '.join(map(repr, exclude))}" if set(reasons) == {EXCLUDED} else ""
     if FEW_DIMENSIONS in reasons:
         hint = ". To take a vector, include it by its exact name"
     return f"no tensor in {label} is left to analyze: {counts}{hint}"

@@ -105,6 +105,4 @@ def _notes(checkpoint: Checkpoint, globs: list[str], aliases: Aliases) -> list[s
     notes = list(checkpoint.notes)
     if idle := idle_globs(checkpoint, globs, aliases):
         notes.append(f"No tensor matches {first_few([repr(glob) for glob in idle])}.")
-    if checkpoint.config.get("quantization_config"):
-        notes.append("This model is already quantized. Its tensors were taken as stored, without their scales.")
     return notes

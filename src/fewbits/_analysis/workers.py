@@ -6,12 +6,10 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from fewbits._sources import Checkpoint, Tensor
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
 
 #: A name for each checkpoint, and then the function's other arguments.
 Task = tuple[Any, ...]
@@ -48,6 +46,9 @@ class Workers(NamedTuple):
     ) -> list[Any]:
         if not hasattr(executor, "submit"):
             raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
+        if isinstance(executor, ThreadPoolExecutor):
+            tables = _by_name(checkpoints)
+            return [executor.submit(_call, function, tables, *task) for task in tasks]
         if any(checkpoint.reopen is None for checkpoint in checkpoints):
             raise ValueError("an executor's tasks carry paths, not arrays: save the tensors, or leave the executor out")
         # A new mark for each run keeps a worker, and Dask's scheduler, from reusing what they have of an earlier one.

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -19,6 +20,8 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Searching freshly imported modules for garbage, as they load and again at exit, is a tenth of a short run.
     gc.set_threshold(100_000)
+    # So that an export that is told to stop clears up after itself.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)
@@ -31,6 +34,9 @@ def run(arguments: list[str]) -> int:
         status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
     except KeyboardInterrupt:
         return 130
+    except MemoryError:
+        print("error: out of memory", file=sys.stderr)
+        return 2
     except (OSError, ValueError, ImportError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         print(f"error: {printable(cause)}", file=sys.stderr)

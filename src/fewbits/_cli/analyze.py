@@ -3,14 +3,15 @@
 from typing import Any
 
 from fewbits._analysis import analyze
+from fewbits._cli.cluster import cluster
 from fewbits._cli.output import progress_bar, publish
 from fewbits._report import check_destination
 
 
-def run(source: str, schemes: list[str] | None, outputs: list[str], **options: Any) -> int:
+def run(source: str, schemes: list[str] | None, outputs: list[str], scheduler: str | None, **options: Any) -> int:
     for output in outputs:
         check_destination(output)
-    with progress_bar() as progress:
-        report = analyze(source, schemes, progress=progress, **options)
+    with cluster(scheduler) as executor, progress_bar() as progress:
+        report = analyze(source, schemes, executor=executor, progress=progress, **options)
     publish(report, outputs)
     return 0

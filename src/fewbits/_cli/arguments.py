@@ -38,7 +38,9 @@ def parser() -> ArgumentParser:
 
 
 def _analyze(command: ArgumentParser) -> None:
-    command.add_argument("source", metavar="SOURCE", help="a safetensors, .npy or .npz file, a folder, or a hub id")
+    command.add_argument(
+        "source", metavar="SOURCE", help="a folder, a hub id, or a file: safetensors, GGUF, ONNX, .pt, .npy"
+    )
     command.add_argument(
         "-f",
         "--format",
@@ -52,6 +54,7 @@ def _analyze(command: ArgumentParser) -> None:
     _selection(command)
     command.add_argument("--axis", type=int, metavar="N", help="block along this axis, not each input dimension")
     _seed_and_device(command)
+    _scheduler(command)
 
 
 def _diff(command: ArgumentParser) -> None:
@@ -63,6 +66,9 @@ def _diff(command: ArgumentParser) -> None:
     summary = "pair two names, and all under them; repeatable"
     command.add_argument("--name", dest="names", action="append", default=[], metavar="OLD=NEW", help=summary)
     command.add_argument("--min-sqnr", type=float, metavar="DB", help="exit with status 1 if any tensor is below this")
+    _text(command, "measure the KL from the reference model on this text")
+    command.add_argument("--max-kl", type=float, metavar="X", help="exit with status 1 if that KL is above this")
+    _scheduler(command)
     for metric in VISQ_METRICS:
         flags = f"--{metric}-output", f"--{metric}_output"
         command.add_argument(*flags, metavar="FILE", help=f"write {metric.upper()} as visq's JSON")
@@ -95,6 +101,7 @@ def _quantize(command: ArgumentParser) -> None:
     _text(command, "calibrate on this text, which is far more accurate")
     _selection(command)
     _seed_and_device(command)
+    _scheduler(command)
 
 
 def _show(command: ArgumentParser) -> None:
@@ -116,6 +123,10 @@ def _text(command: ArgumentParser, purpose: str) -> None:
 def _seed_and_device(command: ArgumentParser) -> None:
     command.add_argument("--seed", type=int, default=0, metavar="N", help="for all that is random (default: 0)")
     command.add_argument("--device", metavar="NAME", help="a GPU to quantize on, such as cuda or cuda:1; needs torch")
+
+
+def _scheduler(command: ArgumentParser) -> None:
+    command.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask cluster, which sees the same files")
 
 
 def _selection(command: ArgumentParser) -> None:

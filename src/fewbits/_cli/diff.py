@@ -7,6 +7,7 @@ from typing import Any
 
 from fewbits._analysis import diff
 from fewbits._cli.arguments import VISQ_METRICS
+from fewbits._cli.cluster import cluster
 from fewbits._cli.output import progress_bar, publish
 from fewbits._files import check_folder, write_atomically
 from fewbits._report import Report, check_destination, label, quality, visq
@@ -15,21 +16,31 @@ from fewbits._words import counted, first_few
 
 
 def run(
-    reference: str, actual: str, outputs: list[str], names: list[str], min_sqnr: float | None, **options: Any
+    reference: str,
+    actual: str,
+    outputs: list[str],
+    names: list[str],
+    min_sqnr: float | None,
+    max_kl: float | None,
+    scheduler: str | None,
+    **options: Any,
 ) -> int:
     if min_sqnr is not None and math.isnan(min_sqnr):
         raise ValueError("--min-sqnr must be a number, not nan")
+    if max_kl is not None and (options["text"] is None or not max_kl >= 0):
+        raise ValueError("--max-kl needs --text, and a number that is not negative")
     for output in outputs:
         check_destination(output)
     visq_paths = {metric: check_folder(path) for metric in VISQ_METRICS if (path := options.pop(f"{metric}_output"))}
-    with progress_bar() as progress:
-        report = diff(reference, actual, names=dict(map(_pair, names)), progress=progress, **options)
+    with cluster(scheduler) as executor, progress_bar() as progress:
+        report = diff(reference, actual, names=dict(map(_pair, names)), executor=executor, progress=progress, **options)
     publish(report, outputs)
     for metric, path in visq_paths.items():
         if metric == "srmse" and (unscaled := [row["name"] for row in report.rows if "scale" not in row]):
             raise missing_scale(Path(actual), unscaled)
         write_atomically(path, visq.render(report, metric).encode())
-    return 0 if min_sqnr is None or _passes(report, min_sqnr) else 1
+    verdicts = min_sqnr is None or _passes(report, min_sqnr), max_kl is None or _is_within(report.kl, max_kl)
+    return 0 if all(verdicts) else 1
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -37,6 +48,12 @@ def _pair(text: str) -> tuple[str, str]:
     if not equals:
         raise ValueError(f"--name takes REFERENCE=ACTUAL, not {text!r}")
     return ours, theirs
+
+
+def _is_within(kl: float | None, max_kl: float) -> bool:
+    if kl is None or kl > max_kl:
+        print(f"failed: the KL is {'not finite' if kl is None else f'{kl:.4g}, above {max_kl:g}'}", file=sys.stderr)
+    return kl is not None and kl <= max_kl
 
 
 def _passes(report: Report, min_sqnr: float) -> bool:

@@ -17,7 +17,7 @@ def run(
     plan: str | None,
     bits: float | None,
     output: str,
-    scheduler: str | None = None,
+    scheduler: str | None,
     **options: Any,
 ) -> int:
     if schemes and len(schemes) > 1:

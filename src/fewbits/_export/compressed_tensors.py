@@ -5,7 +5,6 @@ import math
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,7 +87,7 @@ class CompressedTensors:
 
     @staticmethod
     def read(folder: Path) -> Checkpoint:
-        return with_weights_decoded(replace(read_folder(folder, "the export"), config={}))
+        return with_weights_decoded(read_folder(folder, "the export"))
 
     def complete(self, folder: Path) -> None:
         """Without this file, nothing loads the folder."""

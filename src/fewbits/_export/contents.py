@@ -69,7 +69,7 @@ def verify(tensor: Tensor, written: Tensor | None, entry: Entry) -> None:
         raise VerificationError(f"{entry.name} was not read back with its shape {tensor.shape}; nothing was written")
 
     def is_right(slab: Array, start: int) -> bool:
-        meant, found = entry.meant(slab, start), written.rows(start, start + len(np.atleast_1d(slab.data)))
+        meant, found = entry.meant(slab, start), written.rows_like(slab, start)
         if isinstance(meant, Array) and meant.dtype == found.dtype:
             return np.array_equal(_bits(meant.data), _bits(found.data))
         stats = compare(dequantize(meant, dtype="float32") if isinstance(meant, Quantized) else meant, found)

@@ -132,7 +132,9 @@ def export(
         places = writer.lay_out(entries, stage)
         workers.run(contents.write, [checkpoint], [((entry.name,), entry, places[entry.name]) for entry in entries])
         workers.run(contents.verify, [checkpoint, _read_back(writer, stage)], [((e.name, e.name), e) for e in entries])
-        kl = None if model is None else _divergence(model, writer.read(stage), schemes)
+        kl = None if model is None else _divergence(model, writer.read(stage), schemes, progress)
+        # Not after: what is slow to reach the disk must be there before anything looks complete.
+        staging.flush(stage)
         writer.complete(stage)
 
     notes = [*checkpoint.notes, *assignment.notes_on(checkpoint, schemes, holder, globs[0] + globs[1]), *writer.notes]
@@ -198,11 +200,15 @@ def _calibrated(model: LanguageModel, entries: list[Entry], progress: Callable[[
     return [entry._replace(calibrated=results.get(entry.name)) for entry in entries]
 
 
-def _divergence(model: LanguageModel, written: Checkpoint, schemes: Mapping[str, Scheme]) -> float | None:
+def _divergence(
+    model: LanguageModel, written: Checkpoint, schemes: Mapping[str, Scheme], progress: Callable[[int, int], object]
+) -> float | None:
     if not len(model.held_back):
         model.notes.append("No text was left after the calibration samples, so the KL was not measured.")
     elif unknown := [name for name in schemes if model.parameter(name) is None]:
         model.notes.append(f"The KL was not measured: transformers renames or merges {first_few(unknown, 1)}.")
     else:
-        return model.divergence(model.held_back, {t.name: t.read for t in written.tensors if t.name in schemes})
+        return model.divergence(
+            model.held_back, {t.name: t.read for t in written.tensors if t.name in schemes}, progress
+        )
     return None

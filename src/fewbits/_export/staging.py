@@ -30,6 +30,12 @@ def check_room(destination: Path, size: int) -> None:
         raise OSError(errno.ENOSPC, cause, str(destination))
 
 
+def flush(stage: Path) -> None:
+    for path in (path for path in (stage, *stage.rglob("*")) if path.is_file()):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
 @contextmanager
 def staged(destination: Path, *, is_folder: bool) -> Iterator[Path]:
     """The folder or file to fill. Only a kill leaves it behind."""
@@ -38,9 +44,7 @@ def staged(destination: Path, *, is_folder: bool) -> Iterator[Path]:
         if is_folder:
             stage.mkdir()
         yield stage
-        for path in (path for path in (stage, *stage.rglob("*")) if path.is_file()):
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
+        flush(stage)
         vacant(destination, is_folder=is_folder)
         with suppress(FileNotFoundError):
             destination.rmdir()

@@ -43,7 +43,7 @@ class LanguageModel:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.samples, self.held_back = self._cut(tokenizer, text, config.get_text_config())
         with _quietly(folder):
-            options = {"dtype": getattr(torch, dtype), "use_safetensors": True, "output_loading_info": True}
+            options = {"dtype": getattr(torch, dtype), "weights_only": True, "output_loading_info": True}
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, **options)
             self.model: Any = loaded[0]
             if missing := sorted(loaded[1]["missing_keys"]):
@@ -102,11 +102,14 @@ class LanguageModel:
         with self.head.register_forward_pre_hook(lambda *_: (chunk[None],)):
             return self.model(self.samples[:1, :1], use_cache=False).logits[0].log_softmax(-1)  # type: ignore[no-any-return]
 
-    def divergence(self, tokens: torch.Tensor, others: Mapping[str, Callable[[], Array]]) -> float:
+    def divergence(
+        self, tokens: torch.Tensor, others: Mapping[str, Callable[[], Array]], progress: Callable[[int, int], object]
+    ) -> float:
         """The mean KL, in nats per token, from this model to the one with `others` for some parameters."""
         total = 0.0
         with self.running():
-            for batch in torch.split(tokens, HELD_BACK):
+            for number, batch in enumerate(torch.split(tokens, HELD_BACK)):
+                progress(number * HELD_BACK, len(tokens))
                 ours = self.chunks(self.hidden(batch))
                 with self._replacing(others):
                     theirs = self.chunks(self.hidden(batch))

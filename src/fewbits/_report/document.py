@@ -10,6 +10,8 @@ from fewbits._report.rows import METRICS, Row
 from fewbits._version import __version__
 
 VERSION = 1
+#: A report on the largest models, with six schemes, has half a gigabyte.
+_LARGEST = 4_000_000_000
 
 _Check = Callable[[Any], bool]
 
@@ -20,7 +22,7 @@ def render(report: Report) -> str:
 
 def read(path: Path) -> dict[str, Any]:
     """The arguments of `Report`."""
-    document = read_json_object(path)
+    document = read_json_object(path, largest=_LARGEST)
     version = document.get("version")
     if _is_count(version) and document["version"] > VERSION:
         raise ValueError(f"{path} is a version {version} report, but this fewbits reads up to {VERSION}. Upgrade it.")
@@ -88,6 +90,7 @@ _REPORT: dict[str, _Check] = {
     "notes": _list_of(_a(str)),
     "revision": _TEXT,
     "seed": _or_null(_a(int)),
+    "kl": _FIGURE,
     "source_bytes": _or_null(_is_count),
     "graph": _or_null(_is_graph),
 }

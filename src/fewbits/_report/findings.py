@@ -46,8 +46,19 @@ def model_output(report: Report, scheme: str, kind: str) -> Row | None:
 
 
 def findings(report: Report) -> list[str]:
-    sentences = [_best_scheme(report), all_exact(report), growth(report), _worst(report), nonfinite(report)]
+    sentences = [
+        measured_kl(report),
+        _best_scheme(report),
+        all_exact(report),
+        growth(report),
+        _worst(report),
+        nonfinite(report),
+    ]
     return [sentence for sentence in sentences if sentence]
+
+
+def measured_kl(report: Report) -> str | None:
+    return None if report.kl is None else f"KL from the reference on the text: {report.kl:.4g} nats per token."
 
 
 def all_exact(report: Report) -> str | None:

@@ -30,7 +30,11 @@ def show(report: Report, console: Console) -> None:
     totals = findings.scheme_totals(report)
     if totals:
         parts += ["", _schemes(report, totals)]
-    verdict = [Text(line, style="bold") for line in _verdict(report)] if not totals else []
+    verdict = (
+        [Text(line, style="bold") for line in (*_verdict(report), findings.measured_kl(report)) if line]
+        if not totals
+        else []
+    )
     remarks = [Text(printable(line), style=style) for line, style in _remarks(report, console.width)]
     used = len(totals) + sum(len(text.wrap(console, console.width)) for text in (*verdict, *remarks)) + 7
     parts += [*verdict, "", *_worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)]

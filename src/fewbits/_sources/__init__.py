@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fewbits._arrays import as_array
-from fewbits._ops.decoding import decoded
 from fewbits._sources.checkpoint import Checkpoint, Tensor
 from fewbits._sources.folder import read_file, read_folder
 from fewbits._sources.hub import is_hub_id, read_hub
+from fewbits._sources.in_memory import tensor_in
+from fewbits._sources.quantized import with_weights_decoded
 
 __all__ = ["Checkpoint", "Source", "Tensor", "open_source"]
 
@@ -23,7 +23,7 @@ def open_source(source: Source, *, whole_model: bool = False) -> Checkpoint:
     With `whole_model`, the hub is asked for the tokenizer too.
     """
     if isinstance(source, Mapping):
-        return Checkpoint("arrays in memory", [_in_mapping(source, name) for name in source])
+        return with_weights_decoded(Checkpoint("arrays in memory", [tensor_in(source, name) for name in source]))
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a source is a path, a hub id or a mapping of names to arrays, not {type(source).__name__}")
     label = os.fspath(source)
@@ -33,22 +33,9 @@ def open_source(source: Source, *, whole_model: bool = False) -> Checkpoint:
     if path.exists():
         checkpoint = read_folder(path, label) if path.is_dir() else read_file(path, label)
     elif isinstance(source, str) and is_hub_id(source):
-        checkpoint = read_hub(source, whole_model)
-        path = checkpoint.folder or path
+        checkpoint, path = read_hub(source, whole_model)
     else:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), label)
+        hint = ". That is a Windows path, and this is not Windows" if "\\" in label and os.name != "nt" else ""
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + hint, label)
     checkpoint.reopen = (open_source, path.absolute())
-    return checkpoint
-
-
-def _in_mapping(source: Mapping[str, Any], name: object) -> Tensor:
-    if not isinstance(name, str):
-        raise TypeError(f"tensor names must be strings, not {name!r}")
-    # The value is not kept, since the mapping may load its values on demand.
-    value, scale = decoded(source[name])
-    if isinstance(value, list):
-        raise TypeError(f"{name} must be a NumPy array or a torch tensor, not a list")
-    if not hasattr(value, "shape"):  # A state dict may hold anything.
-        return Tensor(name, (), "object", lambda: as_array(source[name], name))
-    array = as_array(value, name)
-    return Tensor(name, array.data.shape, array.dtype, lambda: as_array(decoded(source[name])[0], name), scale)
+    return with_weights_decoded(checkpoint)

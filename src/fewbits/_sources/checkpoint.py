@@ -4,7 +4,7 @@ import math
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ class Tensor(NamedTuple):
     is_mapped: bool = False
     #: Decodes only some of the first axis.
     read_rows: Callable[[int, int], Array] | None = None
+    #: The axis that meets the layer's input, where the file says so. It may count from the end.
+    input_axis: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -45,6 +47,17 @@ class Tensor(NamedTuple):
             return self.read_rows(start, stop)
         whole = self.read()
         return whole._replace(data=whole.data[start:stop]) if self.shape else whole
+
+    def rows_like(self, slab: Array, start: int) -> Array:
+        """Those that another tensor's slab has."""
+        return self.rows(start, start + (len(slab.data) if self.shape else 1))
+
+    def held(self) -> "Tensor":
+        """Read now, unless it can be read in slabs."""
+        if self.can_be_cut:
+            return self
+        whole = self.read()
+        return self._replace(read=lambda: whole)
 
     def slabs(self, together: int | None = 1, values: int = SLAB) -> Slabs:
         """Each but the last has a multiple of `together` rows. With None there is only one."""
@@ -101,6 +114,13 @@ def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Cal
     return Tensor(name, shape, dtype, lambda: read_rows(0, shape[0] if shape else 1), read_rows=read_rows)
 
 
+def check_inside(listing: Path, name: str) -> str:
+    """`name`, which `listing` gives for a file beside it."""
+    if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts or "\0" in name:
+        raise ValueError(f"{listing} points outside its folder, to {name}")
+    return name
+
+
 def check_count(file: object, tensors: int) -> None:
     if tensors > MOST_TENSORS:
         raise ValueError(f"{file} claims {tensors:,} tensors; the limit is {MOST_TENSORS:,}")
@@ -112,7 +132,10 @@ def map_array(
     """Map just this array, so that its pages leave memory when it does."""
     size, slack = math.prod(shape) * dtype.itemsize, offset % mmap.ALLOCATIONGRANULARITY
     if not size:
-        return np.empty(shape, dtype)
+        try:
+            return np.empty(shape, dtype)
+        except ValueError:
+            raise ValueError(f"{path} is damaged: no array has the shape {shape}") from None
     check_length(path, path.stat().st_size, offset + size)
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), slack + size, access=mmap.ACCESS_READ, offset=offset - slack)

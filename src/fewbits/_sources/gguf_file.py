@@ -41,12 +41,9 @@ _LLAMA_LIKE = {"llama": True, "granite": True, "qwen2": False, "qwen3": False}
 
 def read_gguf(path: Path, label: str) -> Checkpoint:
     """Its first four bytes are not looked at: an export gets them only once it has been read back."""
-    paths = [path]
-    if split := _SPLIT.fullmatch(path.name):
-        paths = [path.with_name(f"{split[1]}-{n:05}-of-{split[2]}.gguf") for n in range(1, int(split[2]) + 1)] or paths
     metadata: dict[str, Any] = {}
     places: dict[str, tuple[Path, int, tuple[int, ...], Any]] = {}
-    for part in paths:
+    for part in map(path.with_name, split_names(path.name)):
         if not part.is_file():
             raise FileNotFoundError(f"{label} lacks the shard {part.name}")
         metadata = _read_header(part, places) | metadata
@@ -59,6 +56,12 @@ def read_gguf(path: Path, label: str) -> Checkpoint:
         if name not in dropped
     ]
     return Checkpoint(label, tensors, gguf=metadata, is_quantized=any(p[3].name not in _PLAIN for p in places.values()))
+
+
+def split_names(name: str) -> list[str]:
+    """The names of all the files that a split GGUF is in, from that of any one."""
+    split = _SPLIT.fullmatch(name)
+    return [f"{split[1]}-{n:05}-of-{split[2]}.gguf" for n in range(1, int(split[2]) + 1)] or [name] if split else [name]
 
 
 def as_in_transformers(checkpoint: Checkpoint) -> Checkpoint:
@@ -85,7 +88,12 @@ def as_in_transformers(checkpoint: Checkpoint) -> Checkpoint:
             raise ValueError(f"{checkpoint.label} is damaged: {heads} heads do not fit {tensor.name}")
         return tensor_by_rows(name, tensor.shape, tensor.dtype, partial(_in_order, tensor, tensor.shape[0] // heads))
 
-    return replace(checkpoint, tensors=[converted(tensor) for tensor in checkpoint.tensors])
+    reopen = checkpoint.reopen and (_reopened_as_in_transformers, *checkpoint.reopen)
+    return replace(checkpoint, tensors=[converted(tensor) for tensor in checkpoint.tensors], reopen=reopen)
+
+
+def _reopened_as_in_transformers(opener: Any, *arguments: Any) -> Checkpoint:
+    return as_in_transformers(opener(*arguments))
 
 
 def _in_order(tensor: Tensor, head: int, start: int, stop: int) -> Array:
@@ -114,10 +122,13 @@ def _tensor(name: str, path: Path, offset: int, shape: tuple[int, ...], kind: An
             )
         else:
             try:
-                values = gguf.dequantize(records, kind)
+                with np.errstate(all="ignore"):
+                    values = gguf.dequantize(records, kind)
             except NotImplementedError:
                 raise ValueError(f"{name} in {path} is {kind.name}, which gguf-py cannot decode") from None
         if scale is not None:
+            if math.prod(scale.shape) not in (1, shape[0]) or len(shape) < 2:
+                raise ValueError(f"{path} is damaged: the tensor scale of {name} has the shape {scale.shape}")
             factors = scale.read().widened().astype(np.float32).reshape(-1, *[1] * (len(shape) - 1))
             values *= factors if len(factors) == 1 else factors[start:stop]
         return Array(values if len(shape) > 1 else values[start:stop], "float32")

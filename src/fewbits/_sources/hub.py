@@ -2,27 +2,48 @@
 
 import logging
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fewbits._sources.checkpoint import Checkpoint
-from fewbits._sources.folder import CONFIG, INDEX_SUFFIX, checkpoint_files, is_companion, read_folder, shards_of
+from fewbits._sources.files import KINDS
+from fewbits._sources.folder import (
+    CONFIG,
+    USUAL,
+    checkpoint_files,
+    is_companion,
+    is_index,
+    read_file,
+    read_folder,
+    shards_of,
+)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
+#: One file of a repository that has several models.
+_HUB_FILE = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[\w.-]*/)*\w[\w.-]*\.(?:gguf|onnx|pt|pth|bin))(?:@(\S+))?", re.ASCII
+)
 _FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".txt")
 _TIMEOUT_SECONDS = 10
 
 
 def is_hub_id(source: str) -> bool:
+    if _HUB_FILE.fullmatch(source):
+        return not os.path.isdir(source.partition("/")[0])
     return _HUB_ID.fullmatch(source) is not None and not source.lower().endswith(_FILE_SUFFIXES)
 
 
-def read_hub(source: str, whole_model: bool) -> Checkpoint:
+def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
+    """Also where it now is on this machine."""
     from huggingface_hub import errors, model_info, try_to_load_from_cache
 
     repository, _, revision = source.partition("@")
+    file = None
+    if named := _HUB_FILE.fullmatch(source):
+        repository, file, revision = named.groups("")
     try:
         with _quiet_retries():
             model = model_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
@@ -33,23 +54,42 @@ def read_hub(source: str, whole_model: bool) -> Checkpoint:
     except Exception as error:  # The HTTP client's own classes differ between releases of the hub package.
         if _status(error) in (401, 403, 404):
             raise _not_found(source) from None
-        return _from_cache(source, repository, revision or None, error)
+        return _from_cache(source, repository, revision or None, file, error)
 
-    names = [file.rfilename for file in model.siblings or ()]
-    wanted = checkpoint_files(names, source)
+    names = [each.rfilename for each in model.siblings or ()]
+    wanted = [name for name in names if name == file] if file else checkpoint_files(names, source)
     if not wanted:
-        raise FileNotFoundError(f"{source} has no safetensors weights at the top of its repository")
+        raise FileNotFoundError(f"{repository} has no {file or f'{KINDS} file at the top of its repository'}")
     # Only a download by branch or tag records which commit that means, which is how the cache is searched offline.
     cached = try_to_load_from_cache(repository, wanted[0], revision=revision or None)
-    is_current = isinstance(cached, str) and Path(cached).parent.name == model.sha
+    is_current = isinstance(cached, str) and _snapshot(Path(cached), wanted[0]).name == model.sha
     first = _download(repository, model.sha if is_current else revision or None, wanted[0])
-    commit = first.parent.name
-    rest = [*shards_of(first)] if wanted[0].endswith(INDEX_SUFFIX) else wanted[1:]
-    for name in [*rest, *(name for name in names if name == CONFIG or (whole_model and is_companion(name)))]:
-        _download(repository, commit, name)
-    checkpoint = read_folder(first.parent, source, names)
-    checkpoint.revision = commit
-    return checkpoint
+    folder = _snapshot(first, wanted[0])
+    companions = [] if file else [name for name in names if name == CONFIG or (whole_model and is_companion(name))]
+    for name in [*wanted[1:], *_named_by(first, wanted[0]), *companions]:
+        _download(repository, folder.name, name)
+    checkpoint = read_file(first, source) if file else read_folder(folder, source, names)
+    checkpoint.revision = folder.name
+    return checkpoint, first if file else folder
+
+
+def _snapshot(path: Path, name: str) -> Path:
+    """The folder, named after its commit, that a repository's file was put in."""
+    return path.parents[name.count("/")]
+
+
+def _named_by(path: Path, name: str) -> list[str]:
+    """The other files that hold this one's tensors."""
+    others: list[str] = [*shards_of(path)] if is_index(name) else []
+    if name.endswith(".gguf"):
+        from fewbits._sources.gguf_file import split_names
+
+        others = [each for each in split_names(path.name) if each != path.name]
+    elif name.endswith(".onnx"):
+        from fewbits._sources.onnx_file import external_files
+
+        others = external_files(path)
+    return [posixpath.join(posixpath.dirname(name), each) for each in others]
 
 
 def _download(repository: str, revision: str | None, name: str) -> Path:
@@ -64,17 +104,19 @@ def _download(repository: str, revision: str | None, name: str) -> Path:
         raise OSError(f"cannot download {name} of {repository} from the Hugging Face Hub: {cause}") from error
 
 
-def _from_cache(source: str, repository: str, revision: str | None, error: Exception) -> Checkpoint:
+def _from_cache(
+    source: str, repository: str, revision: str | None, file: str | None, error: Exception
+) -> tuple[Checkpoint, Path]:
     from huggingface_hub import try_to_load_from_cache
 
-    for name in (f"model{INDEX_SUFFIX}", "model.safetensors", CONFIG):
+    for name in [file] if file else (*USUAL, CONFIG):
         if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
-            folder = Path(cached).parent
-            if checkpoint_files(os.listdir(folder), source):
-                checkpoint = read_folder(folder, source)
+            folder = _snapshot(Path(cached), name)
+            if file or checkpoint_files(os.listdir(folder), source):
+                checkpoint = read_file(Path(cached), source) if file else read_folder(folder, source)
                 checkpoint.revision = folder.name
                 checkpoint.notes.append("The Hugging Face Hub was out of reach, so this is the copy in its cache.")
-                return checkpoint
+                return checkpoint, Path(cached) if file else folder
     raise ConnectionError(
         f"{source} is not a file or folder here, and the Hugging Face Hub cannot be reached: {_cause(error)}"
     ) from error

@@ -3,12 +3,7 @@
 import io
 import math
 import os
-import struct
 import tokenize
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,10 +12,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fewbits._arrays import Array, as_array
+from fewbits._sources import archives
 from fewbits._sources.checkpoint import Tensor, check_length, map_array
 
-#: A zip member's local header, as far as the lengths of the name and the extra field that follow it.
-_LOCAL_HEADER = struct.Struct("<26xHH")
 #: Up to this size, reading a file is quicker than mapping it.
 _SMALL_FILE = 1 << 17
 
@@ -70,34 +64,22 @@ def _known_header(head: bytes, file_size: int) -> _Header | None:
 
 def read_npz(path: Path) -> list[Tensor]:
     tensors = []
-    with _archive(path) as archive, path.open("rb") as raw:
-        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+    with archives.opened(path) as archive:
+        members, offsets = (
+            [member for member in archive.infolist() if member.filename.endswith(".npy")],
+            archives.stored_offsets(archive, path),
+        )
         if not members and archive.namelist():
-            raise ValueError(
-                f"{path} is a zip archive with no .npy arrays. A torch checkpoint? Save it as safetensors."
-            )
+            raise ValueError(f"{path} is a zip archive with neither .npy arrays nor a torch checkpoint in it")
         for member in members:
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as file:
                 header = _read_header(file, member.file_size, f"{name} in {path}")
-            if member.compress_type == zipfile.ZIP_STORED:
-                raw.seek(member.header_offset)
-                lengths = _LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))
-                tensors.append(_mapped(name, path, raw.tell() + sum(lengths), header))
+            if member.filename in offsets:
+                tensors.append(_mapped(name, path, offsets[member.filename], header))
             else:
                 tensors.append(Tensor(name, header.shape, header.dtype.name, partial(_unpack, path, member.filename)))
     return tensors
-
-
-@contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, OSError) as error:
-        if isinstance(error, OSError) and error.filename:
-            raise
-        raise ValueError(f"{path} is cut short or damaged: {error}") from None
 
 
 def _read_header(file: IO[bytes], file_size: int, label: str) -> _Header:
@@ -137,5 +119,5 @@ def _map(path: Path, start: int, header: _Header) -> Array:
 
 
 def _unpack(path: Path, member: str) -> Array:
-    with _archive(path) as archive, archive.open(member) as file:
+    with archives.opened(path) as archive, archive.open(member) as file:
         return as_array(npy.read_array(file, allow_pickle=False), member)

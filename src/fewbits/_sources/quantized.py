@@ -51,7 +51,7 @@ def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
     listed = [t._replace(dtype=f"packed {t.dtype}") if is_part(name) else t for name, t in tensors.items()]
     notes = [f"Decoded {counted(decoded, 'quantized tensor')} of {checkpoint.label}."] * bool(decoded)
     is_quantized = bool(decoded or options or checkpoint.is_quantized)
-    if options and not decoded:
+    if options and not decoded and checkpoint.gguf is None:
         notes.append(f"{checkpoint.label} is already quantized, in a layout that fewbits cannot decode.")
     return replace(checkpoint, tensors=listed, notes=checkpoint.notes + notes, is_quantized=is_quantized)
 

@@ -32,18 +32,17 @@ DTYPES = {
 }
 
 
-def is_safetensors(head: bytes) -> bool:
-    return head[8:].lstrip().startswith(b"{") and int.from_bytes(head[:8], "little") <= LARGEST_HEADER
-
-
 def read_safetensors(path: Path) -> list[Tensor]:
     file_size = path.stat().st_size
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         check_length(path, file_size, 8 + header_size)
-        header = parse_json_object(file.read(header_size), f"the header of {path}")
+        if header_size > LARGEST_HEADER:
+            raise ValueError(f"{path} has a header of {header_size:,} bytes; the limit is {LARGEST_HEADER:,}")
+        content = file.read(header_size)
+    check_count(path, content.count(b'"data_offsets"'))
+    header = parse_json_object(content, f"the header of {path}")
     header.pop("__metadata__", None)
-    check_count(path, len(header))
 
     tensors, extents = [], []
     for name, entry in header.items():

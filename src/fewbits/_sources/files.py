@@ -1,0 +1,55 @@
+"""Which reader a file needs, judged by its first bytes."""
+
+from pathlib import Path
+
+from fewbits._files import check_not_a_stand_in
+from fewbits._sources.checkpoint import LARGEST_HEADER, Checkpoint
+from fewbits._sources.safetensors_file import read_safetensors
+from fewbits._words import counted
+
+KINDS = "safetensors, GGUF, ONNX, .pt, .bin, .npy or .npz"
+
+
+def read_one(path: Path, label: str) -> Checkpoint:
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file, so it cannot be memory-mapped")
+    with path.open("rb") as file:
+        head = file.read(64)
+    has_header = head[8:].lstrip().startswith(b"{")
+    if has_header and int.from_bytes(head[:8], "little") <= LARGEST_HEADER:
+        return Checkpoint(label, read_safetensors(path))
+    if len(head) <= 8 and (not head or path.suffix in (".safetensors", ".npy", ".npz", ".gguf", ".pt", ".bin")):
+        raise ValueError(f"{path} is {'cut short' if head else 'empty'}. Copy it again.")
+    if head.startswith(b"GGUF"):
+        from fewbits._sources.gguf_file import read_gguf
+
+        return read_gguf(path, label)
+    if (head.startswith(b"PK\x03\x04") and _is_torch_archive(path)) or head.startswith(b"\x80\x02\x8a"):
+        from fewbits._sources.torch_file import read_torch
+
+        return Checkpoint(label, read_torch(path, is_archive=head.startswith(b"PK")))
+    if head.startswith((b"\x93NUMPY", b"PK")):
+        from fewbits._sources.numpy_files import read_npy, read_npz
+
+        return Checkpoint(label, read_npz(path) if head.startswith(b"PK") else read_npy(path))
+    check_not_a_stand_in(head, path)
+    if path.suffix.lower() == ".onnx":
+        from fewbits._sources.onnx_file import read_onnx
+
+        tensors, decoded = read_onnx(path)
+        notes = [f"Decoded {counted(decoded, 'quantized tensor')} of {label}."] * bool(decoded)
+        return Checkpoint(label, tensors, notes=notes, is_quantized=bool(decoded))
+    if head[4:8] == b"CIR0":
+        raise ValueError(f"{path} is a Circle model, which fewbits cannot run. Compare visq's dump folders instead.")
+    if has_header and (path.suffix == ".safetensors" or b"\0" in head[:8]):
+        return Checkpoint(label, read_safetensors(path))
+    if head.startswith(b"\x80"):
+        raise ValueError(f"{path} is a pickle that torch.save did not make in its usual way, so it is not loaded")
+    raise ValueError(f"{path} is not a {KINDS} file")
+
+
+def _is_torch_archive(path: Path) -> bool:
+    from fewbits._sources.archives import opened
+
+    with opened(path) as archive:
+        return any(name.endswith("/data.pkl") for name in archive.namelist())

@@ -1,0 +1,194 @@
+"""An ONNX model's initializers. External data is memory-mapped, and quantized weights are decoded."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewbits._arrays import Array, as_array
+from fewbits._sources.checkpoint import (
+    Tensor,
+    check_count,
+    check_inside,
+    check_length,
+    map_array,
+    stored_tensor,
+    tensor_by_rows,
+)
+
+try:
+    import onnx
+except ImportError:
+    raise ImportError("reading an ONNX model needs onnx: install fewbits with its [onnx] extra") from None
+
+#: Operators whose inputs after the first are scales, zero points or codes.
+_QUANTIZING = re.compile(r"Quantize|^QLinear|^Q(Gemm|Attention|MoE|Embed)|Integer|NBits|Bnb4|FpQ4")
+_NARROW_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+
+
+def read_onnx(path: Path) -> tuple[list[Tensor], int]:
+    """Also how many were decoded."""
+    graphs = _graphs_in(path)
+    check_count(path, sum(len(graph.initializer) for graph in graphs))
+    stored = {_text(proto.name): _initializer(path, proto) for graph in graphs for proto in graph.initializer}
+    nodes = [node for graph in graphs for node in graph.node]
+    constants = {
+        node.output[0]: _initializer(path, attribute.t)
+        for node in nodes
+        for attribute in node.attribute
+        if node.op_type == "Constant" and attribute.name == "value" and node.output
+    }
+    values, decoded, used = constants | stored, {}, set()
+    for node in (node for node in nodes if node.op_type == "DequantizeLinear" and len(node.input) > 1 and node.output):
+        if all(name in values for name in node.input if name):
+            options = {attribute.name: attribute.i for attribute in node.attribute}
+            parts = [values.get(name) for name in (*node.input, "")[:3]]
+            values[node.output[0]] = decoded[node.output[0]] = _dequantized(path, _weight_name(node), parts, options)
+            used.update(node.input)
+    # Without such a node, onnxruntime's quantizer ties a weight's parts together only by their names.
+    for stem in (
+        name.removesuffix("_quantized") for name in stored if name.endswith("_quantized") and name not in used
+    ):
+        if f"{stem}_scale" in stored:
+            names = [f"{stem}_{part}" for part in ("quantized", "scale", "zero_point")]
+            parts = [stored.get(name) for name in names]
+            axis = -1 if len(stored[names[0]].shape) == 2 else 0
+            decoded[names[0]] = _dequantized(path, stem, parts, {"axis": axis})
+            used.update(names)
+
+    others = {name for node in nodes if _QUANTIZING.search(_text(node.op_type)) for name in node.input[1:]}
+    kept = {
+        name: t._replace(dtype=f"packed {t.dtype}") if name in others else t
+        for name, t in stored.items()
+        if name not in used
+    }
+    weights = {name: tensor for name, tensor in decoded.items() if name not in used or name in stored}
+    axes = dict(_input_axes(nodes))
+    tensors = {t.name: t._replace(input_axis=axes.get(name)) for name, t in (kept | weights).items()}
+    return list(tensors.values()), len(weights)
+
+
+def external_files(path: Path) -> list[str]:
+    entries = (entry for graph in _graphs_in(path) for proto in graph.initializer for entry in proto.external_data)
+    return sorted({check_inside(path, _text(entry.value)) for entry in entries if entry.key == "location"})
+
+
+def _graphs_in(path: Path) -> list[Any]:
+    try:
+        return list(_graphs(onnx.load(path, "protobuf", load_external_data=False).graph))
+    except Exception as error:  # protobuf's classes differ between its implementations.
+        raise ValueError(f"{path} is cut short, damaged or not an ONNX model: {error}") from None
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        yield from _graphs(attribute.g)
+
+
+def _initializer(path: Path, proto: Any) -> Tensor:
+    name, shape = _text(proto.name), tuple(proto.dims)
+    if proto.data_type not in onnx.helper.get_all_tensor_dtypes() or min(shape, default=0) < 0 or len(shape) > 32:
+        raise ValueError(f"{path} is damaged: {name} has an unknown type, or an impossible shape")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
+    bits = _NARROW_BITS.get(dtype.name, 8 * dtype.itemsize)
+    size = -(-math.prod(shape) * bits // 8)
+
+    def decoded(proto: Any) -> Array:
+        try:
+            return as_array(onnx.numpy_helper.to_array(proto), name)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path} is damaged: {name}: {error}") from None
+
+    if proto.data_location != onnx.TensorProto.EXTERNAL:
+        return Tensor(name, shape, dtype.name, lambda: decoded(proto))
+    entries = {entry.key: _text(entry.value) for entry in proto.external_data}
+    file, offset = path.parent / check_inside(path, entries.get("location", "")), entries.get("offset") or "0"
+    if not file.is_file():
+        raise FileNotFoundError(f"the external data {entries.get('location')} is missing, though {path} lists it")
+    if not offset.isdecimal() or (entries.get("length") or str(size)) != str(size) or dtype.hasobject:
+        raise ValueError(f"{path} is damaged: the offset or length of {name} does not fit its shape")
+    check_length(file, file.stat().st_size, int(offset) + size)
+    if bits >= 8:
+        return stored_tensor(name, file, int(offset), shape, dtype.name)
+
+    def unpacked(start: int, stop: int) -> Array:
+        first, last = (row * math.prod(shape[1:]) for row in (start, stop))
+        skipped = first % (8 // bits)
+        packed = map_array(
+            file, int(offset) + first * bits // 8, (-(-(last - first + skipped) * bits // 8),), np.dtype("u1")
+        )
+        values = decoded(
+            onnx.TensorProto(data_type=proto.data_type, dims=[last - first + skipped], raw_data=packed.tobytes())
+        )
+        return values._replace(data=values.data[skipped:].reshape((stop - start, *shape[1:]) if shape else ()))
+
+    return tensor_by_rows(name, shape, dtype.name, unpacked)
+
+
+def _dequantized(path: Path, name: str, parts: list[Any], options: dict[str, int]) -> Tensor:
+    """The codes, the scales and perhaps the zero points, as DequantizeLinear's attributes say."""
+    (codes, scales, zero_points), block, shape = parts, options.get("block_size", 0), parts[0].shape
+    axis, is_one = options.get("axis", 1) % max(len(shape), 1), math.prod(scales.shape) == 1
+    grid = tuple(
+        (-(-n // block) if each == axis else n) if block > 0 else n if each == axis else 1
+        for each, n in enumerate(shape)
+    )
+    sizes = {math.prod(part.shape) for part in (scales, zero_points) if part is not None}
+    if sizes != {1 if is_one else math.prod(grid)} or not all(
+        part is None or re.match("b?float|u?int", part.dtype) for part in parts
+    ):
+        raise ValueError(
+            f"{path} is damaged: {codes.name} of shape {shape} does not go with scales of shape {scales.shape}"
+        )
+
+    def spread(part: Tensor, start: int, stop: int) -> Any:
+        table = _float32(part.read())
+        if is_one:
+            return table.reshape(())
+        owners = [np.arange(n) // (block if each == axis and block > 0 else 1) for each, n in enumerate(shape)]
+        table = table.reshape(grid)[owners[0][start:stop] if grid[0] > 1 else slice(1)]
+        return table.take(owners[axis], axis) if axis and block > 0 else table
+
+    def decode(start: int, stop: int) -> Array:
+        values = _float32(codes.rows(start, stop))
+        with np.errstate(all="ignore"):
+            values = values if zero_points is None else values - spread(zero_points, start, stop)
+            return Array(np.asarray(values * spread(scales, start, stop)), "float32")
+
+    if codes.can_be_cut:
+        return tensor_by_rows(name, shape, "float32", decode)
+    return Tensor(name, shape, "float32", lambda: decode(0, shape[0] if shape else 1))
+
+
+def _weight_name(node: Any) -> str:
+    """The one that the weight most likely had before it was quantized."""
+    codes, result = _text(node.input[0]), _text(node.output[0])
+    if codes.endswith("_quantized") or result.startswith("/") or result.isdecimal():
+        return codes.removesuffix("_quantized")
+    return re.sub(r"_(DequantizeLinear_Output|dequantized)$", "", result)
+
+
+def _input_axes(nodes: list[Any]) -> Iterator[tuple[str, int]]:
+    for node in (node for node in nodes if len(node.input) > 1):
+        is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
+        if node.op_type in ("MatMul", "MatMulInteger", "Gemm"):
+            yield node.input[1], -1 if is_transposed else -2
+        elif node.op_type == "ConvTranspose":
+            yield node.input[1], 0
+
+
+def _float32(array: Array) -> Any:
+    return (
+        array.data.astype(np.float32)
+        if array.dtype != "bfloat16"
+        else array._replace(data=np.atleast_1d(array.data)).widened().astype(np.float32)
+    )
+
+
+def _text(name: str | bytes) -> str:
+    """protobuf hands over bytes where they are not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="replace")

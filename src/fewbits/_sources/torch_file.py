@@ -1,0 +1,92 @@
+"""torch's pickled checkpoints, only ever through its `weights_only` loader, which runs no code from the file."""
+
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fewbits._arrays import dtype_name
+from fewbits._files import DEEPEST
+from fewbits._sources import archives
+from fewbits._sources.checkpoint import Tensor, check_count, stored_tensor
+from fewbits._sources.in_memory import tensor_in
+
+#: Where a training checkpoint keeps the model, beside an optimizer's state.
+_MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_MAPPED = re.compile(r"b?float\d+|float8_\w+|u?int(8|16|32|64)|bool")
+
+
+def read_torch(path: Path, *, is_archive: bool) -> list[Tensor]:
+    try:
+        import torch
+    except ImportError:
+        raise ImportError(
+            f"{path} is a pickled checkpoint, which needs torch: install fewbits with its [torch] extra"
+        ) from None
+    if torch.__version__ < "2.6":
+        raise ImportError(f"{path} is a pickled checkpoint, which torch cannot load safely before 2.6. Upgrade it.")
+    if is_archive and (tensors := _mapped(path)) is not None:
+        return tensors
+    loaded = _named_tensors(path, "cpu")
+    return [tensor_in(loaded, name) for name in loaded]
+
+
+def _mapped(path: Path) -> list[Tensor] | None:
+    """Loaded onto no device, plain tensors tell where their bytes are. torch's own mapping would keep all pages."""
+    with archives.opened(path) as archive:
+        sizes = {
+            offset: archive.getinfo(name).file_size for name, offset in archives.stored_offsets(archive, path).items()
+        }
+        orders = [archive.open(name).read(8) for name in archive.namelist() if name.endswith("/byteorder")]
+    try:
+        outlines = _named_tensors(path, "meta")
+    except ValueError:  # Some kinds of tensor need their values to be rebuilt.
+        return None
+    tensors, torch = [], sys.modules["torch"]
+    for name, each in outlines.items():
+        is_plain = (
+            type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided and not each.is_neg()
+        )
+        if not is_plain or not _MAPPED.fullmatch(dtype_name(each.dtype)) or b"big" in orders:
+            return None
+        start, shape = getattr(each.untyped_storage(), "_checkpoint_offset", None), tuple(each.shape)
+        skipped = each.storage_offset() * each.itemsize
+        if not each.is_contiguous() or start not in sizes or skipped + each.nbytes > sizes[start]:
+            return None
+        tensors.append(stored_tensor(name, path, start + skipped, shape, dtype_name(each.dtype)))
+    return tensors
+
+
+def _named_tensors(path: Path, device: str) -> dict[str, Any]:
+    try:
+        # Given a name, torch would choose its reader by the suffix.
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            loaded = sys.modules["torch"].load(file, map_location=device, weights_only=True)
+    except Exception as error:  # A damaged pickle can raise anything.
+        if needed := re.search(r"GLOBAL (\S+)", str(error)):
+            raise ValueError(
+                f"{path} would run code ({needed[1]}), so it is not loaded. Save only its state dict."
+            ) from None
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        raise ValueError(f"{path} is damaged, or not a checkpoint that torch loads safely: {cause}") from None
+    for key in _MODEL_KEYS:
+        if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):
+            loaded = loaded[key]
+    named = {}
+    for count, (name, value) in enumerate(_walk(path, loaded, ())):
+        check_count(path, count)
+        if sys.modules["torch"].is_tensor(value):
+            named[name or path.stem] = value
+    return named
+
+
+def _walk(path: Path, value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    if len(keys) > DEEPEST:
+        raise ValueError(f"{path} is nested more than {DEEPEST} deep, which is the limit")
+    yield ".".join(keys), value
+    for key, item in (
+        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+    ):
+        yield from _walk(path, item, (*keys, str(key)))
