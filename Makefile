@@ -14,7 +14,7 @@ test: .venv/.has-test-tools browser llama.cpp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 benchmark: .venv/.has-test-tools
 	$(BIN)/python benchmarks/quantize.py

@@ -66,7 +66,7 @@ def cases():
         "generalized_negative_binomial": (5, 0.3),
     }.items():
         yield f"sample {law}", lambda law=law, given=parameters: getattr(rng, law)(*given, size=4096)
-    yield "sample float64", lambda: rng.normal(size=5, dtype=torch.float64)
+    yield "float64 samples", lambda: rng.normal(size=5, dtype=torch.float64)
     yield "sample arrays", lambda: sample("gamma", [x.double(), 1.0], 1, 1, half, "bfloat16")
     yield "search across dtypes", lambda: fewbits.searchsorted(empty(9, dtype=torch.int64), 2.5, out_int32=True)
     yield "waits cast", lambda: fewbits.cast(x.double(), torch.float16, rounding="stochastic", overflow="raise")

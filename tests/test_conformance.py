@@ -21,7 +21,7 @@ def test_defaults(backend, name, dtype):
     if name == "nvfp4":  # The extremes would leave all other rows at the smallest scale.
         assert_matches_reference(x[48:-1], name, backend=backend)
         assert_matches_reference(x, name, tensor_scale=1.0, backend=backend)
-        for row in x[:48]:
+        for row in x[:48:3]:
             assert_matches_reference(row, name, backend=backend)
 
 

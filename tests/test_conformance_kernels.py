@@ -49,20 +49,20 @@ def assert_same_figures(stats, expected):
 
 @pytest.mark.parametrize("options", ["rounding=half_even", "scale=search", "rounding=stochastic"])
 @pytest.mark.parametrize("name", ["uint4", "uint8", "fp8_e4m3", "fp8_e5m2", "nf4", "iq4_nl"])
-def test_the_other_formats(backend, name, options):
+def test_the_other_formats(triton, name, options):
     x = awkward("mxfp4", np.float32)
     x[3, 5] = np.nan
     for part in (x, x[48:-1:3]):
-        assert_like_the_cpu(backend, part, f"{name}:{options}")
+        assert_like_the_cpu(triton, part, f"{name}:{options}")
 
 
 @pytest.mark.parametrize(
     "scheme", ["mxfp4", "mx4", "mxfp8", "nvfp4", "int4", "mxfp4:rounding=stochastic", "int8:block=200"]
 )
-def test_the_scale_search(backend, scheme):
+def test_the_scale_search(triton, scheme):
     scheme, x = fewbits.Scheme(scheme, scale="search"), awkward("mxfp4", np.float32)
-    assert_like_the_cpu(backend, x, scheme)
-    assert_like_the_cpu(backend, gaussian(7, 310, dtype=ml_dtypes.bfloat16), scheme, importance=gaussian(310) ** 2)
+    assert_like_the_cpu(triton, x, scheme)
+    assert_like_the_cpu(triton, gaussian(7, 310, dtype=ml_dtypes.bfloat16), scheme, importance=gaussian(310) ** 2)
 
 
 @pytest.mark.parametrize(
@@ -74,25 +74,25 @@ def test_the_scale_search(backend, scheme):
         "mxfp4:block=8200,rounding=stochastic",
     ],
 )
-def test_long_blocks(backend, scheme):
-    assert_like_the_cpu(backend, gaussian(3, 9001), scheme)
+def test_long_blocks(triton, scheme):
+    assert_like_the_cpu(triton, gaussian(3, 9001), scheme)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((), -1), ((33, 5, 3), 0), ((8191,), 0), ((8192,), 0), ((8193,), 0)])
-def test_axes_and_the_ends_of_tiles(backend, shape, axis):
+def test_axes_and_the_ends_of_tiles(triton, shape, axis):
     for scheme in ("nvfp4", "uint8"):
-        assert_like_the_cpu(backend, np.asarray(gaussian(*shape)), scheme, axis=axis)
+        assert_like_the_cpu(triton, np.asarray(gaussian(*shape)), scheme, axis=axis)
         for empty in (np.zeros((0, 5), np.float32), np.zeros((5, 0), np.float32)):
-            assert_like_the_cpu(backend, empty, scheme)
+            assert_like_the_cpu(triton, empty, scheme)
 
 
 @pytest.mark.parametrize("options", [{}, {"group_size": 8, "rounding_mode": "even"}, {"ebits": 3, "mbits": 0}])
-def test_fbgemms_layout(backend, options):
+def test_fbgemms_layout(triton, options):
     x = awkward("mx4", np.float32)[:, :90]
-    packed = backend.call(fbgemm.fp32_to_mx4, x, **options)
+    packed = triton.call(fbgemm.fp32_to_mx4, x, **options)
     assert_same(packed, fbgemm.fp32_to_mx4(x, **options))
     options.pop("rounding_mode", None)
-    assert_same(backend.call(fbgemm.mx4_to_fp32, packed, **options), fbgemm.mx4_to_fp32(packed, **options))
+    assert_same(triton.call(fbgemm.mx4_to_fp32, packed, **options), fbgemm.mx4_to_fp32(packed, **options))
 
 
 @pytest.mark.parametrize(
@@ -104,27 +104,27 @@ def test_fbgemms_layout(backend, options):
         ("int64", "float64", 1e18),
     ],
 )
-def test_compare(backend, first, second, scale):
+def test_compare(triton, first, second, scale):
     x = gaussian(9001, dtype=np.float64) * scale
     x, y = x.astype(first), (x * 0.99).astype(second)
-    stats, expected = backend.compare(x, y), fewbits.compare(x, y)
+    stats, expected = triton.compare(x, y), fewbits.compare(x, y)
     assert_same_figures(stats, expected)
     if first == "float32":
         x[:3], y[:3] = [np.inf, np.inf, 1], [np.inf, 1, np.nan]
-        assert_statistics(backend.compare(x, y).finite, x[3:], y[3:])
-        assert (backend.compare(x, y).nonfinite, backend.compare(x[:1], y[:1]).exact) == (3, True)
+        assert_statistics(triton.compare(x, y).finite, x[3:], y[3:])
+        assert (triton.compare(x, y).nonfinite, triton.compare(x[:1], y[:1]).exact) == (3, True)
 
 
 @pytest.mark.parametrize("rounding", ["half_even", "half_zero", "stochastic"])
 @pytest.mark.parametrize("to", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz"])
-def test_cast(backend, to, rounding):
+def test_cast(triton, to, rounding):
     for dtype in (np.float32, np.float64):
         x = awkward("mxfp8_e4m3", dtype)
         x[0, :3] = np.nan, np.inf, -np.inf
-        assert_same(*(each.cast(x, to, rounding=rounding, seed=9) for each in (backend, CPU)))
+        assert_same(*(each.cast(x, to, rounding=rounding, seed=9) for each in (triton, CPU)))
     with pytest.raises(ValueError, match="overflow"):
-        backend.cast(x, to, overflow="raise")
-    assert backend.cast(np.float32([1.5]), to, overflow="raise").tolist() == [1.5]
+        triton.cast(x, to, overflow="raise")
+    assert triton.cast(np.float32([1.5]), to, overflow="raise").tolist() == [1.5]
 
 
 @pytest.mark.parametrize("dtype", SEARCHED, ids=str)
@@ -208,10 +208,10 @@ def test_losses_and_their_gradients(backend, dtype, reduction):
         ([], [], 1.0),
     ],
 )
-def test_losses_at_the_extremes(backend, x, y, beta):
+def test_losses_at_the_extremes(triton, x, y, beta):
     for reduction in ("mean", "sum"):
         for given in ((np.float32(x), np.float32(y)), (np.float64(x) * 5e269, np.float64(y) * 5e269)):
-            found, expected = (each.smooth_l1_loss(*given, beta=beta, reduction=reduction) for each in (backend, CPU))
+            found, expected = (each.smooth_l1_loss(*given, beta=beta, reduction=reduction) for each in (triton, CPU))
             np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
@@ -231,19 +231,19 @@ LAWS = [
 
 
 @pytest.mark.parametrize(("law", "parameters"), LAWS)
-def test_samplers_give_the_cpus_bits(backend, law, parameters):
+def test_samplers_give_the_cpus_bits(triton, law, parameters):
     is_counting = "poisson" in law or "binomial" in law
     for dtype, offset in (("float32", 2**34 - 4001), ("float64", 2**64 - 9000), ("bfloat16", 0))[
         : 1 if is_counting else 3
     ]:
         options = {"seed": 2**63 + 11, "offset": offset, "size": (9, 999), "dtype": None if is_counting else dtype}
-        assert_same(backend.draw(law, *parameters, **options), CPU.draw(law, *parameters, **options))
+        assert_same(triton.draw(law, *parameters, **options), CPU.draw(law, *parameters, **options))
 
 
 @pytest.mark.parametrize("law", ["normal", "exponential"])
-def test_tails_get_their_low_words(backend, law):
+def test_tails_get_their_low_words(triton, law):
     """About one word in 30,000 does."""
-    assert_same(*(each.draw(law, seed=1, offset=0, size=150_000) for each in (backend, CPU)))
+    assert_same(*(each.draw(law, seed=1, offset=0, size=150_000) for each in (triton, CPU)))
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

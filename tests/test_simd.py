@@ -68,7 +68,7 @@ def test_nothing_is_promoted_and_nothing_raises():
     [lambda x: x + x.astype(np.float64), lambda x: x.bits + 0.5, lambda x: x if x > 0 else -x, lambda x: x & x],
 )
 def test_mistakes_are_caught_while_compiling(function):
-    with pytest.raises(Exception, match=r"cannot mix|is not an int32|no value at compile time|lack this operator"):
+    with pytest.raises(Exception, match=r"cannot mix|is not an int32|no value at compile time|vectors lack &"):
         run(function, np.float32([1, 2]))
 
 

@@ -51,7 +51,8 @@ def checked_parameters(
             f"{' and '.join(names)} have shapes {shapes[0]} and {shapes[1]}, which do not broadcast"
         ) from None
     if law == "uniform":
-        if (parameters[0] > parameters[1]).any() if shapes else parameters[0] > parameters[1]:
+        low, high = _widened(*parameters) if shapes else parameters
+        if (low > high).any() if shapes else low > high:
             raise ValueError(f"{names[0]} must not be above {names[1]}")
     elif law.endswith("binomial") and math.prod(shape) and not _highest_rate(law, *parameters) <= LARGEST_RATE:
         raise ValueError(f"with these values of {names[0]} and {names[1]}, counts could pass {LARGEST_RATE:g}")
@@ -101,12 +102,14 @@ def checked_size(size: Any) -> tuple[int, ...]:
     return shape
 
 
+def _widened(*parameters: Parameter) -> Sequence[Parameter]:
+    """NumPy would narrow a number to the dtype of an array. Tensors are float64 already."""
+    return parameters if any(map(is_tensor, parameters)) else [np.asarray(each, np.float64) for each in parameters]
+
+
 def _highest_rate(law: str, first: Parameter, second: Parameter) -> float:
     """A Poisson rate that the gamma variate passes with a chance below 2^-64."""
-    first, second = (
-        each if is_tensor(each) or is_tensor(other) else np.asarray(each, np.float64)
-        for each, other in ((first, second), (second, first))
-    )
+    first, second = _widened(first, second)
     with np.errstate(over="ignore", invalid="ignore"):
         if law == "negative_binomial":
             return float(((first + 10 * first**0.5 + 50) * ((1 - second) / second)).max())

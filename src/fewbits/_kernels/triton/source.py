@@ -6,6 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import add, and_, lshift, mul, or_, rshift, sub, truediv, xor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,13 @@ import numpy as np
 from fewbits._kernels.arithmetic.vector import Vector
 
 Shape = tuple[int, ...]
+_OPERATORS = dict(
+    zip(
+        ["+", "-", "*", "/", "&", "|", "^", "<<", ">>"],
+        (add, sub, mul, truediv, and_, or_, xor, lshift, rshift),
+        strict=True,
+    )
+)
 
 
 class Code(NamedTuple):
@@ -20,6 +28,8 @@ class Code(NamedTuple):
 
     name: str
     shape: Shape
+    #: A NumPy scalar, if it is known while tracing.
+    constant: Any = None
 
     def __str__(self) -> str:
         return self.name
@@ -80,12 +90,16 @@ class Source:
             )
         bits = exact.view(words) if dtype.kind == "f" else exact.astype(words)
         as_float = f".to({type_name(dtype)}, bitcast=True)" if dtype.kind == "f" else ""
-        return self.pure(f"tl.full([], {int(bits)}, {type_name(words)}){as_float}")
+        code = self.pure(f"tl.full([], {int(bits)}, {type_name(words)}){as_float}")
+        return code._replace(constant=bits.view(dtype)[()])
 
     def broadcast(self, scalar: Vector, lanes: int) -> Any:
         return scalar.value
 
     def operate(self, symbol: str, left: Vector, right: Vector) -> Code:
+        if left.value.constant is not None and right.value.constant is not None:
+            with np.errstate(all="ignore"):
+                return self._folded(_OPERATORS[symbol](left.value.constant, right.value.constant))
         if left.dtype.kind == "b" and () in (shapes := (left.value.shape, right.value.shape)) and any(shapes):
             # The interpreter spreads a scalar comparison's result in the dtype of what was compared.
             return self.pure(f"({{}}.to(tl.int32) {symbol} {{}}.to(tl.int32)) != 0", left, right)
@@ -109,9 +123,14 @@ class Source:
         return self.pure("tl.where({}, {}, {})", condition, chosen, otherwise)
 
     def convert(self, vector: Vector, dtype: np.dtype[Any]) -> Any:
+        if vector.value.constant is not None:
+            with np.errstate(all="ignore"):
+                return self._folded(vector.value.constant.astype(dtype))
         return vector.value if dtype == vector.dtype else self.pure(f"{{}}.to({type_name(dtype)})", vector)
 
     def reinterpret(self, vector: Vector, dtype: np.dtype[Any], lanes: int) -> Any:
+        if vector.value.constant is not None:
+            return self._folded(vector.value.constant.view(dtype))
         return (
             vector.value if dtype == vector.dtype else self.pure(f"{{}}.to({type_name(dtype)}, bitcast=True)", vector)
         )
@@ -143,6 +162,10 @@ class Source:
         with self._indented(f"while {goes_on}:"):
             yield
             self.line(f"{goes_on} = {self._in_any_lane(condition())}")
+
+    def _folded(self, number: Any) -> Code:
+        """A format's numbers are worked out here, which keeps a kernel's source short."""
+        return self.constant([number], number.dtype)
 
     def _in_any_lane(self, condition: Vector) -> Any:
         if not condition.value.shape:
