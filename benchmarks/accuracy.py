@@ -12,6 +12,7 @@ from pathlib import Path
 from scipy.stats import spearmanr
 
 import fewbits
+from fewbits._analysis.analyze import DEFAULT_SCHEMES
 from fewbits._export import contents
 from fewbits._export.export import open_model
 from fewbits._export.gguf_file import Gguf
@@ -71,14 +72,15 @@ def prediction(options, scorer, work):
 
 
 def plans(options, scorer, work):
-    report = fewbits.analyze(options.model, TARGETS[CT].menu, text=options.calibration)
-    without = dataclasses.replace(report, rows=[row | {"kl": None} for row in report.rows])
-    rows = []
-    for bits in (4.5, 5, 6):
-        chosen = [fewbits.plan(each, bits=bits, target=CT) for each in (report, without)]
-        folders = [fewbits.export(options.model, p, work / f"{bits}-{n}", target=CT).path for n, p in enumerate(chosen)]
-        rows.append([str(bits), f"{chosen[0].kl:.4f}", *(f"{scorer.of_export(f, is_mixed=True):.4f}" for f in folders)])
-    print_table(["bits", "predicted", "measured, plan from `kl`", "measured, plan from SQNR"], rows)
+    """From the schemes that `quantize --bits` chooses among, and from those that `analyze` takes by default."""
+    menus, rows = {"`--bits`": TARGETS[CT].menu, "`analyze`": DEFAULT_SCHEMES}, []
+    for name, menu in menus.items():
+        report = fewbits.analyze(options.model, menu, text=options.calibration)
+        without = dataclasses.replace(report, rows=[row | {"kl": None} for row in report.rows])
+        for bits in (4.5, 5, 6):
+            chosen = [fewbits.plan(each, bits=bits) for each in (report, without)]
+            rows.append([name, str(bits), f"{chosen[0].kl:.4f}", *(f"{scorer.of_plan(each):.4f}" for each in chosen)])
+    print_table(["schemes of", "bits", "predicted", "measured, plan from `kl`", "measured, plan from SQNR"], rows)
 
 
 def gguf(options, scorer, work):

@@ -1,9 +1,12 @@
 """KL from the original model, in nats per token, in plain transformers and float32."""
 
+import copy
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+
+import fewbits
 
 SAMPLES, LENGTH = 4, 512
 
@@ -20,13 +23,19 @@ class Scorer:
         gaps = self._predictions(model).sub_(self.reference).mul_(self.probabilities)
         return -gaps.sum(-1).double().mean().item()
 
-    def of_export(self, folder, is_mixed=False):
-        options = {} if is_mixed else {"quantization_config": CompressedTensorsConfig(dequantize=True)}
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
-        if is_mixed:  # It is decoded by its first forward pass, to bfloat16.
-            model.bfloat16()(self.tokens[:1, :1])
-            model = self._with_weights_of(model)
-        return self.of_model(model.float())
+    def of_export(self, folder):
+        settings = CompressedTensorsConfig(dequantize=True)
+        return self.of_model(
+            AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings).float()
+        )
+
+    def of_plan(self, plan):
+        """Simulated, since a plan may have formats that no target holds."""
+        model = copy.deepcopy(self.model)
+        for name, scheme in plan.schemes.items():
+            if scheme:
+                model.get_parameter(name).data = fewbits.fake_quantize(model.get_parameter(name).data, scheme)
+        return self.of_model(model)
 
     def each_alone(self, change):
         """For each projection, the KL when `change` is applied to its weight alone."""
@@ -43,12 +52,6 @@ class Scorer:
         for layer in self.model.model.layers:
             del layer.forward
         return scores
-
-    def _with_weights_of(self, decoded):
-        model = AutoModelForCausalLM.from_pretrained(self.model.name_or_path, dtype=torch.float32)
-        for name, parameter in model.named_parameters():
-            parameter.data = decoded.get_parameter(name).data.float()
-        return model
 
     @torch.no_grad()
     def _predictions(self, model):

@@ -10,7 +10,7 @@ from fewbits._analysis.samples import Samples, compare_named
 from fewbits._models.flow import Flow
 from fewbits._models.fusion import Fusions
 from fewbits._models.outputs import Keeper, Output, Place, Reader
-from fewbits._models.running import borrowed, run
+from fewbits._models.running import Watch, borrowed
 from fewbits._models.structures import Batch, batches_of
 from fewbits._report import Report, Row, quality
 from fewbits._stats import ErrorStats
@@ -20,11 +20,16 @@ _LABELS = ("the reference model", "the actual model")
 
 def diff_models(reference: nn.Module, actual: nn.Module, inputs: Any, pairing: Pairing) -> Report:
     comparison, flow = _Comparison(reference, actual, pairing), Flow()
-    with borrowed(reference), borrowed(actual):
+    with (
+        borrowed(reference),
+        borrowed(actual),
+        Watch(reference, comparison.ours) as ours,
+        Watch(actual, comparison.theirs) as theirs,
+    ):
         for index, batch in enumerate(batches_of(inputs)):
             with flow.following(reference) if index == 0 else nullcontext():
-                comparison.run_reference(batch)
-            comparison.run_actual(batch)
+                comparison.run_reference(ours, batch)
+            comparison.run_actual(theirs, batch)
     rows, skipped = comparison.rows(), comparison.skipped()
     if not rows:
         raise nothing_to_compare(_LABELS, skipped)
@@ -40,7 +45,6 @@ def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 class _Comparison:
     def __init__(self, reference: nn.Module, actual: nn.Module, pairing: Pairing) -> None:
-        self.models = reference, actual
         self.ours, self.theirs = _modules_of(reference), _modules_of(actual)
         self.pairs, self.unpaired = pairing.pair(self.ours, self.theirs, _LABELS)
         self.fusions = Fusions(self.ours, {name: self.theirs.get(pairing.partner_of(name)) for name in self.ours})
@@ -52,11 +56,11 @@ class _Comparison:
         self.lonely: dict[Place, str] = {}
         self.called: set[str] = set()
 
-    def run_reference(self, batch: Batch) -> None:
+    def run_reference(self, watch: Watch, batch: Batch) -> None:
         def keep(name: str, call: int, given: Batch, returned: Any) -> None:
             self.called.add(name)
             module = self.ours[name]
-            if host := self.fusions.host_of((name, call), given.arguments, returned):
+            if self.fusions.gone and (host := self.fusions.host_of((name, call), given.arguments, returned)):
                 self.hosts[name, call] = host
                 name, call = host
             if name not in self.pairs:
@@ -65,10 +69,10 @@ class _Comparison:
                 self.keeper.keep(place, output)
 
         self.keeper.start_batch()
-        run(self.models[0], batch, self.ours, keep)
+        watch.run(batch, keep)
 
-    def run_actual(self, batch: Batch) -> None:
-        waiting = dict(self.keeper.kept)
+    def run_actual(self, watch: Watch, batch: Batch) -> None:
+        waiting, found = dict(self.keeper.kept), []
         names: dict[str, list[str]] = {}
         for name, partner in self.pairs.items():
             names.setdefault(partner, []).append(name)
@@ -80,21 +84,25 @@ class _Comparison:
             for name in wanted:
                 for place, output in self.reader.outputs_in(name, call, self.theirs[partner], returned):
                     if place in waiting:
-                        self._compare(place, waiting.pop(place), output)
+                        stats = self._compare(place, waiting.pop(place), output)
+                        found.append((place, output.array.data.shape, stats, output.scale))
                     else:
                         self.lonely[place] = ONLY_ACTUAL
 
-        run(self.models[1], batch, self.theirs, check)
+        watch.run(batch, check)
+        # Not during the pass: between layers the caches are cold, and Python takes several times as long.
+        for place, shape, stats, scale in found:
+            if place not in self.results:
+                self.results[place] = Samples(shape)
+            self.results[place].add(stats, scale)
         self.lonely |= dict.fromkeys(waiting, ONLY_REFERENCE)
 
-    def _compare(self, place: Place, kept: Output, output: Output) -> None:
+    def _compare(self, place: Place, kept: Output, output: Output) -> ErrorStats:
         last = self.last_compared
         if last is None or last[0] is not kept or last[1] is not output:
             what = f"the output of {place.name or 'the model'}"
             last = self.last_compared = kept, output, compare_named(kept.array, output.array, what, _LABELS)
-        if place not in self.results:
-            self.results[place] = Samples(kept.array.data.shape)
-        self.results[place].add(last[2], output.scale)
+        return last[2]
 
     def rows(self) -> list[Row]:
         last_guests = {host: guest for guest, host in self.hosts.items()}

@@ -2,7 +2,8 @@
 
 import math
 
-from fewbits._arrays import Array
+from fewbits._arrays import FLOATS, Array
+from fewbits._kernels import cpu
 from fewbits._ops import compare
 from fewbits._report import Row, error_figures, finite_or_none
 from fewbits._stats import ErrorStats
@@ -11,6 +12,8 @@ from fewbits._stats import ErrorStats
 def compare_named(reference: Array, actual: Array, what: str, places: tuple[str, str]) -> ErrorStats:
     """`compare`, with errors that say which tensor and where."""
     check_shapes(reference.data.shape, actual.data.shape, what, places)
+    if reference.dtype in FLOATS and actual.dtype in FLOATS:
+        return cpu.compare(reference, actual)
     try:
         return compare(reference, actual)
     except TypeError as error:

@@ -1,6 +1,6 @@
 """Keeping one pass's outputs, to compare another pass's with them."""
 
-from collections.abc import Iterator
+import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,7 @@ from fewbits._arrays import Array, as_array, memory_order
 from fewbits._models.structures import arrays_in
 from fewbits._ops.decoding import decoded
 
-#: Pages that are never touched cost nothing.
-_SLAB_BYTES = 1 << 25
+_SLAB_BYTES = 1 << 23
 _SHARED_COPY = 1 << 16
 
 
@@ -51,18 +50,28 @@ class Reader:
         """Note that a module ran whose output is not wanted."""
         self._last = None
 
-    def outputs_in(self, name: str, call: int, module: nn.Module, returned: Any) -> Iterator[tuple[Place, Output]]:
+    def outputs_in(self, name: str, call: int, module: nn.Module, returned: Any) -> list[tuple[Place, Output]]:
         """The floating and quantized tensors. Ids, masks and the like are passed over."""
-        passes_on = module in self._passing
-        for path, value in arrays_in(returned):
+        outputs = []
+        for path, value in [(None, returned)] if type(returned) is torch.Tensor else arrays_in(returned):
             is_tensor = isinstance(value, torch.Tensor)
-            if is_tensor and not value.is_quantized and not value.is_floating_point():
+            if is_tensor and not value.is_floating_point() and not value.is_quantized:
                 continue
-            version = value._version if is_tensor and not value.is_inference() else -1
-            if not (passes_on and self._last and self._last[0] is value and self._last[1] == version >= 0):
-                values, scale = decoded(value)
-                self._last = value, version, Output(as_array(values, f"the output of {name or 'the model'}"), scale)
-            yield Place(name, call, path), self._last[2]
+            version, last = value._version if is_tensor and not value.is_inference() else -1, self._last
+            if not (last and last[0] is value and last[1] == version >= 0 and module in self._passing):
+                last = self._last = value, version, _output_of(value, name)
+            outputs.append((Place(name, call, path), last[2]))
+        return outputs
+
+
+def _output_of(value: Any, name: str) -> Output:
+    if type(value) is torch.Tensor and value.dtype is torch.float32:
+        try:
+            return Output(Array(value.numpy(), "float32", True), None)
+        except (TypeError, RuntimeError):  # It is not a plain tensor after all.
+            pass
+    values, scale = decoded(value)
+    return Output(as_array(values, f"the output of {name or 'the model'}"), scale)
 
 
 class Keeper:
@@ -82,14 +91,20 @@ class Keeper:
 
     def keep(self, place: Place, output: Output) -> None:
         if self._last is None or self._last[0] is not output:
-            self._last = output, Output(output.array._replace(data=self._copy(output.array.data)), output.scale)
+            (data, dtype, is_torch), scale = output
+            self._last = output, Output(Array(self._copy(data), dtype, is_torch), scale)
         self.kept[place] = self._last[1]
 
     def _copy(self, data: NDArray[Any]) -> NDArray[Any]:
-        order = memory_order(data)
-        room = self._room(data.nbytes).view(data.dtype).reshape([data.shape[axis] for axis in order])
-        room = room.transpose([order.index(axis) for axis in range(data.ndim)])
-        if data.size >= _SHARED_COPY and data.dtype.isbuiltin == 1:  # Torch's threads are awake already.
+        if data.flags.c_contiguous:
+            room = np.ndarray(data.shape, data.dtype, self._room(data.nbytes))
+        else:
+            order = memory_order(data)
+            room = np.ndarray([data.shape[axis] for axis in order], data.dtype, self._room(data.nbytes))
+            room = room.transpose([order.index(axis) for axis in range(data.ndim)])
+        if (
+            data.size >= _SHARED_COPY and data.dtype.isbuiltin == 1 and torch.get_num_threads() > 1
+        ):  # Torch's threads are awake already.
             torch.from_numpy(room).copy_(torch.from_numpy(data))
         else:
             np.copyto(room, data)
@@ -105,5 +120,7 @@ class Keeper:
 
 
 def _slab(size: int) -> NDArray[np.uint8]:
-    # NumPy would ask for huge pages, which a virtual machine can be several times slower to supply.
-    return torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+    # Pages are asked for all at once, which halves their cost. NumPy would ask for huge ones, which a virtual machine
+    # can be several times slower to supply.
+    options = {"flags": mmap.MAP_PRIVATE | mmap.MAP_POPULATE} if hasattr(mmap, "MAP_POPULATE") else {}
+    return np.frombuffer(mmap.mmap(-1, size, **options), np.uint8)

@@ -1,8 +1,9 @@
 """Running a caller's model without leaving a trace on it."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,26 +48,37 @@ def borrowed(model: nn.Module) -> Iterator[None]:
                 object.__setattr__(module, "__dict__", attributes)
 
 
-def run(model: nn.Module, batch: Batch, modules: Mapping[str, nn.Module], observe: Observer) -> None:
-    """One forward pass on a copy of the batch, with `observe` called as each of `modules` returns.
+class Watch(ExitStack):
+    """While it is entered, `modules` have hooks. Adding them for each pass would cost more than running them."""
 
-    Torch's generator is put back afterwards, so every pass draws the same numbers.
-    """
-    calls: Counter[str] = Counter()
-
-    def hook_for(name: str) -> Callable[..., None]:
-        def hook(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-            calls[name] += 1
-            observe(name, calls[name] - 1, Batch(arguments, keywords), output)
-
-        return hook
-
-    arguments, keywords = private_copy(batch)
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+    def __init__(self, model: nn.Module, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._model, self._calls = model, dict[str, int]()
+        self._observe: Observer | None = None
         for name, module in modules.items():
-            stack.enter_context(module.register_forward_hook(hook_for(name), with_kwargs=True))
-        model(*arguments, **keywords)
+            self.enter_context(module.register_forward_hook(partial(self._hook, name), with_kwargs=True))
+
+    def run(self, batch: Batch, observe: Observer) -> None:
+        """One forward pass on a copy of the batch, with `observe` called as each of the modules returns.
+
+        Torch's generator is put back afterwards, so every pass draws the same numbers.
+        """
+        arguments, keywords = private_copy(batch)
+        self._calls, self._observe = {}, observe
+        with torch.random.fork_rng(devices=[]):
+            self._model(*arguments, **keywords)
+        self._observe = None
+
+    def _hook(self, name: str, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+        # Another model may share the module.
+        if self._observe is not None:
+            call = self._calls[name] = self._calls.get(name, -1) + 1
+            self._observe(name, call, Batch(arguments, keywords), output)
+
+
+def run(model: nn.Module, batch: Batch, modules: Mapping[str, nn.Module], observe: Observer) -> None:
+    with Watch(model, modules) as watch:
+        watch.run(batch, observe)
 
 
 def _set_eval(model: nn.Module) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import warnings
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from fewbits._arrays import (
     plain_pair,
 )
 from fewbits._kernels import cpu
+from fewbits._kernels.arithmetic.curves import SMALLEST_SAFE_MEAN
 from fewbits._ops.backends import elsewhere, forces_triton, is_elsewhere
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -87,21 +88,23 @@ def plain_gradients(
 
 
 def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
-    _check_reduction(reduction)
     is_traced = is_compiling()
-    if not is_traced and reduction != "none" and (plain := plain_pair(input, target)) and input.shape == target.shape:
-        # At ten thousand values the general path below takes five times as long as the kernel.
-        name, first, second = plain
-        if name in FLOATS and not (
-            input.requires_grad
-            or target.requires_grad
-            or (name.endswith("16") and _is_autocast(input))
-            or forces_triton()
-        ):
-            count, result, curve = input.numel(), _scalar_maker(name)(), cpu.curve_of(knee, is_huber)
-            divisor = count if reduction == "mean" else 1
-            if cpu.quickly_reduced(first, second, count, name, curve, divisor, result.data_ptr()):
+    # At ten thousand values the general path below takes five times as long as the kernel.
+    if (
+        not is_traced
+        and (plain := plain_pair(input, target))
+        and (quick := _quick(plain[0], reduction, knee, is_huber))
+    ):
+        (add_up, make_scalar, is_narrow), count = quick, input.numel()
+        is_special = (
+            input.requires_grad or target.requires_grad or (is_narrow and _is_autocast(input)) or forces_triton()
+        )
+        if not is_special and count <= cpu.MOST_QUICK and input.shape == target.shape:
+            result = make_scalar()
+            total = add_up(count, plain[1], plain[2], count if reduction == "mean" else 1, result.data_ptr())
+            if 0 < count * SMALLEST_SAFE_MEAN <= total < math.inf:
                 return result
+    _check_reduction(reduction)
     if not (is_tensor(input) and is_tensor(target)):
         return plain_loss(*_aligned_arrays(input, target), reduction, knee, is_huber)
     torch, dtype = sys.modules["torch"], input.dtype
@@ -120,11 +123,22 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
     return plain_loss(input, target, reduction, knee, is_huber)
 
 
-@cache
-def _scalar_maker(dtype: str) -> Any:
-    """Of torch's ways to make a 0-d tensor, this has the least to parse."""
+@lru_cache(maxsize=64)
+def _quick(dtype: str, reduction: str, knee: float, is_huber: bool) -> tuple[Any, Any, bool] | None:
+    """The kernel, a maker of its result, and whether autocast would widen the dtype."""
+    if (
+        dtype not in FLOATS
+        or reduction not in ("mean", "sum")
+        or not (add_up := cpu.quick_sum(dtype, cpu.curve_of(knee, is_huber)))
+    ):
+        return None
+    # Of torch's ways to make a 0-d tensor, this has the least to parse.
     torch = sys.modules["torch"]
-    return partial(torch.empty_like, torch.empty((), dtype=getattr(torch, dtype), device="cpu"))
+    return (
+        add_up,
+        partial(torch.empty_like, torch.empty((), dtype=getattr(torch, dtype), device="cpu")),
+        dtype.endswith("16"),
+    )
 
 
 def _is_autocast(tensor: Any) -> bool:

@@ -23,7 +23,7 @@ from fewbits._arrays import (
     plain_pair,
 )
 from fewbits._kernels import cpu
-from fewbits._ops.backends import elsewhere, is_elsewhere
+from fewbits._ops.backends import elsewhere, forces_triton, is_elsewhere
 
 _SEARCHABLE = frozenset((*FLOATS, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))))
 
@@ -61,15 +61,14 @@ def searchsorted(
         from fewbits._ops import traced
 
         return traced.searchsorted(sorted_sequence, values, right, sorter, out_int32, out)
-    if is_elsewhere(sorted_sequence):
-        return elsewhere(searchsorted)(
-            sorted_sequence, values, right=right, sorter=sorter, out_int32=out_int32, out=out
-        )
 
-    if out is None and (plain := plain_pair(sorted_sequence, values)):
+    if out is None and (plain := plain_pair(sorted_sequence, values)) and not forces_triton():
         quick = _small_tensors(sorted_sequence, values, plain, bool(right), sorter, out_int32)
         if quick is not None:
             return quick
+    if is_elsewhere(sorted_sequence):
+        options = {"right": right, "sorter": sorter, "out_int32": out_int32, "out": out}
+        return elsewhere(searchsorted)(sorted_sequence, values, **options)
 
     boundaries = _searchable(sorted_sequence, "the boundaries")
     keys, right = as_keys(values, sorted_sequence, boundaries, right)
@@ -130,7 +129,7 @@ def _small_tensors(
     (dtype, first, second), rows, shape, count = plain, boundaries.shape, values.shape, values.numel()
     if dtype not in _SEARCHABLE or not (rows and rows[-1] and 0 < count <= cpu.KEYS_PER_TASK) or rows[-1] >= 1 << 31:
         return None
-    if len(rows) != 1 and (len(rows) != len(shape) or tuple(rows)[:-1] != tuple(shape)[:-1]):
+    if len(rows) != 1 and rows != shape and (len(rows) != len(shape) or tuple(rows)[:-1] != tuple(shape)[:-1]):
         return None
     torch, length, size = sys.modules["torch"], rows[-1], boundaries.numel()
     if sorter is not None:

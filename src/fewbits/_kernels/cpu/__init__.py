@@ -6,7 +6,7 @@ from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
 from fewbits._kernels.cpu.feedback import PANEL, Panel, packed_codes, round_panel
-from fewbits._kernels.cpu.losses import elementwise_loss, loss_gradients, quickly_reduced, reduced_loss
+from fewbits._kernels.cpu.losses import MOST_QUICK, elementwise_loss, loss_gradients, quick_sum, reduced_loss
 from fewbits._kernels.cpu.pool import num_threads, run_large, set_num_threads
 from fewbits._kernels.cpu.quantizing import (
     dequantize,
@@ -26,6 +26,7 @@ __all__ = [
     "KEYS_PER_TASK",
     "LANES",
     "LARGEST_RATE",
+    "MOST_QUICK",
     "PANEL",
     "Job",
     "Packed",
@@ -45,7 +46,7 @@ __all__ = [
     "num_threads",
     "packed_codes",
     "quantize",
-    "quickly_reduced",
+    "quick_sum",
     "reduced_loss",
     "round_panel",
     "run_large",

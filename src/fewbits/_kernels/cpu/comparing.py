@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fewbits._arrays import FLOATS, Array, memory_order
 from fewbits._kernels.cpu import loops, pool
-from fewbits._kernels.cpu.pieces import Blocks, Piece, fits_one_call
+from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
 from fewbits._kernels.cpu.tally import Tally
 from fewbits._stats import ErrorStats, Sums
 
@@ -21,13 +21,10 @@ _SMALLEST_SAFE_SUM = 2.0**-900
 
 def compare(reference: Array, actual: Array) -> ErrorStats:
     sides = [reference.data, actual.data]
+    if reference.dtype in FLOATS and actual.dtype in FLOATS and (stats := _compare_dense(reference, actual)):
+        return stats
     dtypes = (_compared_as(reference), _compared_as(actual))
-    kernel = loops.compare[dtypes]
-    is_float64 = "float64" in dtypes
-    if dtypes == (reference.dtype, actual.dtype) and all(side.ndim and fits_one_call(side, 1, 1) for side in sides):
-        kernel(sides[0].size, *sides, figures := room_for_tally())
-        if stats := trusted_stats(figures, sides[0].size, 0, is_float64=is_float64):
-            return stats
+    kernel, is_float64 = loops.compare[dtypes], "float64" in dtypes
     if not sides[0].flags.c_contiguous:
         order = memory_order(sides[0])
         sides = [side.transpose(order) for side in sides]
@@ -47,6 +44,29 @@ def compare(reference: Array, actual: Array) -> ErrorStats:
         return careful_stats(left, right, _exact_difference(*parts) if rounded else None)
 
     return ErrorStats._merged(pool.run(tally, first.pieces(second)))
+
+
+def _compare_dense(reference: Array, actual: Array) -> ErrorStats | None:
+    """The usual case with the least Python, since it runs between a model's layers. None for any other."""
+    first, second, dtypes = reference.data, actual.data, (reference.dtype, actual.dtype)
+    if not (first.flags.c_contiguous and second.flags.c_contiguous and first.dtype.isnative and second.dtype.isnative):
+        return None
+    kernel, size, is_float64 = loops.compare[dtypes], first.size, "float64" in dtypes
+    if size <= PIECE:
+        kernel(size, first, second, figures := room_for_tally())
+        return trusted_stats(figures, size, 0, is_float64=is_float64)
+    first, second = first.ravel(), second.ravel()
+
+    def tally(start: int) -> ErrorStats:
+        count, figures = min(PIECE, size - start), room_for_tally()
+        kernel(count, first[start:], second[start:], figures)
+        if stats := trusted_stats(figures, count, 0, is_float64=is_float64):
+            return stats
+        return careful_stats(
+            *(Array(side[start : start + count], d).widened() for side, d in zip((first, second), dtypes, strict=True))
+        )
+
+    return ErrorStats._merged(pool.run(tally, range(0, size, PIECE)))
 
 
 def room_for_tally() -> NDArray[np.float64]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import operator
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +26,12 @@ from fewbits._kernels.arithmetic.vector import LANES, Vector, full
 from fewbits._kernels.cpu import pool
 from fewbits._kernels.cpu.floats import load_floats, store_floats, store_saturated
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
-from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel
+from fewbits._kernels.cpu.simd import Pointer, concat, fold, inlined, kernel, load
 
 #: Values in one step of the sum, and in one run of steps that is added up in the values' own precision.
 _STEP, _RUN = 2 * LANES, 32 * LANES
 _LARGEST = sys.float_info.max
-_PIECE = 4 * PIECE
+MOST_QUICK = 4 * PIECE
 
 
 class _Gradients(NamedTuple):
@@ -40,13 +42,12 @@ class _Gradients(NamedTuple):
     wants_target: bool
 
 
-def quickly_reduced(first: Any, second: Any, count: int, dtype: str, curve: Curve, divisor: int, result: Any) -> bool:
-    """`reduced_loss` in one call, on dense arrays or addresses. False if that cannot do it."""
-    knee, width, slope, is_ordinary = curve
-    if not (is_ordinary and 0 < count <= _PIECE):
-        return False
-    total: float = _sum[dtype, True](knee, width, slope, 1.0, count, first, second, divisor, result)
-    return count * SMALLEST_SAFE_MEAN <= total < math.inf
+def quick_sum(dtype: str, curve: Curve) -> Callable[..., float] | None:
+    """`reduced_loss` in one call, of a count up to `MOST_QUICK`, two dense arrays or addresses, a divisor and a result.
+
+    It returns the sum, and is right if that is finite and at least `SMALLEST_SAFE_MEAN` times the count.
+    """
+    return partial(_sum[dtype, True], *curve[:3], 1.0) if curve.is_ordinary else None
 
 
 def reduced_loss(first: NDArray[Any], second: NDArray[Any], dtype: str, curve: Curve, divisor: int) -> NDArray[Any]:
@@ -101,7 +102,7 @@ def _total(first: NDArray[Any], second: NDArray[Any], variant: tuple[str, bool],
 def _on_pieces(work: Any, inputs: list[NDArray[Any]], outs: list[NDArray[Any]]) -> list[Any]:
     """`work(count, *inputs, *outs)` on dense pieces of arrays of one shape. The outs are dense already."""
     for array in inputs:
-        if array.size > _PIECE or not (array.flags.c_contiguous and array.dtype.isnative):
+        if array.size > MOST_QUICK or not (array.flags.c_contiguous and array.dtype.isnative):
             break
     else:
         return [work(inputs[0].size, *inputs, *outs)]
@@ -110,7 +111,7 @@ def _on_pieces(work: Any, inputs: list[NDArray[Any]], outs: list[NDArray[Any]]) 
     def on_piece(piece: Piece) -> Any:
         return work(piece.stop - piece.start, *(blocks.read(piece) for blocks in (*sources, *results)))
 
-    return pool.run(on_piece, sources[0].pieces(*sources[1:], size=_PIECE))
+    return pool.run(on_piece, sources[0].pieces(*sources[1:], size=MOST_QUICK))
 
 
 @kernel
@@ -182,8 +183,16 @@ def _add_step(
     run: Vector, variant: tuple[str, bool], curve: tuple[Vector, ...], first: Pointer, second: Pointer, index: Vector
 ) -> Vector:
     (dtype, is_quick), knee = variant, curve[0]
-    left, right = load_floats(dtype, first, index, _STEP), load_floats(dtype, second, index, _STEP)
+    left, right = _load_step(dtype, first, index), _load_step(dtype, second, index)
     return quick_loss(left, right, knee, run) if is_quick else run + careful_loss(left, right, curve)
+
+
+def _load_step(dtype: str, source: Pointer, index: Vector) -> Vector:
+    if dtype != "bfloat16":
+        return load_floats(dtype, source, index, _STEP)
+    # A sum does not mind the order, so each value is widened where it lies.
+    pairs = load(source.of(np.uint16), index, _STEP).view(np.uint32)
+    return concat(pairs << 16, pairs & 0xFFFF0000).view(np.float32)
 
 
 @inlined

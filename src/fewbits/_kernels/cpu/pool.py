@@ -60,8 +60,9 @@ def lent_threads(team: Team) -> Iterator[None]:
 
 def run(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
     """`[work(task) for task in tasks]`, shared between the calling thread and the pool."""
-    if len(tasks) == 1:
-        return [work(tasks[0])]
+    threads = min(num_threads(), len(tasks)) if len(tasks) > 1 else 1
+    if threads == 1:
+        return [work(task) for task in tasks]
     results: dict[int, Result] = {}
     waiting = list(enumerate(tasks))[::-1]
 
@@ -76,8 +77,7 @@ def run(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
         finally:
             waiting.clear()
 
-    threads = min(num_threads(), len(tasks))
-    if threads > 1 and (team := _lent_team.get()):
+    if team := _lent_team.get():
         seats = itertools.count()
         team(lambda: drain() if next(seats) < threads else None)
     else:

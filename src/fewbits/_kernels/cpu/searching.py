@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fewbits._arrays import FLOATS
 from fewbits._kernels.arithmetic.floats import from_bits
 from fewbits._kernels.arithmetic.order import precedes
-from fewbits._kernels.arithmetic.vector import Vector, full, where
+from fewbits._kernels.arithmetic.vector import Vector, full, minimum, where
 from fewbits._kernels.cpu import pool
 from fewbits._kernels.cpu.simd import Pointer, gather, inlined, kernel, load, routine, store
 
@@ -19,6 +19,8 @@ from fewbits._kernels.cpu.simd import Pointer, gather, inlined, kernel, load, ro
 _KEYS = 32
 #: Up to here, comparing with every boundary beats fetching a different one for each key.
 _FEW_BOUNDARIES = 32
+#: For the same reason, more are first cut into this many stretches, and every key is compared with the end of each.
+_STRETCHES = 16
 KEYS_PER_TASK = 1 << 15
 
 
@@ -68,26 +70,27 @@ def arrange(boundaries: Any, sorter: Any, rows: int, length: int, itemsize: int,
 def _search(
     variant: _Variant, boundaries: Pointer, length: int, keys: Pointer, per_row: int, rows: int, out: Pointer
 ) -> None:
+    stretch = 1 if length <= _FEW_BOUNDARIES else (length - 1) // _STRETCHES + 1
     for row in range(rows):
         ours = _row(variant, boundaries, row * length)
         if per_row < _KEYS:
             for index in range(row * per_row, (row + 1) * per_row):
-                _put(variant, out, index, _descend(variant, ours, length, _one_key(variant, keys, index)))
+                key = _one_key(variant, keys, index)
+                _put(variant, out, index, _descend(variant, ours, length, key, _none_passed(variant, key)))
             continue
         for start in range(0, per_row, _KEYS):
             # The last group overlaps the one before it rather than being cut short.
             index = row * per_row + min(start, per_row - _KEYS)
             group = _many_keys(variant, keys, index)
-            if length <= _FEW_BOUNDARIES:
-                _put(variant, out, index, _count(variant, ours, length, group))
-            else:
-                _put(variant, out, index, _descend(variant, ours, length, group))
+            passed = _count(variant, ours, length, stretch, group)
+            if stretch > 1:
+                passed = _descend(variant, ours, stretch, group, _stretch_start(passed, stretch, length))
+            _put(variant, out, index, passed)
 
 
 @routine
-def _descend(variant: _Variant, boundaries: Pointer, length: int, keys: Vector) -> Any:
-    """The steps depend on the length alone, so no order of boundaries can lead outside them."""
-    passed, left = _none_passed(variant, keys), length
+def _descend(variant: _Variant, boundaries: Pointer, left: int, keys: Vector, passed: Any) -> Any:
+    """Through the `left` boundaries after those passed. No order of boundaries can lead outside them."""
     while left > 1:
         half = left >> 1
         passed = _try_step(variant, boundaries, keys, passed, half)
@@ -96,9 +99,10 @@ def _descend(variant: _Variant, boundaries: Pointer, length: int, keys: Vector) 
 
 
 @routine
-def _count(variant: _Variant, boundaries: Pointer, length: int, keys: Vector) -> Any:
+def _count(variant: _Variant, boundaries: Pointer, length: int, stretch: int, keys: Vector) -> Any:
+    """The whole stretches that each key passes."""
     passed = _none_passed(variant, keys)
-    for index in range(length):
+    for index in range(stretch - 1, length, stretch):
         boundary = _boundary(variant, boundaries, index)
         # Knowing that the boundary is a number saves half of the work.
         if boundary == boundary:
@@ -106,6 +110,12 @@ def _count(variant: _Variant, boundaries: Pointer, length: int, keys: Vector) ->
         else:
             passed = _count_any(variant, boundary, keys, passed)
     return passed
+
+
+@inlined
+def _stretch_start(stretches: Vector, stretch: Vector, length: Vector) -> Vector:
+    """The last stretch may be short. It then overlaps the one before."""
+    return minimum(stretches.view(f"u{stretches.dtype.itemsize}") * stretch, length - stretch).bits
 
 
 @inlined
