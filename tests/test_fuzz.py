@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from onnx import helper
 from safetensors.numpy import save_file
@@ -62,6 +62,7 @@ def test_a_file_cut_anywhere_is_refused_by_name(folder, tmp_path, name):
 
 @pytest.mark.parametrize("name", FILES)
 @given(changes=st.lists(st.tuples(st.integers(-120, 320), st.integers(0, 255)), min_size=1, max_size=3))
+@example(changes=[(-43, 129)])
 def test_a_damaged_file_is_read_or_refused_by_name(folder, name, changes):
     content, path = bytearray((folder / name).read_bytes()), (folder / name).with_stem("damaged")
     for place, byte in changes:

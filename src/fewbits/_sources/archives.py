@@ -27,9 +27,11 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 def stored_offsets(archive: zipfile.ZipFile, path: Path) -> dict[str, int]:
     """Where the bytes of each member that is not compressed begin."""
-    offsets = {}
+    offsets, size = {}, path.stat().st_size
     with path.open("rb") as file:
         for member in (member for member in archive.infolist() if member.compress_type == zipfile.ZIP_STORED):
+            if not 0 <= member.header_offset < size:
+                raise zipfile.BadZipFile(f"{member.filename} lies outside the file")
             file.seek(member.header_offset)
             lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
             offsets[member.filename] = file.tell() + sum(lengths)
