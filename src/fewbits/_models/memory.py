@@ -23,7 +23,7 @@ def bytes_needed(shapes: Mapping[str, tuple[int, ...]], stored: int, seq_len: in
     if not calibrating:
         return _BASE + stored + widened + 4 * seq_len * activations * layers
     codes = sum(map(math.prod, inner.values())) * 0.6
-    return _BASE + stored + codes + max(widened, 4 * (1.5 * calibrating * seq_len * activations + 5 * widest**2))
+    return _BASE + stored + codes + max(widened, 4 * (calibrating * seq_len * activations + 5 * widest**2))
 
 
 def check_memory(needed: float) -> None:

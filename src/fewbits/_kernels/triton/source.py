@@ -54,10 +54,10 @@ class Source:
         """Without the lines whose results go unused, which the interpreter would run."""
         kept, used = [], set[str]()
         for line in reversed(self._lines):
-            result = re.match(r" *(v\d+) = ", line)
-            if not result or result[1] in used:
+            result = re.match(r" *(v\d[\w, ]*) = ", line)
+            if not result or not used.isdisjoint(result[1].split(", ")):
                 kept.append(line)
-                used.update(re.findall(r"v\d+", line))
+                used.update(re.findall(r"v\d\w*", line))
         return "\n".join(reversed(kept))
 
     def line(self, statement: str) -> None:
@@ -75,6 +75,13 @@ class Source:
             shape = np.broadcast_shapes(*(operand.value.shape for operand in operands)) if shape is None else shape
             self._known[expression] = self.fresh(expression, shape)
         return self._known[expression]
+
+    def several(self, template: str, operands: Sequence[Vector], count: int, shape: Shape) -> list[Code]:
+        """The results of a function that returns several tiles."""
+        expression, first = template.format(*(operand.value for operand in operands)), len(self._lines)
+        codes = [Code(f"v{first}_{index}", shape) for index in range(count)]
+        self.line(f"{', '.join(map(str, codes))} = {expression}")
+        return codes
 
     def spread(self, vector: Vector, shape: Shape) -> Any:
         is_ready = vector.value.shape == shape

@@ -113,8 +113,7 @@ def dealt(vector: Vector, count: int) -> list[Vector]:
 
 def results_of(template: str, operands: Sequence[Vector], count: int, shape: Shape, dtype: DTypeLike) -> list[Vector]:
     """Of a function that returns several tiles."""
-    together = _source().pure(template, *operands, shape=shape)
-    return [Vector(_source().pure(f"{together}[{index}]", shape=shape), dtype, LANES) for index in range(count)]
+    return [Vector(code, dtype, LANES) for code in _source().several(template, operands, count, shape)]
 
 
 def _source() -> Source:
