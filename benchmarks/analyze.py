@@ -1,5 +1,6 @@
 """Whole processes: `fewbits analyze` against a torchao script, `--help`, and the first use of a scheme."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import fewbits
 import on_device
 from timing import against, best_times, print_machine, print_table
 
@@ -59,5 +61,7 @@ def start_up(folder):
 if __name__ == "__main__":
     on_device.run_if_asked(partial(on_device.analyzing, MODEL), __doc__)
     print_machine()
+    # As pip does for an installed package, and has done for the peer.
+    compileall.compile_dir(Path(fewbits.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as name:
         print_table(["work", "seconds", "target"], main_job(Path(name)) + start_up(Path(name)))

@@ -6,7 +6,10 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 from fewbits._sources.checkpoint import Checkpoint
 from fewbits._sources.files import KINDS
@@ -38,7 +41,7 @@ def is_hub_id(source: str) -> bool:
 
 def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
     """Also where it now is on this machine."""
-    from huggingface_hub import errors, model_info, try_to_load_from_cache
+    from huggingface_hub import errors, try_to_load_from_cache
 
     repository, _, revision = source.partition("@")
     file = None
@@ -46,7 +49,7 @@ def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
         repository, file, revision = named.groups("")
     try:
         with _quiet_retries():
-            model = model_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+            commit, names = _listing(repository, revision)
     except errors.RevisionNotFoundError:
         raise FileNotFoundError(f"{repository} has no revision {revision} on the Hugging Face Hub") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -56,14 +59,13 @@ def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
             raise _not_found(source) from None
         return _from_cache(source, repository, revision or None, file, error)
 
-    names = [each.rfilename for each in model.siblings or ()]
     wanted = [name for name in names if name == file] if file else checkpoint_files(names, source)
     if not wanted:
         raise FileNotFoundError(f"{repository} has no {file or f'{KINDS} file at the top of its repository'}")
     # Only a download by branch or tag records which commit that means, which is how the cache is searched offline.
     cached = try_to_load_from_cache(repository, wanted[0], revision=revision or None)
-    is_current = isinstance(cached, str) and _snapshot(Path(cached), wanted[0]).name == model.sha
-    first = _download(repository, model.sha if is_current else revision or None, wanted[0])
+    is_current = isinstance(cached, str) and _snapshot(Path(cached), wanted[0]).name == commit
+    first = _download(repository, commit if is_current else revision or None, wanted[0])
     folder = _snapshot(first, wanted[0])
     companions = [] if file else [name for name in names if name == CONFIG or (whole_model and is_companion(name))]
     for name in [*wanted[1:], *_named_by(first, wanted[0]), *companions]:
@@ -71,6 +73,22 @@ def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
     checkpoint = read_file(first, source) if file else read_folder(folder, source, names)
     checkpoint.revision = folder.name
     return checkpoint, first if file else folder
+
+
+def _listing(repository: str, revision: str) -> tuple[str, list[str]]:
+    """The commit and its files. The hub package's `model_info` takes a tenth of a second to import."""
+    from huggingface_hub import constants
+
+    utils: Any = import_module("huggingface_hub.utils")
+
+    utils.validate_repo_id(repository)
+    address = f"{constants.ENDPOINT}/api/models/{repository}" + (
+        f"/revision/{quote(revision, safe='')}" if revision else ""
+    )
+    response = utils.get_session().get(address, headers=utils.build_hf_headers(), timeout=_TIMEOUT_SECONDS)
+    utils.hf_raise_for_status(response)
+    model = response.json()
+    return model["sha"], [entry["rfilename"] for entry in model.get("siblings") or ()]
 
 
 def _snapshot(path: Path, name: str) -> Path:
