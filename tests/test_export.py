@@ -43,6 +43,29 @@ def test_a_mix_loads_from_shards(tmp_path):
     assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes, fuses=True), 2**-6)
 
 
+def test_integers_of_several_widths_and_blocks_load(tmp_path):
+    by_part = {"self_attn": "int4:block=128", "o_proj": "int8:block=row", "mlp": "int4"}
+    schemes = {name: [scheme for part, scheme in by_part.items() if part in name][-1] for name in PROJECTIONS}
+    folder = export(TINY_LLAMA, Plan(schemes=schemes), tmp_path / "out", target=CT).path
+    assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes), 2**-6)
+
+
+def test_experts_get_one_format_that_transformers_reads(tmp_path):
+    source = random_model(
+        tmp_path / "source", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64
+    )
+    chosen = fewbits.plan(fewbits.analyze(source, ["nvfp4", "int4", "int8"]), bits=5.5, target=CT)
+    assert (
+        {scheme for name, scheme in chosen.schemes.items() if "experts" in name}
+        == {"int4"}
+        < {*chosen.schemes.values()}
+    )
+    written = export(source, chosen, tmp_path / "out", target=CT)
+    stacks = (model.model.layers[1].mlp.experts.down_proj for model in (original(source), loaded(written.path)))
+    assert fewbits.compare(*stacks).sqnr > 19 and "Warning" not in str(written)
+    assert "loads experts wrongly" in str(export(source, "nvfp4", tmp_path / "warned", target=CT))
+
+
 def test_fixed_bytes(tmp_path):
     export({"a.weight": block(0.5, 1, 1.5, 2, 3, 4, 6)[None]}, "mxfp4", tmp_path / "mx", target=CT)
     stored = load_file(tmp_path / "mx" / "model.safetensors")

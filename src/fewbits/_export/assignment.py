@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.selection import idle_globs, reason_to_leave_out, select
 from fewbits._formats import Scheme, as_scheme
-from fewbits._planning import Plan, Target, fused_group, reason_to_keep
+from fewbits._planning import Plan, Target, fused_group, is_expert, reason_to_keep
 from fewbits._sources import Checkpoint, Tensor
 from fewbits._words import counted, first_few
 
@@ -49,6 +49,12 @@ def notes_on(checkpoint: Checkpoint, schemes: Mapping[str, Scheme], target: Targ
         notes.append(f"Kept {counted(len(kept), 'weight')} as stored: {first_few([t.name for t in kept], 2)}.")
     if target.fuses and (apart := [tensor.name for tensor in kept if fused_group(tensor.name) in groups]):
         notes.append(f"A runtime that fuses projections will refuse {first_few(apart, 1)} beside quantized ones.")
+    experts = {scheme.format: scheme for name, scheme in schemes.items() if is_expert(name)}
+    if target.fuses and (len(experts) > 1 or any(map(target.misreads_experts, experts.values()))):
+        notes.append(
+            "Warning: transformers 5.27 loads experts wrongly, and silently, in nvfp4, mxfp8 or a mix of formats. "
+            "For transformers, give them all mxfp4, int4, int8 or fp8_e4m3."
+        )
     if idle := idle_globs(checkpoint, globs, {}):
         notes.append(f"No tensor matches {first_few([repr(glob) for glob in idle])}.")
     return notes

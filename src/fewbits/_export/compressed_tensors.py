@@ -16,7 +16,7 @@ from fewbits._export.contents import Entry, Place
 from fewbits._formats import E8M0, Format, Integer, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
-from fewbits._planning import reason_to_keep
+from fewbits._planning import is_expert, reason_to_keep
 from fewbits._sources import Checkpoint, Tensor
 from fewbits._sources.folder import CONFIG, INDEX_SUFFIX, is_companion, read_folder
 from fewbits._sources.quantized import with_weights_decoded
@@ -160,15 +160,14 @@ def _quantization_config(schemes: Mapping[str, Scheme]) -> dict[str, Any]:
     targets: dict[Format, list[str]] = {}
     for name, scheme in schemes.items():
         module = name.removesuffix(".weight")
-        # Some checkpoints leave the base model's name off their modules.
-        is_whole = module.startswith(("model.", "lm_head"))
+        # Some checkpoints leave the base model's name off, and transformers finds the experts' group only by a pattern.
+        is_whole = module.startswith(("model.", "lm_head")) and not is_expert(name)
         targets.setdefault(scheme.format, []).append(module if is_whole else rf"re:(.*\.)?{re.escape(module)}$")
     groups = [{"targets": names, "format": _LAYOUTS[f.name], "weights": _arguments(f)} for f, names in targets.items()]
-    layouts = {_LAYOUTS[format.name] for format in targets}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "format": groups[0]["format"] if len(groups) == 1 else "mixed-precision",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": [] if "lm_head.weight" in schemes else ["lm_head"],
     }

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from fewbits._formats import Scheme
-from fewbits._planning.roles import fused_group, reason_to_keep
+from fewbits._planning.roles import fused_group, is_expert, reason_to_keep
 from fewbits._planning.targets import Target
 
 Row = dict[str, Any]
@@ -34,7 +34,9 @@ def choices_in(rows: Iterable[Row], target: Target | None, named: Collection[str
             raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantized")
         if lacks_kl:
             raise ValueError(f"the report predicts no KL for {name}; give it a scheme by editing the plan")
-        groups.setdefault(fused_group(name), {}).setdefault(row["scheme"], []).append(row)
+        # transformers decodes all of a model's experts in one way.
+        group = "(experts)" if target and target.fuses and is_expert(name) else fused_group(name)
+        groups.setdefault(group, {}).setdefault(row["scheme"], []).append(row)
     return [_choices(by_scheme, target, has_kl) for by_scheme in groups.values()]
 
 
@@ -52,6 +54,10 @@ def _choices(by_scheme: dict[str, list[Row]], target: Target | None, has_kl: boo
     if not choices:
         cause = objections[0] if objections else "its fused projections have none in common"
         raise ValueError(f"no scheme in the report suits {min(names)}: {cause}")
+    if target and is_expert(min(names)):
+        return [
+            choice for choice in choices if not target.misreads_experts(Scheme(choice.rows[0]["scheme"]))
+        ] or choices
     return choices
 
 

@@ -25,3 +25,7 @@ def fused_group(name: str) -> str:
         if match := re.fullmatch(rf"(.*\.)?(?:{pattern})(\.weight)?", name):
             return f"{match[1] or ''}({group})"
     return name
+
+
+def is_expert(name: str) -> bool:
+    return re.search(r"(^|\.)experts\.\d+\.", name) is not None

@@ -23,6 +23,10 @@ class Target(NamedTuple):
         is_embedding = reason_to_keep(name) == "an embedding"
         return len(shape) == 2 and name.endswith(".weight") and not (is_embedding and self.name != "gguf")
 
+    def misreads_experts(self, scheme: Scheme) -> bool:
+        """transformers 5.27 merges experts as it loads them, and then drops or misreads these formats' scales."""
+        return self.fuses and scheme.format.name in ("nvfp4", "mxfp8_e4m3")
+
     def check_scheme(self, scheme: Scheme) -> None:
         if objection := self._objection_to(scheme):
             raise ValueError(objection)
