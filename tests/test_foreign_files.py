@@ -100,7 +100,8 @@ def test_onnx_weights_are_blocked_along_their_inputs(tmp_path, external):
         helper.make_node("Gemm", ["y", "b"], ["z"], transB=1),
         helper.make_node("Conv", ["z", "c"], ["out"]),
     ]
-    write_onnx(tmp_path / "model.onnx", weights, nodes, external=external)
+    (tmp_path / "onnx").mkdir()
+    write_onnx(tmp_path / "onnx" / "model.onnx", weights, nodes, external=external)
     expected = [
         measure(weight, "mxfp4", axis=axis).sqnr for weight, axis in zip(weights.values(), (0, 1, 1), strict=True)
     ]

@@ -15,6 +15,8 @@ INDEX_SUFFIX = ".safetensors.index.json"
 _INDEX_SUFFIXES = (INDEX_SUFFIX, ".bin.index.json")
 #: The names that transformers looks for, in its order.
 USUAL = (f"model{INDEX_SUFFIX}", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+#: Where a repository that has only ONNX models keeps the plain one.
+USUAL_ONNX = "onnx/model.onnx"
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 _COMPANION = re.compile(
     r"((generation_|tokenizer_|(video_)?(pre)?processor_)?config|tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json"
@@ -40,6 +42,8 @@ def read_folder(folder: Path, label: str, names: Collection[str] | None = None) 
     if names is None:
         names = [path.name for path in folder.iterdir() if not path.is_dir()]
     chosen = checkpoint_files(names, label)
+    if not chosen and (folder / USUAL_ONNX).is_file():
+        return read_file(folder / USUAL_ONNX, label)
     if not chosen:
         inside = sorted(
             {path.parent.name for kind in ("safetensors", "gguf", "onnx") for path in folder.glob(f"*/*.{kind}")}

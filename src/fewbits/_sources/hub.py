@@ -16,6 +16,7 @@ from fewbits._sources.files import KINDS
 from fewbits._sources.folder import (
     CONFIG,
     USUAL,
+    USUAL_ONNX,
     checkpoint_files,
     is_companion,
     is_index,
@@ -59,6 +60,8 @@ def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
             raise _not_found(source) from None
         return _from_cache(source, repository, revision or None, file, error)
 
+    if not file and USUAL_ONNX in names and not checkpoint_files(names, source):
+        file = USUAL_ONNX
     wanted = [name for name in names if name == file] if file else checkpoint_files(names, source)
     if not wanted:
         raise FileNotFoundError(f"{repository} has no {file or f'{KINDS} file at the top of its repository'}")
@@ -127,9 +130,10 @@ def _from_cache(
 ) -> tuple[Checkpoint, Path]:
     from huggingface_hub import try_to_load_from_cache
 
-    for name in [file] if file else (*USUAL, CONFIG):
+    for name in [file] if file else (*USUAL, CONFIG, USUAL_ONNX):
         if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
             folder = _snapshot(Path(cached), name)
+            file = name if name == USUAL_ONNX else file
             if file or checkpoint_files(os.listdir(folder), source):
                 checkpoint = read_file(Path(cached), source) if file else read_folder(folder, source)
                 checkpoint.revision = folder.name
