@@ -29,9 +29,15 @@ class Array(NamedTuple):
 
     def widened(self) -> NDArray[np.float64]:
         """A dense float64 copy."""
-        data = (self.data.astype(np.uint32) << 16).view(np.float32) if self.dtype == "bfloat16" else self.data
+        return self.converted(np.float64)
+
+    def converted(self, dtype: type[np.floating]) -> NDArray[Any]:
+        """A dense copy of the values."""
+        data = self.data
+        if self.dtype == "bfloat16":
+            data = np.asarray(data.astype(np.uint32) << 16).view(np.float32)
         with np.errstate(invalid="ignore"):  # Signalling NaNs.
-            return data.astype(np.float64, order="C")
+            return data.astype(dtype, order="C")
 
 
 #: `as_array` or `outline`.

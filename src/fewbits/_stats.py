@@ -12,6 +12,8 @@ Number = float | Fraction
 
 #: visq's guard against a reference whose values are all alike.
 _RANGE_GUARD = 1e-6
+#: Above this, whatever underflowed in a sum of squares is too small to matter.
+_SMALLEST_SAFE_SUM = 2.0**-900
 
 
 class Sums(NamedTuple):
@@ -25,6 +27,13 @@ class Sums(NamedTuple):
     max_error: Number = 0.0
     lowest: float = math.inf
     highest: float = -math.inf
+
+    def can_be_trusted(self, *, is_float64: bool) -> bool:
+        """Whether a kernel's plain sums met no NaN or overflow, and lost nothing that matters to underflow."""
+        squares = self.reference_squares, self.actual_squares, self.error_squares
+        if not math.isfinite(sum(squares)):
+            return False
+        return not is_float64 or min(squares if self.max_error else squares[:2]) >= _SMALLEST_SAFE_SUM
 
 
 _NO_SUMS = Sums()

@@ -19,6 +19,11 @@ def first_few(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def cause_of(error: BaseException) -> str:
+    """Another library's error in one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def printable(text: str) -> str:
     """Text from a file, with line breaks and terminal control codes spelled out."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -29,7 +29,7 @@ class Workers(NamedTuple):
         tables = _by_name(checkpoints)
         sizes = [math.prod(tables[0][names[0]].shape) for names, *_ in tasks]
         results, done, total = [], 0, sum(sizes)
-        futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tasks)
+        futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tables, tasks)
         try:
             self.progress(done, total)
             for number, task in enumerate(tasks):
@@ -42,12 +42,15 @@ class Workers(NamedTuple):
 
     @staticmethod
     def _submit(
-        executor: Executor, function: Callable[..., Any], checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]
+        executor: Executor,
+        function: Callable[..., Any],
+        checkpoints: Sequence[Checkpoint],
+        tables: list[dict[str, Tensor]],
+        tasks: Sequence[Task],
     ) -> list[Any]:
         if not hasattr(executor, "submit"):
             raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
         if isinstance(executor, ThreadPoolExecutor):
-            tables = _by_name(checkpoints)
             return [executor.submit(_call, function, tables, *task) for task in tasks]
         if any(checkpoint.reopen is None for checkpoint in checkpoints):
             raise ValueError("an executor's tasks carry paths, not arrays: save the tensors, or leave the executor out")

@@ -8,6 +8,7 @@ import numpy as np
 
 from fewbits import _ops
 from fewbits._ops.backends import forces_triton, uses_triton
+from fewbits._words import cause_of
 from fewbits.random import Generator
 
 _SCHEMES = ("mxfp4", "nvfp4", "mxfp8:rounding=stochastic", "mxfp6_e2m3:scale=search", "uint4", "nf4", "fp8_e4m3")
@@ -41,7 +42,7 @@ def faults_on(device: str) -> list[str]:
                 warnings.filterwarnings("error", "fewbits")
                 faults += [] if check() else [name]
         except Exception as error:  # A broken driver or compiler is just what this command is for.
-            faults.append(f"{name} ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})")
+            faults.append(f"{name} ({type(error).__name__}: {cause_of(error)})")
     return faults
 
 

@@ -100,5 +100,5 @@ def _encode(head: int, rows: Array | Quantized) -> list[NDArray[Any]]:
     if isinstance(rows, Quantized):
         data: NDArray[Any] = ggml.to_records(rows)
     else:
-        data = rows.data if rows.data.ndim > 1 else rows.widened().astype(np.float32)
+        data = rows.data if rows.data.ndim > 1 else rows.converted(np.float32)
     return [ggml.reordered(data, head, to_gguf=True) if head else data]

@@ -73,6 +73,10 @@ class Scheme:
         return Scheme, (str(self),)
 
     @property
+    def _is_random(self) -> bool:
+        return "stochastic" in (self.scale, self.rounding)
+
+    @property
     def _first_rule(self) -> str:
         """The scale rule, or the one that a search starts from."""
         return _default_scale(self.format, self.rounding) if self.scale == "search" else self.scale

@@ -12,7 +12,7 @@ import numpy as np
 
 from fewbits._arrays import Array
 from fewbits._models.text import HELD_BACK, Text
-from fewbits._words import first_few
+from fewbits._words import cause_of, first_few
 
 try:
     import torch
@@ -190,10 +190,7 @@ class LanguageModel:
 
 
 def _as_float32(read: Callable[[], Array]) -> torch.Tensor:
-    array = read()
-    return torch.from_numpy(
-        np.require(array.data if array.dtype == "float32" else array.widened(), np.float32, ["C", "W"])
-    )
+    return torch.from_numpy(read().converted(np.float32))
 
 
 @contextmanager
@@ -208,8 +205,7 @@ def _quietly(folder: Path) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(f"transformers cannot run {folder} on text: {cause}") from error
+            raise ValueError(f"transformers cannot run {folder} on text: {cause_of(error)}") from error
         finally:
             logging.disable(was_disabled)
             if had_bars:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fewbits._arrays import is_tensor
 from fewbits._formats import one_of
+from fewbits._words import cause_of
 
 _VARIABLE = "FEWBITS_BACKEND"
 _KEY = _VARIABLE if os.name == "nt" else _VARIABLE.encode()
@@ -94,7 +95,7 @@ def checked_device(device: Any) -> Any:
     try:
         found = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        cause = cause_of(error).partition(". ")[0]
         raise ValueError(f"{device!r} is not a torch device that works here: {cause}") from None
     uses_triton(found)
     return found

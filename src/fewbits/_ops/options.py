@@ -26,7 +26,7 @@ def make_job(x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale:
         tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
     elif scheme.format.has_tensor_scale:
         tensor_scale = tensor_scale_for(cpu.largest_finite(values, x.dtype), scheme.format)
-    seed = seed_for(seed, scheme.rounding == "stochastic" or scheme.scale == "stochastic", x.is_torch)
+    seed = seed_for(seed, scheme._is_random, x.is_torch)
     return cpu.Job(values, x.dtype, scheme, importance, tensor_scale or 1.0, seed)
 
 

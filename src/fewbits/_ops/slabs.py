@@ -34,7 +34,7 @@ def rows_together(schemes: Sequence[Scheme], axis: int) -> int | None:
     if axis:
         return 1
     # Random bits are numbered along the blocked axis, which slabs would cut.
-    if any(scheme.format.block == "row" or "stochastic" in (scheme.scale, scheme.rounding) for scheme in schemes):
+    if any(scheme.format.block == "row" or scheme._is_random for scheme in schemes):
         return None
     return math.lcm(*(scheme.format._block_in(1) for scheme in schemes))
 

@@ -28,7 +28,7 @@ _LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
 def read_file(path: Path, label: str) -> Checkpoint:
-    if path.name.endswith(_INDEX_SUFFIXES):
+    if is_index(path.name):
         return _with_config(Checkpoint(label, _indexed_tensors(path)), path.parent)
     checkpoint = read_one(path, label)
     if path.suffix != ".safetensors" and path.name not in USUAL:

@@ -129,7 +129,7 @@ def _tensor(name: str, path: Path, offset: int, shape: tuple[int, ...], kind: An
         if scale is not None:
             if math.prod(scale.shape) not in (1, shape[0]) or len(shape) < 2:
                 raise ValueError(f"{path} is damaged: the tensor scale of {name} has the shape {scale.shape}")
-            factors = scale.read().widened().astype(np.float32).reshape(-1, *[1] * (len(shape) - 1))
+            factors = scale.read().converted(np.float32).reshape(-1, *[1] * (len(shape) - 1))
             values *= factors if len(factors) == 1 else factors[start:stop]
         return Array(values if len(shape) > 1 else values[start:stop], "float32")
 

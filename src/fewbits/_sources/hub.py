@@ -24,6 +24,7 @@ from fewbits._sources.folder import (
     read_folder,
     shards_of,
 )
+from fewbits._words import cause_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
 #: One file of a repository that has several models.
@@ -121,7 +122,7 @@ def _download(repository: str, revision: str | None, name: str) -> Path:
             return Path(hf_hub_download(repository, name, revision=revision))
     except Exception as error:
         is_gated = _status(error) in (401, 403)
-        cause = "access was refused. Accept the model's terms and run: hf auth login" if is_gated else _cause(error)
+        cause = "access was refused. Accept the model's terms and run: hf auth login" if is_gated else cause_of(error)
         raise OSError(f"cannot download {name} of {repository} from the Hugging Face Hub: {cause}") from error
 
 
@@ -140,7 +141,7 @@ def _from_cache(
                 checkpoint.notes.append("The Hugging Face Hub was out of reach, so this is the copy in its cache.")
                 return checkpoint, Path(cached) if file else folder
     raise ConnectionError(
-        f"{source} is not a file or folder here, and the Hugging Face Hub cannot be reached: {_cause(error)}"
+        f"{source} is not a file or folder here, and the Hugging Face Hub cannot be reached: {cause_of(error)}"
     ) from error
 
 
@@ -153,10 +154,6 @@ def _not_found(source: str) -> FileNotFoundError:
 
 def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager

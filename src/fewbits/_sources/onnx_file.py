@@ -146,7 +146,7 @@ def _dequantized(path: Path, name: str, parts: list[Any], options: dict[str, int
         )
 
     def spread(part: Tensor, start: int, stop: int) -> Any:
-        table = _float32(part.read())
+        table = part.read().converted(np.float32)
         if is_one:
             return table.reshape(())
         owners = [np.arange(n) // (block if each == axis and block > 0 else 1) for each, n in enumerate(shape)]
@@ -154,7 +154,7 @@ def _dequantized(path: Path, name: str, parts: list[Any], options: dict[str, int
         return table.take(owners[axis], axis) if axis and block > 0 else table
 
     def decode(start: int, stop: int) -> Array:
-        values = _float32(codes.rows(start, stop))
+        values = codes.rows(start, stop).converted(np.float32)
         with np.errstate(all="ignore"):
             values = values if zero_points is None else values - spread(zero_points, start, stop)
             return Array(np.asarray(values * spread(scales, start, stop)), "float32")
@@ -179,14 +179,6 @@ def _input_axes(nodes: list[Any]) -> Iterator[tuple[str, int]]:
             yield node.input[1], -1 if is_transposed else -2
         elif node.op_type == "ConvTranspose":
             yield node.input[1], 0
-
-
-def _float32(array: Array) -> Any:
-    return (
-        array.data.astype(np.float32)
-        if array.dtype != "bfloat16"
-        else array._replace(data=np.atleast_1d(array.data)).widened().astype(np.float32)
-    )
 
 
 def _text(name: str | bytes) -> str:

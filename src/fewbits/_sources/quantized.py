@@ -156,7 +156,7 @@ def _scaled(
         raise ValueError(f"values of shape {shape} do not go with scales of shape {scales.shape}")
 
     def spread(table: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
-        table = table.reshape(grid)[np.arange(start, stop) // tile[0]].astype(np.float32)
+        table = table.reshape(grid)[np.arange(start, stop) // tile[0]]
         for axis in (axis for axis in range(1, len(shape)) if grid[axis] > 1):
             owners = np.arange(shape[axis]) // tile[axis]
             if groups is not None and axis == len(shape) - 1 and (order := groups.read().data).min() >= 0:
@@ -174,21 +174,17 @@ def _scaled(
                 if is_packed
                 else _numbers(offsets)
             )
-            values -= spread(table, start, stop)
+            values -= spread(table, start, stop).astype(np.float32)
         stored = scales.read()
         if stored.dtype in ("uint8", "float8_e8m0fnu"):
-            return np.multiply(values, _POWERS[spread(_bytes(stored), start, stop).astype(np.uint8)], out=values)
-        factors = spread(stored.data, start, stop)
-        return np.multiply(values, _bfloat16(factors) if stored.dtype == "bfloat16" else factors, out=values)
+            return np.multiply(values, _POWERS[spread(_bytes(stored), start, stop)], out=values)
+        factors = stored._replace(data=spread(stored.data, start, stop))
+        return np.multiply(values, factors.converted(np.float32), out=values)
 
     return shape, decode
 
 
 _POWERS = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
-
-
-def _bfloat16(words: NDArray[Any]) -> NDArray[Any]:
-    return (words.astype(np.uint32) << 16).view(np.float32)
 
 
 def _tile(shape: tuple[int, ...], grid: tuple[int, ...], options: dict[str, Any]) -> list[int]:

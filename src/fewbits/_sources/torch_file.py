@@ -12,6 +12,7 @@ from fewbits._files import DEEPEST
 from fewbits._sources import archives
 from fewbits._sources.checkpoint import Tensor, check_count, stored_tensor
 from fewbits._sources.in_memory import tensor_in
+from fewbits._words import cause_of
 
 #: Where a training checkpoint keeps the model, beside an optimizer's state.
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
@@ -69,7 +70,7 @@ def _named_tensors(path: Path, device: str) -> dict[str, Any]:
             raise ValueError(
                 f"{path} would run code ({needed[1]}), so it is not loaded. Save only its state dict."
             ) from None
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        cause = cause_of(error).partition(". ")[0]
         raise ValueError(f"{path} is damaged, or not a checkpoint that torch loads safely: {cause}") from None
     for key in _MODEL_KEYS:
         if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):

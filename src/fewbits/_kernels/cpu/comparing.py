@@ -15,9 +15,6 @@ from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
 from fewbits._kernels.cpu.tally import Tally
 from fewbits._stats import ErrorStats, Sums
 
-#: Above this, whatever underflowed in a sum of squares is too small to matter.
-_SMALLEST_SAFE_SUM = 2.0**-900
-
 
 def compare(reference: Array, actual: Array) -> ErrorStats:
     sides = [reference.data, actual.data]
@@ -75,15 +72,12 @@ def room_for_tally() -> NDArray[np.float64]:
 
 def trusted_stats(figures: NDArray[np.float64], count: int, padding: int, *, is_float64: bool) -> ErrorStats | None:
     """A kernel's tally of `count` values and `padding` zeros, or None if it may be wrong."""
-    reference_squares, actual_squares, products, error_squares, *rest = figures.tolist()
-    error_sum, max_error, lowest, highest, zeros, zeros_after = rest
-    if not math.isfinite(reference_squares + actual_squares + error_squares):
+    *totals, zeros, zeros_after = figures.tolist()
+    sums = Sums._make(totals)
+    if not sums.can_be_trusted(is_float64=is_float64) or (
+        padding and zeros == padding and 0 in (sums.lowest, sums.highest)
+    ):
         return None
-    if is_float64 and min(reference_squares, actual_squares, error_squares if max_error else 1) < _SMALLEST_SAFE_SUM:
-        return None
-    if padding and zeros == padding and 0 in (lowest, highest):
-        return None
-    sums = Sums(reference_squares, actual_squares, products, error_squares, error_sum, max_error, lowest, highest)
     return ErrorStats(count, 0, 0, count + padding - int(zeros), int(zeros_after - zeros), sums)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fewbits._kernels import cpu
+from fewbits._words import cause_of
 
 __all__ = ["can_search", "searchsorted"]
 
@@ -45,7 +46,7 @@ def _is_right(device: torch.device) -> bool:
             else "wrong results"
         )
     except Exception as error:  # Whatever the compiler or the driver raises.
-        fault = str(error).strip().partition("\n")[0] or type(error).__name__
+        fault = cause_of(error)
     if fault:
         warnings.warn(f"fewbits' Metal kernel failed its check ({fault}), so searches go through the CPU", stacklevel=2)
     return fault is None

@@ -1,6 +1,5 @@
 """Error statistics. Each program leaves a tally in float64, and the host reads their total."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,6 @@ from fewbits._stats import ErrorStats, Sums
 _TILE = 1024
 #: A tally has this many sums and counts, and then three maxima.
 _ADDED, _FIGURES = 9, 12
-#: Above this, whatever underflowed in a sum of squares is too small to matter.
-_SMALLEST_SAFE_SUM = 2.0**-900
 
 
 def compare(reference: Any, actual: Any) -> ErrorStats:
@@ -45,16 +42,12 @@ def room_for_tallies(like: Any, programs: int) -> Any:
 def trusted_stats(tallies: Any, count: int, *, is_float64: bool) -> ErrorStats | None:
     if not count:
         return ErrorStats()
-    *counts, reference, actual, products, errors, error_sum, max_error, depth, highest = torch.cat(
-        [tallies[:, :_ADDED].sum(0), tallies[:, _ADDED:].amax(0)]
-    ).tolist()
-    if not math.isfinite(reference + actual + errors):
+    figures = torch.cat([tallies[:, :_ADDED].sum(0), tallies[:, _ADDED:].amax(0)]).tolist()
+    nonfinite, unmatched, nonzero, zeroed, *totals, depth, highest = figures
+    sums = Sums._make([*totals, -depth, highest])
+    if not sums.can_be_trusted(is_float64=is_float64):
         return None
-    if is_float64 and min(reference, actual, errors if max_error else 1) < _SMALLEST_SAFE_SUM:
-        return None
-    nonfinite, unmatched, nonzero, zeroed = map(int, counts)
-    sums = Sums(reference, actual, products, errors, error_sum, max_error, -depth, highest)
-    return ErrorStats(count, nonfinite, unmatched, nonzero, zeroed, sums)
+    return ErrorStats(count, int(nonfinite), int(unmatched), int(nonzero), int(zeroed), sums)
 
 
 def store_tally(tallies: Buffer, reference: Vector, actual: Vector, exists: Vector) -> None:

@@ -97,7 +97,7 @@ def _job(kernels: Any, x: Any, scheme: Any, axis: int, importance: Any, tensor_s
         scheme,
         importance,
         tensor_scale,
-        seed_for(seed, "stochastic" in (scheme.scale, scheme.rounding), True),
+        seed_for(seed, scheme._is_random, True),
     )
 
 
