@@ -17,7 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from safetensors.torch import load_file
 
 from fewbits import analyze, diff, export, measure
-from fewbits._sources import open_source
+from fewbits._checkpoints import open_source
 from language_models import random_model, simulated
 from support import TINY_LLAMA, gaussian
 

@@ -111,7 +111,7 @@ def test_narrow_floats_load_without_torch(tmp_path):
     save_torch({str(dtype): torch.tensor([[1.5, -2]]).to(dtype) for dtype in dtypes}, tmp_path / "model.safetensors")
     program = f"""
 import sys
-from fewbits._sources import open_source
+from fewbits._checkpoints import open_source
 print([tensor.read().widened().tolist() for tensor in open_source({str(tmp_path)!r}).tensors], "torch" in sys.modules)
 """
     assert output_of(program) == f"{[[[1.5, -2.0]]] * 3} False"

@@ -11,12 +11,12 @@ from fewbits._analysis.selection import Globs, as_globs, select
 from fewbits._analysis.weights import Options, measure_weights
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
+from fewbits._checkpoints import open_source
 from fewbits._formats import Scheme, as_scheme
 from fewbits._models.text import read_text
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._report import Report
-from fewbits._sources import open_source
 
 #: From 4.25 to 8.25 bits a value.
 DEFAULT_SCHEMES = ("mxfp4", "mxfp4:scale=search", "nvfp4", "int4", "mxfp6_e2m3", "mxfp8_e4m3")

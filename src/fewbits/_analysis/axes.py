@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._ops.options import checked_axis
-from fewbits._sources import Checkpoint, Tensor
 
 #: GPT-2 and its relatives store these as [in, out]. Other models use the same names for [out, in].
 _GPT2_WEIGHT = re.compile(r"(?:^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")

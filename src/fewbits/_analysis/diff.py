@@ -14,11 +14,11 @@ from fewbits._analysis.samples import Samples, check_shapes, compare_named
 from fewbits._analysis.selection import Globs, as_globs, holds_numbers, natural_order
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
+from fewbits._checkpoints import Checkpoint, Tensor, open_source
+from fewbits._checkpoints.dumps import is_dump
 from fewbits._models.text import Text, read_text
 from fewbits._ops.slabs import Slabs
 from fewbits._report import Report, error_figures
-from fewbits._sources import Checkpoint, Tensor, open_source
-from fewbits._sources.dumps import is_dump
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
 
@@ -100,7 +100,7 @@ def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tup
     """A GGUF takes transformers' names and order of rows, unless the other side has a GGUF's names too."""
     if (first.gguf is None) == (second.gguf is None):
         return first, second
-    from fewbits._sources.gguf_file import as_in_transformers
+    from fewbits._checkpoints.gguf_file import as_in_transformers
 
     if {pairing.partner_of(tensor.name) for tensor in first.tensors} & {tensor.name for tensor in second.tensors}:
         return first, second

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from fewbits._analysis.pairing import ONLY_ACTUAL, ONLY_REFERENCE, Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, compare_named
+from fewbits._checkpoints.dumps import Dump, missing_scale, open_dumps, read_scales
+from fewbits._checkpoints.numpy_files import load_npy
 from fewbits._report import Report, error_figures
-from fewbits._sources.dumps import Dump, missing_scale, open_dumps, read_scales
-from fewbits._sources.numpy_files import load_npy
 from fewbits._stats import ErrorStats
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from fewbits._analysis.selection import EXCLUDED, NOT_INCLUDED
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._arrays import FLOATS
+from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._models.memory import bytes_needed, check_memory
 from fewbits._models.text import Text
 from fewbits._planning import reason_to_keep
 from fewbits._report import Report, finite_or_none
-from fewbits._sources import Checkpoint, Tensor
 from fewbits._words import first_few
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from fewbits._analysis.axes import input_axes
 from fewbits._analysis.samples import Samples
 from fewbits._analysis.selection import select
 from fewbits._analysis.weights import Options, measure_weights, seed_for
+from fewbits._checkpoints import open_source
 from fewbits._formats import Scheme
 from fewbits._models.flow import Flow
 from fewbits._models.layers import Weight, known_axis, replaced, weights_of, with_activations
@@ -23,7 +24,6 @@ from fewbits._models.structures import Batch, batches_of, private_copy
 from fewbits._ops import compare, fake_quantize
 from fewbits._ops.decoding import decoded
 from fewbits._report import Report, Row
-from fewbits._sources import open_source
 
 _KINDS = ("alone", "alone+activations", "accumulated", "accumulated+activations")
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from fewbits._arrays import FLOATS
+from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._report import Row
-from fewbits._sources import Checkpoint, Tensor
 from fewbits._words import first_few
 
 Globs = str | Iterable[str] | None

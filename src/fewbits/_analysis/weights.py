@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from fewbits._analysis.selection import Aliases, idle_globs
 from fewbits._analysis.workers import Workers
+from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._formats import Scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._ops.slabs import measure_slabs, rows_together
 from fewbits._report import Report, Row, error_figures
-from fewbits._sources import Checkpoint, Tensor
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
 

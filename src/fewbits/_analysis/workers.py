@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from fewbits._sources import Checkpoint, Tensor
+from fewbits._checkpoints import Checkpoint, Tensor
 
 #: A name for each checkpoint, and then the function's other arguments.
 Task = tuple[Any, ...]

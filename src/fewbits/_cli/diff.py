@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._analysis import diff
+from fewbits._checkpoints.dumps import missing_scale
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.cluster import cluster
 from fewbits._cli.output import progress_bar, publish
 from fewbits._files import check_folder, write_atomically
 from fewbits._report import Report, check_destination, label, quality, visq
-from fewbits._sources.dumps import missing_scale
 from fewbits._words import counted, first_few
 
 

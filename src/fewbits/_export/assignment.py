@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.selection import idle_globs, reason_to_leave_out, select
+from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._formats import Scheme, as_scheme
 from fewbits._planning import Plan, Target, fused_group, is_expert, reason_to_keep
-from fewbits._sources import Checkpoint, Tensor
 from fewbits._words import counted, first_few
 
 

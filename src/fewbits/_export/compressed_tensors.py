@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
+from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.folder import CONFIG, INDEX_SUFFIX, is_companion, read_folder
+from fewbits._checkpoints.quantized import with_weights_decoded
+from fewbits._checkpoints.safetensors_file import DTYPES
 from fewbits._export.contents import Entry, Place
 from fewbits._formats import E8M0, Format, Integer, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
 from fewbits._planning import is_expert, reason_to_keep
-from fewbits._sources import Checkpoint, Tensor
-from fewbits._sources.folder import CONFIG, INDEX_SUFFIX, is_companion, read_folder
-from fewbits._sources.quantized import with_weights_decoded
-from fewbits._sources.safetensors_file import DTYPES
 
 _CODES = {dtype: code for code, (dtype, _) in DTYPES.items()}
 _LAYOUTS = {

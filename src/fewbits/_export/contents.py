@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
+from fewbits._checkpoints import Tensor
 from fewbits._formats import Scheme
 from fewbits._ops import Quantized, compare, dequantize
 from fewbits._ops.slabs import quantize_slab
-from fewbits._sources import Tensor
 
 #: A tensor scale is stored as its reciprocal, or applied after the block's, which moves values by a last place.
 _ROUNDING_DECIBELS = 130

@@ -15,6 +15,7 @@ from fewbits._analysis.language import language_model
 from fewbits._analysis.selection import Globs, as_globs, natural_order
 from fewbits._analysis.weights import seed_for
 from fewbits._analysis.workers import Workers
+from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._export import assignment, contents, staging
 from fewbits._export.compressed_tensors import CompressedTensors
 from fewbits._export.contents import Entry
@@ -24,7 +25,6 @@ from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed, tensor_scale_for
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan, Target, fused_group, target_named
-from fewbits._sources import Checkpoint, open_source
 from fewbits._words import counted, first_few, printable, size_in_words
 
 if TYPE_CHECKING:

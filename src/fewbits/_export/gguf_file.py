@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
+from fewbits._checkpoints import Checkpoint, ggml
+from fewbits._checkpoints.gguf_file import as_in_transformers, read_gguf
 from fewbits._export.contents import Entry, Place
 from fewbits._export.gguf_llama import Llama
 from fewbits._export.gguf_tokenizer import describe_tokenizer
 from fewbits._ops import Quantized
-from fewbits._sources import Checkpoint, ggml
-from fewbits._sources.gguf_file import as_in_transformers, read_gguf
 
 _KEPT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _MAGIC = b"GGUF"

@@ -6,8 +6,8 @@ from typing import Any
 
 import gguf
 
+from fewbits._checkpoints import Checkpoint
 from fewbits._files import read_json_object
-from fewbits._sources import Checkpoint
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

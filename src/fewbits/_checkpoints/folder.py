@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from fewbits._checkpoints.checkpoint import Checkpoint, Tensor, check_count, check_inside
+from fewbits._checkpoints.files import KINDS, read_one
 from fewbits._files import read_json_object
-from fewbits._sources.checkpoint import Checkpoint, Tensor, check_count, check_inside
-from fewbits._sources.files import KINDS, read_one
 from fewbits._words import first_few
 
 CONFIG = "config.json"

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._checkpoints.checkpoint import Checkpoint, Tensor, tensor_by_rows
 from fewbits._ops import Quantized, dequantize
-from fewbits._sources.checkpoint import Checkpoint, Tensor, tensor_by_rows
 from fewbits._words import counted
 
 #: Codes, scales and their kin, in the layouts that we decode and in others (GPTQ, AWQ, bitsandbytes, torchao).

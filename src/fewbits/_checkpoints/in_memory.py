@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewbits._arrays import as_array
+from fewbits._checkpoints.checkpoint import Tensor
 from fewbits._ops.decoding import decoded
-from fewbits._sources.checkpoint import Tensor
 
 
 def tensor_in(source: Mapping[str, Any], name: object) -> Tensor:

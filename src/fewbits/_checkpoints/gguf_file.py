@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import Array
-from fewbits._ops import dequantize
-from fewbits._sources import ggml
-from fewbits._sources.checkpoint import (
+from fewbits._checkpoints import ggml
+from fewbits._checkpoints.checkpoint import (
     LARGEST_HEADER,
     Checkpoint,
     Tensor,
@@ -24,6 +23,7 @@ from fewbits._sources.checkpoint import (
     stored_tensor,
     tensor_by_rows,
 )
+from fewbits._ops import dequantize
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

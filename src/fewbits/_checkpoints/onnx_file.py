@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import Array, as_array
-from fewbits._sources.checkpoint import (
+from fewbits._checkpoints.checkpoint import (
     Tensor,
     check_count,
     check_inside,

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fewbits._arrays import Array, as_array
-from fewbits._sources import archives
-from fewbits._sources.checkpoint import Tensor, check_length, map_array
+from fewbits._checkpoints import archives
+from fewbits._checkpoints.checkpoint import Tensor, check_length, map_array
 
 #: Up to this size, reading a file is quicker than mapping it.
 _SMALL_FILE = 1 << 17

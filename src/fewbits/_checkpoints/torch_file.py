@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._arrays import dtype_name
+from fewbits._checkpoints import archives
+from fewbits._checkpoints.checkpoint import Tensor, check_count, stored_tensor
+from fewbits._checkpoints.in_memory import tensor_in
 from fewbits._files import DEEPEST
-from fewbits._sources import archives
-from fewbits._sources.checkpoint import Tensor, check_count, stored_tensor
-from fewbits._sources.in_memory import tensor_in
 from fewbits._words import cause_of
 
 #: Where a training checkpoint keeps the model, beside an optimizer's state.

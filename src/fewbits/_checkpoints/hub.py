@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from fewbits._sources.checkpoint import Checkpoint
-from fewbits._sources.files import KINDS
-from fewbits._sources.folder import (
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.files import KINDS
+from fewbits._checkpoints.folder import (
     CONFIG,
     USUAL,
     USUAL_ONNX,
@@ -104,11 +104,11 @@ def _named_by(path: Path, name: str) -> list[str]:
     """The other files that hold this one's tensors."""
     others: list[str] = [*shards_of(path)] if is_index(name) else []
     if name.endswith(".gguf"):
-        from fewbits._sources.gguf_file import split_names
+        from fewbits._checkpoints.gguf_file import split_names
 
         others = [each for each in split_names(path.name) if each != path.name]
     elif name.endswith(".onnx"):
-        from fewbits._sources.onnx_file import external_files
+        from fewbits._checkpoints.onnx_file import external_files
 
         others = external_files(path)
     return [posixpath.join(posixpath.dirname(name), each) for each in others]

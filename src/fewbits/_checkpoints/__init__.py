@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fewbits._sources.checkpoint import Checkpoint, Tensor
-from fewbits._sources.folder import read_file, read_folder
-from fewbits._sources.hub import is_hub_id, read_hub
-from fewbits._sources.in_memory import tensor_in
-from fewbits._sources.quantized import with_weights_decoded
+from fewbits._checkpoints.checkpoint import Checkpoint, Tensor
+from fewbits._checkpoints.folder import read_file, read_folder
+from fewbits._checkpoints.hub import is_hub_id, read_hub
+from fewbits._checkpoints.in_memory import tensor_in
+from fewbits._checkpoints.quantized import with_weights_decoded
 
 __all__ = ["Checkpoint", "Source", "Tensor", "open_source"]
 
