@@ -7,8 +7,8 @@ from scipy.stats import spearmanr
 
 import fewbits
 from fewbits import analyze, export
-from fewbits._models.memory import bytes_needed
-from fewbits._models.rounding import Moments, round_weight, rounding_block
+from fewbits._calibration.gptq import Moments, round_weight, rounding_block
+from fewbits._llm.memory import bytes_needed
 from language_models import CT, SHORT, divergence, edited_llama, loaded, original, random_model, simulated, tokens_of
 from support import TINY_LLAMA, gaussian
 
@@ -154,6 +154,6 @@ def test_memory_is_judged_first(text, monkeypatch):
     shapes |= dict.fromkeys(["embed", "head"], (128256, 4096))
     stored = 2 * sum(np.prod(shape) for shape in shapes.values())
     assert all(stored < bytes_needed(shapes, stored, 512, samples) < 32e9 for samples in (0, 16))
-    monkeypatch.setattr("fewbits._models.memory._available", lambda: 1e9)
+    monkeypatch.setattr("fewbits._llm.memory._available", lambda: 1e9)
     with pytest.raises(ValueError, match="1 GB is free"):
         analyze(TINY_LLAMA, text=text)

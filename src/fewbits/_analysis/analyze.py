@@ -13,7 +13,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import open_source
 from fewbits._formats import Scheme, as_scheme
-from fewbits._models.text import read_text
+from fewbits._llm.text import read_text
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._report import Report

@@ -16,7 +16,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, Tensor, open_source
 from fewbits._checkpoints.dumps import is_dump
-from fewbits._models.text import Text, read_text
+from fewbits._llm.text import Text, read_text
 from fewbits._ops.slabs import Slabs
 from fewbits._report import Report, error_figures
 from fewbits._stats import ErrorStats

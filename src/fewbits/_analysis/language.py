@@ -12,14 +12,14 @@ from fewbits._analysis.selection import EXCLUDED, NOT_INCLUDED
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._models.memory import bytes_needed, check_memory
-from fewbits._models.text import Text
+from fewbits._llm.memory import bytes_needed, check_memory
+from fewbits._llm.text import Text
 from fewbits._planning import reason_to_keep
 from fewbits._report import Report, finite_or_none
 from fewbits._words import first_few
 
 if TYPE_CHECKING:
-    from fewbits._models.language import LanguageModel
+    from fewbits._llm.language import LanguageModel
 
 
 def language_model(checkpoint: Checkpoint, text: Text, *, calibrating: bool = False) -> LanguageModel:
@@ -35,13 +35,13 @@ def language_model(checkpoint: Checkpoint, text: Text, *, calibrating: bool = Fa
     for tensor in checkpoint.tensors:
         dtypes[tensor.dtype] += math.prod(tensor.shape) * (tensor.dtype in FLOATS)
 
-    from fewbits._models.language import LanguageModel
+    from fewbits._llm.language import LanguageModel
 
     return LanguageModel(checkpoint.folder, dtypes.most_common(1)[0][0], text)
 
 
 def with_predicted_kl(report: Report, model: LanguageModel, options: Options) -> Report:
-    from fewbits._models.sensitivity import predicted_kl
+    from fewbits._llm.sensitivity import predicted_kl
 
     spoiled = {row["name"] for row in report.rows if row["nonfinite"]}
     if spoiled:

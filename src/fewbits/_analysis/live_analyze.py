@@ -16,14 +16,14 @@ from fewbits._analysis.selection import select
 from fewbits._analysis.weights import Options, measure_weights, seed_for
 from fewbits._checkpoints import open_source
 from fewbits._formats import Scheme
-from fewbits._models.flow import Flow
-from fewbits._models.layers import Weight, known_axis, replaced, weights_of, with_activations
-from fewbits._models.outputs import Keeper, Place, Reader
-from fewbits._models.running import borrowed, run
-from fewbits._models.structures import Batch, batches_of, private_copy
 from fewbits._ops import compare, fake_quantize
 from fewbits._ops.decoding import decoded
 from fewbits._report import Report, Row
+from fewbits._tracing.flow import Flow
+from fewbits._tracing.layers import Weight, known_axis, replaced, weights_of, with_activations
+from fewbits._tracing.outputs import Keeper, Place, Reader
+from fewbits._tracing.running import borrowed, run
+from fewbits._tracing.structures import Batch, batches_of, private_copy
 
 _KINDS = ("alone", "alone+activations", "accumulated", "accumulated+activations")
 

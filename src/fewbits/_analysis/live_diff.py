@@ -7,13 +7,13 @@ from torch import nn
 
 from fewbits._analysis.pairing import ONLY_ACTUAL, ONLY_REFERENCE, Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, compare_named
-from fewbits._models.flow import Flow
-from fewbits._models.fusion import Fusions
-from fewbits._models.outputs import Keeper, Output, Place, Reader
-from fewbits._models.running import Watch, borrowed
-from fewbits._models.structures import Batch, batches_of
 from fewbits._report import Report, Row, quality
 from fewbits._stats import ErrorStats
+from fewbits._tracing.flow import Flow
+from fewbits._tracing.fusion import Fusions
+from fewbits._tracing.outputs import Keeper, Output, Place, Reader
+from fewbits._tracing.running import Watch, borrowed
+from fewbits._tracing.structures import Batch, batches_of
 
 _LABELS = ("the reference model", "the actual model")
 

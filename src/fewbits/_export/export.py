@@ -20,7 +20,7 @@ from fewbits._export import assignment, contents, staging
 from fewbits._export.compressed_tensors import CompressedTensors
 from fewbits._export.contents import Entry
 from fewbits._formats import Scheme, as_scheme
-from fewbits._models.text import read_text
+from fewbits._llm.text import read_text
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed, tensor_scale_for
 from fewbits._ops.quantized import stored_bytes
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from fewbits._export.gguf_file import Gguf
-    from fewbits._models.language import LanguageModel
+    from fewbits._llm.language import LanguageModel
 
 #: Calibration moves weights, and tries block scales above absmax's. This leaves both room under the largest scale.
 _HEADROOM = 1.75
@@ -191,7 +191,7 @@ def _tensor_scales(
 
 
 def _calibrated(model: LanguageModel, entries: list[Entry], progress: Callable[[int, int], object]) -> list[Entry]:
-    from fewbits._models.calibration import Request, calibrate
+    from fewbits._calibration.layers import Request, calibrate
 
     requests = {entry.name: Request(entry.scheme, entry.tensor_scale) for entry in entries if entry.scheme is not None}
     results = calibrate(model, requests, progress)

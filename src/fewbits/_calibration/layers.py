@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fewbits._calibration.gptq import Moments, round_weight, rounding_block
 from fewbits._formats import Scheme
-from fewbits._models.language import LanguageModel
-from fewbits._models.rounding import Moments, round_weight, rounding_block
+from fewbits._llm.language import LanguageModel
 from fewbits._ops import Quantized, dequantize
 
 #: How far a weight moves toward making up for the error so far.

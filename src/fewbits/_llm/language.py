@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import Array
-from fewbits._models.text import HELD_BACK, Text
+from fewbits._llm.text import HELD_BACK, Text
 from fewbits._words import cause_of, first_few
 
 try:
@@ -21,7 +21,7 @@ try:
 except ImportError as error:
     raise ImportError(f"running a model on text needs {error.name}: install fewbits with its [torch] extra") from None
 
-from fewbits._models.threads import torchs_threads
+from fewbits._ops.torch_threads import torchs_threads
 
 #: Logits held at a time.
 _CHUNK = 1 << 24

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fewbits._formats import Scheme
-from fewbits._models.language import LanguageModel
+from fewbits._llm.language import LanguageModel
 from fewbits._ops import fake_quantize
 
 
