@@ -13,9 +13,9 @@ from scipy.stats import spearmanr
 
 import fewbits
 from fewbits._analysis.analyze import DEFAULT_SCHEMES
-from fewbits._export import contents
-from fewbits._export.export import open_model
-from fewbits._export.gguf_file import Gguf
+from fewbits._checkpoints import contents
+from fewbits._checkpoints.gguf.write import Gguf
+from fewbits._export.pipeline import open_model
 from fewbits._planning import TARGETS
 from scoring import LENGTH, SAMPLES, Scorer
 from timing import against, print_machine, print_table

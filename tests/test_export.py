@@ -114,7 +114,8 @@ print(run([*arguments, "--text", os.__file__]), run(arguments))
 
 @pytest.mark.parametrize("target", [CT, "gguf"])
 def test_a_writer_that_swaps_nibbles_is_caught(tmp_path, monkeypatch, capsys, target):
-    from fewbits._export import compressed_tensors, gguf_file
+    from fewbits._checkpoints.compressed_tensors import write as compressed_tensors
+    from fewbits._checkpoints.gguf import write as gguf_file
 
     def swapping(*arguments):
         first, *others = encode(*arguments)

@@ -100,7 +100,7 @@ def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tup
     """A GGUF takes transformers' names and order of rows, unless the other side has a GGUF's names too."""
     if (first.gguf is None) == (second.gguf is None):
         return first, second
-    from fewbits._checkpoints.gguf_file import as_in_transformers
+    from fewbits._checkpoints.gguf.read import as_in_transformers
 
     if {pairing.partner_of(tensor.name) for tensor in first.tensors} & {tensor.name for tensor in second.tensors}:
         return first, second

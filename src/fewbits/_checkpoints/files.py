@@ -21,7 +21,7 @@ def read_one(path: Path, label: str) -> Checkpoint:
     if len(head) <= 8 and (not head or path.suffix in (".safetensors", ".npy", ".npz", ".gguf", ".pt", ".bin")):
         raise ValueError(f"{path} is {'cut short' if head else 'empty'}. Copy it again.")
     if head.startswith(b"GGUF"):
-        from fewbits._checkpoints.gguf_file import read_gguf
+        from fewbits._checkpoints.gguf.read import read_gguf
 
         return read_gguf(path, label)
     if (head.startswith(b"PK\x03\x04") and _is_torch_archive(path)) or head.startswith(b"\x80\x02\x8a"):

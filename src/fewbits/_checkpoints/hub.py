@@ -104,7 +104,7 @@ def _named_by(path: Path, name: str) -> list[str]:
     """The other files that hold this one's tensors."""
     others: list[str] = [*shards_of(path)] if is_index(name) else []
     if name.endswith(".gguf"):
-        from fewbits._checkpoints.gguf_file import split_names
+        from fewbits._checkpoints.gguf.read import split_names
 
         others = [each for each in split_names(path.name) if each != path.name]
     elif name.endswith(".onnx"):

@@ -1,6 +1,6 @@
 """Writing checkpoints that runtimes load."""
 
-from fewbits._export.contents import VerificationError
-from fewbits._export.export import Exported, export
+from fewbits._checkpoints.contents import VerificationError
+from fewbits._export.pipeline import Exported, export
 
 __all__ = ["Exported", "VerificationError", "export"]

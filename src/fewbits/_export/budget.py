@@ -8,7 +8,7 @@ from fewbits._analysis.axes import input_axes
 from fewbits._analysis.planning import check_budget, check_reachable
 from fewbits._analysis.selection import Globs, as_globs
 from fewbits._export import assignment, staging
-from fewbits._export.export import open_model, writer_for
+from fewbits._export.pipeline import open_model, writer_for
 from fewbits._formats import Scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan, target_named

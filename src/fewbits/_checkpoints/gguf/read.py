@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import Array
-from fewbits._checkpoints import ggml
 from fewbits._checkpoints.checkpoint import (
     LARGEST_HEADER,
     Checkpoint,
@@ -23,6 +22,7 @@ from fewbits._checkpoints.checkpoint import (
     stored_tensor,
     tensor_by_rows,
 )
+from fewbits._checkpoints.gguf import blocks
 from fewbits._ops import dequantize
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -33,7 +33,7 @@ _PLAIN = {
     **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
     **{f"I{n}": f"int{n}" for n in (8, 16, 32, 64)},
 }
-_OURS = {layout.type_name: format for format, layout in ggml.LAYOUTS.items()}
+_OURS = {layout.type_name: format for format, layout in blocks.LAYOUTS.items()}
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 #: Architectures whose tensors have a Llama's names, and whether the rows of q and k are reordered.
 _LLAMA_LIKE = {"llama": True, "granite": True, "qwen2": False, "qwen3": False}
@@ -73,8 +73,8 @@ def as_in_transformers(checkpoint: Checkpoint) -> Checkpoint:
         return replace(checkpoint, notes=[*checkpoint.notes, note])
 
     def converted(tensor: Tensor) -> Tensor:
-        name = ggml.transformers_name(tensor.name) or tensor.name
-        if not (_LLAMA_LIKE[architecture] and ggml.is_rotated(name)):
+        name = blocks.transformers_name(tensor.name) or tensor.name
+        if not (_LLAMA_LIKE[architecture] and blocks.is_rotated(name)):
             return tensor._replace(name=name)
         heads = metadata.get(f"{architecture}.attention.head_count")
         heads = metadata.get(f"{architecture}.attention.head_count_kv", heads) if ".k_proj." in name else heads
@@ -99,7 +99,7 @@ def _reopened_as_in_transformers(opener: Any, *arguments: Any) -> Checkpoint:
 def _in_order(tensor: Tensor, head: int, start: int, stop: int) -> Array:
     first = start - start % head
     array = tensor.rows(first, stop + -stop % head)
-    return array._replace(data=ggml.reordered(array.data, head, to_gguf=False)[start - first : stop - first])
+    return array._replace(data=blocks.reordered(array.data, head, to_gguf=False)[start - first : stop - first])
 
 
 def _tensor(name: str, path: Path, offset: int, shape: tuple[int, ...], kind: Any, scale: Tensor | None) -> Tensor:
@@ -118,7 +118,7 @@ def _tensor(name: str, path: Path, offset: int, shape: tuple[int, ...], kind: An
             values = np.empty(part, np.float32)
         elif kind.name in _OURS:
             values = dequantize(
-                ggml.from_records(records, _OURS[kind.name], part, 1.0 if kind.name == "NVFP4" else None)
+                blocks.from_records(records, _OURS[kind.name], part, 1.0 if kind.name == "NVFP4" else None)
             )
         else:
             try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import gguf
 
-from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._files import read_json_object
 
 _WORDS = (

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._words import first_few
 
 #: Settings that must have these values, which are also their defaults.

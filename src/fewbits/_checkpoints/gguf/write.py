@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
-from fewbits._checkpoints import Checkpoint, ggml
-from fewbits._checkpoints.gguf_file import as_in_transformers, read_gguf
-from fewbits._export.contents import Entry, Place
-from fewbits._export.gguf_llama import Llama
-from fewbits._export.gguf_tokenizer import describe_tokenizer
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.contents import Entry, Place
+from fewbits._checkpoints.gguf import blocks
+from fewbits._checkpoints.gguf.llama import Llama
+from fewbits._checkpoints.gguf.read import as_in_transformers, read_gguf
+from fewbits._checkpoints.gguf.tokenizer import describe_tokenizer
 from fewbits._ops import Quantized
 
 _KEPT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -56,10 +57,10 @@ class Gguf:
         small = [(add(name, values.shape, "F32"), values) for name, values in self.llama.extra_tensors.items()]
         offsets = {}
         for entry in entries:
-            tensor, name = self.tensors[entry.name], str(ggml.gguf_name(entry.name))
+            tensor, name = self.tensors[entry.name], str(blocks.gguf_name(entry.name))
             type_name = _KEPT_TYPES[tensor.dtype if len(tensor.shape) > 1 else "float32"]
             if entry.scheme is not None:
-                type_name = ggml.LAYOUTS[entry.scheme.format.name].type_name
+                type_name = blocks.LAYOUTS[entry.scheme.format.name].type_name
                 counts[type_name] += math.prod(tensor.shape)
             offsets[entry.name] = add(name, tensor.shape, type_name)
             if entry.tensor_scale is not None:
@@ -81,7 +82,7 @@ class Gguf:
             for offset, values in small:
                 file.seek(start + offset)
                 file.write(values.astype("<f4").tobytes())
-        heads = {name: self.llama.head if ggml.is_rotated(name) else 0 for name in offsets}
+        heads = {name: self.llama.head if blocks.is_rotated(name) else 0 for name in offsets}
         return {
             name: Place(str(path), [start + offset], partial(_encode, heads[name]), heads[name] or 1)
             for name, offset in offsets.items()
@@ -98,7 +99,7 @@ class Gguf:
 
 def _encode(head: int, rows: Array | Quantized) -> list[NDArray[Any]]:
     if isinstance(rows, Quantized):
-        data: NDArray[Any] = ggml.to_records(rows)
+        data: NDArray[Any] = blocks.to_records(rows)
     else:
         data = rows.data if rows.data.ndim > 1 else rows.converted(np.float32)
-    return [ggml.reordered(data, head, to_gguf=True) if head else data]
+    return [blocks.reordered(data, head, to_gguf=True) if head else data]

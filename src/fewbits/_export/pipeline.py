@@ -15,10 +15,10 @@ from fewbits._analysis.language import language_model
 from fewbits._analysis.selection import Globs, as_globs, natural_order
 from fewbits._analysis.weights import seed_for
 from fewbits._analysis.workers import Workers
-from fewbits._checkpoints import Checkpoint, open_source
-from fewbits._export import assignment, contents, staging
-from fewbits._export.compressed_tensors import CompressedTensors
-from fewbits._export.contents import Entry
+from fewbits._checkpoints import Checkpoint, contents, open_source
+from fewbits._checkpoints.compressed_tensors.write import CompressedTensors
+from fewbits._checkpoints.contents import Entry
+from fewbits._export import assignment, staging
 from fewbits._formats import Scheme, as_scheme
 from fewbits._llm.text import read_text
 from fewbits._ops.backends import device_for_files
@@ -30,7 +30,7 @@ from fewbits._words import counted, first_few, printable, size_in_words
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from fewbits._export.gguf_file import Gguf
+    from fewbits._checkpoints.gguf.write import Gguf
     from fewbits._llm.language import LanguageModel
 
 #: Calibration moves weights, and tries block scales above absmax's. This leaves both room under the largest scale.
@@ -161,7 +161,7 @@ def writer_for(
     """Refuses a model that the target cannot hold."""
     if target.name != "gguf":
         return CompressedTensors(checkpoint, schemes, shard_bytes)
-    from fewbits._export.gguf_file import Gguf
+    from fewbits._checkpoints.gguf.write import Gguf
 
     return Gguf(checkpoint)
 
