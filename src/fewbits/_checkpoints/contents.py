@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
-from fewbits._checkpoints.checkpoint import Tensor
+from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import Scheme
 from fewbits._ops import Quantized, compare, dequantize
 from fewbits._ops.slabs import quantize_slab

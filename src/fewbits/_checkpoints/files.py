@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from fewbits._checkpoints.checkpoint import LARGEST_HEADER, Checkpoint
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.mapping import LARGEST_HEADER
 from fewbits._checkpoints.safetensors_file import read_safetensors
 from fewbits._files import check_not_a_stand_in
 from fewbits._words import counted

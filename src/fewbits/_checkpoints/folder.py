@@ -5,8 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from fewbits._checkpoints.checkpoint import Checkpoint, Tensor, check_count, check_inside
+from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files import KINDS, read_one
+from fewbits._checkpoints.mapping import check_count, check_inside
+from fewbits._checkpoints.tensor import Tensor
 from fewbits._files import read_json_object
 from fewbits._words import first_few
 

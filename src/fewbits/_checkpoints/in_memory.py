@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewbits._arrays import as_array
-from fewbits._checkpoints.checkpoint import Tensor
+from fewbits._checkpoints.tensor import Tensor
 from fewbits._ops.decoding import decoded
 
 

@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import Array, as_array
-from fewbits._checkpoints.checkpoint import (
-    Tensor,
-    check_count,
-    check_inside,
-    check_length,
-    map_array,
-    stored_tensor,
-    tensor_by_rows,
-)
+from fewbits._checkpoints.mapping import check_count, check_inside, check_length, map_array, stored_tensor
+from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
 try:
     import onnx

@@ -7,7 +7,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fewbits._checkpoints.checkpoint import LARGEST_HEADER, Tensor, check_count, check_length, stored_tensor
+from fewbits._checkpoints.mapping import LARGEST_HEADER, check_count, check_length, stored_tensor
+from fewbits._checkpoints.tensor import Tensor
 from fewbits._files import parse_json_object
 
 _MOST_DIMENSIONS = 32

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array, as_floats_or_widened
-from fewbits._checkpoints.checkpoint import Checkpoint, Tensor, tensor_by_rows
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 from fewbits._ops import Quantized, dequantize
 from fewbits._words import counted
 

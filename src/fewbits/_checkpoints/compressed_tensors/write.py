@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
-from fewbits._checkpoints.checkpoint import Checkpoint, Tensor
+from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
 from fewbits._checkpoints.contents import Entry, Place
 from fewbits._checkpoints.folder import CONFIG, INDEX_SUFFIX, is_companion, read_folder
 from fewbits._checkpoints.safetensors_file import DTYPES
+from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import E8M0, Format, Integer, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of

@@ -12,17 +12,10 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import Array
-from fewbits._checkpoints.checkpoint import (
-    LARGEST_HEADER,
-    Checkpoint,
-    Tensor,
-    check_count,
-    check_length,
-    map_array,
-    stored_tensor,
-    tensor_by_rows,
-)
+from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf import blocks
+from fewbits._checkpoints.mapping import LARGEST_HEADER, check_count, check_length, map_array, stored_tensor
+from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 from fewbits._ops import dequantize
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))

@@ -1,0 +1,72 @@
+"""A named tensor whose values are read only when they are needed."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fewbits._arrays import Array, item_bytes
+from fewbits._ops.slabs import Slabs
+
+#: Values that a thread holds of a large tensor.
+SLAB = 1 << 20
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Array]
+    #: The size of one step, if it was stored as integers that `read` decodes.
+    scale: float | None = None
+    #: Whether `read` maps a file in C order, so that only what is touched takes memory.
+    is_mapped: bool = False
+    #: Decodes only some of the first axis.
+    read_rows: Callable[[int, int], Array] | None = None
+    #: The axis that meets the layer's input, where the file says so. It may count from the end.
+    input_axis: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.ceil(math.prod(self.shape) * item_bytes(self.dtype))
+
+    @property
+    def can_be_cut(self) -> bool:
+        return self.is_mapped or self.read_rows is not None
+
+    def rows(self, start: int, stop: int) -> Array:
+        if self.read_rows is not None:
+            return self.read_rows(start, stop)
+        whole = self.read()
+        return whole._replace(data=whole.data[start:stop]) if self.shape else whole
+
+    def rows_like(self, slab: Array, start: int) -> Array:
+        """Those that another tensor's slab has."""
+        return self.rows(start, start + (len(slab.data) if self.shape else 1))
+
+    def held(self) -> "Tensor":
+        """Read now, unless it can be read in slabs."""
+        if self.can_be_cut:
+            return self
+        whole = self.read()
+        return self._replace(read=lambda: whole)
+
+    def slabs(self, together: int | None = 1, values: int = SLAB) -> Slabs:
+        """Each but the last has a multiple of `together` rows. With None there is only one."""
+        count = self.shape[0] if self.shape else 1
+        if together is None or not self.can_be_cut or math.prod(self.shape) <= values:
+            return Slabs(self.rows, [(0, count)])
+        step = max(1, values // (math.prod(self.shape[1:]) * together)) * together
+        return Slabs(self.rows, [(start, min(start + step, count)) for start in range(0, count, step)])
+
+    def reshaped(self, *shape: int) -> "Tensor":
+        def viewed(array: Array, *shape: int) -> Array:
+            return array._replace(data=array.data.reshape(shape))
+
+        read_rows = None
+        if self.read_rows is not None and shape[:1] == self.shape[:1]:
+            read_rows = lambda start, stop: viewed(self.rows(start, stop), stop - start, *shape[1:])  # noqa: E731
+        return self._replace(shape=shape, read=lambda: viewed(self.read(), *shape), read_rows=read_rows)
+
+
+def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Callable[[int, int], Array]) -> Tensor:
+    return Tensor(name, shape, dtype, lambda: read_rows(0, shape[0] if shape else 1), read_rows=read_rows)
