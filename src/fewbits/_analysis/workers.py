@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints import Checkpoint
 
 #: A name for each checkpoint, and then the function's other arguments.
 Task = tuple[Any, ...]
 
 #: What this worker has opened for its latest runs. Reading every header again for each tensor would take n^2 time.
-_opened: dict[bytes, list[dict[str, Tensor]]] = {}
+_opened: dict[bytes, list[Checkpoint]] = {}
 _RUNS_KEPT = 4
 _lock = threading.Lock()
 
@@ -26,14 +26,13 @@ class Workers(NamedTuple):
 
     def run(self, function: Callable[..., Any], checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]) -> list[Any]:
         """`function(*tensors, *arguments)` for each task, in order. A task may be run twice if its worker dies."""
-        tables = _by_name(checkpoints)
-        sizes = [math.prod(tables[0][names[0]].shape) for names, *_ in tasks]
+        sizes = [math.prod(checkpoints[0][names[0]].shape) for names, *_ in tasks]
         results, done, total = [], 0, sum(sizes)
-        futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tables, tasks)
+        futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tasks)
         try:
             self.progress(done, total)
             for number, task in enumerate(tasks):
-                results.append(futures[number].result() if futures else _call(function, tables, *task))
+                results.append(futures[number].result() if futures else _call(function, checkpoints, *task))
                 self.progress(done := done + sizes[number], total)
         finally:
             for future in futures[len(results) :]:
@@ -45,13 +44,12 @@ class Workers(NamedTuple):
         executor: Executor,
         function: Callable[..., Any],
         checkpoints: Sequence[Checkpoint],
-        tables: list[dict[str, Tensor]],
         tasks: Sequence[Task],
     ) -> list[Any]:
         if not hasattr(executor, "submit"):
             raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
         if isinstance(executor, ThreadPoolExecutor):
-            return [executor.submit(_call, function, tables, *task) for task in tasks]
+            return [executor.submit(_call, function, checkpoints, *task) for task in tasks]
         if any(checkpoint.reopen is None for checkpoint in checkpoints):
             raise ValueError("an executor's tasks carry paths, not arrays: save the tensors, or leave the executor out")
         # A new mark for each run keeps a worker, and Dask's scheduler, from reusing what they have of an earlier one.
@@ -68,16 +66,14 @@ class _Remote(NamedTuple):
     def call(self) -> Any:
         with _lock:
             if self.run not in _opened:
-                _opened[self.run] = _by_name([opener(*arguments) for opener, *arguments in self.openers])
-            tables = _opened[self.run]
+                _opened[self.run] = [opener(*arguments) for opener, *arguments in self.openers]
+            checkpoints = _opened[self.run]
             for old in list(_opened)[:-_RUNS_KEPT]:
                 del _opened[old]
-        return _call(self.function, tables, *self.task)
+        return _call(self.function, checkpoints, *self.task)
 
 
-def _by_name(checkpoints: Sequence[Checkpoint]) -> list[dict[str, Tensor]]:
-    return [{tensor.name: tensor for tensor in checkpoint.tensors} for checkpoint in checkpoints]
-
-
-def _call(function: Callable[..., Any], tables: list[dict[str, Tensor]], names: Sequence[str], *arguments: Any) -> Any:
-    return function(*(table.get(name) for table, name in zip(tables, names, strict=True)), *arguments)
+def _call(
+    function: Callable[..., Any], checkpoints: Sequence[Checkpoint], names: Sequence[str], *arguments: Any
+) -> Any:
+    return function(*(each.get(name) for each, name in zip(checkpoints, names, strict=True)), *arguments)

@@ -1,6 +1,8 @@
-"""A model's tensors, with its configuration."""
+"""A model's tensors by name, with its configuration and the folder that holds its side files."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,9 @@ from fewbits._checkpoints.tensor import Tensor
 
 
 @dataclass
-class Checkpoint:
+class Checkpoint(Mapping[str, Tensor]):
+    """A lazy map: no values are read until a `Tensor` is asked for them."""
+
     label: str
     tensors: list[Tensor]
     #: The model's config.json, if it has one.
@@ -25,6 +29,33 @@ class Checkpoint:
     #: A function and its arguments, with which another process gets the same tensors.
     reopen: tuple[Any, ...] | None = None
 
+    def __getitem__(self, name: str) -> Tensor:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+    def view(self, make_tensors: Callable[..., list[Tensor]], *arguments: Any) -> "Checkpoint":
+        """This checkpoint with the tensors of `make_tensors(self, *arguments)`.
+
+        The function and its arguments go with every task that an executor gets, so they must be small and picklable.
+        """
+        reopen = self.reopen and (_reopen_view, self.reopen, make_tensors, arguments)
+        return replace(self, tensors=make_tensors(self, *arguments), reopen=reopen)
+
+    @cached_property
+    def _by_name(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+
+def _reopen_view(base: tuple[Any, ...], make_tensors: Callable[..., list[Tensor]], arguments: Any) -> Checkpoint:
+    opener, *source = base
+    checkpoint: Checkpoint = opener(*source)
+    return checkpoint.view(make_tensors, *arguments)
