@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,9 @@ from fewbits._export.pipeline import open_model
 from fewbits._planning import TARGETS
 from scoring import LENGTH, SAMPLES, Scorer
 from timing import against, print_machine, print_table
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from llama_logits import mean_kl
 
 CT = "compressed-tensors"
 
@@ -84,11 +86,15 @@ def plans(options, scorer, work):
 
 
 def gguf(options, scorer, work):
-    original, matrix, logits = work / "bf16.gguf", work / "imatrix.gguf", work / "logits"
+    def save_logits(model, path):
+        flags = "-f", options.evaluation, "-c", LENGTH, "--chunks", SAMPLES, "--kl-divergence-base", path
+        run("llama-perplexity", "-m", model, *flags)
+        return path
+
+    original, matrix = work / "bf16.gguf", work / "imatrix.gguf"
     write_unquantized(options.model, original)
     run("llama-imatrix", "-m", original, "-f", options.calibration, "-c", LENGTH, "--chunks", 16, "-o", matrix)
-    scoring = "llama-perplexity", "-c", LENGTH, "--chunks", SAMPLES, "--kl-divergence-base", logits
-    run(*scoring, "-m", original, "-f", options.evaluation)
+    reference = save_logits(original, work / "reference.logits")
     rows = []
     for scheme in ("mxfp4", "nvfp4", "iq4_nl"):
         ours, theirs = work / f"{scheme}.gguf", work / f"{scheme}-theirs.gguf"
@@ -97,8 +103,8 @@ def gguf(options, scorer, work):
         run("llama-quantize", "--imatrix", matrix, *types, original, theirs, "Q8_0")
         rows.append([scheme])
         for path in (ours, theirs):
-            kl = re.search(r"Mean +KLD: +(\S+)", run(*scoring, "-m", path, "--kl-divergence")[0])[1]
-            rows[-1] += [f"{float(kl):.3f}", f"{path.stat().st_size / 1e6:.1f}"]
+            kl = mean_kl(reference, save_logits(path, work / "actual.logits"))
+            rows[-1] += [f"{kl:.3f}", f"{path.stat().st_size / 1e6:.1f}"]
     print_table(["GGUF", "KL", "MB", "llama-quantize's KL", "its MB"], rows)
 
 

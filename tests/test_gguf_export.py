@@ -1,7 +1,6 @@
 """GGUF exports, read by gguf-py and run by llama.cpp."""
 
 import json
-import re
 import shutil
 import subprocess
 
@@ -14,6 +13,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 
 from fewbits import Plan, export
 from language_models import SHORT, divergence, edit_json, edited_llama, original, random_model, simulated, tokens_of
+from llama_logits import mean_kl
 from support import TINY_LLAMA
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on PATH: run make test")
@@ -102,16 +102,15 @@ def test_llama_cpp_follows_the_configuration(tmp_path, kind, settings):
 def test_calibration_shows_in_llama_cpps_own_score(tmp_path, text):
     (tmp_path / "scored.txt").write_text(text.read_text(encoding="utf-8")[20_000:26_000], encoding="utf-8")
 
-    def scored(name, scheme, *flags, **options):
-        path = export(TINY_LLAMA, scheme, tmp_path / name, target="gguf", **options).path
-        return llama(
-            "llama-perplexity", "-m", path, "-c", 64, "-t", 1, "--kl-divergence-base", tmp_path / "base", *flags
-        )
+    def logits(name, scheme, **options):
+        model, saved = export(TINY_LLAMA, scheme, tmp_path / name, target="gguf", **options).path, f"{name}.logits"
+        flags = "-f", tmp_path / "scored.txt", "-c", 64, "-t", 1, "--kl-divergence-base", tmp_path / saved
+        llama("llama-perplexity", "-m", model, *flags)
+        return tmp_path / saved
 
-    scored("best", "int8", "-f", tmp_path / "scored.txt")
-    plain = scored("plain", "mxfp4", "--kl-divergence")
-    calibrated = scored("calibrated", "mxfp4", "--kl-divergence", text=text, samples=32, seq_len=64)
-    plain, calibrated = (float(re.search(r"Mean +KLD: +(\S+)", output)[1]) for output in (plain, calibrated))
+    best = logits("best", "int8")
+    plain = mean_kl(best, logits("plain", "mxfp4"))
+    calibrated = mean_kl(best, logits("calibrated", "mxfp4", text=text, samples=32, seq_len=64))
     assert 0 < calibrated < 0.6 * plain
 
 
