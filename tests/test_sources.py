@@ -160,3 +160,24 @@ def test_bad_files(tmp_path, content, message):
     (tmp_path / "bad.safetensors").write_bytes(content)
     with pytest.raises(ValueError, match=rf"bad\.safetensors .*{message}"):
         rows(tmp_path / "bad.safetensors")
+
+
+def test_a_tensor_that_the_index_omits_is_read(sharded):
+    (sharded / INDEX).write_text(json.dumps({"weight_map": {"a.weight": SHARDS[0], "c": SHARDS[1]}}))
+    assert rows(sharded) == rows(TENSORS)
+
+
+def test_only_the_index_can_decide_between_two_shards(sharded):
+    save_file({"a.weight": TENSORS["a.weight"], "b/é": gaussian(3, 40, seed=1)}, sharded / SHARDS[0])
+    assert rows(sharded) == rows(TENSORS)
+    (sharded / INDEX).write_text(json.dumps({"weight_map": {"a.weight": SHARDS[0], "c": SHARDS[1]}}))
+    with pytest.raises(ValueError, match=f"b/é is in both {SHARDS[0]} and {SHARDS[1]}"):
+        rows(sharded)
+
+
+def test_a_model_comes_before_an_adapter_and_training_state(tmp_path):
+    save_file({"a.lora_A.weight": gaussian(2, 64)}, tmp_path / "adapter_model.safetensors")
+    torch.save({"step": torch.ones(2, 2)}, tmp_path / "optimizer.pt")
+    assert [row["name"] for row in rows(tmp_path)] == ["a.lora_A.weight"]
+    torch.save({name: torch.from_numpy(x) for name, x in TENSORS.items()}, tmp_path / "pytorch_model.bin")
+    assert rows(tmp_path) == rows(TENSORS)

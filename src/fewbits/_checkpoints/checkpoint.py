@@ -23,6 +23,8 @@ class Checkpoint(Mapping[str, Tensor]):
     revision: str | None = None
     #: The folder whose model this is, with its configuration and tokenizer.
     folder: Path | None = None
+    #: The files that were opened for its tensors, the shard index first. Of a GGUF or ONNX model, only the named one.
+    files: list[Path] = field(default_factory=list)
     is_quantized: bool = False
     #: A GGUF file's metadata, without its arrays.
     gguf: dict[str, Any] | None = None

@@ -9,10 +9,10 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files import KINDS, read_one
 from fewbits._checkpoints.mapping import check_count, check_inside
 from fewbits._checkpoints.tensor import Tensor
+from fewbits._file_names import CONFIG, is_adapter_weights, is_training_state
 from fewbits._files import read_json_object
 from fewbits._words import first_few
 
-CONFIG = "config.json"
 INDEX_SUFFIX = ".safetensors.index.json"
 _INDEX_SUFFIXES = (INDEX_SUFFIX, ".bin.index.json")
 #: The names that transformers looks for, in its order.
@@ -31,8 +31,8 @@ _LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 def read_file(path: Path, label: str) -> Checkpoint:
     if is_index(path.name):
-        return _with_config(Checkpoint(label, _indexed_tensors(path)), path.parent)
-    checkpoint = read_one(path, label)
+        return _with_config(_read_indexed(path, label), path.parent)
+    checkpoint = replace(read_one(path, label), files=[path])
     if path.suffix != ".safetensors" and path.name not in USUAL:
         return checkpoint
     # transformers would load the folder's own model, not a file that only lies in it.
@@ -62,7 +62,7 @@ def read_folder(folder: Path, label: str, names: Collection[str] | None = None) 
             if homes.setdefault(tensor.name, name) != name:
                 raise ValueError(f"{label} has {tensor.name} in both {homes[tensor.name]} and {name}; name one file")
             tensors.append(tensor)
-    checkpoint = _with_config(Checkpoint(label, tensors), folder)
+    checkpoint = _with_config(Checkpoint(label, tensors, files=[folder / name for name in chosen]), folder)
     if others := sorted(name for name in names if name.endswith(".safetensors") and name not in chosen):
         checkpoint.notes.append(f"Read {first_few(chosen)}, and not {first_few(others)}.")
     return checkpoint
@@ -70,7 +70,12 @@ def read_folder(folder: Path, label: str, names: Collection[str] | None = None) 
 
 def checkpoint_files(names: Collection[str], label: str) -> list[str]:
     """Of the files in a folder: the one index, or else the files that count."""
-    names = [name for name in names if "/" not in name and not name.startswith(".")]
+    names = [name for name in names if "/" not in name and not name.startswith(".") and not is_training_state(name)]
+    # An adapter counts only where there is no model beside it.
+    return _model_files([name for name in names if not is_adapter_weights(name)], label) or _model_files(names, label)
+
+
+def _model_files(names: list[str], label: str) -> list[str]:
     for usual in USUAL[:2]:
         if usual in names:
             return [usual]
@@ -113,6 +118,8 @@ def shards_of(index: Path) -> dict[str, list[str]]:
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise ValueError(f"{index} has no weight_map from tensor names to files")
     check_count(index, len(weight_map))
+    if not weight_map:
+        raise ValueError(f"{index} lists no tensors. Download it again.")
     shards: dict[str, list[str]] = {}
     for name, shard in weight_map.items():
         shards.setdefault(shard, []).append(name)
@@ -121,16 +128,27 @@ def shards_of(index: Path) -> dict[str, list[str]]:
     return shards
 
 
-def _indexed_tensors(index: Path) -> list[Tensor]:
-    tensors = []
-    for shard, names in shards_of(index).items():
+def _read_indexed(index: Path, label: str) -> Checkpoint:
+    """Every tensor of each shard that the index names, as transformers loads them, even those that it does not list."""
+    shards = shards_of(index)
+    listed = {name for names in shards.values() for name in names}
+    unlisted: dict[str, str] = {}
+    tensors: list[Tensor] = []
+    for shard, names in shards.items():
         if not (index.parent / shard).is_file():
             raise FileNotFoundError(f"the shard {shard} is missing, though {index} lists it")
         held = {tensor.name: tensor for tensor in read_one(index.parent / shard, shard).tensors}
         if missing := [name for name in names if name not in held]:
             raise ValueError(f"{index} says that {shard} holds {first_few(missing)}, but it does not")
-        tensors += [held[name] for name in names]
-    return tensors
+        extra = [name for name in held if name not in listed]
+        for name in extra:
+            if unlisted.setdefault(name, shard) != shard:
+                raise ValueError(
+                    f"{name} is in both {unlisted[name]} and {shard}, and {index} does not say which counts. "
+                    "Add it to the weight_map."
+                )
+        tensors += [held[name] for name in (*names, *extra)]
+    return Checkpoint(label, tensors, files=[index, *(index.parent / shard for shard in shards)])
 
 
 def _with_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
