@@ -13,20 +13,34 @@ from fewbits._words import size_in_words
 
 #: Limits on JSON: how deep it nests, its size, and for each byte of that size limit how many items it may have.
 DEEPEST, LARGEST_JSON, _ITEMS_PER_BYTE = 64, 100_000_000, 0.1
-_STAND_INS = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run git lfs pull.",
-    b"<": "is a web page, not the file itself. Download it again.",
-}
+_WEB_PAGE = re.compile(rb"<(!doctype html|html[\s>]|head>)", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
-def check_not_a_stand_in(head: bytes, what: object) -> None:
-    for start, cause in _STAND_INS.items():
-        if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(start):
-            raise ValueError(f"{what} {cause}")
+def check_not_a_stand_in(head: bytes, what: object, *, may_start_with_a_tag: bool = False) -> None:
+    """Refuse what a failed download leaves in a file's place. A vocabulary or template may start with <s>."""
+    start = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{what} is a Git LFS pointer, not the file itself. Run git lfs pull.")
+    if _WEB_PAGE.match(start) if may_start_with_a_tag else start.startswith(b"<"):
+        raise ValueError(f"{what} is a web page, not the file itself. Download it again.")
 
 
 def parse_json_object(content: bytes, what: str, largest: int = LARGEST_JSON) -> dict[str, Any]:
+    parsed = _parse_json(content, what, largest)
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{what} is not a JSON object")
+    return parsed
+
+
+def read_json(path: Path) -> Any:
+    """Any JSON value, where `read_json_object` takes only an object."""
+    if path.stat().st_size > LARGEST_JSON:
+        raise ValueError(f"{path} is larger than {size_in_words(LARGEST_JSON)}, which is the limit")
+    return _parse_json(path.read_bytes(), str(path), LARGEST_JSON)
+
+
+def _parse_json(content: bytes, what: str, largest: int) -> Any:
     """UTF-8, -16 or -32, with or without a byte-order mark."""
     check_not_a_stand_in(content[:64], what)
     try:
@@ -37,12 +51,9 @@ def parse_json_object(content: bytes, what: str, largest: int = LARGEST_JSON) ->
             raise ValueError(f"it has more than {largest * _ITEMS_PER_BYTE:,.0f} items, which is the limit")
         if _is_too_deep(content):
             raise ValueError(f"it is nested more than {DEEPEST} deep, which is the limit")
-        parsed = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{what} is not a JSON object")
-    return parsed
 
 
 def write_atomically(path: Path, content: bytes) -> None:

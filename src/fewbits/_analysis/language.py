@@ -12,6 +12,7 @@ from fewbits._analysis.selection import EXCLUDED, NOT_INCLUDED
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._llm.memory import bytes_needed, check_memory
 from fewbits._llm.text import Text
 from fewbits._planning import reason_to_keep
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 
 def language_model(checkpoint: Checkpoint, text: Text, *, calibrating: bool = False) -> LanguageModel:
+    check_whole_model(checkpoint)
     if checkpoint.folder is None or not checkpoint.config:
         raise ValueError(
             f"to run {checkpoint.label} on text, give the folder or hub id that has its config.json and tokenizer"

@@ -21,7 +21,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 def open_source(source: Source, *, whole_model: bool = False) -> Checkpoint:
     """List a source's tensors. Every file's header is checked against its size before this returns.
 
-    With `whole_model`, the hub is asked for the tokenizer too.
+    With `whole_model`, the hub is asked for the tokenizer and the other side files too.
     """
     if isinstance(source, Mapping):
         return with_weights_decoded(Checkpoint("arrays in memory", [tensor_in(source, name) for name in source]))

@@ -18,6 +18,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._checkpoints import Checkpoint, contents, open_source
 from fewbits._checkpoints.compressed_tensors.write import CompressedTensors
 from fewbits._checkpoints.contents import Entry
+from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._export import assignment, staging
 from fewbits._formats import Scheme, as_scheme
 from fewbits._llm.text import read_text
@@ -150,6 +151,7 @@ def export(
 
 def open_model(source: Any) -> Checkpoint:
     checkpoint = open_source(source, whole_model=True)
+    check_whole_model(checkpoint)
     if checkpoint.is_quantized:
         raise ValueError(f"{checkpoint.label} is already quantized; give the original model")
     return checkpoint

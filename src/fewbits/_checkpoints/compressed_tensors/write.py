@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +14,11 @@ from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
 from fewbits._checkpoints.contents import Entry, Place
-from fewbits._checkpoints.folder import CONFIG, INDEX_SUFFIX, is_companion, read_folder
+from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
+from fewbits._checkpoints.model_folder import copy_side_files
 from fewbits._checkpoints.safetensors_file import DTYPES
 from fewbits._checkpoints.tensor import Tensor
+from fewbits._file_names import CONFIG
 from fewbits._formats import E8M0, Format, Integer, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
@@ -83,7 +84,7 @@ class CompressedTensors:
         if len(shards) > 1:
             total = sum(part.size for shard in shards for parts in shard.values() for part in parts)
             _write_json(folder / f"model{INDEX_SUFFIX}", {"metadata": {"total_size": total}, "weight_map": homes})
-        self._copy_companions(folder)
+        copy_side_files(self.checkpoint, folder)
         return places
 
     @staticmethod
@@ -95,14 +96,6 @@ class CompressedTensors:
         _write_json(
             folder / CONFIG, self.checkpoint.config | {"quantization_config": _quantization_config(self.schemes)}
         )
-
-    def _copy_companions(self, folder: Path) -> None:
-        source = self.checkpoint.folder
-        for path in (*source.iterdir(), *source.glob("additional_chat_templates/*")) if source else ():
-            name = path.relative_to(source or "").as_posix()
-            if name != CONFIG and is_companion(name) and path.is_file():
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / name)
 
 
 def _parts(tensor: Tensor, entry: Entry) -> list[_Part]:

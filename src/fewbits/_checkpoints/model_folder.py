@@ -1,0 +1,156 @@
+"""Check that a checkpoint is a whole model with sound side files, and copy those files into an export."""
+
+import json
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.folder import is_index, shards_of
+from fewbits._checkpoints.safetensors_file import read_safetensors
+from fewbits._checkpoints.side_files import choose_side_files, file_sizes
+from fewbits._file_names import ADAPTER_CONFIG, CONFIG, is_adapter_weights, is_loader_file, is_weights
+from fewbits._files import check_not_a_stand_in, read_json, read_json_object
+from fewbits._words import first_few
+
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(safetensors|bin)")
+_LORA_WEIGHT = re.compile(r"(.*)\.lora[._](A|B|down|up)(\.\w+)?\.weight")
+_HOW_TO_MERGE = "PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder)"
+
+
+def check_whole_model(checkpoint: Checkpoint) -> None:
+    """Refuse what `analyze` can read, but cannot be exported or run: a shard, an adapter, or damaged side files."""
+    _check_no_adapter_tensors(checkpoint)
+    _check_all_shards_were_read(checkpoint)
+    folder = checkpoint.folder
+    # A safetensors file under any name takes the config.json beside it.
+    config_folder = folder or next((path.parent for path in checkpoint.files if path.suffix == ".safetensors"), None)
+    if config_folder and (config_folder / CONFIG).exists():
+        _check_side_file(config_folder, CONFIG)
+    if folder:
+        check_no_adapter_files([path.name for path in folder.iterdir()], checkpoint.label)
+        for name in side_files(checkpoint):
+            _check_side_file(folder, name)
+
+
+def side_files(checkpoint: Checkpoint) -> list[str]:
+    """The files to copy into an export, relative to `checkpoint.folder`. The export writes its own config.json."""
+    folder = checkpoint.folder
+    return choose_side_files(file_sizes(folder), folder.joinpath) if folder else []
+
+
+def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
+    """Copy them unchanged, and add a note to the checkpoint that names what stays behind."""
+    source, names = checkpoint.folder, side_files(checkpoint)
+    if source is None:
+        return
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".json"):
+            # transformers cannot read JSON with a byte-order mark or in UTF-16. Plain UTF-8 keeps its bytes.
+            content = (source / name).read_bytes()
+            (folder / name).write_bytes(content.decode(json.detect_encoding(content)).encode())
+        else:
+            shutil.copyfile(source / name, folder / name)
+    used = {CONFIG, "README.md", *(name.partition("/")[0] for name in names), *(p.name for p in checkpoint.files)}
+    left = sorted(path.name for path in source.iterdir() if path.name not in used and not path.name.startswith("."))
+    if left and checkpoint.config:
+        checkpoint.notes.append(f"Not copied from the model's folder: {first_few(left, 6)}.")
+
+
+def check_no_adapter_files(names: Collection[str], label: str) -> None:
+    """`names` are the files of a folder or of a hub repository."""
+    adapter = next(filter(is_adapter_weights, names), None)
+    if adapter is None or ADAPTER_CONFIG not in names:
+        return
+    if CONFIG not in names:
+        raise _adapter_error(label, adapter)
+    # transformers applies the adapter if peft is installed, and ignores it if not.
+    raise ValueError(
+        f"{label} holds both a model and an adapter ({adapter}), so it is unclear which is meant. For the model alone, "
+        f"use a folder without {ADAPTER_CONFIG}. Or merge the two: {_HOW_TO_MERGE}"
+    )
+
+
+def _check_no_adapter_tensors(checkpoint: Checkpoint) -> None:
+    for path in checkpoint.files:
+        if is_adapter_weights(path.name):
+            raise _adapter_error(checkpoint.label, path.name)
+    for name in checkpoint:
+        lora = _LORA_WEIGHT.fullmatch(name)
+        # A model with code of its own may keep adapters inside it, as Phi-4-multimodal does.
+        is_built_in = lora and "auto_map" in checkpoint.config and f"{lora[1]}.base_layer.weight" in checkpoint
+        if name.startswith("base_model.model.") or (lora and not is_built_in):
+            raise _adapter_error(checkpoint.label, name)
+
+
+def _adapter_error(label: str, evidence: str) -> ValueError:
+    return ValueError(
+        f"{label} is a LoRA or other PEFT adapter ({evidence}), not a whole model. "
+        f"Merge it into its base model first: {_HOW_TO_MERGE}"
+    )
+
+
+def _check_all_shards_were_read(checkpoint: Checkpoint) -> None:
+    if not checkpoint.files:
+        return
+    first, names = checkpoint.files[0], {path.name for path in checkpoint.files}
+    if is_index(first.name):
+        single = first.with_name("model.safetensors")
+        if single.is_file() and single.name not in names:
+            raise ValueError(
+                f"{first.parent} has both {single.name}, which transformers loads, and the shards of {first.name}. "
+                "Remove whichever is stale."
+            )
+        return
+    shard = _SHARD.fullmatch(first.name)
+    count = int(shard[2]) if shard else 1
+    for index in first.parent.glob(f"*{first.suffix}.index.json") if not shard else ():
+        if is_index(index.name) and first.name in (shards := shards_of(index)):
+            count = len(shards)
+    if len(names) < count:
+        raise ValueError(f"{first} is only one of a model's {count} shards. Give the folder that has them all.")
+
+
+def _check_side_file(folder: Path, name: str) -> None:
+    path = folder / name
+    if path.suffix == ".json":
+        try:
+            (read_json_object if is_loader_file(name) else read_json)(path)
+        except ValueError as error:
+            if str(error).endswith("."):  # It already names the way out.
+                raise
+            raise ValueError(f"{error}. Correct the file, or download it again.") from None
+        return
+    with path.open("rb") as file:
+        head = file.read(64)
+    if path.suffix != ".html":
+        check_not_a_stand_in(head, path, may_start_with_a_tag=True)
+    is_sentencepiece = is_loader_file(name) and head[:1] == head[2:3] == b"\n" and path.suffix in (".model", ".spm")
+    if (not head and (is_loader_file(name) or is_weights(name))) or (is_sentencepiece and _ends_early(path)):
+        raise ValueError(f"{path} is {'cut short' if head else 'empty'}. Download it again.")
+    if path.suffix == ".safetensors":
+        read_safetensors(path)
+    elif path.suffix == ".jinja" or name in ("vocab.txt", "merges.txt"):
+        try:
+            path.read_text(encoding="utf-8")
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is cut short or is not UTF-8. Download it again, or save it as UTF-8.") from None
+
+
+def _ends_early(sentencepiece_model: Path) -> bool:
+    """It is a protobuf: fields of a tag byte, a varint length and a body. The pieces come first, then the settings."""
+    content, position, tag = sentencepiece_model.read_bytes(), 0, 0
+    while position < len(content):
+        tag, length = content[position], 0
+        if tag & 0x87 != 2:  # Not such a field, so nothing can be told.
+            return False
+        for size, byte in enumerate(content[position + 1 : position + 6], 1):
+            length |= (byte & 0x7F) << 7 * (size - 1)
+            if byte < 0x80:
+                break
+        else:
+            return True
+        position += 1 + size + length
+    return position > len(content) or tag == content[0]
