@@ -20,10 +20,6 @@ USUAL = (f"model{INDEX_SUFFIX}", "model.safetensors", "pytorch_model.bin.index.j
 #: Where a repository that has only ONNX models keeps the plain one.
 USUAL_ONNX = "onnx/model.onnx"
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
-_COMPANION = re.compile(
-    r"((generation_|tokenizer_|(video_)?(pre)?processor_)?config|tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json"
-    r"|(vocab|merges)\.txt|[\w.-]+\.(model|tiktoken)|chat_template\.(jinja|json)|additional_chat_templates/[\w.-]+\.jinja"
-)
 #: Without safetensors, the first of these kinds that a folder has. The files of one kind are read together if True.
 _OTHER_KINDS = {(".npy", ".npz"): True, (".gguf",): False, (".onnx",): False, (".pt", ".pth", ".bin"): False}
 _LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
@@ -105,11 +101,6 @@ def _other_files(names: list[str], label: str) -> list[str]:
 
 def is_index(name: str) -> bool:
     return name.endswith(_INDEX_SUFFIXES)
-
-
-def is_companion(name: str) -> bool:
-    """Whether a file beside the weights is needed to run them: a configuration, the tokenizer or a chat template."""
-    return _COMPANION.fullmatch(name) is not None
 
 
 def shards_of(index: Path) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub. Only the files that are needed are downloaded."""
+"""Models on the Hugging Face Hub. Only the files that are needed are downloaded, by the hub's own client."""
 
 import logging
 import os
@@ -6,24 +6,16 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
+from functools import partial
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from typing import Any, NamedTuple
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files import KINDS
-from fewbits._checkpoints.folder import (
-    CONFIG,
-    USUAL,
-    USUAL_ONNX,
-    checkpoint_files,
-    is_companion,
-    is_index,
-    read_file,
-    read_folder,
-    shards_of,
-)
+from fewbits._checkpoints.folder import USUAL, USUAL_ONNX, checkpoint_files, is_index, read_file, read_folder, shards_of
+from fewbits._checkpoints.model_folder import check_no_adapter_files
+from fewbits._checkpoints.side_files import choose_side_files
+from fewbits._file_names import CONFIG, is_weights
 from fewbits._words import cause_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
@@ -33,6 +25,24 @@ _HUB_FILE = re.compile(
 )
 _FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".txt")
 _TIMEOUT_SECONDS = 10
+#: HTTP statuses: try again later, and not for you.
+_BUSY, _REFUSED = (429, 500, 502, 503, 504), (401, 403, 404)
+
+
+class _Request(NamedTuple):
+    """`source` is as the user wrote it: `repository[/file][@revision]`."""
+
+    source: str
+    repository: str
+    revision: str | None
+    file: str | None
+    whole_model: bool
+
+
+class _Listing(NamedTuple):
+    commit: str | None
+    #: Each file's bytes by its name, or 0 where that was not asked for.
+    sizes: dict[str, int]
 
 
 def is_hub_id(source: str) -> bool:
@@ -42,57 +52,98 @@ def is_hub_id(source: str) -> bool:
 
 
 def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
-    """Also where it now is on this machine."""
-    from huggingface_hub import errors, try_to_load_from_cache
+    """Return the checkpoint, and where it now is on this machine. `whole_model` fetches its side files too."""
+    from huggingface_hub import errors
 
     repository, _, revision = source.partition("@")
     file = None
     if named := _HUB_FILE.fullmatch(source):
         repository, file, revision = named.groups("")
-    try:
-        with _quiet_retries():
-            commit, names = _listing(repository, revision)
-    except errors.RevisionNotFoundError:
-        raise FileNotFoundError(f"{repository} has no revision {revision} on the Hugging Face Hub") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise _not_found(source) from None
-    except Exception as error:  # The HTTP client's own classes differ between releases of the hub package.
-        if _status(error) in (401, 403, 404):
-            raise _not_found(source) from None
-        return _from_cache(source, repository, revision or None, file, error)
+    request = _Request(source, repository, revision or None, file, whole_model)
+    cached = _cached_weights(request)
+    with _quiet_retries():
+        try:
+            listing = _listing_from_cache(request, cached) or _listing(request, retries=0 if cached else 3)
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(f"{repository} has no revision {revision} on the Hugging Face Hub") from None
+        except Exception as error:  # The HTTP client's own classes differ between releases of the hub package.
+            if cached is None:
+                raise _listing_error(request, error) from error
+            return _read_cached(request, cached, error)
+        return _read_listed(request, listing)
 
+
+def _listing(request: _Request, retries: int) -> _Listing:
+    from huggingface_hub import ModelInfo, errors, model_info
+
+    try:
+        model = model_info(
+            request.repository, revision=request.revision, files_metadata=request.whole_model, timeout=_TIMEOUT_SECONDS
+        )
+    except errors.HfHubHTTPError as error:
+        if _status(error) not in _BUSY:
+            raise
+        model = ModelInfo(**_send_again(error.response.request, retries).json())
+    return _Listing(model.sha, {file.rfilename: file.size or 0 for file in model.siblings or ()})
+
+
+def _send_again(sent: Any, retries: int) -> Any:
+    """`model_info` does not retry. The client's backoff does, and waits as long as the hub asks."""
+    from huggingface_hub.utils import hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
+
+    options = {"headers": sent.headers, "timeout": _TIMEOUT_SECONDS}
+    response = http_backoff("GET", str(sent.url), max_retries=retries, retry_on_status_codes=_BUSY, **options)
+    hf_raise_for_status(response)
+    return response
+
+
+def _listing_from_cache(request: _Request, cached: Path | None) -> _Listing | None:
+    """The cached files, if they are all that is needed and the hub says that their commit is still the right one.
+
+    This spares importing `model_info`, which would add a tenth to the time of analyzing a small model.
+    """
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    if cached is None or request.whole_model:
+        return None
+    name = request.file or cached.name
+    if not request.file and not (name in USUAL[:2] and cached.with_name(CONFIG).is_file()):
+        return None
+    try:
+        address = hf_hub_url(request.repository, name, revision=request.revision)
+        commit = get_hf_file_metadata(address, timeout=_TIMEOUT_SECONDS).commit_hash
+    except errors.HfHubHTTPError:
+        return None
+    return _Listing(commit, {name: 0, CONFIG: 0}) if commit == _snapshot(cached, name).name else None
+
+
+def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path]:
+    from huggingface_hub import try_to_load_from_cache
+
+    source, repository, revision, file, whole_model = request
+    names = listing.sizes.keys()
+    if whole_model and not file:
+        check_no_adapter_files(names, source)
     if not file and USUAL_ONNX in names and not checkpoint_files(names, source):
         file = USUAL_ONNX
     wanted = [name for name in names if name == file] if file else checkpoint_files(names, source)
     if not wanted:
         raise FileNotFoundError(f"{repository} has no {file or f'{KINDS} file at the top of its repository'}")
     # Only a download by branch or tag records which commit that means, which is how the cache is searched offline.
-    cached = try_to_load_from_cache(repository, wanted[0], revision=revision or None)
-    is_current = isinstance(cached, str) and _snapshot(Path(cached), wanted[0]).name == commit
-    first = _download(repository, commit if is_current else revision or None, wanted[0])
+    cached = try_to_load_from_cache(repository, wanted[0], revision=revision)
+    is_current = isinstance(cached, str) and _snapshot(Path(cached), wanted[0]).name == listing.commit
+    first = _download(repository, listing.commit if is_current else revision, wanted[0])
     folder = _snapshot(first, wanted[0])
-    companions = [] if file else [name for name in names if name == CONFIG or (whole_model and is_companion(name))]
-    for name in [*wanted[1:], *_named_by(first, wanted[0]), *companions]:
-        _download(repository, folder.name, name)
+    fetch = partial(_download, repository, folder.name)
+    others = [*wanted[1:], *_named_by(first, wanted[0])]
+    if not file:
+        others += [CONFIG] if CONFIG in names else []
+        others += choose_side_files(listing.sizes, fetch) if whole_model else []
+    for name in others:
+        fetch(name)
     checkpoint = read_file(first, source) if file else read_folder(folder, source, names)
     checkpoint.revision = folder.name
     return checkpoint, first if file else folder
-
-
-def _listing(repository: str, revision: str) -> tuple[str, list[str]]:
-    """The commit and its files. The hub package's `model_info` takes a tenth of a second to import."""
-    from huggingface_hub import constants
-
-    utils: Any = import_module("huggingface_hub.utils")
-
-    utils.validate_repo_id(repository)
-    address = f"{constants.ENDPOINT}/api/models/{repository}" + (
-        f"/revision/{quote(revision, safe='')}" if revision else ""
-    )
-    response = utils.get_session().get(address, headers=utils.build_hf_headers(), timeout=_TIMEOUT_SECONDS)
-    utils.hf_raise_for_status(response)
-    model = response.json()
-    return model["sha"], [entry["rfilename"] for entry in model.get("siblings") or ()]
 
 
 def _snapshot(path: Path, name: str) -> Path:
@@ -114,46 +165,74 @@ def _named_by(path: Path, name: str) -> list[str]:
     return [posixpath.join(posixpath.dirname(name), each) for each in others]
 
 
-def _download(repository: str, revision: str | None, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _download(repository: str, revision: str | None, name: str, retries: int = 2) -> Path:
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        with _quiet_retries():
-            return Path(hf_hub_download(repository, name, revision=revision))
+        return Path(hf_hub_download(repository, name, revision=revision))
     except Exception as error:
-        is_gated = _status(error) in (401, 403)
-        cause = "access was refused. Accept the model's terms and run: hf auth login" if is_gated else cause_of(error)
+        # The client retries a file's metadata on any busy status, but the transfer itself not on a server's error.
+        if retries and isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 500:
+            return _download(repository, revision, name, retries - 1)
+        cause = _how_to_get_access(repository) if _status(error) in (401, 403) else cause_of(error)
         raise OSError(f"cannot download {name} of {repository} from the Hugging Face Hub: {cause}") from error
 
 
-def _from_cache(
-    source: str, repository: str, revision: str | None, file: str | None, error: Exception
-) -> tuple[Checkpoint, Path]:
-    from huggingface_hub import try_to_load_from_cache
+def _cached_weights(request: _Request) -> Path | None:
+    """The first file of the model's weights in the hub's cache."""
+    from huggingface_hub import errors, try_to_load_from_cache
 
-    for name in [file] if file else (*USUAL, CONFIG, USUAL_ONNX):
-        if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
-            folder = _snapshot(Path(cached), name)
-            file = name if name == USUAL_ONNX else file
-            if file or checkpoint_files(os.listdir(folder), source):
-                checkpoint = read_file(Path(cached), source) if file else read_folder(folder, source)
-                checkpoint.revision = folder.name
-                checkpoint.notes.append("The Hugging Face Hub was out of reach, so this is the copy in its cache.")
-                return checkpoint, Path(cached) if file else folder
-    raise ConnectionError(
-        f"{source} is not a file or folder here, and the Hugging Face Hub cannot be reached: {cause_of(error)}"
-    ) from error
-
-
-def _not_found(source: str) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"{source} is not a file or folder here, and was not found on the Hugging Face Hub. "
-        "If it is private, run: hf auth login"
-    )
+    for name in [request.file] if request.file else (*USUAL, CONFIG, USUAL_ONNX):
+        try:
+            cached = try_to_load_from_cache(request.repository, name, revision=request.revision)
+        except errors.HFValidationError:
+            return None
+        if isinstance(cached, str) and name != CONFIG:
+            return Path(cached)
+        if isinstance(cached, str):  # The weights may lie beside it under another name.
+            folder = Path(cached).parent
+            if weights := sorted(filter(is_weights, os.listdir(folder))):
+                return folder / weights[0]
+    return None
 
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+def _read_cached(request: _Request, cached: Path, error: Exception) -> tuple[Checkpoint, Path]:
+    file = request.file or (USUAL_ONNX if cached.match(USUAL_ONNX) else None)
+    folder = _snapshot(cached, file or cached.name)
+    checkpoint = read_file(cached, request.source) if file else read_folder(folder, request.source)
+    checkpoint.revision = folder.name
+    cause = "refused access (to log in again, run: hf auth login)" if _status(error) in _REFUSED else "was out of reach"
+    checkpoint.notes.append(f"The Hugging Face Hub {cause}, so this is the copy in its cache.")
+    if request.whole_model and not file:
+        checkpoint.notes.append("A tokenizer or other side file that was never downloaded is missing from that copy.")
+    return checkpoint, cached if file else folder
+
+
+def _listing_error(request: _Request, error: Exception) -> OSError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError) or _status(error) == 403:
+        return PermissionError(f"cannot read {request.source}: {_how_to_get_access(request.repository)}")
+    start = f"{request.source} is not a file or folder here, and"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or _status(error) == 404:
+        return FileNotFoundError(f"{start} was not found on the Hugging Face Hub. If it is private, run: hf auth login")
+    if _status(error) == 401:
+        return PermissionError(f"{start} the Hugging Face Hub refused your token. If it expired, run: hf auth login")
+    return ConnectionError(f"{start} the Hugging Face Hub cannot be reached: {cause_of(error)}")
+
+
+def _how_to_get_access(repository: str) -> str:
+    from huggingface_hub import constants
+
+    page = f"{constants.ENDPOINT}/{repository}"
+    return f"access was refused. If the model is gated, accept its terms at {page}, then run: hf auth login"
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, which the hub's client may have wrapped in one of its own."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
 
 
 @contextmanager
