@@ -16,11 +16,12 @@ from compressed_tensors.quantization import (
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from fewbits import Report, analyze, diff, export
 from fewbits._cli import run
-from language_models import CT, divergence, loaded, original, tokens_of
+from language_models import CT, divergence, edited_llama, loaded, original, tokens_of
 from support import TINY_LLAMA, gaussian
 from test_foreign_files import values_in
 
@@ -150,3 +151,80 @@ def test_an_audit_by_kl_is_a_gate(tmp_path, text, capsys):
     assert Report.load(tmp_path / "report.json").kl == pytest.approx(expected, rel=1e-3)
     assert f"on the text: {expected:.3g}"[:-1] in capsys.readouterr().out
     assert run([*command, "--max-kl", str(expected * 0.99)]) == 1 and "failed: the KL is" in capsys.readouterr().err
+
+
+def by_transformers(codes, scales):
+    return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32).numpy()
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.float8_e8m0fnu, torch.uint8, torch.float32])
+@pytest.mark.parametrize(
+    ("name", "scale_name", "shape"),
+    [
+        ("experts.0.w1.weight", "experts.0.w1.scale", (8, 64)),
+        ("experts.down_proj", "experts.down_proj_scale_inv", (3, 8, 64)),
+    ],
+)
+def test_fp4_experts_stored_as_int8(tmp_path, name, scale_name, shape, scale_dtype):
+    torch.manual_seed(0)
+    codes = torch.randint(-128, 128, shape, dtype=torch.int8)
+    scales = torch.randint(110, 135, (*shape[:-1], 4), dtype=torch.uint8)
+    scales = scales if scale_dtype == torch.uint8 else scales.view(torch.float8_e8m0fnu).to(scale_dtype)
+    written(tmp_path, {name: codes, scale_name: scales}, quant_method="fp8", weight_block_size=[128, 128])
+    np.testing.assert_equal(values_in(tmp_path), {name: by_transformers(codes, scales)})
+
+
+def test_int8_in_groups_of_16_is_not_taken_for_fp4(tmp_path):
+    codes, scales = torch.arange(-32, 32, dtype=torch.int8).view(2, 32), torch.tensor([[1.0, 2], [3, 4]])
+    written(tmp_path, {"fc.weight": codes, "fc.weight_scale": scales}, quant_method="compressed-tensors")
+    np.testing.assert_equal(values_in(tmp_path), {"fc.weight": (codes * scales.repeat_interleave(16, 1)).numpy()})
+
+
+@pytest.mark.parametrize("rows", [256, 192])
+def test_a_stack_of_fp8_experts(tmp_path, rows):
+    torch.manual_seed(0)
+    name = "mlp.experts.gate_up_proj"
+    codes = torch.from_numpy(gaussian(3, 256, 384)).to(torch.float8_e4m3fn)
+    scales = torch.rand(3, 2, 3)
+    written(tmp_path, {name: codes[:, :rows], f"{name}_scale_inv": scales})
+    options = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"quantization_config": options}}))
+    np.testing.assert_equal(values_in(tmp_path), {name: by_transformers(codes, scales)[:, :rows]})
+
+
+STALE = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+
+
+@pytest.mark.parametrize("target", [CT, "gguf"])
+def test_a_stale_quantization_config_is_dropped(tmp_path, target):
+    source = edited_llama(tmp_path / "merged", **STALE)
+    ours, plain = (export(s, "int8", tmp_path / f"{s.name}.out", target=target) for s in (source, TINY_LLAMA))
+    assert any("quantization_config" in note for note in ours.notes)
+    assert all(row["exact"] for row in diff(plain.path, ours.path).rows)
+    if target == CT:
+        assert (ours.path / "config.json").read_text() == (plain.path / "config.json").read_text()
+
+
+def test_a_stale_quantization_config_is_dropped_from_the_text_config(tmp_path):
+    mask = {"h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.uint8)}
+    source = edited_llama(tmp_path / "merged", lambda weights: weights.update(mask), text_config=STALE | {"kept": 1})
+    config = export(source, "int8", tmp_path / "out", target=CT).path / "config.json"
+    assert json.loads(config.read_text())["text_config"] == {"kept": 1}
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"qweight": torch.int32, "qzeros": torch.int32, "scales": torch.float16},
+        {"weight": torch.uint8, "weight.absmax": torch.float32},
+        {"weight": torch.bfloat16, "weight.absmax": torch.float32},
+        {"weight": torch.int8, "SCB": torch.float32},
+        {"weight": torch.float8_e4m3fn},
+        {"W_q": torch.uint8},
+    ],
+)
+def test_codes_that_we_cannot_decode_still_count_as_quantized(tmp_path, parts):
+    tensors = {f"fc.{part}": torch.ones(32, 32).to(dtype) for part, dtype in parts.items()}
+    written(tmp_path, tensors | {"other.weight": torch.ones(32, 32)}, quant_method="any")
+    with pytest.raises(ValueError, match="already quantized"):
+        export(tmp_path, "mxfp4", tmp_path / "out", target=CT)

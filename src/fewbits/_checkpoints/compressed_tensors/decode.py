@@ -1,0 +1,180 @@
+"""Decode one quantized weight from its stored codes and scales. Values are read only when rows are asked for."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
+from fewbits._ops import Quantized, dequantize
+
+#: A weight's stored tensors, under the names that a linear layer gives them: weight, weight_scale and so on.
+Parts = Mapping[str, Tensor]
+#: The decoded shape, and a function from a range of rows to their values.
+_Decoder = tuple[tuple[int, ...], Callable[[int, int], Any]]
+
+#: The dtypes in which power-of-two scales are stored, and the value of each byte.
+_E8M0_DTYPES = ("uint8", "float8_e8m0fnu")
+_E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
+_E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+
+
+def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]) -> Tensor:
+    """`options` is the quantization_config. It is needed only for a block size that the shapes do not give."""
+    if len(codes.shape) < 2:
+        raise ValueError(f"its codes have the shape {codes.shape}")
+    # DeepSeek-V4 keeps two FP4 codes in each int8, so a scale for 32 values covers 16 bytes.
+    may_be_fp4 = codes.dtype == "int8" and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 16)
+    if codes.dtype == "uint8" or (may_be_fp4 and scales.dtype in _E8M0_DTYPES):
+        shape, decode = _fp4(codes, scales, parts)
+    elif may_be_fp4 and options.get("quant_method") == "fp8":
+        shape, decode = _fp4_with_float_scales(codes, scales)
+    else:
+        shape, decode = _scaled(codes, scales, parts, options)
+    return tensor_by_rows(name, shape, "float32", lambda start, stop: Array(decode(start, stop), "float32"))
+
+
+def decoded_gpt_oss_experts(name: str, codes: Tensor, scales: Tensor) -> Tensor:
+    """Stored as [experts, out, blocks, 16], and loaded as [experts, in, out]."""
+    if len(codes.shape) != 4 or codes.shape != (*scales.shape, 16):
+        raise ValueError(f"{codes.name} has the shape {codes.shape}, but its scales {scales.shape}")
+    experts, outputs, blocks, _ = codes.shape
+
+    def decode(start: int, stop: int) -> Array:
+        parts = (
+            codes.rows(start, stop).data.reshape(stop - start, outputs, 16 * blocks),
+            _bytes(scales.rows(start, stop)),
+        )
+        values = dequantize(Quantized(*parts, shape=(stop - start, outputs, 32 * blocks), scheme="mxfp4"))
+        return Array(values.swapaxes(1, 2), "float32")
+
+    return tensor_by_rows(name, (experts, 32 * blocks, outputs), "float32", decode)
+
+
+def _fp4(codes: Tensor, scales: Tensor, parts: Parts) -> _Decoder:
+    """MXFP4 or NVFP4: two codes a byte, the low four bits first."""
+    shape = (*codes.shape[:-1], 2 * codes.shape[-1])
+    scheme, block = ("nvfp4", 16) if scales.dtype == "float8_e4m3fn" else ("mxfp4", 32)
+    if scales.dtype not in (*_E8M0_DTYPES, "float8_e4m3fn") or scales.shape != (*shape[:-1], shape[-1] / block):
+        raise ValueError(f"codes of shape {codes.shape} do not go with {scales.dtype} scales of shape {scales.shape}")
+    tensor_scale = None
+    if scheme == "nvfp4":
+        if "weight_global_scale" in parts:  # compressed-tensors stores a divisor, and ModelOpt a multiplier.
+            tensor_scale = 1 / _positive_number(parts["weight_global_scale"])
+        elif "weight_scale_2" in parts:
+            tensor_scale = _positive_number(parts["weight_scale_2"])
+        else:
+            raise ValueError("it is NVFP4, but has no weight_global_scale or weight_scale_2")
+
+    def decode(start: int, stop: int) -> Any:
+        stored = _bytes(codes.rows(start, stop)), _bytes(scales.rows(start, stop))
+        return dequantize(
+            Quantized(*stored, shape=(stop - start, *shape[1:]), scheme=scheme, tensor_scale=tensor_scale)
+        )
+
+    return shape, decode
+
+
+def _fp4_with_float_scales(codes: Tensor, scales: Tensor) -> _Decoder:
+    """MXFP4 whose scales were widened, as transformers may save them."""
+    shape = (*codes.shape[:-1], 2 * codes.shape[-1])
+
+    def decode(start: int, stop: int) -> Any:
+        packed, factors = _bytes(codes.rows(start, stop)), scales.rows(start, stop).converted(np.float32)
+        values = _E2M1_VALUES[np.stack([packed & 15, packed >> 4], axis=-1)].reshape(*factors.shape, 32)
+        return (values * factors[..., None]).reshape(stop - start, *shape[1:])
+
+    return shape, decode
+
+
+def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]) -> _Decoder:
+    """Integers or FP8, with a scale for the tensor, each row, each group, or each tile of a matrix."""
+    shape, bits = codes.shape, 0
+    if codes.dtype == "int32":
+        if "weight_shape" not in parts:
+            raise ValueError("it is packed into int32, but has no weight_shape")
+        shape = tuple(int(length) for length in parts["weight_shape"].read().data.ravel()[:8])
+        bits = 32 * codes.shape[-1] // max(shape[-1], 1) if shape[:-1] == codes.shape[:-1] else 0
+        if bits not in (2, 4, 8):
+            raise ValueError(f"{shape} values in {codes.shape} words are not of 2, 4 or 8 bits")
+    grid = (*scales.shape, *[1] * len(shape))[: len(shape)]
+    tile = _tile(shape, grid, options)
+    zero_points, groups = parts.get("weight_zero_point"), parts.get("weight_g_idx")
+    if math.prod(grid) != math.prod(scales.shape) or any(
+        -(-n // t) != g for n, t, g in zip(shape, tile, grid, strict=True)
+    ):
+        raise ValueError(f"values of shape {shape} do not go with scales of shape {scales.shape}")
+
+    def spread(table: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
+        """Repeat each scale or zero point over the values that share it, for these rows."""
+        table = table.reshape(grid)[np.arange(start, stop) // tile[0]]
+        for axis in (axis for axis in range(1, len(shape)) if grid[axis] > 1):
+            owners = np.arange(shape[axis]) // tile[axis]
+            if groups is not None and axis == len(shape) - 1 and (order := groups.read().data).min() >= 0:
+                owners = order
+            table = table.take(owners, axis, mode="clip")
+        return table
+
+    def decode(start: int, stop: int) -> Any:
+        values = _numbers(codes.rows(start, stop), bits, shape[-1]).astype(np.float32)
+        if zero_points is not None:
+            offsets = zero_points.read()
+            is_packed = bits and offsets.dtype == "int32"
+            table = (
+                _numbers(offsets._replace(data=offsets.data.T.copy()), bits, grid[0]).T
+                if is_packed
+                else _numbers(offsets)
+            )
+            values -= spread(table, start, stop).astype(np.float32)
+        stored = scales.read()
+        if stored.dtype in _E8M0_DTYPES:
+            return np.multiply(values, _E8M0_VALUES[spread(_bytes(stored), start, stop)], out=values)
+        factors = stored._replace(data=spread(stored.data, start, stop))
+        return np.multiply(values, factors.converted(np.float32), out=values)
+
+    return shape, decode
+
+
+def _tile(shape: tuple[int, ...], grid: tuple[int, ...], options: dict[str, Any]) -> list[int]:
+    """Return how many values share a scale along each axis. If the last tile is short, only the config can tell."""
+    stated = [options.get("weight_block_size")]
+    groups = options.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        weights = group.get("weights") if isinstance(group, dict) else None
+        stated += [weights.get("block_structure"), [1, weights.get("group_size")]] if isinstance(weights, dict) else []
+    even = [max(1, -(-length // max(count, 1))) for length, count in zip(shape, grid, strict=True)]
+    is_even = all(length == count * size for length, count, size in zip(shape, grid, even, strict=True))
+    for size in [*stated, *([] if is_even else [[128, 128]])]:
+        if isinstance(size, list) and len(size) == 2 and all(type(n) is int and n > 0 for n in size):
+            tile = [*even[:-2], *size]
+            if tuple(-(-length // each) for length, each in zip(shape, tile, strict=True)) == grid:
+                return tile
+    if not is_even:
+        raise ValueError(f"the block size that gives {grid} scales to {shape} values is not stated")
+    return even
+
+
+def _numbers(array: Array, bits: int = 0, length: int = 0) -> NDArray[Any]:
+    """Return codes as numbers. With `bits`, unpack `length` integers from each row; code 0 is the most negative."""
+    if bits:
+        packed = np.ascontiguousarray(array.data).view(np.uint8)
+        fields = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=-1)
+        return fields.reshape(*packed.shape[:-1], -1)[..., :length].astype(np.int16) - (1 << bits - 1)
+    if array.dtype.startswith("float8"):
+        return as_floats_or_widened(array).data
+    return array.widened() if array.dtype == "bfloat16" else array.data
+
+
+def _bytes(array: Array) -> NDArray[np.uint8]:
+    return array.data.view(np.uint8)
+
+
+def _positive_number(tensor: Tensor) -> float:
+    array = tensor.read()
+    numbers = array._replace(data=array.data.ravel()[:2]).widened()
+    if numbers.size != 1 or not 0 < numbers[0] < math.inf:
+        raise ValueError(f"{tensor.name} is not one positive number")
+    return float(numbers[0])
