@@ -119,7 +119,3 @@ def check_parent(destination: Path, label: object) -> None:
         raise FileNotFoundError(f"cannot write {label}: there is no folder {destination.parent}")
     if not os.access(destination.parent, os.W_OK):
         raise PermissionError(f"cannot write {label}: the folder {destination.parent} is read-only")
-
-
-def is_same_file(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
-    return os.path.realpath(os.path.expanduser(first)) == os.path.realpath(os.path.expanduser(second))

@@ -10,7 +10,8 @@ from fewbits._checkpoints.dumps import missing_scale
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.cluster import cluster
 from fewbits._cli.output import progress_bar, publish
-from fewbits._files import check_folder, write_atomically
+from fewbits._files import write_atomically
+from fewbits._outputs import check_output
 from fewbits._report import Report, check_destination, label, quality, visq
 from fewbits._words import counted, first_few
 
@@ -29,9 +30,10 @@ def run(
         raise ValueError("--min-sqnr must be a number, not nan")
     if max_kl is not None and (options["text"] is None or not max_kl >= 0):
         raise ValueError("--max-kl needs --text, and a number that is not negative")
+    inputs = reference, actual, options["text"]
     for output in outputs:
-        check_destination(output)
-    visq_paths = {metric: check_folder(path) for metric in VISQ_METRICS if (path := options.pop(f"{metric}_output"))}
+        check_destination(output, *inputs)
+    visq_paths = {m: check_output(path, *inputs) for m in VISQ_METRICS if (path := options.pop(f"{m}_output"))}
     with cluster(scheduler) as executor, progress_bar() as progress:
         report = diff(reference, actual, names=dict(map(_pair, names)), executor=executor, progress=progress, **options)
     publish(report, outputs)

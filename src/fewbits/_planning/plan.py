@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fewbits._files import check_folder, read_json_object, render_json, write_atomically
+from fewbits._files import read_json_object, render_json, write_atomically
 from fewbits._formats import Scheme
+from fewbits._outputs import check_output
 from fewbits._planning.targets import target_named
 from fewbits._version import __version__
 from fewbits._words import counted, printable, size_in_words
@@ -44,7 +45,7 @@ class Plan:
                 for name, scheme in self.schemes.items()
             ],
         }
-        write_atomically(check_folder(path), render_json(document).encode())
+        write_atomically(check_output(path, self.source), render_json(document).encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":

@@ -6,7 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fewbits._files import check_folder, write_atomically
+from fewbits._files import write_atomically
+from fewbits._outputs import check_output
 from fewbits._report.rows import Row
 
 #: The module that writes each format, imported when needed.
@@ -38,7 +39,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report, in the format that the suffix names: .json, .html, .csv or .dot."""
-        destination = check_destination(path)
+        destination = check_destination(path, self.source, self.actual)
         text = import_module(f"fewbits._report.{_RENDERERS[destination.suffix.lower()]}").render(self)
         write_atomically(destination, text.encode(errors="backslashreplace"))
 
@@ -68,8 +69,8 @@ class Report:
         return notebook_summary(self)
 
 
-def check_destination(path: str | os.PathLike[str]) -> Path:
+def check_destination(path: str | os.PathLike[str], *inputs: str | None) -> Path:
     """Raise now what saving there would raise after the work is done."""
     if Path(path).suffix.lower() not in _RENDERERS:
         raise ValueError(f"cannot tell a report format from the name {path}; valid suffixes: {', '.join(_RENDERERS)}")
-    return check_folder(path)
+    return check_output(path, *inputs)
