@@ -10,8 +10,9 @@ from safetensors.numpy import save_file
 import fewbits
 from fewbits import diff
 from fewbits._cli import run
+from language_models import edited_llama
 from reference.statistics import statistics
-from support import gaussian
+from support import TINY_LLAMA, gaussian
 
 REFERENCE = {"w": gaussian(8, 32), "bias": gaussian(8), "steps": np.array(7), "gone": gaussian(2)}
 ACTUAL = {
@@ -109,7 +110,7 @@ def test_the_command_lists_what_is_on_one_side_and_fits_the_screen(files, capsys
 
 @pytest.mark.parametrize(("flags", "status"), [(["20"], 0), (["40"], 1), (["inf", "--exclude", "w"], 0), (["nan"], 2)])
 def test_the_gate(files, flags, status, tmp_path):
-    assert run(["diff", *files, "-o", "out.json", "--min-sqnr", *flags]) == status
+    assert run(["diff", *files, "-o", "out.json", "--exclude", "gone", "--min-sqnr", *flags]) == status
     assert (tmp_path / "out.json").exists() == (status != 2)
 
 
@@ -129,3 +130,72 @@ def test_errors_name_the_files_and_the_tensor(files, capsys, tmp_path):
     first, second = capsys.readouterr().err.splitlines()
     assert first == "error: w has shape (8, 32) in a.safetensors, but (32, 8) in c.npz"
     assert "Circle model" in second
+
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def gate(reference, actual, *flags):
+    return run(["diff", str(reference), str(actual), *map(str, flags or ("--min-sqnr", 10))])
+
+
+def instead_of_the_weight(**parts):
+    def change(weights):
+        shape = weights.pop(f"{DOWN}.weight").shape
+        weights.update({f"{DOWN}.{part}": torch.ones(shape).to(dtype) for part, dtype in parts.items()})
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({}, "missing from the actual"),
+        ({"qweight": torch.int32, "qzeros": torch.int32, "scales": torch.float16}, "missing from the actual"),
+        ({"weight": torch.int8, "SCB": torch.float32}, "that cannot be decoded"),
+        ({"weight": torch.uint8, "weight.absmax": torch.float32}, "that cannot be decoded"),
+        ({"weight": torch.int8}, "stored as integers with no known scale"),
+    ],
+)
+def test_a_weight_that_was_not_compared_fails_any_gate(tmp_path, text, capsys, parts, cause):
+    actual = edited_llama(tmp_path / "actual", instead_of_the_weight(**parts))
+    for flags in (["--min-sqnr=-1000"], ["--max-kl", 1000, "--text", text, "--samples", 2, "--seq-len", 32]):
+        assert gate(TINY_LLAMA, actual, *flags) == 1
+        assert f"failed: 1 weight {cause}: {DOWN}.weight" in capsys.readouterr().err
+    assert gate(TINY_LLAMA, actual, "--min-sqnr", 10, "--exclude", f"{DOWN}.*") == 0
+    assert run(["diff", str(TINY_LLAMA), str(actual)]) == 0
+
+
+def test_equal_codes_that_cannot_be_decoded_do_not_pass(tmp_path):
+    model = edited_llama(tmp_path / "model", instead_of_the_weight(weight=torch.int8, SCB=torch.float32))
+    assert gate(model, model) == 1
+
+
+def test_a_missing_vector_fails_but_extra_tensors_and_buffers_do_not(tmp_path):
+    buffers = {
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16),
+        "embeddings.position_ids": torch.arange(8)[None],
+        "h.0.attn.bias": torch.ones(1, 1, 8, 8),
+        "h.0.attn.masked_bias": torch.tensor(-1e4),
+        f"{DOWN}.input_scale": torch.ones(1),
+    }
+    model = edited_llama(tmp_path / "buffers", lambda weights: weights.update(buffers))
+    assert gate(model, TINY_LLAMA) == gate(TINY_LLAMA, model) == gate(model, model) == 0
+    biased = edited_llama(tmp_path / "biased", lambda weights: weights.update({"h.0.attn.c_attn.bias": torch.ones(8)}))
+    assert (gate(biased, TINY_LLAMA), gate(TINY_LLAMA, biased)) == (1, 0)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (2, 1)])
+def test_a_missing_head_passes_only_if_it_equals_the_embedding(tmp_path, factor, status):
+    def add_head(weights):
+        weights["lm_head.weight"] = factor * weights["model.embed_tokens.weight"]
+
+    reference = edited_llama(tmp_path / "reference", add_head, tie_word_embeddings=True)
+    actual = edited_llama(tmp_path / "actual", lambda weights: weights.pop("lm_head.weight", None))
+    assert gate(reference, actual) == status
+
+
+@pytest.mark.parametrize("target", ["gguf", "compressed-tensors"])
+def test_our_own_export_passes(tmp_path, target):
+    written = fewbits.export(TINY_LLAMA, "nvfp4", tmp_path / "out", target=target).path
+    assert gate(TINY_LLAMA, written) == gate(written, TINY_LLAMA) == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._analysis.dumps import diff_dumps
+from fewbits._analysis.gaps import NOT_NUMBERS, are_codes_and_values, with_harmless_gaps_named
 from fewbits._analysis.language import language_model, with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
@@ -119,9 +120,10 @@ def _diff_checkpoints(
             check_shapes(ours[name].shape, theirs[partner].shape, name, labels)
             pairs.append((ours[name], theirs[partner]))
         else:
-            skipped.append({"name": name, "reason": "not plain real numbers"})
+            skipped.append({"name": name, "reason": NOT_NUMBERS})
     if not pairs:
         raise nothing_to_compare(labels, skipped)
+    skipped = with_harmless_gaps_named(skipped, ours, theirs, pairing)
 
     model = None if text is None else language_model(first, text)
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels) for a, b in pairs])
@@ -132,9 +134,11 @@ def _diff_checkpoints(
         rows.append(samples.row(tensor.name, "tensor"))
         if partner_tensor.name != tensor.name:
             rows[-1]["actual_name"] = partner_tensor.name
+        if are_codes_and_values(tensor, partner_tensor) and not stats.exact:
+            rows[-1]["raw_codes"] = True
 
     notes = first.notes + second.notes
-    if coded := [a.name for a, b in pairs if "float" in a.dtype and "int" in b.dtype]:
+    if coded := [a.name for a, b in pairs if are_codes_and_values(a, b)]:
         notes.append(f"Integers were compared as stored, without any scale: {first_few(coded, 2)}.")
     totals = [{"scheme": None} | error_figures(ErrorStats._merged(pooled))]
     report = Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)

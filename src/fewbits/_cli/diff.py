@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._analysis import diff
-from fewbits._checkpoints.dumps import missing_scale
+from fewbits._analysis.gaps import uncompared_weights
+from fewbits._checkpoints.dumps import is_dump, missing_scale
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.cluster import cluster
 from fewbits._cli.output import progress_bar, publish
 from fewbits._files import write_atomically
 from fewbits._outputs import check_output
 from fewbits._report import Report, check_destination, label, quality, visq
-from fewbits._words import counted, first_few
+from fewbits._words import counted, first_few, printable
 
 
 def run(
@@ -41,7 +42,10 @@ def run(
         if metric == "srmse" and (unscaled := [row["name"] for row in report.rows if "scale" not in row]):
             raise missing_scale(Path(actual), unscaled)
         write_atomically(path, visq.render(report, metric).encode())
-    verdicts = min_sqnr is None or _passes(report, min_sqnr), max_kl is None or _is_within(report.kl, max_kl)
+    verdicts = [min_sqnr is None or _passes(report, min_sqnr), max_kl is None or _is_within(report.kl, max_kl)]
+    # Dump folders hold activations, which a quantized graph may rightly lack.
+    if (min_sqnr is not None or max_kl is not None) and not (is_dump(reference) or is_dump(actual)):
+        verdicts.append(_covers_all_weights(report))
     return 0 if all(verdicts) else 1
 
 
@@ -50,6 +54,14 @@ def _pair(text: str) -> tuple[str, str]:
     if not equals:
         raise ValueError(f"--name takes REFERENCE=ACTUAL, not {text!r}")
     return ours, theirs
+
+
+def _covers_all_weights(report: Report) -> bool:
+    gaps = uncompared_weights(report)
+    for cause, names in gaps.items():
+        listed = f"{counted(len(names), 'weight')} {cause}: {printable(first_few(names, 2))}"
+        print(f"failed: {listed}. To judge the rest without them, use --exclude.", file=sys.stderr)
+    return not gaps
 
 
 def _is_within(kl: float | None, max_kl: float) -> bool:

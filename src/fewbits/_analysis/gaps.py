@@ -1,0 +1,63 @@
+"""What a diff of checkpoints could not compare, and which of that must fail a gate."""
+
+from collections.abc import Mapping
+
+from fewbits._analysis.pairing import ONLY_REFERENCE, Pairing
+from fewbits._checkpoints import Tensor
+from fewbits._checkpoints.non_weights import is_weight
+from fewbits._ops import compare
+from fewbits._planning import reason_to_keep
+from fewbits._report import Report, Row
+
+NOT_NUMBERS = "not plain real numbers"
+_TIED, _NOT_A_WEIGHT = "tied to a tensor that both have", "not a weight"
+
+
+def with_harmless_gaps_named(
+    skipped: list[Row], reference: Mapping[str, Tensor], actual: Mapping[str, Tensor], pairing: Pairing
+) -> list[Row]:
+    """Extend the reason of each entry that loses no weight, so that `uncompared_weights` passes over it."""
+    shared = [tensor for name, tensor in reference.items() if pairing.partner_of(name) in actual]
+
+    def explained(entry: Row) -> Row:
+        if entry["reason"] in (ONLY_REFERENCE, NOT_NUMBERS):
+            tensor = reference[entry["name"]]
+            if not is_weight(tensor):
+                return entry | {"reason": f"{entry['reason']}, and {_NOT_A_WEIGHT}"}
+            if entry["reason"] == ONLY_REFERENCE and _is_tied(tensor, shared):
+                return entry | {"reason": f"{entry['reason']}, and {_TIED}"}
+        return entry
+
+    return [explained(entry) for entry in skipped]
+
+
+def are_codes_and_values(first: Tensor, second: Tensor) -> bool:
+    """Whether one side has a weight as floats and the other as bare integers, whose scale we do not know."""
+    kinds = {"float" if "float" in tensor.dtype else "integer" for tensor in (first, second)}
+    return len(kinds) == 2 and is_weight(first)
+
+
+def uncompared_weights(report: Report) -> dict[str, list[str]]:
+    """The selected weights of the reference that a gate cannot vouch for, by the cause."""
+    causes = {
+        "missing from the actual": [entry["name"] for entry in report.skipped if entry["reason"] == ONLY_REFERENCE],
+        "that cannot be decoded": [entry["name"] for entry in report.skipped if entry["reason"] == NOT_NUMBERS],
+        "stored as integers with no known scale": [row["name"] for row in report.rows if row.get("raw_codes")],
+    }
+    return {cause: names for cause, names in causes.items() if names}
+
+
+def _is_tied(tensor: Tensor, others: list[Tensor]) -> bool:
+    """The values decide: transformers uses a stored head that differs, even if the config says that it is tied."""
+    if not _is_head_or_embedding(tensor):
+        return False
+    twins = (other for other in others if other.shape == tensor.shape and _is_head_or_embedding(other))
+    return any(_are_equal(tensor, twin.held()) for twin in twins)
+
+
+def _is_head_or_embedding(tensor: Tensor) -> bool:
+    return tensor.dtype.startswith(("float", "bfloat")) and reason_to_keep(tensor.name) in ("the head", "an embedding")
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return all(first.slabs().each(lambda slab, start: compare(slab, second.rows_like(slab, start)).exact))
