@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from fewbits._architectures.architecture import fused_group, is_expert, reason_to_keep
+from fewbits._checkpoints.targets import Target
 from fewbits._formats import Scheme
-from fewbits._planning.roles import fused_group, is_expert, reason_to_keep
-from fewbits._planning.targets import Target
 
 Row = dict[str, Any]
 

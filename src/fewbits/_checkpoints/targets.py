@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fewbits._architectures.architecture import reason_to_keep
 from fewbits._formats import Scheme, one_of
-from fewbits._planning.roles import reason_to_keep
 
 #: An integer block of any length.
 _ANY = 0

@@ -1,0 +1,1 @@
+"""What fewbits knows about each model family."""
