@@ -1,12 +1,10 @@
 """What a diff of checkpoints could not compare, and which of that must fail a gate."""
 
-from collections.abc import Mapping
-
 from fewbits._analysis.pairing import ONLY_REFERENCE, Pairing
-from fewbits._checkpoints import Tensor
+from fewbits._architectures import Architecture, Role
+from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.non_weights import is_weight
 from fewbits._ops import compare
-from fewbits._planning import reason_to_keep
 from fewbits._report import Report, Row
 
 NOT_NUMBERS = "not plain real numbers"
@@ -14,7 +12,7 @@ _TIED, _NOT_A_WEIGHT = "tied to a tensor that both have", "not a weight"
 
 
 def with_harmless_gaps_named(
-    skipped: list[Row], reference: Mapping[str, Tensor], actual: Mapping[str, Tensor], pairing: Pairing
+    skipped: list[Row], reference: Checkpoint, actual: Checkpoint, pairing: Pairing
 ) -> list[Row]:
     """Extend the reason of each entry that loses no weight, so that `uncompared_weights` passes over it."""
     shared = [tensor for name, tensor in reference.items() if pairing.partner_of(name) in actual]
@@ -24,7 +22,7 @@ def with_harmless_gaps_named(
             tensor = reference[entry["name"]]
             if not is_weight(tensor):
                 return entry | {"reason": f"{entry['reason']}, and {_NOT_A_WEIGHT}"}
-            if entry["reason"] == ONLY_REFERENCE and _is_tied(tensor, shared):
+            if entry["reason"] == ONLY_REFERENCE and _is_tied(tensor, shared, reference.architecture):
                 return entry | {"reason": f"{entry['reason']}, and {_TIED}"}
         return entry
 
@@ -47,16 +45,19 @@ def uncompared_weights(report: Report) -> dict[str, list[str]]:
     return {cause: names for cause, names in causes.items() if names}
 
 
-def _is_tied(tensor: Tensor, others: list[Tensor]) -> bool:
+def _is_tied(tensor: Tensor, others: list[Tensor], architecture: Architecture) -> bool:
     """The values decide: transformers uses a stored head that differs, even if the config says that it is tied."""
-    if not _is_head_or_embedding(tensor):
+    if not _is_head_or_embedding(tensor, architecture):
         return False
-    twins = (other for other in others if other.shape == tensor.shape and _is_head_or_embedding(other))
+    twins = (other for other in others if other.shape == tensor.shape and _is_head_or_embedding(other, architecture))
     return any(_are_equal(tensor, twin.held()) for twin in twins)
 
 
-def _is_head_or_embedding(tensor: Tensor) -> bool:
-    return tensor.dtype.startswith(("float", "bfloat")) and reason_to_keep(tensor.name) in ("the head", "an embedding")
+def _is_head_or_embedding(tensor: Tensor, architecture: Architecture) -> bool:
+    return tensor.dtype.startswith(("float", "bfloat")) and architecture.role(tensor.name) in (
+        Role.HEAD,
+        Role.EMBEDDING,
+    )
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

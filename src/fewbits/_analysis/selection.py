@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._report import Row
@@ -32,7 +33,7 @@ def select(
     chosen, skipped = [], []
     for tensor in sorted(checkpoint.tensors, key=natural_order):
         by_glob = reason_to_leave_out(tensor.name, include, exclude, aliases.get(tensor.name, ()))
-        if reason := by_glob or _reason_to_skip(tensor, include):
+        if reason := by_glob or _reason_to_skip(tensor, include, checkpoint.architecture):
             skipped.append({"name": tensor.name, "reason": reason})
         else:
             chosen.append(tensor)
@@ -61,14 +62,19 @@ def _matches(names: list[str], globs: list[str]) -> bool:
     return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
 
 
-def _reason_to_skip(tensor: Tensor, include: list[str]) -> str | None:
+def _reason_to_skip(tensor: Tensor, include: list[str], architecture: Architecture) -> str | None:
     if tensor.dtype.startswith("packed") or tensor.dtype == "float8_e8m0fnu":
         return "already packed codes or scales"
     if tensor.dtype not in FLOATS and not tensor.dtype.startswith(("float8_", "float6_", "float4_")):
         return "wider than float64" if tensor.dtype.startswith("float") else "not floating point"
     if not math.prod(tensor.shape):
         return "empty"
-    if tensor.name not in include and len(tensor.shape) == 2 and re.search(r"(experts\..*|_exps\.)bias$", tensor.name):
+    if (
+        tensor.name not in include
+        and len(tensor.shape) == 2
+        and tensor.name.endswith("bias")
+        and architecture.role(tensor.name) is Role.EXPERT
+    ):
         return "a stack of biases"
     if len(tensor.shape) < 2 and tensor.name not in include:
         return FEW_DIMENSIONS

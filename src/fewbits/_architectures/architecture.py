@@ -1,31 +1,158 @@
-"""What a tensor does in its model, judged by its name."""
+"""The record that describes a model family. Its defaults are the plain case, so a family states only what differs."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal, NamedTuple
 
-_ROLES = {
-    "an embedding": r"embed(?!_out)|token_embd|(^|\.)(wte|wpe|shared|relative_attention_bias)\.weight$",
-    "the head": r"lm_head|embed_out|^(output|head|score|classifier)\.weight$|^cls\.",
-    "a router": r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate|ffn_gate_inp)\.weight$",
+
+class Role(Enum):
+    """What a tensor does in its model. The value is what summaries call such tensors."""
+
+    EMBEDDING = "embeddings"
+    HEAD = "the head"
+    NORM = "norms"
+    ROUTER = "routers"
+    ATTENTION = "attention"
+    MLP = "MLPs"
+    EXPERT = "experts"
+    VISION = "the vision or audio tower"
+    #: A linear layer that is none of the above.
+    LINEAR = "linear layers"
+    #: Stored by some checkpoints, but computed anew by every loader: masks and position tables.
+    BUFFER = "buffers"
+    OTHER = "weights of other than linear layers"
+
+    @property
+    def is_projection(self) -> bool:
+        """Projections are what an export quantizes unless told otherwise."""
+        return self in (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.LINEAR)
+
+
+#: The first pattern that is found in a name decides.
+_USUAL_ROLES = {
+    Role.BUFFER: r"(^|\.)(\w*inv_freq|(cos|sin)_cached|rope\.freqs|freqs_cis|rope_(freqs|factors_\w+)\.weight"
+    r"|position_ids|token_type_ids|masked_bias|causal_mask|num_batches_tracked|(attn|attention)\.bias)$",
+    Role.VISION: r"(^|\.)((vision|audio)_(tower|model|encoder)|visual|(multi_modal|mm)_projector)\.",
+    Role.NORM: r"([nN]orm|(^|\.)ln_?[\df])\.(weight|bias)$",
+    Role.EMBEDDING: r"embed(?!_out)|token_embd|(^|\.)(wte|wpe|shared|relative_attention_bias)\.weight$",
+    Role.HEAD: r"lm_head|embed_out|^(output|head|score|classifier)\.weight$|^cls\.",
+    Role.ROUTER: r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate|ffn_gate_inp)\.weight$",
+    Role.EXPERT: r"(^|\.)experts\.|_exps\.",
+    Role.ATTENTION: r"attn|[aA]ttention",
+    Role.MLP: r"mlp|feed_forward|ffn",
 }
-#: Runtimes multiply by these as one matrix.
-_FUSED = {
-    "qkv": r"[qkv]_proj|w[qkv]|attn_[qkv]|query|key|value",
-    "gate_up": r"(gate|up)_proj|w[13]|ffn_(gate|up)",
-}
+#: Projections that runtimes multiply by as one matrix, under the names that families and GGUF give them.
+USUAL_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("query", "key", "value"),
+    ("attn_q", "attn_k", "attn_v"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("ffn_gate", "ffn_up"),
+)
+_ONE_EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.(\w+)\.weight")
 
 
-def reason_to_keep(name: str) -> str | None:
-    """Why a tensor is not quantized unless it is asked for by its exact name."""
-    return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), None)
+def is_buffer(name: str) -> bool:
+    """Every family names these alike."""
+    return re.search(_USUAL_ROLES[Role.BUFFER], name) is not None
 
 
-def fused_group(name: str) -> str:
-    """A name that fused projections share. Any other tensor has its own."""
-    for group, pattern in _FUSED.items():
-        if match := re.fullmatch(rf"(.*\.)?(?:{pattern})(\.weight)?", name):
-            return f"{match[1] or ''}({group})"
-    return name
+class Experts(NamedTuple):
+    """The two ways to store a layer's experts: in stacks, `experts.STACK`, or one by one, `experts.N.PART.weight`."""
+
+    #: Each stack, with the parts whose rows it holds one after another.
+    stacks: Mapping[str, tuple[str, ...]] = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    #: Whether a stack is [experts, in, out], and not [experts, out, in].
+    is_transposed: bool = False
+    #: How transformers loads them in a quantized model. "merged": it decodes the parts into stacks. "modules": each
+    #: part is a linear layer. "stacks": it reads only unquantized stacks. None: not known.
+    loading: Literal["merged", "modules", "stacks"] | None = None
+
+    def parts_in(self, name: str) -> tuple[str, ...]:
+        """The parts that the stack of this name holds. For any other tensor, none."""
+        parent, _, stack = name.rpartition(".")
+        return self.stacks.get(stack, ()) if parent.rpartition(".")[2] == "experts" else ()
+
+    def stack_of(self, name: str) -> str | None:
+        """The name of the stack that one expert's weight belongs in."""
+        if match := _ONE_EXPERT.fullmatch(name):
+            return next((f"{match[1]}.{stack}" for stack, parts in self.stacks.items() if match[3] in parts), None)
+        return None
+
+    def part_names(self, stack: str, expert: int) -> list[str]:
+        return [f"{stack.rpartition('.')[0]}.{expert}.{part}.weight" for part in self.parts_in(stack)]
 
 
-def is_expert(name: str) -> bool:
-    return re.search(r"(^|\.)experts\.\d+\.", name) is not None
+class InGguf(NamedTuple):
+    #: llama.cpp's name for the architecture, which also selects gguf's map of tensor names.
+    architecture: str
+    #: Whether the rows of q and k are reordered, so that rotary pairs are neighbours.
+    permutes_rotary: bool = False
+    #: Whether fewbits writes this family, and does not only read it.
+    is_written: bool = False
+    #: The sliding window that the config has when it names none.
+    default_window: int | None = None
+
+
+class Module(NamedTuple):
+    """Where transformers puts one stored tensor."""
+
+    name: str
+    role: Role
+    is_transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    #: The `model_type`s of config.json that this record serves.
+    model_types: tuple[str, ...] = ()
+    #: Patterns that are tried before the usual ones.
+    roles: Mapping[Role, str] = field(default_factory=dict)
+    fused: tuple[tuple[str, ...], ...] = USUAL_FUSED
+    #: From names on disk to the names of transformers' modules: patterns and their replacements, applied in order.
+    renames: Mapping[str, str] = field(default_factory=dict)
+    #: The linear layers that are stored [in, out], as transformers' Conv1D stores them.
+    transposed: str | None = None
+    experts: Experts = field(default_factory=Experts)
+    #: Whether transformers can build this model with its weights still packed, which a mix of formats needs.
+    loads_packed: bool = True
+    gguf: InGguf | None = None
+    #: For a family without a record: what transformers' own model says of each tensor. It overrules the patterns.
+    modules: Mapping[str, Module] = field(default_factory=dict)
+
+    def role(self, name: str) -> Role:
+        if name in self.modules:
+            return self.modules[name].role
+        patterns = (*self.roles.items(), *_USUAL_ROLES.items())
+        return next((role for role, pattern in patterns if re.search(pattern, name)), Role.LINEAR)
+
+    def module_name(self, name: str) -> str:
+        """The name, in the loaded model, of the module that holds this weight."""
+        if name in self.modules:
+            return self.modules[name].name
+        for pattern, replacement in self.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name.rpartition(".")[0]
+
+    def tower_of(self, name: str) -> str | None:
+        """The name of the vision or audio tower, or of its projector, that holds this tensor."""
+        match = re.search(_USUAL_ROLES[Role.VISION], name)
+        return match[2] if match else None
+
+    def fused_group(self, name: str) -> str:
+        """A key that fused projections share. Any other tensor's key is its own name."""
+        parent, dot, projection = name.removesuffix(".weight").rpartition(".")
+        return next((f"{parent}{dot}({group[0]})" for group in self.fused if projection in group), name)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether this matrix, or each in this stack of experts, is stored [in, out]."""
+        if self.role(name) is Role.EXPERT and not name.endswith(".weight"):
+            return self.experts.is_transposed
+        if name in self.modules:
+            return self.modules[name].is_transposed
+        return self.transposed is not None and re.search(self.transposed, name) is not None

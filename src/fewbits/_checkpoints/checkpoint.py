@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fewbits._architectures import Architecture, architecture_of
 from fewbits._checkpoints.tensor import Tensor
 
 
@@ -44,6 +45,15 @@ class Checkpoint(Mapping[str, Tensor]):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {tensor.name: tensor.shape for tensor in self.tensors}
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        """Its family's record, or a generic one from its names. This needs no torch."""
+        return architecture_of(self.config.get("model_type"), self.shapes)
+
     def view(self, make_tensors: Callable[..., list[Tensor]], *arguments: Any) -> "Checkpoint":
         """This checkpoint with the tensors of `make_tensors(self, *arguments)`.
 
@@ -51,6 +61,11 @@ class Checkpoint(Mapping[str, Tensor]):
         """
         reopen = self.reopen and (_reopen_view, self.reopen, make_tensors, arguments)
         return replace(self, tensors=make_tensors(self, *arguments), reopen=reopen)
+
+    def with_tensors(self, others: Mapping[str, Tensor]) -> "Checkpoint":
+        """With other tensors under some of its names. Another process cannot reopen this."""
+        tensors = [others[t.name]._replace(name=t.name) if t.name in others else t for t in self.tensors]
+        return replace(self, tensors=tensors, reopen=None)
 
     @cached_property
     def _by_name(self) -> dict[str, Tensor]:

@@ -1,0 +1,44 @@
+"""Finding a model's record, or making a generic one from its tensors' names and shapes."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from fewbits._architectures.architecture import Architecture, Experts
+from fewbits._architectures.families import CONV1D, FAMILIES, NUMBERED_PARTS
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def architecture_of(model_type: object, shapes: Shapes) -> Architecture:
+    """`model_type` is that of config.json, or None. A generic record has no `model_types`."""
+    if record := next((family for family in FAMILIES if model_type in family.model_types), None):
+        return record
+    has_conv1d = any(_is_stored_inputs_first(name, shape) for name, shape in shapes.items())
+    return Architecture(
+        model_type if isinstance(model_type, str) else "an unknown family",
+        transposed=CONV1D if has_conv1d else None,
+        experts=_experts(shapes),
+        # `generate` calls the encoder directly, which skips the hook that unpacks the weights.
+        loads_packed=not has_conv1d and not _is_encoder_decoder(shapes),
+    )
+
+
+def _is_stored_inputs_first(name: str, shape: Sequence[int]) -> bool:
+    """Other families use GPT-2's names for [out, in]. A layer that widens or narrows shows which it is."""
+    match = re.search(CONV1D, name) if len(shape) == 2 else None
+    if match is None:
+        return False
+    rows, columns = shape
+    return rows > columns if "mlp.c_proj" in name else match[1] in ("c_attn", "c_fc") and columns > rows
+
+
+def _experts(shapes: Shapes) -> Experts:
+    stacks = {name.rpartition(".experts.")[2]: tuple(shape) for name, shape in shapes.items() if len(shape) == 3}
+    gate_up, down = stacks.get("gate_up_proj"), stacks.get("down_proj")
+    if gate_up and down:
+        return Experts(is_transposed=gate_up[1:] == (down[2], 2 * down[1]))
+    return Experts(NUMBERED_PARTS) if any(name.endswith(".experts.0.w1.weight") for name in shapes) else Experts()
+
+
+def _is_encoder_decoder(shapes: Shapes) -> bool:
+    return all(any(re.match(rf"(model\.)?{half}\.", name) for name in shapes) for half in ("encoder", "decoder"))
