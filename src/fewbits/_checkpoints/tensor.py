@@ -5,10 +5,23 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fewbits._arrays import Array, item_bytes
+from fewbits._formats import Scheme
+from fewbits._ops import Quantized
 from fewbits._ops.slabs import Slabs
 
 #: Values that a thread holds of a large tensor.
 SLAB = 1 << 20
+
+
+class Encoding(NamedTuple):
+    """All that decides how one weight is quantized."""
+
+    scheme: Scheme
+    tensor_scale: float | None = None
+    #: The codes stand for the values over 2^exponent. It is 0 unless the values are out of a float16 scale's reach.
+    exponent: int = 0
+    seed: int = 0
+    device: str | None = None
 
 
 class Tensor(NamedTuple):
@@ -24,6 +37,9 @@ class Tensor(NamedTuple):
     read_rows: Callable[[int, int], Array] | None = None
     #: The axis that meets the layer's input, where the file says so. It may count from the end.
     input_axis: int | None = None
+    #: For a matrix that an export has quantized: how, and the codes and scales of some rows. `read` decodes them.
+    encoding: Encoding | None = None
+    read_codes: Callable[[int, int], Quantized] | None = None
 
     @property
     def nbytes(self) -> int:

@@ -1,0 +1,58 @@
+"""Quantized tensors kept in a folder, which replace a checkpoint's own. Calibration puts its results here."""
+
+import hashlib
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.numpy_files import read_npz
+from fewbits._checkpoints.quantizing import tensor_of_codes
+from fewbits._checkpoints.tensor import Encoding, Tensor
+from fewbits._files import write_atomically
+from fewbits._formats import Scheme
+from fewbits._ops import Quantized
+
+
+class Overlay:
+    """Each tensor is one .npz file, written whole or not at all."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def put(self, name: str, result: Quantized, encoding: Encoding) -> None:
+        described = json.dumps([str(encoding.scheme), encoding.tensor_scale, encoding.exponent]).encode()
+        content = io.BytesIO()
+        np.savez(content, codes=result.codes, scales=result.scales, encoding=np.frombuffer(described, np.uint8))
+        write_atomically(_path(self.folder, name), content.getvalue())
+
+    def over(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint.view(_overlaid, self.folder)
+
+
+def _path(folder: Path, name: str) -> Path:
+    # A tensor's name need not be a valid file name.
+    return folder / f"{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:32]}.npz"
+
+
+def _overlaid(checkpoint: Checkpoint, folder: Path) -> list[Tensor]:
+    paths = [_path(folder, tensor.name) for tensor in checkpoint.tensors]
+    return [
+        _read(tensor, path) if path.exists() else tensor for tensor, path in zip(checkpoint.tensors, paths, strict=True)
+    ]
+
+
+def _read(original: Tensor, path: Path) -> Tensor:
+    stored = {part.name: part for part in read_npz(path)}
+    scheme, tensor_scale, exponent = json.loads(stored["encoding"].read().data.tobytes())
+    encoding = Encoding(Scheme(scheme), tensor_scale, exponent)
+
+    def read_codes(start: int, stop: int) -> Quantized:
+        # Copied, since a zip archive does not align its members.
+        codes, scales = (stored[part].rows(start, stop).data.copy() for part in ("codes", "scales"))
+        shape = (stop - start, original.shape[1])
+        return Quantized(codes, scales, shape=shape, scheme=encoding.scheme, tensor_scale=tensor_scale)
+
+    return tensor_of_codes(original.name, original.shape, encoding, read_codes)
