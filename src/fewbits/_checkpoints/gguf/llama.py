@@ -18,9 +18,10 @@ _FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_
 class Llama:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = self.config = checkpoint.config
-        if config.get("model_type") not in ("llama", "mistral"):
+        if (family := checkpoint.architecture.gguf) is None or not family.is_written:
             found = f"is {config.get('model_type')}" if config else "has no config.json"
             raise ValueError(f"gguf is written for the Llama architecture, and {checkpoint.label} {found}")
+        self.family = family
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if not isinstance(rope, dict):
             raise ValueError(f"config.json has an unknown rope scaling: {rope}")
@@ -39,12 +40,9 @@ class Llama:
         self.extra_tensors = {"rope_freqs.weight": self._llama3_divisors()} if self.rope_type == "llama3" else {}
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        context, is_mistral = self._count("max_position_embeddings", 2048), self.config["model_type"] == "mistral"
-        if (
-            is_mistral
-            and self.config.get("sliding_window", 4096)
-            and (window := self._count("sliding_window", 4096)) < context
-        ):
+        context, default = self._count("max_position_embeddings", 2048), self.family.default_window
+        has_window = default and self.config.get("sliding_window", default)
+        if has_window and (window := self._count("sliding_window", default)) < context:
             self.notes.append(f"llama.cpp's Llama has no sliding window, so the context is cut to {window} tokens.")
             context = window
         writer.add_context_length(context)

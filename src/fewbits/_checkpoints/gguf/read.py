@@ -4,8 +4,6 @@ import math
 import mmap
 import re
 import struct
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +24,8 @@ _PLAIN = {
     **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
     **{f"I{n}": f"int{n}" for n in (8, 16, 32, 64)},
 }
-_OURS = {layout.type_name: format for format, layout in blocks.LAYOUTS.items()}
+_OURS = {layout.type_name: format for format, layout in blocks.BLOCK_TYPES.items()}
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-#: Architectures whose tensors have a Llama's names, and whether the rows of q and k are reordered.
-_LLAMA_LIKE = {"llama": True, "granite": True, "qwen2": False, "qwen3": False}
 
 
 def read_gguf(path: Path, label: str) -> Checkpoint:
@@ -55,44 +51,6 @@ def split_names(name: str) -> list[str]:
     """The names of all the files that a split GGUF is in, from that of any one."""
     split = _SPLIT.fullmatch(name)
     return [f"{split[1]}-{n:05}-of-{split[2]}.gguf" for n in range(1, int(split[2]) + 1)] or [name] if split else [name]
-
-
-def as_in_transformers(checkpoint: Checkpoint) -> Checkpoint:
-    """A GGUF's tensors under transformers' names, and in its order of rows. Unknown architectures stay as they are."""
-    metadata = checkpoint.gguf or {}
-    architecture = str(metadata.get("general.architecture"))
-    if architecture not in _LLAMA_LIKE:
-        note = f"The names of a GGUF of the architecture {architecture} are not mapped: pair them with --name."
-        return replace(checkpoint, notes=[*checkpoint.notes, note])
-
-    def converted(tensor: Tensor) -> Tensor:
-        name = blocks.transformers_name(tensor.name) or tensor.name
-        if not (_LLAMA_LIKE[architecture] and blocks.is_rotated(name)):
-            return tensor._replace(name=name)
-        heads = metadata.get(f"{architecture}.attention.head_count")
-        heads = metadata.get(f"{architecture}.attention.head_count_kv", heads) if ".k_proj." in name else heads
-        if (
-            type(heads) is not int
-            or heads < 1
-            or not tensor.shape
-            or not tensor.shape[0]
-            or tensor.shape[0] % (2 * heads)
-        ):
-            raise ValueError(f"{checkpoint.label} is damaged: {heads} heads do not fit {tensor.name}")
-        return tensor_by_rows(name, tensor.shape, tensor.dtype, partial(_in_order, tensor, tensor.shape[0] // heads))
-
-    reopen = checkpoint.reopen and (_reopened_as_in_transformers, *checkpoint.reopen)
-    return replace(checkpoint, tensors=[converted(tensor) for tensor in checkpoint.tensors], reopen=reopen)
-
-
-def _reopened_as_in_transformers(opener: Any, *arguments: Any) -> Checkpoint:
-    return as_in_transformers(opener(*arguments))
-
-
-def _in_order(tensor: Tensor, head: int, start: int, stop: int) -> Array:
-    first = start - start % head
-    array = tensor.rows(first, stop + -stop % head)
-    return array._replace(data=blocks.reordered(array.data, head, to_gguf=False)[start - first : stop - first])
 
 
 def _tensor(name: str, path: Path, offset: int, shape: tuple[int, ...], kind: Any, scale: Tensor | None) -> Tensor:
