@@ -1,11 +1,12 @@
-"""safetensors files, memory-mapped.
+"""Reading safetensors files by memory-mapping them, and writing their headers.
 
 The safetensors package copies each tensor that it reads, and without torch it cannot read the 8-bit floats.
 """
 
+import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fewbits._checkpoints.mapping import LARGEST_HEADER, check_count, check_length, stored_tensor
 from fewbits._checkpoints.tensor import Tensor
@@ -31,6 +32,21 @@ DTYPES = {
     **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
     **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
 }
+DTYPE_CODES = {dtype: code for code, (dtype, _) in DTYPES.items()}
+
+
+class Entry(NamedTuple):
+    """One tensor in a file that is being written."""
+
+    name: str
+    code: str
+    shape: tuple[int, ...]
+    #: Its bytes, if they are known beforehand.
+    content: bytes | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.code][1] // 8
 
 
 def read_safetensors(path: Path) -> list[Tensor]:
@@ -57,6 +73,28 @@ def read_safetensors(path: Path) -> list[Tensor]:
         covered = max(covered, end)
     check_length(path, file_size, 8 + header_size + covered)
     return tensors
+
+
+def begin_safetensors(path: Path, entries: list[Entry]) -> dict[str, int]:
+    """Write the header and the contents that are known, and leave room for the rest. Returns each entry's offset."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    # The widest first, so that every tensor is aligned.
+    for entry in sorted(entries, key=lambda entry: -DTYPES[entry.code][1]):
+        if entry.name in header:
+            raise ValueError(f"the export would have two tensors named {entry.name}")
+        header[entry.name] = {"dtype": entry.code, "shape": entry.shape, "data_offsets": (end, end := end + entry.size)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    offsets = {entry.name: 8 + len(text) + header[entry.name]["data_offsets"][0] for entry in entries}
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+        for entry in entries:
+            if entry.content is not None:
+                file.seek(offsets[entry.name])
+                file.write(entry.content)
+    return offsets
 
 
 def _checked_entry(entry: Any, where: str) -> tuple[str, tuple[int, ...], int, int]:

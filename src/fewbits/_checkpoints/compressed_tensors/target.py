@@ -1,0 +1,77 @@
+"""What compressed-tensors can hold, as transformers loads it."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from fewbits._architectures import Architecture, Role
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.compressed_tensors.config import is_merged_expert, misreads_experts
+from fewbits._checkpoints.compressed_tensors.write import CompressedTensorsWriter
+from fewbits._checkpoints.experts import is_stack
+from fewbits._checkpoints.target import ANY_LENGTH, Holds, Writer, objection_to_rows, objection_to_scheme
+from fewbits._formats import Integer, Scheme
+
+
+class CompressedTensorsTarget:
+    name: ClassVar[str] = "compressed-tensors"
+    is_folder: ClassVar[bool] = True
+    formats: ClassVar[Mapping[str, Holds]] = {
+        "mxfp4": Holds((32,)),
+        "nvfp4": Holds((16,)),
+        "mxfp8_e4m3": Holds((32,)),
+        "int4": Holds((ANY_LENGTH, "row"), 8),
+        "int8": Holds((ANY_LENGTH, "row"), 4),
+        "fp8_e4m3": Holds(("row",)),
+    }
+    menu: ClassVar[tuple[str, ...]] = (
+        "mxfp4:scale=search",
+        "nvfp4:scale=search",
+        *(f"int4:scale=search,block={length}" for length in (128, 64, 32)),
+        "int8:block=row",
+    )
+    widens_scales: ClassVar[bool] = True
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.architecture = architecture
+
+    def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
+        if objection := objection_to_scheme(self, scheme):
+            return objection
+        role = self.architecture.role(name)
+        if role is Role.EXPERT and len(shape) == 3:
+            return self._objection_to_stack(name, shape, scheme)
+        if len(shape) != 2 or not name.endswith(".weight"):
+            return "it is not the weight of a linear layer"
+        if role is Role.EMBEDDING and not isinstance(scheme.format.element, Integer):
+            return "it is not the weight of a linear layer, and an embedding takes only int4 or int8"
+        # Blocks run along the stored rows, which for a transposed weight are its outputs.
+        return objection_to_rows(self, shape[1], scheme)
+
+    def misreads(self, name: str, scheme: Scheme) -> bool:
+        return is_merged_expert(self.architecture, name) and misreads_experts(scheme.format)
+
+    def fused_group(self, name: str) -> str:
+        return self.architecture.fused_group(name)
+
+    def format_group(self, name: str) -> str:
+        # transformers decodes all merged experts in one way, and so too all weights that it cannot hold packed.
+        if is_merged_expert(self.architecture, name):
+            return "(experts)"
+        if self.architecture.role(name) is Role.EXPERT:
+            return f"{name.partition('experts.')[0]}(experts)"
+        return self.fused_group(name) if self.architecture.loads_packed else "(all)"
+
+    def writer(self, source: Checkpoint, shard_bytes: int) -> Writer:
+        return CompressedTensorsWriter(source, self.architecture, shard_bytes)
+
+    def _objection_to_stack(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
+        experts = self.architecture.experts
+        if experts.loading is None:
+            return "it is not known here how transformers loads this family's stacked experts"
+        if experts.loading == "stacks" or not is_stack(shape, name, experts):
+            return "transformers loads this family's stacked experts only unquantized"
+        if self.misreads(name, scheme):
+            return (
+                f"transformers loads experts wrongly in {scheme.format.name}; it reads mxfp4, int4, int8 and fp8_e4m3"
+            )
+        return objection_to_rows(self, shape[1 if experts.is_transposed else 2], scheme)
