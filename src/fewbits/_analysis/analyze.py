@@ -6,13 +6,14 @@ from concurrent.futures import Executor
 from typing import Any
 
 from fewbits._analysis.axes import input_axes
-from fewbits._analysis.language import language_model, with_predicted_kl
+from fewbits._analysis.kl import with_predicted_kl
 from fewbits._analysis.selection import Globs, as_globs, select
 from fewbits._analysis.weights import Options, measure_weights
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import open_source
 from fewbits._formats import Scheme, as_scheme
+from fewbits._llm.opening import open_on_text
 from fewbits._llm.text import read_text
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
@@ -69,7 +70,7 @@ def analyze(
     checkpoint = open_source(source, whole_model=corpus is not None)
     tensors, skipped = select(checkpoint, *globs, {})
     chosen = list(zip(tensors, input_axes(checkpoint, tensors, axis), strict=True))
-    model = None if corpus is None else language_model(checkpoint, corpus)
+    model = None if corpus is None else open_on_text(checkpoint, corpus)
     report = measure_weights(checkpoint, chosen, skipped, options, {})
     return report if model is None else with_predicted_kl(report, model, options)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fewbits._analysis.dumps import diff_dumps
 from fewbits._analysis.gaps import NOT_NUMBERS, are_codes_and_values, with_harmless_gaps_named
-from fewbits._analysis.language import language_model, with_measured_kl
+from fewbits._analysis.kl import with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
 from fewbits._analysis.selection import Globs, as_globs, holds_numbers, natural_order
@@ -17,6 +17,8 @@ from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, Tensor, open_source
 from fewbits._checkpoints.dumps import is_dump
+from fewbits._checkpoints.experts import stored_like
+from fewbits._llm.opening import open_on_text
 from fewbits._llm.text import Text, read_text
 from fewbits._ops.slabs import Slabs
 from fewbits._report import Report, error_figures
@@ -98,14 +100,15 @@ def _as_checkpoint(side: Any, role: str, whole_model: bool) -> Checkpoint:
 
 
 def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tuple[Checkpoint, Checkpoint]:
-    """A GGUF takes transformers' names and order of rows, unless the other side has a GGUF's names too."""
+    """Experts are stacked as the reference's are. A GGUF takes transformers' names, unless both have a GGUF's."""
     if (first.gguf is None) == (second.gguf is None):
-        return first, second
-    from fewbits._checkpoints.gguf.read import as_in_transformers
+        return first, stored_like(second, first, first.architecture.experts)
+    from fewbits._checkpoints.gguf.names import with_names_of
 
-    if {pairing.partner_of(tensor.name) for tensor in first.tensors} & {tensor.name for tensor in second.tensors}:
+    partners = {pairing.partner_of(name) for name in first}
+    if partners & second.keys():
         return first, second
-    return (first, as_in_transformers(second)) if first.gguf is None else (as_in_transformers(first), second)
+    return (first, with_names_of(second, partners)) if first.gguf is None else (with_names_of(first, second), second)
 
 
 def _diff_checkpoints(
@@ -123,9 +126,9 @@ def _diff_checkpoints(
             skipped.append({"name": name, "reason": NOT_NUMBERS})
     if not pairs:
         raise nothing_to_compare(labels, skipped)
-    skipped = with_harmless_gaps_named(skipped, ours, theirs, pairing)
+    skipped = with_harmless_gaps_named(skipped, first, second, pairing)
 
-    model = None if text is None else language_model(first, text)
+    model = None if text is None else open_on_text(first, text)
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels) for a, b in pairs])
     rows = []
     for (tensor, partner_tensor), stats in zip(pairs, pooled, strict=True):
@@ -142,7 +145,7 @@ def _diff_checkpoints(
         notes.append(f"Integers were compared as stored, without any scale: {first_few(coded, 2)}.")
     totals = [{"scheme": None} | error_figures(ErrorStats._merged(pooled))]
     report = Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)
-    return report if model is None else with_measured_kl(report, model, theirs, workers.progress)
+    return report if model is None else with_measured_kl(report, model, second, workers.progress)
 
 
 def _compare(first: Tensor, second: Tensor, labels: tuple[str, str]) -> ErrorStats:

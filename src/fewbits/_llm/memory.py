@@ -2,43 +2,56 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from fewbits._architectures import Architecture, Role
 from fewbits._words import size_in_words
 
 #: torch, transformers and the logits of one chunk.
-_BASE = 1.5e9
+_BASE = 0.9e9
+#: Activations beyond this go to disk, where the system still caches them if it has the room.
+_MOST_ACTIVATIONS = 512e6
+_BATCH_TOKENS = 2048
 
 
-def bytes_needed(shapes: Mapping[str, tuple[int, ...]], stored: int, seq_len: int, calibrating: int) -> float:
-    """For sensitivity or a comparison, or else for `calibrating` samples. `stored` is the size of the weights."""
-    inner = {name: shape for name, shape in shapes.items() if len(shape) == 2 and re.search(r"\.\d+\.", name)}
-    layers = len({re.findall(r"\.(\d+)\.", name)[0] for name in inner}) or 1
-    widest = max((max(shape) for shape in inner.values()), default=0)
-    #: Values that a token gives rise to in a layer: about each projection's input and output.
-    activations = sum(map(sum, inner.values())) / layers
-    widened = 4 * max(map(math.prod, shapes.values()))
-    if not calibrating:
-        return _BASE + stored + widened + 4 * seq_len * activations * layers
-    codes = sum(map(math.prod, inner.values())) * 0.6
-    return _BASE + stored + codes + max(widened, 4 * (calibrating * seq_len * activations + 5 * widest**2))
+def bytes_needed(
+    shapes: Mapping[str, tuple[int, ...]], architecture: Architecture, seq_len: int, calibrating: bool
+) -> float:
+    """The largest layer with the work on it, or else the head. Neither grows with depth, or with more samples."""
+    layers, widths, widest, largest, ends = Counter[str](), Counter[str](), 0, 0, 0
+    for name, shape in shapes.items():
+        role, layer = architecture.role(name), re.search(r"\.(\d+)\.", name)
+        if role in (Role.EMBEDDING, Role.HEAD):
+            ends = max(ends, math.prod(shape))
+        elif layer and role is not Role.VISION and len(shape) > 1:
+            layers[layer[1]] += math.prod(shape)
+            widths[layer[1]] += 0 if role is Role.EXPERT else sum(shape)
+            widest, largest = max(widest, shape[-1]), max(largest, math.prod(shape[-2:] if calibrating else shape))
+    batch = max(seq_len, _BATCH_TOKENS) * max(widths.values(), default=0)
+    work = 5 * widest**2 + 4 * largest if calibrating else 2 * largest
+    return _BASE + 4 * max(max(layers.values(), default=0) + work + batch, ends)
 
 
 def check_memory(needed: float) -> None:
     if needed > (available := _available()):
         raise ValueError(
             f"this model needs about {size_in_words(needed)} of memory, and {size_in_words(available)} is free. "
-            "Lower --seq-len or --samples, or go without --text."
+            "Lower --seq-len, or go without --text."
         )
 
 
+def activation_budget(needed: float) -> float:
+    return max(0, min(_MOST_ACTIVATIONS, (_available() - needed) / 2))
+
+
 def _available() -> float:
-    """Where the system does not say, there is taken to be enough."""
-    limits = [math.inf]
-    with suppress(OSError, IndexError):
-        limits.append(1024 * int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]))
+    import psutil
+
+    limits = [psutil.virtual_memory().available]
+    # psutil sees the host's memory, and not a container's limit.
     with suppress(OSError, ValueError):  # No such control group, or the word "max".
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+    return float(min(limits))

@@ -1,0 +1,66 @@
+"""A backward pass, a layer at a time, of the loss on labels that are drawn from the model's own predictions.
+
+The second moments of these gradients are the Fisher information, which is the curvature of the KL.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from fewbits._llm.scratch import Activations, Scratch
+from fewbits._llm.stream import Layer, LayerStream
+
+
+def backward_through(
+    stream: LayerStream,
+    batches: Sequence[torch.Tensor],
+    seed: int,
+    scratch: Scratch,
+    progress: Callable[[int, int], object],
+) -> Iterator[tuple[Layer, Callable[[], None]]]:
+    """Each loaded layer, last first, with a function that the caller must call once its own hooks are on the layer.
+
+    The function runs each batch forward and backward through the layer.
+    """
+    flow, steps = stream.start(batches, scratch), 4 * len(stream)
+    # These grow with the model's depth, so they all go to disk.
+    inputs = Activations(Scratch(0, scratch.folder))
+    for layer in stream.layers():
+        progress(layer.number, steps)
+        for batch in flow.batches:
+            inputs[layer.number, batch] = flow.hidden[batch]
+        flow.advance(layer)
+
+    gradients, generator = flow.hidden, torch.Generator().manual_seed(seed)
+    with stream.head():
+        for batch in flow.batches:
+            gradients[batch] = _gradient_at_head(stream, flow.hidden[batch], generator)
+
+    for layer in stream.layers(reversed(range(len(stream)))):
+        progress(steps - 3 * (layer.number + 1), steps)
+
+        def run(layer: Layer = layer) -> None:
+            for batch in flow.batches:
+                hidden = inputs[layer.number, batch].requires_grad_()
+                with torch.enable_grad():
+                    flow.run(layer, batch, hidden.clone()).backward(gradients[batch])
+                gradients[batch] = torch.zeros_like(hidden) if hidden.grad is None else hidden.grad
+
+        yield layer, run
+
+
+def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    if not hidden.isfinite().all():
+        raise ValueError("the model gives NaN or infinity on this text, so no KL can be predicted")
+    gradient = torch.empty_like(hidden)
+    for chunk, room in zip(stream.chunks(hidden), stream.chunks(gradient), strict=True):
+        with torch.enable_grad():
+            logits = stream.logits(chunk := chunk.detach().requires_grad_())
+        probabilities = logits.detach().softmax(-1)
+        cumulative = probabilities.cumsum(-1)
+        draws = torch.rand(len(logits), 1, generator=generator) * cumulative[:, -1:]
+        labels = torch.searchsorted(cumulative, draws, right=True).clamp_(max=cumulative.shape[1] - 1)
+        # The gradient of the cross-entropy.
+        probabilities.scatter_add_(1, labels, torch.full_like(draws, -1))
+        room.copy_(torch.autograd.grad(logits, chunk, probabilities)[0])
+    return gradient

@@ -1,0 +1,70 @@
+"""Activations that wait for their turn: in memory up to a budget, and on disk beyond it."""
+
+import tempfile
+import weakref
+from collections.abc import Hashable
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import torch
+
+
+class Scratch:
+    """The memory that all of a run's `Activations` share, and the folder for those that do not fit in it."""
+
+    def __init__(self, budget: float, folder: Path | None = None) -> None:
+        self.budget, self.folder = budget, folder
+        self.stores = weakref.WeakSet["Activations"]()
+
+    def has_room(self, size: int) -> bool:
+        return sum(store.bytes_in_memory for store in self.stores) + size <= self.budget
+
+
+class _Spilled(NamedTuple):
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Activations:
+    """Tensors by key. Each is copied on its way in and out, since layers may change their inputs in place."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._entries = scratch, dict[Hashable, torch.Tensor | _Spilled]()
+        self._file: IO[bytes] | None = None
+        self.bytes_in_memory = 0
+        scratch.stores.add(self)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def __setitem__(self, key: Hashable, tensor: torch.Tensor) -> None:
+        tensor, old = tensor.detach(), self._entries.pop(key, None)
+        self.bytes_in_memory -= old.nbytes if isinstance(old, torch.Tensor) else 0
+        if self._scratch.has_room(tensor.nbytes):
+            self._entries[key] = tensor.clone()
+            self.bytes_in_memory += tensor.nbytes
+            return
+        if self._file is None:
+            # It has no name, so not even a kill leaves it behind.
+            self._file = tempfile.TemporaryFile(dir=self._scratch.folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        fits = isinstance(old, _Spilled) and (old.shape, old.dtype) == (tensor.shape, tensor.dtype)
+        offset = self._file.seek(old.offset) if isinstance(old, _Spilled) and fits else self._file.seek(0, 2)
+        self._file.write(_bytes_of(tensor.cpu().contiguous()))
+        self._entries[key] = _Spilled(offset, tensor.shape, tensor.dtype, tensor.device)
+
+    def __getitem__(self, key: Hashable) -> torch.Tensor:
+        entry = self._entries[key]
+        if isinstance(entry, torch.Tensor):
+            return entry.clone()
+        assert self._file is not None
+        tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        self._file.seek(entry.offset)
+        self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
+        return tensor.to(entry.device)
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,308 @@
+"""Running a causal language model one decoder layer at a time, so that it need not fit in memory.
+
+The model's own forward pass still does all that lies outside the layers. Run with stand-ins for them, it shows what
+each layer is called with; run with a stand-in that returns the last hidden states, it turns those into logits.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from fewbits._architectures import Architecture, meta_model
+from fewbits._checkpoints import Checkpoint
+from fewbits._llm.scratch import Activations, Scratch
+from fewbits._llm.weights import Location, Weights, as_torch, weightless_model
+from fewbits._ops.torch_threads import torchs_threads
+
+#: Logits held at a time.
+_LOGITS = 1 << 24
+
+
+class Stop(Exception):
+    """Raised by a hook, to end a forward pass that has gone far enough."""
+
+
+class Call(NamedTuple):
+    """What a layer gets beside its hidden states: masks, positions and the like."""
+
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class Layer(NamedTuple):
+    number: int
+    module: nn.Module
+    #: The model's names for its parameters and stored buffers.
+    keys: list[str]
+
+
+class Flow:
+    """Batches of tokens on their way through the layers."""
+
+    def __init__(self, hidden: Activations, calls: list[list[Call]]) -> None:
+        #: By batch, the input of the next layer.
+        self.hidden, self._calls = hidden, calls
+        self.batches = range(len(calls))
+
+    def run(self, layer: Layer, batch: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        arguments, keywords = self._calls[batch][layer.number]
+        return first_tensor(layer.module(self.hidden[batch] if hidden is None else hidden, *arguments, **keywords))
+
+    def advance(self, layer: Layer) -> None:
+        for batch in self.batches:
+            self.hidden[batch] = self.run(layer, batch)
+
+
+class LayerStream:
+    """It computes in float32, whatever the checkpoint holds."""
+
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, config: Any) -> None:
+        self.architecture, self.config = architecture, config
+        self._build(checkpoint)
+        #: How many things each layer returns, or None for a bare tensor.
+        self._returned: list[int | None] = []
+        with running():
+            self.is_streamed = self._layers_run_apart()
+        if not self.is_streamed:
+            self._join_layers()
+
+    def of(self, checkpoint: Checkpoint) -> "LayerStream":
+        """The same model with other weights."""
+        twin = copy.copy(self)
+        twin._build(checkpoint)
+        if not self.is_streamed:
+            twin._join_layers()
+        return twin
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def layers(self, numbers: Iterable[int] | None = None) -> Iterator[Layer]:
+        """Each layer, with its weights loaded until the next is asked for."""
+        for layer in self._layers if numbers is None else map(self._layers.__getitem__, numbers):
+            with self.weights.loaded(layer.keys):
+                yield layer
+
+    def start(self, batches: Sequence[torch.Tensor], scratch: Scratch) -> Flow:
+        """Embed the tokens."""
+        hidden, calls = Activations(scratch), list[list[Call]]()
+        with self.weights.loaded(self._embedding_keys):
+            for batch, tokens in enumerate(batches):
+                hidden[batch], layer_calls = self._embed(tokens)
+                _share_equal_tensors(layer_calls, calls[-1] if calls else [])
+                calls.append(layer_calls)
+        return Flow(hidden, calls)
+
+    def locations(self, layer: Layer, names: Iterable[str]) -> dict[str, Location]:
+        """Those of the named tensors that this loaded layer holds just as they are stored."""
+        keys, found = set(layer.keys), {}
+        for name in names:
+            if (location := self.weights.location(name)) and location.parameter in keys:
+                held = location.within(self.model.get_parameter_or_buffer(location.parameter))
+                if not self.weights.is_converted(name) or torch.equal(held, as_torch(self.checkpoint[name])):
+                    found[name] = location
+        return found
+
+    @contextmanager
+    def head(self, lender: "LayerStream | None" = None) -> Iterator[None]:
+        """Within this, `logits` works. A lender whose head is loaded, and is the same tensor, shares it."""
+        keys = self._head_keys
+        if lender is not None and all(self.weights.sources.get(key) == lender.weights.sources.get(key) for key in keys):
+            for key in keys:
+                self.weights.set(key, lender.model.get_parameter(key))
+        else:
+            self.weights.load(keys)
+        # The model embeds tokens whose result the stand-ins then drop, so a table of zeros that takes no memory serves.
+        for key in self._embedding_keys:
+            self.weights.set(key, torch.zeros(()).expand(self.model.get_parameter(key).shape))
+        try:
+            yield
+        finally:
+            self.weights.unload([*keys, *self._embedding_keys])
+
+    def chunks(self, hidden: torch.Tensor) -> list[torch.Tensor]:
+        """The last layer's output, a sample and a few positions at a time."""
+        vocabulary = self.config.get_text_config().vocab_size
+        samples = hidden.split(1, self._batch_axis)
+        return [
+            chunk for each in samples for chunk in each.split(max(128, _LOGITS // vocabulary), self._batch_axis + 1)
+        ]
+
+    def logits(self, chunk: torch.Tensor) -> torch.Tensor:
+        """[positions, vocabulary], after the final norm, the head, and any scaling or capping."""
+        tokens = torch.zeros(1, chunk.shape[self._batch_axis + 1], dtype=torch.int64)
+        if not self.is_streamed:
+            with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: (chunk,)):
+                return self._forward(tokens[:, :1])[0]
+        with self._standing_in(lambda layer, *_, **__: self._shaped_like(layer, chunk)):
+            return self._forward(tokens)[0]
+
+    def _build(self, checkpoint: Checkpoint) -> None:
+        with meta_model.quietly():
+            self.checkpoint, self.model = checkpoint, weightless_model(copy.deepcopy(self.config))
+            self.weights = Weights(self.model, checkpoint, self.architecture)
+        modules = {
+            name: each for name, each in self.model.named_modules() if not self.architecture.tower_of(f"{name}.")
+        }
+        lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
+        longest = max(lists, key=lambda name: sum(p.numel() for p in modules[name].parameters()), default=None)
+        self._layers = [
+            Layer(number, module, [*module.state_dict(prefix=f"{longest}.{number}.")])
+            for number, module in enumerate(modules[longest] if longest else ())
+        ]
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        if head is None:
+            raise ValueError("it has no head that predicts tokens")
+        self._embedding_keys, self._head_keys = (
+            [f"{name}.weight" for name, module in modules.items() if module is end] for end in (embedding, head)
+        )
+        later = {*self._embedding_keys, *self._head_keys, *(key for layer in self._layers for key in layer.keys)}
+        self.weights.load([k for k in self.model.state_dict() if k not in later and not self.architecture.tower_of(k)])
+
+    def _layers_run_apart(self) -> bool:
+        """Whether each layer gets just the last one's output, and what it would get with stand-ins before it."""
+        tokens, inputs, outputs, calls = torch.arange(1, 6)[None], [], [], list[Call]()
+
+        def run(layer: Layer, hidden: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+            inputs.append((layer.number, hidden.clone()))
+            calls.append(Call(arguments, keywords))
+            with self.weights.loaded(layer.keys):
+                result = type(layer.module).forward(layer.module, hidden, *arguments, **keywords)
+            outputs.append(first_tensor(result).clone())
+            self._returned.append(None if torch.is_tensor(result) else len(result))
+            return result
+
+        def load_head(*_: Any) -> None:
+            self.weights.unload(self._embedding_keys)
+            self.weights.load(self._head_keys)
+
+        try:
+            with (
+                self.weights.loaded(self._embedding_keys),
+                self._standing_in(run),
+                self.model.get_output_embeddings().register_forward_pre_hook(load_head),
+            ):
+                expected = self._forward(tokens)[0]
+            self.weights.unload(self._head_keys)
+            self._batch_axis = outputs[-1].shape.index(tokens.shape[1]) - 1
+            self.is_streamed = True
+            stand_in_calls = self.start([tokens], Scratch(1 << 30))._calls[0]
+            with self.head():
+                logits = self.logits(outputs[-1])
+        except (TypeError, AttributeError, IndexError, RuntimeError):
+            return False
+        return (
+            [number for number, _ in inputs] == [layer.number for layer in self._layers]
+            and _are_equal([hidden for _, hidden in inputs[1:]], outputs[:-1])
+            and _are_equal(_tensors_in(calls), _tensors_in(stand_in_calls))
+            and _are_equal([logits], [expected])
+        )
+
+    def _join_layers(self) -> None:
+        """For a model whose layers cannot be run apart: all of it before the head is one layer, and stays loaded."""
+        self.weights.load([*self._embedding_keys, *self._head_keys, *(k for layer in self._layers for k in layer.keys)])
+        keys = [key for layer in self._layers for key in layer.keys]
+        self._layers = [Layer(0, _UpToHead(self.model, [layer.module for layer in self._layers]), keys)]
+        self._embedding_keys, self._head_keys, self._batch_axis = [], [], 0
+        self.weights.keep_loaded = True
+
+    def _embed(self, tokens: torch.Tensor) -> tuple[torch.Tensor, list[Call]]:
+        if not self.is_streamed:
+            return self.model.get_input_embeddings()(tokens), [Call((tokens,), {})]
+        embedded, calls = [], list[Call]()
+
+        def record(layer: Layer, hidden: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+            embedded.append(hidden)
+            calls.append(Call(arguments, keywords))
+            if len(calls) == len(self._layers):
+                raise Stop
+            return self._shaped_like(layer, hidden)
+
+        with self._standing_in(record), suppress(Stop):
+            self._forward(tokens)
+        return embedded[0], calls
+
+    def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.model(input_ids=tokens, use_cache=False).logits
+        return logits
+
+    def _shaped_like(self, layer: Layer, hidden: torch.Tensor) -> Any:
+        count = self._returned[layer.number]
+        return hidden if count is None else (hidden, *[None] * (count - 1))
+
+    @contextmanager
+    def _standing_in(self, stand_in: Callable[..., Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(forward_replaced(layer.module, partial(stand_in, layer)))
+            yield
+
+
+class _UpToHead(nn.Module):
+    """A whole model as one layer, from its embedding's output to its head's input."""
+
+    def __init__(self, model: Any, layers: list[nn.Module]) -> None:
+        super().__init__()
+        self.__dict__["model"] = model  # Not a child: the layers are.
+        for number, layer in enumerate(layers):
+            self.add_module(str(number), layer)
+
+    def forward(self, embedded: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        model, reached = self.__dict__["model"], []
+
+        def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
+            reached.append(arguments[0])
+            raise Stop
+
+        with (
+            model.get_input_embeddings().register_forward_hook(lambda *_: embedded.clone()),
+            model.get_output_embeddings().register_forward_pre_hook(stop),
+            suppress(Stop),
+        ):
+            model(input_ids=tokens, use_cache=False)
+        return reached.pop()
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Whatever the caller has set: no gradients, no autocast, and our kernels on torch's threads."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torchs_threads():
+        yield
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+def first_tensor(output: Any) -> torch.Tensor:
+    return output if torch.is_tensor(output) else output[0]
+
+
+def _tensors_in(calls: list[Call]) -> list[torch.Tensor]:
+    """Not those in a mapping: layers fill that for one another, which works a layer at a time too."""
+    values = [value for call in calls for value in (*call.arguments, *call.keywords.values())]
+    return [leaf for leaf in tree_leaves(values, lambda value: isinstance(value, dict)) if torch.is_tensor(leaf)]
+
+
+def _are_equal(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a.shape == b.shape and a.isclose(b, 0, 0, True).all() for a, b in pairs)
+
+
+def _share_equal_tensors(calls: list[Call], earlier: list[Call]) -> None:
+    """Masks and positions are mostly the same for every batch, and a mask has the square of a sample's length."""
+    pairs = {id(ours): (ours, theirs) for ours, theirs in zip(_tensors_in(calls), _tensors_in(earlier), strict=False)}
+    for ours, theirs in pairs.values():
+        if ours.dtype == theirs.dtype and torch.equal(ours, theirs):
+            ours.data = theirs

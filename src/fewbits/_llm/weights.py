@@ -1,0 +1,140 @@
+"""Filling parts of a weightless transformers model from a `Checkpoint`, in float32, and emptying them again."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
+
+from fewbits._architectures import Architecture, meta_model
+from fewbits._arrays import as_floats_or_widened
+from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.experts import stacked, stacks_of_parts
+from fewbits._words import first_few
+
+
+class Location(NamedTuple):
+    """Where a stored tensor lies in the model: it is a parameter, or some rows of one expert in a stack."""
+
+    parameter: str
+    expert: int | None = None
+    rows: slice = slice(None)
+    is_transposed: bool = False
+
+    def within(self, whole: torch.Tensor) -> torch.Tensor:
+        """A view of the parameter, or of its gradient, in the stored tensor's shape."""
+        if self.expert is None:
+            return whole
+        return (whole[self.expert].T if self.is_transposed else whole[self.expert])[self.rows]
+
+
+def weightless_model(config: Any) -> Any:
+    """Its parameters are on the meta device. Buffers that no checkpoint holds, such as rotary tables, are real."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        model = meta_model.model_class(config)._from_config(config, dtype=torch.float32)
+    return model.eval().requires_grad_(False)
+
+
+class Weights:
+    def __init__(self, model: Any, checkpoint: Checkpoint, architecture: Architecture) -> None:
+        self.model, self._given, self._experts = model, checkpoint, architecture.experts
+        # Our view fills a stack an expert at a time, where transformers' merging holds it three times over.
+        stacks = meta_model.destinations(model, stacks_of_parts(checkpoint, self._experts))
+        self._checkpoint = stacked(checkpoint, self._experts, stacks)
+        self._destinations = meta_model.destinations(model, self._checkpoint)
+        #: Set for a model that is held whole.
+        self.keep_loaded = False
+        self._rules = meta_model.conversions_of(model)
+        #: For each parameter or buffer, the stored tensors that make it, under the names that transformers is given.
+        self.sources: dict[str, dict[str, Tensor]] = {}
+        for name, destination in self._destinations.items():
+            self.sources.setdefault(destination, {})[name] = self._checkpoint[name]
+        ties = model.all_tied_weights_keys
+        for first, second in (*((source, tied) for tied, source in ties.items()), *ties.items()):
+            if first not in self.sources and len(self.sources.get(second, ())) == 1:
+                self.sources[first] = {first: next(iter(self.sources[second].values()))}
+
+    def location(self, name: str) -> Location | None:
+        """None if the model does not use the tensor."""
+        if name in self._destinations:
+            return Location(self._destinations[name])
+        if (stack := self._experts.stack_of(name)) is None or stack not in self._destinations:
+            return None
+        expert, rows = int(name.split(".")[-3]), self._given[name].shape[0]
+        first = rows * self._experts.part_names(stack, expert).index(name)
+        return Location(self._destinations[stack], expert, slice(first, first + rows), self._experts.is_transposed)
+
+    def is_converted(self, name: str) -> bool:
+        """Whether transformers may do more to this tensor, as it loads it, than rename it."""
+        return name in self._destinations and any(
+            rule.rename_source_key(name)[1] for rule in self._rules if hasattr(rule, "operations")
+        )
+
+    def load(self, keys: Collection[str]) -> None:
+        """Fill these parameters and stored buffers."""
+        if self.keep_loaded:
+            return
+        state = {name: _Lazy(tensor) for key in keys for name, tensor in self.sources.get(key, {}).items()}
+        settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=self._rules)
+        with meta_model.quietly():
+            report = convert_and_load_state_dict_in_model(self.model, state, settings)[0]
+        for key, found, wanted in report.mismatched_keys:
+            raise ValueError(f"config.json gives {key} the shape {tuple(wanted)}, but it is stored as {tuple(found)}")
+        parameters = {key: held for key in keys if isinstance(held := self._get(key), nn.Parameter)}
+        if lacking := [key for key, parameter in parameters.items() if parameter.is_meta]:
+            raise ValueError(f"{self._given.label} lacks {first_few(lacking)}")
+        for parameter in parameters.values():
+            parameter.requires_grad_(False)
+
+    def set(self, key: str, values: torch.Tensor) -> None:
+        module, _, attribute = key.rpartition(".")
+        self.model.get_submodule(module)._parameters[attribute] = nn.Parameter(values, requires_grad=False)
+
+    @contextmanager
+    def loaded(self, keys: Collection[str]) -> Iterator[None]:
+        try:
+            self.load(keys)
+            yield
+        finally:
+            self.unload(keys)
+
+    def unload(self, keys: Collection[str]) -> None:
+        for key in () if self.keep_loaded else keys:
+            if isinstance(parameter := self._get(key), nn.Parameter):
+                self.set(key, torch.empty_like(parameter, device="meta"))
+
+    def _get(self, key: str) -> Any:
+        module, _, attribute = key.rpartition(".")
+        return getattr(self.model.get_submodule(module), attribute)
+
+
+@dataclass
+class _Lazy:
+    """transformers reads a stored tensor by indexing it with `...`."""
+
+    tensor: Tensor
+
+    def __getitem__(self, _: Any) -> torch.Tensor:
+        return as_torch(self.tensor)
+
+
+def as_torch(tensor: Tensor) -> torch.Tensor:
+    """A copy, in float32 if it is floating. It is read a slab at a time, so that only the copy takes memory."""
+    if not tensor.dtype.startswith(("float", "bfloat")):
+        return torch.tensor(tensor.read().data)
+    result = torch.empty(tensor.shape or (1,))
+    for start, stop in tensor.slabs().bounds:
+        data, dtype, _ = as_floats_or_widened(tensor.rows(start, stop))
+        with warnings.catch_warnings(action="ignore"):  # That a mapped file is not writable.
+            words = torch.from_numpy(data.astype(data.dtype.newbyteorder("="), copy=False).view(f"i{data.itemsize}"))
+        result[start:stop] = words.view(getattr(torch, dtype))
+    return result.view(tensor.shape)
