@@ -1,13 +1,13 @@
 """What needs text: calibrated exports, and predicted KL."""
 
-import numpy as np
 import pytest
 import torch
 from scipy.stats import spearmanr
 
 import fewbits
 from fewbits import analyze, export
-from fewbits._calibration.gptq import Moments, round_weight, rounding_block
+from fewbits._architectures import architecture_of
+from fewbits._calibration.gptq import Factored, round_weight, rounding_block
 from fewbits._llm.memory import bytes_needed
 from language_models import CT, SHORT, divergence, edited_llama, loaded, original, random_model, simulated, tokens_of
 from support import TINY_LLAMA, gaussian
@@ -38,7 +38,7 @@ def test_rounding_beats_plain_gptq():
     scales = 2.0 ** (torch.from_numpy(fewbits.quantize(weight.numpy(), "mxfp4:scale=search").scales).double() - 127)
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
     peer = plain_gptq(weight, moments, scales.repeat_interleave(32, 1), torch.cat([grid, -grid]))
-    ours = fewbits.dequantize(round_weight(weight, Moments(moments, 32), fewbits.Scheme("mxfp4"), None))
+    ours = fewbits.dequantize(round_weight(weight, Factored(moments, 32), fewbits.Scheme("mxfp4"), None))
     assert loss(weight, ours, moments) < 0.9 * loss(weight, peer, moments)
 
 
@@ -51,7 +51,7 @@ def test_rounding_in_every_format(scheme):
     nearest = fewbits.fake_quantize(weight, scheme, tensor_scale=scale)
     # Without correlation there is nothing to feed back.
     for moments, (least, most) in ((torch.eye(384), (0.9, 1.001)), (correlated(384), (0, 0.3))):
-        rounded = round_weight(weight, Moments(moments, rounding_block(scheme, 384)), scheme, scale)
+        rounded = round_weight(weight, Factored(moments, rounding_block(scheme, 384)), scheme, scale)
         assert least < loss(weight, fewbits.dequantize(rounded), moments) / loss(weight, nearest, moments) < most
 
 
@@ -148,12 +148,15 @@ def test_short_text_gives_fewer_samples_and_says_so(tmp_path, text):
     assert written.kl is None and "The text gives only" in str(written) and "not measured" in str(written)
 
 
-def test_memory_is_judged_first(text, monkeypatch):
+def test_memory_is_judged_first_and_does_not_grow_with_depth(text, monkeypatch):
     layer = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
-    shapes = {f"layers.{number}.{part}": shape for number in range(32) for part, shape in enumerate(layer)}
-    shapes |= dict.fromkeys(["embed", "head"], (128256, 4096))
-    stored = 2 * sum(np.prod(shape) for shape in shapes.values())
-    assert all(stored < bytes_needed(shapes, stored, 512, samples) < 32e9 for samples in (0, 16))
-    monkeypatch.setattr("fewbits._llm.memory._available", lambda: 1e9)
-    with pytest.raises(ValueError, match="1 GB is free"):
+
+    def needed(depth):
+        shapes = {f"model.layers.{n}.{part}.weight": shape for n in range(depth) for part, shape in enumerate(layer)}
+        shapes["lm_head.weight"] = (128256, 4096)
+        return bytes_needed(shapes, architecture_of("llama", shapes), 512, True)
+
+    assert 4 * 14336**2 < needed(2) == needed(32) < 10e9
+    monkeypatch.setattr("fewbits._llm.memory._available", lambda: 5e8)
+    with pytest.raises(ValueError, match="500 MB is free"):
         analyze(TINY_LLAMA, text=text)
