@@ -4,9 +4,12 @@ import math
 import numbers
 
 from fewbits._analysis.selection import FEW_DIMENSIONS, Globs, as_globs, reason_to_leave_out
+from fewbits._architectures import Architecture
 from fewbits._arrays import item_bytes
-from fewbits._planning import Plan, Target, knapsack, target_named
-from fewbits._planning.choices import Choice, choices_in
+from fewbits._checkpoints.target import Target
+from fewbits._checkpoints.targets import target_named
+from fewbits._planning import Plan, knapsack
+from fewbits._planning.choices import Choice, architecture_in, choices_in
 from fewbits._report import Report
 
 #: So that a budget of exactly a scheme's bits is not lost to rounding.
@@ -30,18 +33,32 @@ def plan(
         bits: the most bits a value, scales counted, as a mean over the tensors that are quantized.
         max_kl: instead, the smallest plan whose predicted KL is at most this. The prediction is without calibration.
         target: "compressed-tensors" or "gguf", to choose only what that can hold.
-        include, exclude: globs on tensor names. An exact name in `include` also takes a tensor that is usually kept.
+        include, exclude: globs on tensor names. Only what `include` matches is quantized, and an exact name there also
+            takes a tensor that is usually kept: `["*", "lm_head.weight"]` adds the head to the projections.
     """
     if not isinstance(report, Report):
         raise TypeError(f"plan takes a Report, from analyze or Report.load, not {type(report).__name__}")
     if (bits is None) == (max_kl is None):
         raise ValueError("give either bits or max_kl")
     check_budget(*(("bits", bits) if max_kl is None else ("max_kl", max_kl)))
-    holder, globs = (
-        None if target is None else target_named(target),
-        (as_globs(include, "include"), as_globs(exclude, "exclude")),
-    )
-    groups = _groups(report, holder, *globs)
+    architecture = architecture_in(report.rows, report.model_type)
+    runtime = None if target is None else target_named(target)(architecture)
+    globs = as_globs(include, "include"), as_globs(exclude, "exclude")
+    return plan_for(report, architecture, runtime, *globs, bits=bits, max_kl=max_kl)
+
+
+def plan_for(
+    report: Report,
+    architecture: Architecture,
+    target: Target | None,
+    include: list[str],
+    exclude: list[str],
+    *,
+    bits: float | None = None,
+    max_kl: float | None = None,
+) -> Plan:
+    """`plan`, for arguments that are already checked."""
+    groups = _groups(report, architecture, target, include, exclude)
     count = sum(row["count"] for group in groups for row in group[0].rows)
     has_kl = groups[0][0].rows[0].get("kl") is not None
     if bits is not None:
@@ -61,7 +78,7 @@ def plan(
         schemes={name: picked.get(name) for name in (*tensors, *others)},
         shapes={name: tuple(row["shape"]) for name, row in tensors.items()},
         source=report.source,
-        target=holder.name if holder else None,
+        target=target.name if target else None,
         bits=8 * size / count,
         kl=sum(choice.loss for choice in chosen) if has_kl else None,
         nbytes=max(
@@ -85,11 +102,13 @@ def check_reachable(bits: float, fewest: float, most: float) -> None:
         )
 
 
-def _groups(report: Report, target: Target | None, include: list[str], exclude: list[str]) -> list[list[Choice]]:
+def _groups(
+    report: Report, architecture: Architecture, target: Target | None, include: list[str], exclude: list[str]
+) -> list[list[Choice]]:
     if report.actual is not None:
         raise ValueError("this report is a diff; a plan needs one from analyze")
     rows = (row for row in report.rows if not reason_to_leave_out(row["name"], include, exclude))
-    if groups := choices_in(rows, target, include):
+    if groups := choices_in(rows, architecture, target, include):
         return groups
     raise ValueError(f"the report of {report.source} has no projection left to quantize")
 

@@ -60,6 +60,7 @@ def measure_weights(
         skipped=skipped,
         notes=_notes(checkpoint, options.include + options.exclude, aliases),
         revision=checkpoint.revision,
+        model_type=model_type if isinstance(model_type := checkpoint.config.get("model_type"), str) else None,
         seed=options.seed,
         source_bytes=checkpoint.nbytes,
     )

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from fewbits._architectures.architecture import fused_group, is_expert, reason_to_keep
-from fewbits._checkpoints.targets import Target
+from fewbits._architectures import Architecture, Role, architecture_of
+from fewbits._checkpoints.target import Target
 from fewbits._formats import Scheme
 
 Row = dict[str, Any]
@@ -19,46 +19,67 @@ class Choice(NamedTuple):
     loss: float
 
 
-def choices_in(rows: Iterable[Row], target: Target | None, named: Collection[str] = ()) -> list[list[Choice]]:
-    """`named` tensors are quantized even if their kind is usually kept."""
+def architecture_in(rows: Iterable[Row], model_type: str | None) -> Architecture:
+    """That of the model whose report has these rows."""
+    return architecture_of(model_type, {row["name"]: row["shape"] for row in rows})
+
+
+def choices_in(
+    rows: Iterable[Row], architecture: Architecture, target: Target | None, named: Collection[str] = ()
+) -> list[list[Choice]]:
+    """`named` tensors are quantized even if their kind is usually kept. Others that no scheme suits are left out."""
     rows = [row for row in rows if row["kind"] == "tensor" and row.get("scheme") and row.get("bits") is not None]
     has_kl = any(row.get("kl") is not None for row in rows)
+    roles = {row["name"]: architecture.role(row["name"]) for row in rows}
+    has_projections = any(role.is_projection for role in roles.values())
     groups: dict[str, dict[str, list[Row]]] = {}
+    objections: dict[str, str] = {}
     for row in rows:
         name, lacks_kl = row["name"], has_kl and row.get("kl") is None
-        if name not in named and (
-            reason_to_keep(name) or lacks_kl or (target and not target.takes(name, row["shape"]))
-        ):
+        is_usual = roles[name].is_projection or (roles[name] is Role.VISION and not has_projections)
+        if name not in named and (not is_usual or lacks_kl):
             continue
         if row["nonfinite"]:
             raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantized")
         if lacks_kl:
             raise ValueError(f"the report predicts no KL for {name}; give it a scheme by editing the plan")
-        # transformers decodes all of a model's experts in one way.
-        group = "(experts)" if target and target.fuses and is_expert(name) else fused_group(name)
-        groups.setdefault(group, {}).setdefault(row["scheme"], []).append(row)
+        if target and (objection := _objection(row, target)):
+            objections.setdefault(name, objection)
+        else:
+            group = target.format_group(name) if target else architecture.fused_group(name)
+            groups.setdefault(group, {}).setdefault(row["scheme"], []).append(row)
+    suited = {row["name"] for by_scheme in groups.values() for rows in by_scheme.values() for row in rows}
+    for name, objection in objections.items():
+        if name not in suited and (name in named or not groups):
+            raise ValueError(f"no scheme in the report suits {name}: {objection}")
     return [_choices(by_scheme, target, has_kl) for by_scheme in groups.values()]
+
+
+def _objection(row: Row, target: Target) -> str | None:
+    name, shape = row["name"], row["shape"]
+    input_axis = len(shape) - 1 - target.architecture.is_transposed(name)
+    if objection := target.objection(name, shape, Scheme(row["scheme"])):
+        return objection
+    if row.get("axis", input_axis) not in (input_axis, len(shape) - 1):
+        return f"{target.name} holds blocks along a linear layer's rows, and the report's run along axis {row['axis']}"
+    return None
 
 
 def _choices(by_scheme: dict[str, list[Row]], target: Target | None, has_kl: bool) -> list[Choice]:
     names = {row["name"] for rows in by_scheme.values() for row in rows}
-    choices, objections = [], list[str]()
-    for scheme, rows in by_scheme.items():
-        found = (
-            [target.objection(Scheme(scheme), r["name"], r["shape"], r.get("axis", 1)) for r in rows] if target else []
+    choices = [
+        Choice(
+            rows,
+            sum(row.get("bytes") or row["bits"] * row["count"] / 8 for row in rows),
+            sum(row["kl"] if has_kl else _noise(row) for row in rows),
         )
-        objections += filter(None, found)
-        if len(rows) == len(names) and not any(found):
-            size = sum(row.get("bytes") or row["bits"] * row["count"] / 8 for row in rows)
-            choices.append(Choice(rows, size, sum(row["kl"] if has_kl else _noise(row) for row in rows)))
+        for rows in by_scheme.values()
+        if len(rows) == len(names)
+    ]
     if not choices:
-        cause = objections[0] if objections else "its fused projections have none in common"
-        raise ValueError(f"no scheme in the report suits {min(names)}: {cause}")
-    if target and is_expert(min(names)):
-        return [
-            choice for choice in choices if not target.misreads_experts(Scheme(choice.rows[0]["scheme"]))
-        ] or choices
-    return choices
+        raise ValueError(f"no scheme in the report suits {min(names)} and all that must share its format")
+    safe = [each for each in choices if not (target and target.misreads(min(names), Scheme(each.rows[0]["scheme"])))]
+    return safe or choices
 
 
 def _noise(row: Row) -> float:

@@ -89,6 +89,7 @@ _REPORT: dict[str, _Check] = {
     "skipped": _a(list),
     "notes": _list_of(_a(str)),
     "revision": _TEXT,
+    "model_type": _TEXT,
     "seed": _or_null(_a(int)),
     "kl": _FIGURE,
     "source_bytes": _or_null(_is_count),

@@ -32,6 +32,8 @@ class Report:
     seed: int | None = None
     #: The size of all the source's tensors, the skipped ones too.
     source_bytes: int | None = None
+    #: From the source's config.json. It tells `plan` the model's family.
+    model_type: str | None = None
     #: For a diff on text, the measured KL from the reference to the actual, in nats per token.
     kl: float | None = None
     #: For a live model, the `nodes` and `edges` of its data flow.

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from fewbits._planning.choices import choices_in
+from fewbits._planning.choices import architecture_in, choices_in
 from fewbits._planning.knapsack import frontier
 from fewbits._report import findings
 from fewbits._report.palette import COLOURS
@@ -96,7 +96,7 @@ def _best_mixes(report: Report) -> dict[str, Any] | None:
     if not findings.has_kl(report):
         return None
     try:
-        groups = choices_in(report.rows, None)
+        groups = choices_in(report.rows, architecture_in(report.rows, report.model_type), None)
     except ValueError:  # An edited report, from which no plan can be made.
         return None
     count = sum(row["count"] for group in groups for row in group[0].rows)
