@@ -12,10 +12,9 @@ from scipy.stats import spearmanr
 
 import fewbits
 from fewbits._analysis.analyze import DEFAULT_SCHEMES
-from fewbits._checkpoints import contents
-from fewbits._checkpoints.gguf.write import Gguf
-from fewbits._export.pipeline import open_model
-from fewbits._planning import TARGETS
+from fewbits._checkpoints import contents, open_source
+from fewbits._checkpoints.gguf.write import GgufWriter
+from fewbits._checkpoints.targets import TARGETS
 from scoring import LENGTH, SAMPLES, Scorer
 from timing import against, print_machine, print_table
 
@@ -110,10 +109,11 @@ def gguf(options, scorer, work):
 
 def write_unquantized(source, path):
     """llama-quantize starts from a GGUF, and llama.cpp's packages have no converter."""
-    writer = Gguf(open_model(source))
-    places = writer.lay_out([contents.Entry(name) for name in writer.names], path)
-    for name, place in places.items():
-        contents.write(writer.tensors[name], contents.Entry(name), place)
+    checkpoint = open_source(source, whole_model=True)
+    writer = GgufWriter(checkpoint)
+    checkpoint = writer.arrange(checkpoint, {})[0]
+    for name, slot in writer.lay_out(checkpoint, path).items():
+        contents.write(checkpoint[name], None, slot)
     writer.complete(path)
 
 

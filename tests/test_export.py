@@ -122,8 +122,8 @@ def test_a_writer_that_swaps_nibbles_is_caught(tmp_path, monkeypatch, capsys, ta
         return [first << 4 | first >> 4 if first.dtype == np.uint8 else first, *others]
 
     writer = gguf_file if target == "gguf" else compressed_tensors
-    encode = writer._encode
-    monkeypatch.setattr(writer, "_encode", swapping)
+    encode = writer._to_bytes
+    monkeypatch.setattr(writer, "_to_bytes", swapping)
     assert run(["quantize", str(TINY_LLAMA), "-f", "mxfp4", "--target", target, "-o", str(tmp_path / "out")]) == 1
     assert "reads back differently" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
@@ -138,7 +138,8 @@ def plan_with(**changes):
         ("nf4", CT, "cannot hold nf4; it takes mxfp4"),
         ("mxfp8", "gguf", "cannot hold mxfp8_e4m3"),
         ("mxfp4:block=16", CT, "the block must be 32"),
-        ("int4:block=128", CT, "multiple of 128 values for int4:block=128, but .*down_proj.weight has 192"),
+        ("int4:block=256", CT, "multiple of 256 values for int4:block=256, not of"),
+        (plan_with(**{DOWN: "int4:block=128"}), CT, f"{DOWN}: .* multiple of 128 values .*, not of 192"),
         ("mxfp4", "onnx", "valid ones: compressed-tensors, gguf"),
         (plan_with(**{Q: "nvfp4"}), CT, "runtimes fuse"),
         (plan_with(**{"h.0.c_fc.weight": "mxfp4"}), CT, "another model.* has no h.0.c_fc.weight"),
@@ -155,7 +156,7 @@ def test_what_a_target_cannot_hold_is_refused(tmp_path, wanted, target, cause):
 
 @pytest.mark.parametrize("name", [DOWN, "model.norm.weight"])
 def test_non_finite_weights_are_refused_before_calibration(tmp_path, text, monkeypatch, name):
-    monkeypatch.setattr("fewbits._llm.language.LanguageModel", None)
+    monkeypatch.setattr("fewbits._llm.stream.LayerStream", None)
     source = edited_llama(tmp_path / "source", lambda weights: weights[name].view(-1)[5:6].fill_(torch.inf))
     with pytest.raises(ValueError, match=f"{name} holds NaN or infinity"):
         export(source, "mxfp4", tmp_path / "out", target=CT, text=text)
@@ -173,9 +174,16 @@ def test_an_occupied_output_is_left_alone_and_an_empty_folder_is_used(tmp_path):
     assert "quantization_config" in json.loads((tmp_path / "empty" / "config.json").read_text())
 
 
-def test_transposed_weights_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="run along axis 0"):
-        export(random_model(tmp_path / "gpt2", "gpt2"), "mxfp4", tmp_path / "out", target=CT)
+@pytest.mark.parametrize(("scheme", "target"), [("int4:block=128", CT), ("nvfp4", "gguf")])
+def test_rows_that_are_not_whole_blocks_are_kept_and_listed(tmp_path, scheme, target):
+    source = random_model(tmp_path / "source", hidden_size=128, intermediate_size=96)
+    written = export(source, scheme, tmp_path / "out", target=target)
+    unchanged = {
+        row["name"] for row in fewbits.diff(source, written.path, include="*_proj.weight").rows if row["exact"]
+    }
+    (kept,) = (kept for kept in written.kept if "not of 96" in kept.reason)
+    assert unchanged == set(kept.names) == {f"model.layers.{layer}.mlp.down_proj.weight" for layer in (0, 1)}
+    assert f"{kept.share:.1%}  {target} needs rows" in str(written) and max(map(len, str(written).splitlines())) <= 80
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4:rounding=stochastic"])

@@ -197,7 +197,7 @@ def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
     ("make", "cause"),
     [
         (lambda folder: random_model(folder, "qwen2"), "for the Llama architecture, and .* is qwen2"),
-        (lambda folder: random_model(folder, intermediate_size=96), "multiple of 64 values for nvfp4"),
+        (lambda folder: random_model(folder, hidden_size=96, intermediate_size=96), "multiple of 64 values for nvfp4"),
         (lambda folder: edited_llama(folder, rope_parameters={"rope_type": "longrope"}), "rope scaling 'longrope'"),
         (lambda folder: edited_llama(folder, hidden_act="gelu"), "hidden_act='gelu'"),
         (lambda folder: edited_llama(folder, num_hidden_layers=4), "calls for model.layers.3"),

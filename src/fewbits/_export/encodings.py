@@ -1,0 +1,55 @@
+"""From each weight's scheme and largest magnitude to its encoding."""
+
+import math
+from collections.abc import Mapping
+
+from fewbits._analysis.weights import seed_for
+from fewbits._checkpoints.target import Target
+from fewbits._checkpoints.tensor import Encoding
+from fewbits._formats import FLOAT16, Scheme
+from fewbits._ops.options import tensor_scale_for
+
+#: Calibration moves weights, and tries block scales above absmax's. This leaves both room under the largest scale.
+_HEADROOM = 1.75
+#: So that its reciprocal is a float32 too.
+_LEAST_TENSOR_SCALE = 2.0**-126
+#: Below this, a float16 scale is a subnormal with fewer than eight bits.
+_LEAST_FLOAT16_SCALE = 2.0**-17
+
+
+def encodings_for(
+    schemes: Mapping[str, Scheme],
+    largest: Mapping[str, float],
+    target: Target,
+    seed: int,
+    device: str | None,
+    *,
+    calibrating: bool,
+) -> dict[str, Encoding]:
+    room, peaks = _HEADROOM if calibrating else 1, dict[str, float]()
+    for name in schemes:
+        peaks[target.fused_group(name)] = max(peaks.get(target.fused_group(name), 0.0), largest[name] * room)
+    encodings = {}
+    for name, scheme in schemes.items():
+        tensor_scale = None
+        if scheme.format.has_tensor_scale:
+            tensor_scale = max(tensor_scale_for(peaks[target.fused_group(name)], scheme.format), _LEAST_TENSOR_SCALE)
+        exponent = _exponent(name, scheme, largest[name] * room, target)
+        encodings[name] = Encoding(scheme, tensor_scale, exponent, seed_for(name, seed), device)
+    return encodings
+
+
+def _exponent(name: str, scheme: Scheme, largest: float, target: Target) -> int:
+    """A power of two that brings a weight within the reach of float16 scales, or 0 if it is there."""
+    if scheme.format.scale_type != FLOAT16 or not largest:
+        return 0
+    scale = largest / scheme.format.element.max
+    if target.widens_scales:
+        # Loaders decode in the scales' dtype, so the values themselves must fit in a float16 too.
+        return 0 if scale >= _LEAST_FLOAT16_SCALE and largest <= FLOAT16.max / 2 else math.frexp(largest)[1] - 10
+    if scale > FLOAT16.max or scale < _LEAST_FLOAT16_SCALE / 16:
+        raise ValueError(
+            f"{name} reaches {largest:.3g}, which the float16 scales of {scheme.format.name} in {target.name} cannot "
+            "follow. Leave it out with --exclude, or use mxfp4."
+        )
+    return 0

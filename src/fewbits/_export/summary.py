@@ -1,0 +1,104 @@
+"""What an export wrote, and which claims about it were checked."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from fewbits._architectures import Architecture, Role
+from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.target import Loading
+from fewbits._words import counted, first_few, printable, size_in_words
+
+#: Tensors of these roles are kept for that reason, whatever else holds of them.
+_KEPT_BY_ROLE = (Role.EMBEDDING, Role.HEAD, Role.ROUTER, Role.VISION, Role.OTHER)
+
+
+class Kept(NamedTuple):
+    """Weights that stay as they were stored, for one reason."""
+
+    reason: str
+    names: list[str]
+    #: Of all the model's values.
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported:
+    """What `export` wrote. `print` it for a summary."""
+
+    path: Path
+    nbytes: int
+    #: How many tensors were quantized, and their mean bits a value.
+    tensors: int
+    bits: float
+    #: The share of the model's values that were quantized, and the bits a value of all its tensors together.
+    share: float
+    overall_bits: float
+    kept: list[Kept] = field(default_factory=list)
+    loading: Loading
+    #: With text: the measured KL in nats per token, on samples that calibration did not see.
+    kl: float | None
+    notes: list[str]
+
+    def __str__(self) -> str:
+        options = {"break_long_words": False, "break_on_hyphens": False}
+        return "\n".join(
+            textwrap.fill(printable(line), 80, subsequent_indent=" " * 9 * line.startswith(" "), **options)  # type: ignore[arg-type]
+            for line in self._lines()
+        )
+
+    def _lines(self) -> Iterator[str]:
+        size, tensors = size_in_words(self.nbytes), counted(self.tensors, "tensor")
+        yield f"Wrote {self.path.name}: {size}, {self.overall_bits:.2f} bits a value over the whole model."
+        yield f"Quantized {tensors}, {_percent(self.share)} of the values, to {self.bits:.2f} bits (weights only)."
+        if self.kept:
+            yield f"Kept as stored, {_percent(1 - self.share)} of the values:"
+        for reason, names, share in self.kept:
+            yield f"{_percent(share):>7}  {reason}: {first_few(names, 1)}"
+        yield "Read back: every tensor decodes to what was meant."
+        yield (
+            f"Loads: {self.loading.detail}."
+            if self.loading.is_checked
+            else f"Not checked in a runtime: {self.loading.detail}."
+        )
+        if self.kl is not None:
+            yield f"Measured: a KL of {self.kl:.4g} nats per token from the original, on held-back text."
+        yield from self.notes
+
+
+def count_values(checkpoint: Checkpoint, architecture: Architecture) -> int:
+    return sum(math.prod(t.shape) for t in checkpoint.tensors if architecture.role(t.name) is not Role.BUFFER)
+
+
+def kept_weights(checkpoint: Checkpoint, architecture: Architecture, reasons: Mapping[str, str]) -> list[Kept]:
+    """The tensors of two or more dimensions that are not quantized, by reason, the largest share first."""
+    groups: dict[str, list[str]] = {}
+    for tensor in checkpoint.tensors:
+        role = architecture.role(tensor.name)
+        if tensor.encoding is None and len(tensor.shape) > 1 and role is not Role.BUFFER:
+            groups.setdefault(_reason(tensor.name, architecture, reasons), []).append(tensor.name)
+    total = count_values(checkpoint, architecture)
+    shares = {
+        reason: sum(math.prod(checkpoint[name].shape) for name in names) / total for reason, names in groups.items()
+    }
+    return [Kept(reason, groups[reason], shares[reason]) for reason in sorted(groups, key=lambda each: -shares[each])]
+
+
+def _reason(name: str, architecture: Architecture, reasons: Mapping[str, str]) -> str:
+    role, experts = architecture.role(name), architecture.experts
+    if role in _KEPT_BY_ROLE:
+        return role.value
+    # The export may have stacked or split these experts.
+    aliases = (name, experts.stack_of(name) or name, *experts.part_names(name, 0))
+    reason = next((reasons[alias] for alias in aliases if alias in reasons), None)
+    if reason is None:
+        return "biases" if name.endswith("bias") else Role.OTHER.value
+    return f"experts ({reason})" if role is Role.EXPERT else reason
+
+
+def _percent(share: float) -> str:
+    """Never 0 or 100 for a share that is neither."""
+    return f"{min(max(100 * share, 0.1), 99.9) if 0 < share < 1 else 100 * share:.1f}%"
