@@ -1,0 +1,123 @@
+"""A tiny random model of each family, as transformers builds and saves it."""
+
+import shutil
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from language_models import SIZES
+from support import TINY_LLAMA
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+#: Its rows of 272 are not whole blocks.
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 272,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+LLAMA4 = SIZES | {"head_dim": 16, "intermediate_size_mlp": 192, "num_local_experts": 4, "num_experts_per_tok": 2}
+DEEPSEEK = {
+    **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 96},
+    **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+    **{"first_k_dense_replace": 1, "num_key_value_heads": 4},
+}
+GRANITE = {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.1}
+GRANITE_4 = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 128, "mamba_n_heads": 4}
+BART = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128, "init_std": 0.1}
+
+
+class Family(NamedTuple):
+    model_type: str
+    settings: dict
+    auto: str = "AutoModelForCausalLM"
+    #: Saved with each layer's experts in one stack, as transformers holds them.
+    is_stacked: bool = False
+    keeps_experts: bool = False
+
+
+def decoder(model_type, **settings):
+    return Family(model_type, SIZES | settings)
+
+
+def with_tower(model_type, text, tower, **settings):
+    return Family(model_type, {"text_config": text, "vision_config": tower, **settings}, "AutoModelForImageTextToText")
+
+
+WITH_RECORDS = {
+    "llama": decoder("llama", attention_bias=True, mlp_bias=True),
+    "mistral": decoder("mistral", sliding_window=16),
+    "qwen2": decoder("qwen2", tie_word_embeddings=True),
+    "qwen3": decoder("qwen3", head_dim=32),
+    "qwen3_moe": decoder("qwen3_moe", **QWEN_EXPERTS),
+    "qwen3_moe-stacked": decoder("qwen3_moe", **QWEN_EXPERTS)._replace(is_stacked=True),
+    "mixtral": decoder("mixtral", **EXPERTS),
+    "mixtral-stacked": decoder("mixtral", **EXPERTS)._replace(is_stacked=True),
+    "gemma3_text": decoder("gemma3_text", head_dim=16, sliding_window=16, sliding_window_pattern=2),
+    "gemma3": with_tower("gemma3", SIZES | {"head_dim": 16}, TOWER, mm_tokens_per_image=4, image_token_index=511),
+    "mistral3": with_tower(
+        "mistral3", SIZES | {"model_type": "mistral", "head_dim": 16}, TOWER | {"head_dim": 16}, image_token_index=511
+    ),
+    "phi3": decoder("phi3"),
+    "phimoe": decoder("phimoe", **EXPERTS),
+    "granite": decoder("granite", **GRANITE),
+    "granite-4": decoder("granitemoehybrid", **GRANITE, **GRANITE_4, layer_types=["attention"] * 2),
+    "granitemoe": decoder("granitemoe", **GRANITE, **EXPERTS)._replace(keeps_experts=True),
+    "gpt_oss": decoder("gpt_oss", head_dim=16, sliding_window=16, **EXPERTS)._replace(keeps_experts=True),
+    "llama4_text": Family("llama4_text", LLAMA4),
+    "llama4": with_tower(
+        "llama4", LLAMA4, TOWER | {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
+    ),
+    "deepseek_v3": decoder("deepseek_v3", **DEEPSEEK),
+    "gpt_neox": decoder("gpt_neox"),
+    "gpt2": decoder("gpt2"),
+}
+WITHOUT_RECORDS = {
+    "gemma2": decoder("gemma2", head_dim=16),
+    "opt": decoder("opt", ffn_dim=128, word_embed_proj_dim=32, init_std=0.1),
+    "falcon": decoder("falcon"),
+    "olmoe": decoder("olmoe", **QWEN_EXPERTS),
+    "qwen2_moe-stacked": decoder("qwen2_moe", **QWEN_EXPERTS, shared_expert_intermediate_size=64)._replace(
+        is_stacked=True
+    ),
+    "llava": with_tower("llava", SIZES | {"model_type": "llama"}, TOWER, image_token_index=511),
+    "bert": decoder("bert")._replace(auto="AutoModelForMaskedLM"),
+    "t5": decoder("t5", d_kv=16, d_ff=128, num_decoder_layers=2, decoder_start_token_id=0)._replace(
+        auto="AutoModelForSeq2SeqLM"
+    ),
+    "bart": decoder("bart", **BART)._replace(auto="AutoModelForSeq2SeqLM"),
+}
+FAMILIES = WITH_RECORDS | WITHOUT_RECORDS
+
+
+def save_family(folder, name, dtype=torch.float32, **settings):
+    """Norms and biases are random too, so that a lost or misplaced one shows in the logits."""
+    family = FAMILIES[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family.model_type, **family.settings | settings)
+    model = getattr(transformers, family.auto).from_config(config)
+    for key, parameter in model.named_parameters():
+        if parameter.ndim == 1 or key.endswith("bias"):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, save_original_format=not family.is_stacked)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(TINY_LLAMA / file, folder)
+    return folder
+
+
+def load_family(folder, name, **options):
+    """A plain `from_pretrained`, which must find every tensor."""
+    auto = getattr(transformers, FAMILIES[name].auto)
+    model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model.requires_grad_(False)
+
+
+def logits_of(model):
+    tokens = torch.randint(1, 500, (4, 32), generator=torch.Generator().manual_seed(0))
+    inputs = {"decoder_input_ids": tokens.flip(1)} if model.config.is_encoder_decoder else {}
+    return model(input_ids=tokens, use_cache=False, **inputs).logits.float()
