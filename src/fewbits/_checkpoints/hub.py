@@ -83,7 +83,7 @@ def _listing(request: _Request, retries: int) -> _Listing:
     except errors.HfHubHTTPError as error:
         if _status(error) not in _BUSY:
             raise
-        model = ModelInfo(**_send_again(error.response.request, retries).json())
+        model = ModelInfo(**_send_again(error.response.request, retries).json())  # type: ignore[no-untyped-call]
     return _Listing(model.sha, {file.rfilename: file.size or 0 for file in model.siblings or ()})
 
 
