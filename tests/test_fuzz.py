@@ -1,9 +1,11 @@
 """Whatever a parser is given, it answers or raises ValueError or OSError. Past a limit it refuses at once."""
 
 import json
+import re
+import shutil
 import struct
 import tracemalloc
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import gguf
 import numpy as np
@@ -16,7 +18,7 @@ from safetensors.numpy import save_file
 
 from fewbits import Plan, Report, Scheme, analyze, export, plan
 from fewbits._files import parse_json_object
-from language_models import CT, edited_llama
+from language_models import CT
 from support import ROOT, TINY_LLAMA, gaussian
 from test_foreign_files import write_gguf, write_onnx
 
@@ -70,7 +72,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(folder, name, changes):
     path.write_bytes(content)
     try:
         assert analyze(path, "mxfp4").rows
-    except (ValueError, OSError) as error:
+    except ValueError as error:
         assert path.name in str(error)
 
 
@@ -81,9 +83,24 @@ def test_a_damaged_file_is_read_or_refused_by_name(folder, name, changes):
     )
 )
 def test_schemes(pieces):
+    scheme = None
     with suppress(ValueError):
         scheme = Scheme("".join(pieces))
+    if scheme is not None:
         assert Scheme(str(scheme)) == scheme
+
+
+@contextmanager
+def done_or_refused(subject, output=None):
+    """A refusal names its subject and leaves nothing behind. A failed verification is no refusal."""
+    before = output and set(output.parent.iterdir())
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        assert re.search(subject, str(error)), f"{error!r} does not name {subject}"
+        assert not output or set(output.parent.iterdir()) == before
+    else:
+        assert not output or output.exists()
 
 
 def spoiled(document, data):
@@ -102,34 +119,52 @@ def spoiled(document, data):
 @given(data=st.data())
 def test_reports(folder, name, data):
     (folder / "report.json").write_text(spoiled(json.loads((STORED / f"{name}-1.json").read_text()), data))
-    with suppress(ValueError):
+    report = chosen = None
+    with done_or_refused("report.json"):
         report = Report.load(folder / "report.json")
-        assert str(report) and report._repr_html_()
-        for suffix in ("json", "csv", "dot", "html"):
-            report.save(folder / f"again.{suffix}")
-        plan(report, bits=6, target="gguf").save(folder / "plan.json")
+    if report is None:
+        return
+    assert str(report) and report._repr_html_()
+    for suffix in ("json", "csv", "dot", "html"):
+        report.save(folder / f"again.{suffix}")
+    with done_or_refused("report|scheme|bits"):
+        chosen = plan(report, bits=6, target="gguf")
+    if chosen is not None:
+        chosen.save(folder / "plan.json")
 
 
 @given(data=st.data())
 def test_plans(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("plan")
     (folder / "plan.json").write_text(spoiled(json.loads((STORED / "plan-1.json").read_text()), data))
-    with suppress(ValueError):
+    with done_or_refused(r"plan|\.weight", folder / "out"):
         loaded = Plan.load(folder / "plan.json")
         assert str(loaded)
         export(TINY_LLAMA, loaded, folder / "out", target=CT)
 
 
+CONFIG_KEYS = "|".join(json.loads((TINY_LLAMA / "config.json").read_text()))
+NAMELESS = pytest.mark.xfail(raises=AssertionError, reason="a template with no Sequence gives 'None is not in list'")
+
+
 @pytest.mark.parametrize(
-    "name", ["model.safetensors.index.json", "config.json", "tokenizer.json", "tokenizer_config.json"]
+    ("name", "subject", "target"),
+    [
+        *(("model.safetensors.index.json", r"index\.json", target) for target in (CT, "gguf")),
+        *(("config.json", f"config|architecture|token|{CONFIG_KEYS}", target) for target in (CT, "gguf")),
+        *(("tokenizer_config.json", "tokenizer", target) for target in (CT, "gguf")),
+        ("tokenizer.json", "tokenizer", CT),
+        pytest.param("tokenizer.json", "tokenizer", "gguf", marks=NAMELESS),
+    ],
 )
 @given(data=st.data())
-def test_the_json_beside_a_model(tmp_path_factory, name, data):
-    source = edited_llama(tmp_path_factory.mktemp("model") / "source")
+def test_the_json_beside_a_model(tmp_path_factory, name, subject, target, data):
+    source = shutil.copytree(TINY_LLAMA, tmp_path_factory.mktemp("model") / "source")
     index = {"metadata": {}, "weight_map": {"model.norm.weight": "model.safetensors"}}
     (source / name).write_text(spoiled(index if "index" in name else json.loads((source / name).read_text()), data))
-    with suppress(ValueError, OSError):
-        export(source, "mxfp4", source / "out.gguf", target="gguf")
+    with done_or_refused(subject, source / "out"):
+        export(source, "mxfp4", source / "out", target=target)
+    shutil.rmtree(source)
 
 
 @given(JUNK, st.integers(55, 70), st.sampled_from(['"]]\\\\"', '"\\"[[["', "0"]))
