@@ -53,7 +53,7 @@ def _parse_json(content: bytes, what: str, largest: int) -> Any:
             raise ValueError(f"it is nested more than {DEEPEST} deep, which is the limit")
         return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} is not valid JSON: {error}") from None
+        raise ValueError(f"{what} is not valid JSON: {error}. Correct it, or copy it again.") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -148,5 +148,5 @@ def _with_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
         try:
             checkpoint.config = read_json_object(folder / CONFIG, CONFIG)
         except (OSError, ValueError) as error:
-            checkpoint.notes.append(f"Went on without the model's configuration: {error}.")
+            checkpoint.notes.append(f"Went on without the model's configuration: {str(error).removesuffix('.')}.")
     return checkpoint

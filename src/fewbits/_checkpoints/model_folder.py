@@ -116,12 +116,7 @@ def _check_all_shards_were_read(checkpoint: Checkpoint) -> None:
 def _check_side_file(folder: Path, name: str) -> None:
     path = folder / name
     if path.suffix == ".json":
-        try:
-            (read_json_object if is_loader_file(name) else read_json)(path)
-        except ValueError as error:
-            if str(error).endswith("."):  # It already names the way out.
-                raise
-            raise ValueError(f"{error}. Correct the file, or download it again.") from None
+        (read_json_object if is_loader_file(name) else read_json)(path)
         return
     with path.open("rb") as file:
         head = file.read(64)
