@@ -11,8 +11,9 @@ A kernel's first argument is its variant: a compile-time value that selects the 
 """
 
 from fewbits._kernels.cpu.simd.cache import cache_folder
-from fewbits._kernels.cpu.simd.functions import inlined, kernel, routine
+from fewbits._kernels.cpu.simd.functions import kernel
 from fewbits._kernels.cpu.simd.lanes import concat, fold, fold_each, for_each_vector, trailing_zeros
+from fewbits._kernels.cpu.simd.markers import inlined, routine
 from fewbits._kernels.cpu.simd.memory import Pointer, gather, load, scratch, spill, store
 from fewbits._kernels.cpu.simd.target import target
 

@@ -1,15 +1,13 @@
-"""The three decorators. They only take note: a kernel is compiled, or read from the cache, when it is first called."""
+"""The `@kernel` decorator. Each variant is compiled, or read from the cache, when it is first called."""
 
 import os
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 from fewbits._kernels.cpu.simd import cache as disk
 from fewbits._kernels.cpu.simd.entry import load_builtin
 from fewbits._kernels.cpu.simd.target import target
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _compiler_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -17,18 +15,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_compiler_lock.acquire, after_in_parent=_compiler_lock.release, after_in_child=_compiler_lock.release
     )
-
-
-def inlined(function: Function) -> Callable[..., Any]:
-    """Make straight-line vector code callable from a kernel or a routine."""
-    function.__dict__["role"] = "inlined"
-    return function
-
-
-def routine(function: Function) -> Function:
-    """Mark a part of a kernel that has loops or branches of its own."""
-    function.__dict__["role"] = "routine"
-    return function
 
 
 class Kernel(dict[Hashable, Callable[..., Any]]):

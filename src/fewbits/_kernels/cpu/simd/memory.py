@@ -9,8 +9,8 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from fewbits._kernels.arithmetic.vector import Operand, Vector, full
-from fewbits._kernels.cpu.simd.functions import inlined
 from fewbits._kernels.cpu.simd.llvm import builder, call_intrinsic, llvm_type, on_stack
+from fewbits._kernels.cpu.simd.markers import inlined
 
 
 class Pointer:
