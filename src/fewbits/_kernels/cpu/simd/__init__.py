@@ -11,7 +11,7 @@ A kernel's first argument is its variant: a compile-time value that selects the 
 """
 
 from fewbits._kernels.cpu.simd.cache import cache_folder
-from fewbits._kernels.cpu.simd.functions import kernel
+from fewbits._kernels.cpu.simd.jit import kernel
 from fewbits._kernels.cpu.simd.lanes import concat, fold, fold_each, for_each_vector, trailing_zeros
 from fewbits._kernels.cpu.simd.markers import inlined, routine
 from fewbits._kernels.cpu.simd.memory import Pointer, gather, load, scratch, spill, store
