@@ -34,4 +34,4 @@ def print_table(headings, rows):
 
 
 def print_machine():
-    print(f"{cpu.target().cpu}, {cpu.target().instruction_set}, Python {platform.python_version()}")
+    print(f"{cpu.processor().cpu}, {cpu.processor().instruction_set}, Python {platform.python_version()}")

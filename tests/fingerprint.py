@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import fewbits
-from fewbits._kernels.cpu import target
+from fewbits._kernels.cpu import processor
 from support import FORMATS, awkward
 
 CASES = [
@@ -24,7 +24,7 @@ CASES = [
 ]
 
 if __name__ == "__main__":
-    print(target().instruction_set)
+    print(processor().instruction_set)
     for scheme, dtype in CASES:
         x = np.asfortranarray(awkward(name if (name := scheme.partition(":")[0]) in FORMATS else "int4", dtype))
         x[3, 5], x[60, 90] = np.nan, np.inf

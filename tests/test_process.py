@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fewbits
-from fewbits._kernels.cpu import loops, pool, target
+from fewbits._kernels.cpu import loops, pool, processor
 from support import ROOT, block, gaussian, output_of, run_python
 
 QUANTIZE = """
@@ -132,7 +132,7 @@ def own_fingerprint():
     ("cpu", "features", "name"), [("generic", "", "SSE2"), ("haswell", "+avx,+avx2,+fma,+f16c", "AVX2")]
 )
 def test_other_processors_give_the_same_bits(cpu, features, name, own_fingerprint):
-    if features and target().instruction_set not in ("AVX2", "AVX-512"):
+    if features and processor().instruction_set not in ("AVX2", "AVX-512"):
         pytest.skip("this processor cannot run AVX2")
     done = run_python(ROOT / "tests" / "fingerprint.py", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     assert done.returncode == 0, done.stderr

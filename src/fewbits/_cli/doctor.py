@@ -26,12 +26,12 @@ _ROWS = 1 << 15
 
 
 def run() -> int:
-    target = cpu.target()
+    processor = cpu.processor()
     findings = table("fewbits", __version__, left=(0, 1))
     findings.add_row("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in _PACKAGES:
         findings.add_row(package, _version_of(package))
-    findings.add_row("instruction set", f"{target.instruction_set} ({target.cpu})")
+    findings.add_row("instruction set", f"{processor.instruction_set} ({processor.cpu})")
     findings.add_row("threads", str(cpu.num_threads()))
     found = dict(devices())
     findings.add_row("backends", ", ".join(dict.fromkeys(["cpu", *map(backend_of, found)])))

@@ -19,7 +19,7 @@ from fewbits._kernels.cpu.quantizing import (
 )
 from fewbits._kernels.cpu.sampling import sample
 from fewbits._kernels.cpu.searching import KEYS_PER_TASK, arrange, search_small, searchsorted
-from fewbits._kernels.cpu.simd import cache_folder, target
+from fewbits._kernels.cpu.simd import cache_folder, processor
 from fewbits._kernels.jobs import Job, Packed
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "measure_together",
     "num_threads",
     "packed_codes",
+    "processor",
     "quantize",
     "quick_sum",
     "reduced_loss",
@@ -57,3 +58,6 @@ __all__ = [
     "shared_scale",
     "target",
 ]
+
+#: The former name of `processor`.
+target = processor

@@ -9,7 +9,7 @@ import numpy as np
 
 from fewbits._kernels.arithmetic.floats import widened
 from fewbits._kernels.arithmetic.vector import LANES, Operand, Vector, full, maximum, minimum, multiply_add
-from fewbits._kernels.cpu.simd import Pointer, fold, inlined, store, target
+from fewbits._kernels.cpu.simd import Pointer, fold, inlined, processor, store
 
 
 class Tally(NamedTuple):
@@ -36,7 +36,7 @@ _COMBINE: list[Callable[[Vector, Vector], Vector]] = [
 
 def empty_tally(reference_dtype: str) -> Tally:
     def register(number: float, dtype: type[np.number]) -> Vector:
-        return full(min(LANES, target().register_bytes // np.dtype(dtype).itemsize), number, dtype)
+        return full(min(LANES, processor().register_bytes // np.dtype(dtype).itemsize), number, dtype)
 
     floats = widened(reference_dtype)
     counts = np.int64 if floats is np.float64 else np.int32

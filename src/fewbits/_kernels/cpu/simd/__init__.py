@@ -15,7 +15,7 @@ from fewbits._kernels.cpu.simd.jit import kernel
 from fewbits._kernels.cpu.simd.lanes import concat, fold, fold_each, for_each_vector, trailing_zeros
 from fewbits._kernels.cpu.simd.markers import inlined, routine
 from fewbits._kernels.cpu.simd.memory import Pointer, gather, load, scratch, spill, store
-from fewbits._kernels.cpu.simd.target import target
+from fewbits._kernels.cpu.simd.processor import processor
 
 __all__ = [
     "Pointer",
@@ -28,10 +28,10 @@ __all__ = [
     "inlined",
     "kernel",
     "load",
+    "processor",
     "routine",
     "scratch",
     "spill",
     "store",
-    "target",
     "trailing_zeros",
 ]

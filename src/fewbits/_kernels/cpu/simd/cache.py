@@ -12,7 +12,7 @@ from pathlib import Path
 import llvmlite
 
 from fewbits._files import write_atomically
-from fewbits._kernels.cpu.simd.target import target
+from fewbits._kernels.cpu.simd.processor import processor
 
 _PACKAGE = Path(__file__).parents[3]
 _DIGEST_BYTES = 32
@@ -65,7 +65,7 @@ def _checksum(identity: str, code: bytes) -> bytes:
 @cache
 def _context() -> bytes:
     """A hash of all else that machine code depends on: the sources, LLVM and the processor."""
-    digest = hashlib.sha256(repr((llvmlite.__version__, target())).encode())
+    digest = hashlib.sha256(repr((llvmlite.__version__, processor())).encode())
     for folder in ("_kernels/arithmetic", "_kernels/cpu", "_formats"):
         for source in sorted((_PACKAGE / folder).rglob("*.py")):
             digest.update(source.read_bytes())

@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from fewbits._kernels.cpu.simd.target import target
+from fewbits._kernels.cpu.simd.processor import processor
 
 _NAME = "fewbits_entry"
 _ADDRESS, _WORD, _LONG = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
@@ -43,7 +43,7 @@ _definitions: list[_MethodDef] = []
 def entry_module(parameters: Sequence[str], returns_float: bool, body_name: str) -> Any:
     """`PyObject *entry(PyObject *none, PyObject **arguments, Py_ssize_t count)`."""
     module = ir.Module()
-    module.triple = target().triple
+    module.triple = processor().triple
     api = {name: ir.Function(module, signature, name) for name, signature in _PYTHON_API.items()}
     entry = ir.Function(module, ir.FunctionType(_ADDRESS, [_ADDRESS, _ADDRESS.as_pointer(), _LONG]), _NAME)
     none, objects, count = entry.args
@@ -77,14 +77,14 @@ def entry_module(parameters: Sequence[str], returns_float: bool, body_name: str)
 
     thread = emit.call(api["PyEval_SaveThread"], [])
     # Other libraries, and torch.set_flush_denormal, may leave the thread treating subnormals as zero.
-    if target().is_x86:
+    if processor().is_x86:
         accessor = ir.FunctionType(ir.VoidType(), [_ADDRESS])
         save_mode, set_mode = (ir.Function(module, accessor, f"llvm.x86.sse.{name}mxcsr") for name in ("st", "ld"))
         emit.store(_WORD(_DEFAULT_MXCSR), emit.bitcast(our_mode, _WORD.as_pointer()))
         emit.call(save_mode, [callers_mode])
         emit.call(set_mode, [our_mode])
     emit.call(ir.Function(module, ir.FunctionType(_WORD, [value.type for value in arguments]), body_name), arguments)
-    if target().is_x86:
+    if processor().is_x86:
         emit.call(set_mode, [callers_mode])
     emit.call(api["PyEval_RestoreThread"], [thread])
     if returns_float:
@@ -98,7 +98,7 @@ def entry_module(parameters: Sequence[str], returns_float: bool, body_name: str)
 def load_builtin(code: bytes) -> Callable[..., Any]:
     """The entry point of an object file, as a function."""
     _offer_python_api()
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target().machine())
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), processor().machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _definitions.append(_MethodDef(b"kernel", engine.get_function_address(_NAME), _METH_FASTCALL, None))

@@ -7,7 +7,7 @@ from typing import Any
 
 from fewbits._kernels.cpu.simd import cache as disk
 from fewbits._kernels.cpu.simd.entry import load_builtin
-from fewbits._kernels.cpu.simd.target import target
+from fewbits._kernels.cpu.simd.processor import processor
 
 _compiler_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -29,7 +29,7 @@ class Kernel(dict[Hashable, Callable[..., Any]]):
 
     def assembly(self, variant: Hashable) -> str:
         """For reading, when tuning."""
-        return str(target().machine().emit_assembly(self._module(variant)))
+        return str(processor().machine().emit_assembly(self._module(variant)))
 
     def __missing__(self, variant: Hashable) -> Callable[..., Any]:
         with _compiler_lock:
@@ -43,7 +43,7 @@ class Kernel(dict[Hashable, Callable[..., Any]]):
         is_cached = self.function.__module__.startswith("fewbits.")
         code = disk.read(identity) if is_cached else None
         if code is None:
-            code = target().machine().emit_object(self._module(variant))
+            code = processor().machine().emit_object(self._module(variant))
             if is_cached:
                 disk.write(identity, code)
         return code

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from fewbits._kernels.arithmetic.control import lane_mask
 from fewbits._kernels.arithmetic.vector import Vector
-from fewbits._kernels.cpu.simd.target import target
+from fewbits._kernels.cpu.simd.processor import processor
 
 _CACHE_LINE = 64
 #: For floats, signed integers, and the others.
@@ -58,7 +58,7 @@ class Llvm:
 
     @property
     def converts_float16(self) -> bool:
-        return target().converts_float16
+        return processor().converts_float16
 
     def constant(self, numbers: Sequence[int | float], dtype: np.dtype[Any]) -> Any:
         lanes = [ir.Constant(llvm_type(dtype), float(n) if dtype.kind == "f" else int(n)) for n in numbers]

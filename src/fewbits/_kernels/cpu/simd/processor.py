@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding
 
 
-class Target(NamedTuple):
+class Processor(NamedTuple):
     triple: str
     cpu: str
     features: str
@@ -48,12 +48,12 @@ class Target(NamedTuple):
 
 
 @cache
-def target() -> Target:
+def processor() -> Processor:
     cpu = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
     features = os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
         features = "" if cpu.lower() == "generic" else _host_features()
-    return Target(binding.get_process_triple(), cpu, features)
+    return Processor(binding.get_process_triple(), cpu, features)
 
 
 def _host_features() -> str:
