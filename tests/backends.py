@@ -148,6 +148,6 @@ class MetalAsCpp:
 def _compiled_metal():
     flags = "-x", "c++", "-std=c++14", "-O1", "-shared", "-fPIC", "-Wall", "-Wno-attributes", "-Werror"
     with TemporaryDirectory() as folder:
-        source, library = Path(metal.__file__).with_name("searching.metal"), f"{folder}/searching.so"
+        source, library = Path(metal.__file__).with_name("binary_search.metal"), f"{folder}/binary_search.so"
         subprocess.run(["c++", *flags, "-I", Path(__file__).with_name("metal"), source, "-o", library], check=True)
         return ctypes.CDLL(library)

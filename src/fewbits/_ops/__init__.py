@@ -5,7 +5,7 @@ from fewbits._ops.cast import cast
 from fewbits._ops.losses import huber_loss, smooth_l1_loss
 from fewbits._ops.quantize import dequantize, fake_quantize, quantize
 from fewbits._ops.quantized import Quantized
-from fewbits._ops.search import bucketize, searchsorted
+from fewbits._ops.searchsorted import bucketize, searchsorted
 from fewbits._ops.statistics import compare, measure
 
 __all__ = [

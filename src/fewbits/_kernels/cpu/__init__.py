@@ -3,6 +3,7 @@
 from fewbits._kernels.arithmetic.curves import curve_of
 from fewbits._kernels.arithmetic.samples import LARGEST_RATE
 from fewbits._kernels.arithmetic.vector import LANES
+from fewbits._kernels.cpu.binary_search import KEYS_PER_TASK, arrange, search_small, searchsorted
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
 from fewbits._kernels.cpu.feedback import PANEL, Panel, packed_codes, round_panel
@@ -18,7 +19,6 @@ from fewbits._kernels.cpu.quantizing import (
     shared_scale,
 )
 from fewbits._kernels.cpu.sampling import sample
-from fewbits._kernels.cpu.searching import KEYS_PER_TASK, arrange, search_small, searchsorted
 from fewbits._kernels.cpu.simd import cache_folder, processor
 from fewbits._kernels.jobs import Job, Packed
 

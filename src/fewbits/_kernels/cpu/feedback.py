@@ -14,8 +14,8 @@ from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting, when
 from fewbits._kernels.arithmetic.elements import clamp, element_codes, nearest_element, unsigned_if_symmetric
 from fewbits._kernels.arithmetic.recipe import Rules, Variant, recipe_for
+from fewbits._kernels.arithmetic.scale_search import attempts, candidate_codes
 from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule, scale_values, with_signs
-from fewbits._kernels.arithmetic.search import attempts, candidate_codes
 from fewbits._kernels.arithmetic.vector import LANES, Vector, copysign, full, maximum, multiply_add, where
 from fewbits._kernels.cpu import pool
 from fewbits._kernels.cpu.scales import load_rules

@@ -12,8 +12,8 @@ from fewbits._kernels.arithmetic.scales import Scale
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, where
 from fewbits._kernels.cpu.elements import decode_elements, encode_elements, fake_quantize_elements, quantized_pair
 from fewbits._kernels.cpu.floats import load_floats, prefetch_floats
+from fewbits._kernels.cpu.scale_search import choose_tile
 from fewbits._kernels.cpu.scales import load_rules, read_tile, scale_of, stored_at, write_scale
-from fewbits._kernels.cpu.search import choose_tile
 from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel
 from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
 

@@ -33,7 +33,7 @@ def searchsorted(boundaries: Any, keys: Any, sorter: Any, right: bool, out: Any)
 
 @cache
 def _library() -> Any:
-    return torch.mps.compile_shader(files(__name__).joinpath("searching.metal").read_text(encoding="ascii"))
+    return torch.mps.compile_shader(files(__name__).joinpath("binary_search.metal").read_text(encoding="ascii"))
 
 
 @cache

@@ -1,12 +1,12 @@
 """The backend for NVIDIA and AMD GPUs: the CPU's arithmetic, traced into Triton kernels."""
 
+from fewbits._kernels.triton.binary_search import searchsorted
 from fewbits._kernels.triton.casting import cast
 from fewbits._kernels.triton.comparing import compare
 from fewbits._kernels.triton.launching import IS_INTERPRETED
 from fewbits._kernels.triton.losses import elementwise_loss, loss_gradients, reduced_loss
 from fewbits._kernels.triton.quantizing import dequantize, fake_quantize, measure, quantize, tensor_scale
 from fewbits._kernels.triton.sampling import sample
-from fewbits._kernels.triton.searching import searchsorted
 
 __all__ = [
     "IS_INTERPRETED",

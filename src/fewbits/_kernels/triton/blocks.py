@@ -11,8 +11,7 @@ from fewbits._kernels.arithmetic.control import Variable, counting
 from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip
 from fewbits._kernels.arithmetic.floats import from_bits, narrowed, reach_bits, widened
 from fewbits._kernels.arithmetic.recipe import Numbers, Rules, recipe_for
-from fewbits._kernels.arithmetic.scales import Extent, Scale, codes_by_rule, scale_from
-from fewbits._kernels.arithmetic.search import (
+from fewbits._kernels.arithmetic.scale_search import (
     Best,
     Measures,
     attempts,
@@ -22,6 +21,7 @@ from fewbits._kernels.arithmetic.search import (
     nothing_tried,
     squared_errors,
 )
+from fewbits._kernels.arithmetic.scales import Extent, Scale, codes_by_rule, scale_from
 from fewbits._kernels.arithmetic.vector import LANES, Operand, Vector, full, maximum, minimum, where
 from fewbits._kernels.triton.comparing import store_tally
 from fewbits._kernels.triton.launching import Kernel

@@ -6,10 +6,10 @@ import torch
 
 from fewbits._arrays import as_floats, as_reals, as_tensor, dtype_name, is_tensor, outline
 from fewbits._kernels.arithmetic.curves import curve_of
-from fewbits._ops import search
 from fewbits._ops.cast import check_findings, checked_options
 from fewbits._ops.device.tensors import dense, result_like, room_for, with_gradient_of
 from fewbits._ops.options import seed_for
+from fewbits._ops.searchsorted import as_keys, check_sorter, index_dtype
 from fewbits._ops.statistics import check_same_shape
 from fewbits._stats import ErrorStats
 
@@ -35,7 +35,7 @@ def searchsorted(
 ) -> Any:
     described = as_reals(outline(boundaries, "the boundaries"), "the boundaries")
     if not is_tensor(values):
-        number, right = search.as_keys(values, boundaries, described, right)
+        number, right = as_keys(values, boundaries, described, right)
         # Filling a tensor needs no copy from the host, which would wait.
         word = number.data.view(f"i{number.data.itemsize}").item()
         values = (
@@ -44,9 +44,9 @@ def searchsorted(
             .view(getattr(torch, number.dtype))
         )
     shape = as_reals(outline(values, "the values"), "the values").data.shape
-    result = result_like(values, shape, search.index_dtype(described.data.shape, shape, out_int32), out)
+    result = result_like(values, shape, index_dtype(described.data.shape, shape, out_int32), out)
     if sorter is not None:
-        search.check_sorter(outline(sorter, "sorter"), described.data.shape)
+        check_sorter(outline(sorter, "sorter"), described.data.shape)
         sorter = dense(as_tensor(sorter, values.device).long())
     if not boundaries.numel() or not values.numel():
         return result.zero_()

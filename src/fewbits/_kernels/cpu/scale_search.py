@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from fewbits._kernels.arithmetic.recipe import Rules
-from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
-from fewbits._kernels.arithmetic.search import (
+from fewbits._kernels.arithmetic.scale_search import (
     Best,
     Candidates,
     Measures,
@@ -18,6 +17,7 @@ from fewbits._kernels.arithmetic.search import (
     nothing_tried,
     squared_errors,
 )
+from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
 from fewbits._kernels.arithmetic.vector import LANES, Vector
 from fewbits._kernels.cpu.extents import block_extents
 from fewbits._kernels.cpu.floats import load_floats
