@@ -1,8 +1,10 @@
-"""Rounding with error feedback, for calibration. Arrays hold one weight column a row, so lanes are the weight's rows.
+"""GPTQ's inner loop: rounds weights while feeding each column's error into the later columns.
 
-A block is rounded once for each candidate scale, every value passing its error on to the later ones, and the candidate
-with the least loss is kept. The loss of errors e is the sum over j of (weight[j] * (e[j] + sum over i < j of
-e[i] * spread[i, j]))^2.
+A block is rounded once for each candidate scale, and the candidate with the least loss is kept. The loss of errors e is
+e^T H e, where H = U U^T is the block's Hessian and U its upper triangular Cholesky factor. That is the sum over j of
+(U[j, j] * (e[j] + sum over i < j of e[i] * U[i, j] / U[j, j]))^2.
+
+Arrays are transposed, with a row for each column of the weight, so a vector's lanes are the weight's rows.
 """
 
 from typing import Any, NamedTuple
@@ -30,11 +32,11 @@ class Panel(NamedTuple):
     """Whole blocks of columns, in the order of rounding. All are dense, and a multiple of `LANES` wide."""
 
     weights: Any
-    #: What each value would best be, given the errors outside its block as they stand.
+    #: The value to round: the weight plus the feedback from the current errors outside its block.
     targets: Any
-    #: [i, j]: how a change in the error of column j moves the target of column i, in a later block.
-    pulls: Any
-    #: A square for each block: `spread` above the diagonal, and `weight` on it.
+    #: From the Hessian. [i, j] is how a change in the error of column j moves the target of column i, in a later block.
+    feedback: Any
+    #: Each block's Cholesky factor: U[j, j] on the diagonal, and U[i, j] / U[j, j] above it.
     factors: Any
     #: These three are updated: weight minus decoded value, one uint8 code a value, and int32 codes of the scales.
     errors: Any
@@ -43,7 +45,10 @@ class Panel(NamedTuple):
 
 
 def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: bool) -> None:
-    """After the first time, a block changes only if that lowers its loss. Scales are kept unless `scheme` searches."""
+    """Round a panel in place. Scales are kept unless `scheme` searches.
+
+    After the first sweep, a block changes only if that lowers its loss.
+    """
     (columns, rows), block = panel.weights.shape, panel.factors.shape[-1]
     recipe = recipe_for(scheme, "float32", rows)
     round_rows = _round[recipe.variant._replace(span=0)]
@@ -56,7 +61,7 @@ def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: 
 
 
 def packed_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """From one code a byte, for 4 and 8 bits."""
+    """Pack 4- or 8-bit codes that are given one to a byte."""
     return np.ascontiguousarray(codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4)
 
 
@@ -73,7 +78,7 @@ def _round(
     stop: int,
     weights: Pointer,
     targets: Pointer,
-    pulls: Pointer,
+    feedback: Pointer,
     factors: Pointer,
     errors: Pointer,
     codes: Pointer,
@@ -82,7 +87,7 @@ def _round(
     rules = load_rules(variant, numbers, tensor_scale, 0, 0)
     for row in range(first, stop, LANES):
         _round_rows(
-            rules, is_first, columns, block, rows, row, (weights, targets, pulls, factors, errors, codes, scales)
+            rules, is_first, columns, block, rows, row, (weights, targets, feedback, factors, errors, codes, scales)
         )
 
 
@@ -125,7 +130,7 @@ def _round_rows(
             store(panel.codes, place(column), where(is_changed, code, load(panel.codes, place(column), LANES)))
             with counting(first + size, columns) as later:
                 targets[later] = multiply_add(
-                    error - old, panel.pulls[later * columns + first + column], targets[later]
+                    error - old, panel.feedback[later * columns + first + column], targets[later]
                 )
             return decoded
 
@@ -158,7 +163,7 @@ class _Block(NamedTuple):
         return scale_values(self.rules, codes).astype(np.float32)
 
     def loss(self, decode: Any) -> Vector:
-        """With each column decoded to `decode(column, its target after feedback)`."""
+        """Return the block's loss when each column decodes to `decode(column, its target after feedback)`."""
         moved, total = _Columns(), Variable(full(LANES, 0, np.float32))
         with counting(0, self.size) as column:
             moved[column] = self.targets[self.first + column]
