@@ -1,4 +1,4 @@
-"""What the ops hand to a backend's quantizing functions: NumPy arrays for the CPU, tensors for a GPU."""
+"""The arguments of the quantizing kernels. They hold NumPy arrays for the CPU, and tensors for a GPU."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from fewbits._formats import Scheme
 
 
 class Shared(NamedTuple):
-    """With one scale for the tensor: how far its values reach from zero, and which candidate of a search did best."""
+    """For `block=tensor`: the largest magnitudes above and below zero, and the scale search's best candidate."""
 
     shared_above: float
     shared_below: float

@@ -1,4 +1,4 @@
-"""What the formats, laws and losses compute, written once on `Vector`s and traced into every backend's kernels.
+"""The arithmetic of formats, samplers and losses, written once on `Vector`s and traced into every backend's kernels.
 
-Nothing here touches memory. That every backend runs these same operations is why their results agree to the bit.
+Nothing here touches memory. Every backend runs these same operations, so their results agree to the bit.
 """

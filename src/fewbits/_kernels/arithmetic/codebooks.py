@@ -1,4 +1,4 @@
-"""Rounding to a table of values, by searchsorted's way with few boundaries: count those that are passed."""
+"""Rounding to a codebook such as NF4, by counting the midpoints that a value exceeds."""
 
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ from fewbits._kernels.arithmetic.vector import Vector, full, where
 
 
 def nearest_code(scaled: Vector, codebook: Codebook, rounding: str = "half_even") -> Vector:
-    """As integers of `scaled`'s width. On a tie, `half_even` takes the even code."""
+    """Return the codes, as integers of `scaled`'s width. On a tie, `half_even` takes the even code."""
     code = full(scaled.lanes, 0, scaled.bits.dtype)
     for index, (lower, upper) in enumerate(pairwise(codebook.values)):
         midpoint = (lower + upper) / 2
@@ -19,7 +19,7 @@ def nearest_code(scaled: Vector, codebook: Codebook, rounding: str = "half_even"
 
 
 def value_of(code: Vector, codebook: Codebook) -> Vector:
-    """In float32, by halving the table once for each bit of the code."""
+    """Look up each code's float32 value, by halving the table once for each bit of the code."""
     code = code.astype(np.int32)
     values = [full(code.lanes, value, np.float32) for value in codebook.values]
     for bit in range(codebook.bits):

@@ -10,7 +10,7 @@ from fewbits._kernels.arithmetic.vector import Operand, Vector, full
 
 
 class Variable:
-    """A vector that outlives the branch or the turn of a loop that sets it. The compiler keeps it in registers."""
+    """A vector that outlives the branch or loop iteration that sets it. The compiler keeps it in registers."""
 
     def __init__(self, initial: Vector) -> None:
         self._place, self._kind = emitter.get().variable(initial), (initial.dtype, initial.lanes)
@@ -34,12 +34,12 @@ def lane_mask(condition: Vector) -> Vector:
 
 
 def when(condition: Vector, *, likely: bool | None = None) -> AbstractContextManager[None]:
-    """If `condition` holds in any lane."""
+    """Run the body if `condition` holds in any lane."""
     return emitter.get().when(condition, likely)
 
 
 def as_long_as(condition: Callable[[], Vector]) -> AbstractContextManager[None]:
-    """While `condition()` holds in any lane."""
+    """Repeat the body while `condition()` holds in any lane."""
     return emitter.get().as_long_as(condition)
 
 
@@ -53,7 +53,7 @@ def rarely(condition: Vector, compute: Callable[[], Vector], otherwise: Vector) 
 
 @contextmanager
 def counting(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:
-    """For each int64 in `range(start, stop, step)`."""
+    """Run the body for each int64 in `range(start, stop, step)`."""
     index = Variable(full(1, start, np.int64))
     with as_long_as(lambda: index.value < stop):
         yield index.value

@@ -10,7 +10,7 @@ import numpy as np
 from fewbits._kernels.arithmetic.floats import saturate
 from fewbits._kernels.arithmetic.vector import Operand, Vector, maximum, minimum, multiply_add, where
 
-#: Brings any sum that can give a finite mean back into float64's range.
+#: A factor that brings any sum that can give a finite mean back into float64's range.
 SHRINK = 2.0**-200
 SMALLEST_SAFE_MEAN = 1e-25
 _LARGEST = sys.float_info.max

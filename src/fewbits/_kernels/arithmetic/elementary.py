@@ -1,4 +1,4 @@
-"""Logarithm, exponential, sine and cosine, within a few last places; the last two, of 1.
+"""Logarithm, exponential, sine and cosine, accurate to a few ULPs (for sine and cosine, ULPs of 1).
 
 They are polynomials in plain multiplications and additions, so every processor gives the same bits.
 """

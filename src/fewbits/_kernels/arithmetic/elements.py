@@ -1,4 +1,4 @@
-"""A vector of elements: scaling, rounding, encoding, and the way back. Their scale is a scalar."""
+"""Scaling, rounding, encoding and decoding a vector of elements that share one scale."""
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from fewbits._kernels.arithmetic.recipe import Rules
 from fewbits._kernels.arithmetic.scales import Scale
 from fewbits._kernels.arithmetic.vector import Vector, copysign, full, maximum, minimum, multiply_add, where
 
-#: More last places than the three roundings of a rough quotient can move it.
+#: More ULPs than the three roundings of a rough quotient can move it.
 _DOUBT = 8
 
 
 def encoded(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
-    """One uint8 code a lane, or rubbish under a scale of NaN. `index` is the first lane's place, for random bits."""
+    """One uint8 code a lane, or garbage under a scale of NaN. `index` is the first lane's position, for random bits."""
     return element_codes(rules, values, _prepare(rules, values, scale, index), scale.zero_point)
 
 
@@ -41,7 +41,7 @@ def round_trip(rules: Rules, values: Vector, scale: Scale, index: Vector, dtype:
 
 
 def decoded_codes(rules: Rules, code: Vector, scale: Scale) -> Vector:
-    """From int32 lanes with a code in the top bits of each, and rubbish below."""
+    """Decode int32 lanes that have a code in the top bits of each, and garbage below."""
     variant, numbers, bits = rules.variant, rules.numbers, rules.variant.element_bits
     if variant.codebook or variant.has_zero_points:
         unsigned = (code.view(np.uint32) >> (32 - bits)).bits
@@ -113,7 +113,7 @@ def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vecto
     variant = rules.variant
     if variant.exact_dtype == values.dtype or not variant.is_minifloat or variant.rounding == "stochastic":
         return _prepare_exactly(rules, values, scale, index)
-    # Dividing in float64 takes three times as long, and matters only within a few last places of a tie. Ties end in
+    # Dividing in float64 takes three times as long, and matters only within a few ULPs of a tie. Ties end in
     # many zero bits. So would zero, but for the small addend; so does NaN, the mark of an unusable reciprocal.
     rough = multiply_add(abs(values), scale.reciprocal, 1e-12)
     low_bits = 0x3FFFFF >> full(1, rules.numbers.mantissa_bits, np.int32)
@@ -140,7 +140,7 @@ def _prepare_exactly(rules: Rules, values: Vector, scale: Scale, index: Vector) 
 
 
 def _integer_pivot(rules: Rules, like: Vector) -> Vector:
-    """A number whose last place is one step, and whose low bits after an addition are the two's complement code."""
+    """A number whose ULP is one step, and whose low bits after an addition are the two's complement code."""
     return rules.numbers.smallest_normal * (1.5 * 2.0 ** np.finfo(like.dtype).nmant)  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,4 @@
-"""What a backend must offer for arithmetic to be traced into its kernels."""
+"""The interface through which traced arithmetic emits a backend's instructions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The four float dtypes. The 16-bit ones travel as words, and are widened in registers."""
+"""Converting between the four float dtypes. The 16-bit ones are stored as integers, and widened in registers."""
 
 import numpy as np
 
@@ -53,12 +53,12 @@ def round_down(dtype: str, values: Vector) -> Vector:
 
 
 def saturate_finite(dtype: str, values: Vector) -> Vector:
-    """Infinite values stay."""
+    """Clamp finite values to the dtype's range. Infinite values stay."""
     return where(abs(values) < np.inf, saturate(dtype, values), values)
 
 
 def narrowed(dtype: str, values: Vector) -> Vector:
-    """Rounded once, and as they are stored. Finite values must lie in the dtype's range."""
+    """Round once, and return the values as they are stored. Finite values must lie in the dtype's range."""
     if dtype in _GRIDS and values.dtype == np.float64:
         # On the way through float32 they would be rounded twice.
         rounded = round_to_grid(minimum(abs(values), _LARGEST[dtype]), _GRIDS[dtype])

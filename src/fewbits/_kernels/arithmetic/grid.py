@@ -83,7 +83,7 @@ def decode_magnitude(code: Vector, grid: Grid) -> Vector:
 
 
 def _pivot(magnitude: Vector, grid: Grid) -> Vector:
-    """The power of two whose last place is the grid's spacing at `magnitude`.
+    """The power of two whose ULP is the grid's spacing at `magnitude`.
 
     Adding it pushes the unwanted bits off the end of the float, so the FPU does the ties-to-even rounding.
     """

@@ -1,4 +1,4 @@
-"""From random words to one vector of samples. Parameters are float64: a scalar for all lanes, or one for each."""
+"""Turning random words into samples of each distribution. Parameters are float64: a scalar, or one for each lane."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Uniform(NamedTuple):
 
     @property
     def distance(self) -> Vector:
-        """From the near end. It keeps its digits where the number itself would round to 1."""
+        """The distance to the nearer of 0 and 1. It keeps its digits where the number itself would round to 1."""
         steps = self.word.bits ^ (self.word.bits >> 31)
         return (steps.astype(self.fraction.dtype) + self.fraction) * 2.0**-32
 
@@ -67,7 +67,7 @@ class Words(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    #: float64, and rubbish where rejected.
+    #: float64, and garbage where rejected.
     values: Vector
     #: One bit for each lane.
     rejected: Vector
@@ -90,7 +90,7 @@ def standard_exponential(uniform: Uniform) -> Vector:
 
 
 def standard_normals(radius: Uniform, angle: Uniform) -> tuple[Vector, Vector]:
-    """Box and Muller's pair."""
+    """A pair of standard normals, by the Box-Muller transform."""
     return cartesian(sqrt(standard_exponential(radius) * 2), *angle)
 
 
@@ -117,7 +117,7 @@ def gamma_attempt(words: Words, shape: Vector, scale: Vector) -> Attempt:
 
 
 def place_in_distribution(uniform: Uniform) -> Vector:
-    # The function may end some last places short of 1. Staying below that cuts off a tail of 1e-14.
+    # The function may end some ULPs short of 1. Staying below that cuts off a tail of 1e-14.
     return minimum(uniform.widened().value, 1 - 2.0**-46)
 
 
@@ -157,7 +157,7 @@ def _poisson_by_rejection(place: Uniform, chance: Uniform, rate: Vector) -> Atte
     stirling = per_n * (1 / 12 - per_n * per_n * (1 / 360 - per_n * per_n * (1 / 1260)))
     # The probability of k is exp(this) sqrt(n / 2 pi) / rate.
     exponent = n * log1p_minus(gap * per_n) - stirling
-    # The published hat dips up to 0.41% below the law at these rates.
+    # The published envelope dips up to 0.41% below the distribution at these rates.
     area = (1.1328 / (b - 3.4) + 1.1239) * rate * (1.006 * math.sqrt(2 * math.pi))
     height = chance.value * (area * sqrt(per_n) / (reciprocal * reciprocal * a + b))
     # A reciprocal of 1024 lies 50 deviations out.

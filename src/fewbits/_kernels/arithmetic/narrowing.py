@@ -21,7 +21,7 @@ from fewbits._kernels.arithmetic.vector import Vector, minimum, where
 
 
 class Findings(NamedTuple):
-    """What a cast met. A plain saturating cast to 16 or 32 bits does not look."""
+    """The special values that a cast met. A plain saturating cast to 16 or 32 bits does not look for them."""
 
     overflow: bool
     infinity: bool

@@ -1,4 +1,4 @@
-"""The order that searches go by."""
+"""The sort order that `searchsorted` uses."""
 
 from fewbits._kernels.arithmetic.vector import Vector
 

@@ -126,7 +126,7 @@ class Recipe(NamedTuple):
 
 @lru_cache(maxsize=512)
 def recipe_for(scheme: Scheme, dtype: str, row: int, weighted: bool = False) -> Recipe:
-    """For rows of `row` values."""
+    """Return the recipe for rows of `row` values."""
     format, element = scheme.format, scheme.format.element
     block, shares_scale = format._block_in(row), format.block == "tensor"
     span = -(-block // LANES) * LANES

@@ -1,4 +1,4 @@
-"""From a law's standard samples, and its parameters, to the values that are stored."""
+"""Applying a distribution's parameters to its standard samples, and narrowing them to the stored dtype."""
 
 import sys
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def as_stored(dtype: str, values: Vector) -> Vector:
 
 
 def binomial_gamma(n: Vector, p: Vector) -> tuple[Vector, Vector]:
-    """The shape and scale of the gamma law that a negative binomial draws its Poisson rate from."""
+    """The shape and scale of the gamma distribution that a negative binomial draws its Poisson rate from."""
     return n, (1 - p) / p
 
 

@@ -108,7 +108,7 @@ def zero_points_for(rules: Rules, extent: Extent, codes: Vector) -> Vector:
 
 
 def with_signs(rules: Rules, extent: Extent, codes: Vector) -> Vector:
-    """A lopsided codebook is longer below zero, so a block that reaches further above gets a negative scale."""
+    """An asymmetric codebook is longer below zero, so a block that reaches further above gets a negative scale."""
     if not rules.variant.has_signed_scales:
         return codes
     is_flipped = (extent.above > extent.below) & (extent.largest < np.inf)

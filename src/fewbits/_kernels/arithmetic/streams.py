@@ -1,4 +1,4 @@
-"""How the counters of Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) are shared out.
+"""How the counters of Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011) are divided among their uses.
 
 The key is the 64-bit seed. The counter is (index low, index high, stream, part). docs/random.md has the whole layout.
 """
@@ -35,7 +35,7 @@ OWN_HIGH, OWN_LOW, FIRST_SHARED_LOW = 8, 9, 4
 
 
 class Noise(Protocol):
-    """A backend's way to the uint32 words that stochastic rounding uses."""
+    """A backend's source of the uint32 words that stochastic rounding uses."""
 
     def of_elements(self, seed: Vector, position: Vector) -> Vector:
         """Word p % 4 of counter p // 4, for each lane's position p from `position` on."""

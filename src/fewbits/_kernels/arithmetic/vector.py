@@ -18,7 +18,7 @@ LANES = 16
 
 
 def _operator(symbol: str, kinds: str, *, reflected: bool = False) -> Callable[[Vector, Operand], Vector]:
-    """`kinds` are those of the dtypes that have it: float, signed (i), unsigned or boolean."""
+    """`kinds` are the kinds of dtype that support the operator: float, signed (i), unsigned or boolean."""
 
     def method(self: Vector, other: Operand) -> Vector:
         left, right = _align(other, self) if reflected else _align(self, other)

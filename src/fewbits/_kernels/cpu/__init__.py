@@ -1,4 +1,4 @@
-"""The CPU backend."""
+"""The CPU's kernels, on NumPy arrays."""
 
 from fewbits._kernels.arithmetic.curves import curve_of
 from fewbits._kernels.arithmetic.samples import LARGEST_RATE

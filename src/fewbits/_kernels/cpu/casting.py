@@ -1,4 +1,4 @@
-"""The loop of `cast`."""
+"""The CPU kernel of `cast`."""
 
 import operator
 from functools import reduce

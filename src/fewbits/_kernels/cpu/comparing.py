@@ -1,4 +1,4 @@
-"""Error statistics. The kernel assumes ordinary values; a piece that turns out otherwise is done again with care."""
+"""Error statistics on the CPU. A piece with NaN, infinities or extreme values is redone by a slower, safe path."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def compare(reference: Array, actual: Array) -> ErrorStats:
 
 
 def _compare_dense(reference: Array, actual: Array) -> ErrorStats | None:
-    """The usual case with the least Python, since it runs between a model's layers. None for any other."""
+    """The fast path for dense float arrays, which runs between a model's layers. Returns None for any others."""
     first, second, dtypes = reference.data, actual.data, (reference.dtype, actual.dtype)
     if not (first.flags.c_contiguous and second.flags.c_contiguous and first.dtype.isnative and second.dtype.isnative):
         return None

@@ -1,4 +1,4 @@
-"""One vector of elements, from memory and back to it."""
+"""Loading, quantizing, packing and unpacking one vector of elements."""
 
 import numpy as np
 
@@ -46,7 +46,7 @@ def _next_values(rules: Rules, source: Pointer, index: Vector) -> Vector:
 
 
 def _pack(codes: Vector, bits: int) -> Vector:
-    """Close up one code a byte to `bits` each, low bits first."""
+    """Pack codes from a byte each to `bits` each, low bits first."""
     if bits == 8:
         return codes
     pairs = codes.view(np.uint16)
@@ -57,7 +57,7 @@ def _pack(codes: Vector, bits: int) -> Vector:
 
 
 def _unpack(codes: Pointer, bits: int) -> Vector:
-    """int32 lanes with a code in the top bits of each, and rubbish below."""
+    """int32 lanes with a code in the top bits of each, and garbage below."""
     packed = load(codes, 0, LANES * bits // 8)
     if bits == 8:
         return packed.astype(np.int32) << 24

@@ -1,4 +1,4 @@
-"""How far each block of a tile reaches from zero: one lane for each block."""
+"""Finding each block's extent, its largest magnitudes above and below zero: one lane for each block of a tile."""
 
 from functools import reduce
 from typing import Any

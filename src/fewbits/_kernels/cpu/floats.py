@@ -21,7 +21,7 @@ def magnitude_bits(dtype: str, source: Pointer, index: Operand, side: int = 0) -
 
 
 def prefetch_floats(dtype: str, source: Pointer, index: Operand) -> None:
-    """Ask for what a loop that is now at `index` will need soon."""
+    """Prefetch what a loop that is now at `index` will need soon."""
     pointer = advance(dtype, source, index)
     for offset in range(0, LANES * pointer.dtype.itemsize, 64):
         pointer.prefetch(_PREFETCH_BYTES + offset)

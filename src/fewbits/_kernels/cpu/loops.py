@@ -1,4 +1,4 @@
-"""The kernels. Each sees dense blocks, every one padded with zeros to whole vectors; `pieces` makes them so.
+"""The CPU kernels that quantize, decode and measure. `pieces` gives them dense blocks, zero-padded to whole vectors.
 
 They work a tile at a time: choose the scales of `LANES` blocks, then go over the blocks again in the first-level cache.
 """

@@ -1,4 +1,4 @@
-"""The threads that kernels run on. Numba's own either kill forked children or abort under concurrent callers."""
+"""The thread pool that kernels run on. Numba's own threads kill forked children or abort under concurrent callers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _VARIABLE = "FEWBITS_NUM_THREADS"
 _MOST_THREADS = 1024
 _chosen_threads: int | None = None
 
-#: Calls a function once on each thread of someone else's team, and returns when all have finished.
+#: Calls a function once on each thread of another library's pool, and returns when all have finished.
 Team = Callable[[Callable[[], None]], None]
 _lent_team: ContextVar[Team | None] = ContextVar("lent_team", default=None)
 

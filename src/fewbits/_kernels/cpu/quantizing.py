@@ -1,4 +1,4 @@
-"""The backend's quantizing functions: they feed pieces to the kernels, on the thread pool.
+"""Quantizing, decoding and measuring on the CPU, by feeding pieces of an array to the kernels on the thread pool.
 
 Values come with their blocked axis last.
 """

@@ -267,7 +267,7 @@ def _gammas(tile: _Tile, stream: Stream, shape_and_scale: Callable[..., Any], *p
 
 
 def _until_accepted(source: _Source, attempt: Callable[..., Attempt], *parameters: Parameter) -> Pointer:
-    """The tile's samples. Those that are rejected are closed up into full vectors, and tried again."""
+    """The tile's samples. Those that are rejected are compacted into full vectors, and tried again."""
     values, pending = scratch(np.float64, _ROOM), scratch(np.int32, _ROOM)
     #: One bit for each sample that was just tried.
     rejected = scratch(np.uint32, _ROOM // _STEP)
@@ -319,7 +319,8 @@ def _even_and_odd(words: Sequence[Vector]) -> list[Vector]:
     return words[0][_PAIRED].split(_STEP)
 
 
-#: Each law's parameters and tile. Small tiles spread the stores out in time; retries need large ones to fill vectors.
+#: Each sampler, its number of parameters and its tile size. Small tiles spread the stores out in time; retries need
+#: large ones to fill vectors.
 _LAWS: dict[str, tuple[Callable[..., None], int, int]] = {
     "uniform": (_uniform, 2, 256),
     "normal": (_normal, 2, 256),

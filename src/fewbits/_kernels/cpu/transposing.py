@@ -9,7 +9,7 @@ from fewbits._kernels.arithmetic.vector import Vector
 from fewbits._kernels.cpu.simd import Pointer, concat, inlined, kernel, load, store
 
 _SIDE = 8
-#: How many rows ahead to ask for. They lie too far apart for the processor to guess.
+#: How many rows ahead to prefetch. They lie too far apart for the processor to guess.
 _PREFETCH_ROWS = 16
 
 

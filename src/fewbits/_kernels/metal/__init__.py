@@ -1,4 +1,4 @@
-"""The backend for Apple's GPUs, which only searches."""
+"""The Metal kernel for Apple's GPUs. There is only one: `searchsorted`."""
 
 import warnings
 from functools import cache
@@ -23,7 +23,7 @@ def can_search(boundaries: Any, keys: Any) -> bool:
 
 
 def searchsorted(boundaries: Any, keys: Any, sorter: Any, right: bool, out: Any) -> None:
-    """All are dense and not empty."""
+    """All tensors are dense and not empty."""
     length, count = boundaries.shape[-1], keys.numel()
     numbers = count, count // (boundaries.numel() // length), length, sorter is not None, right
     kind = _INFINITIES.get(keys.dtype, 0), keys.dtype.is_signed

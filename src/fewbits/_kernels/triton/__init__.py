@@ -1,4 +1,4 @@
-"""The backend for NVIDIA and AMD GPUs: the CPU's arithmetic, traced into Triton kernels."""
+"""The Triton kernels for NVIDIA and AMD GPUs, traced from the same arithmetic as the CPU's."""
 
 from fewbits._kernels.triton.binary_search import searchsorted
 from fewbits._kernels.triton.casting import cast

@@ -1,4 +1,4 @@
-"""Binary search, a key to a lane."""
+"""The Triton kernel of `searchsorted`: a binary search with one key in each lane."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class _Variant(NamedTuple):
 
 
 def searchsorted(boundaries: Any, keys: Any, sorter: Any, right: bool, out: Any) -> None:
-    """All are dense and not empty. The sorter's indices are clamped, since checking them would make the host wait."""
+    """All tensors are dense and not empty. The sorter is clamped, since checking it would make the host wait."""
     length, size = boundaries.shape[-1], tile_size(_TILE)
     rows = boundaries.numel() // length
     variant = _Variant(dtype_name(boundaries.dtype), dtype_name(keys.dtype), right, rows > 1, size)

@@ -136,7 +136,7 @@ class _Tile:
         self.record = (self.block * self.bits >> 3) + tiling.gap
 
     def places(self, start: Operand, width: int = 0) -> tuple[Vector, Vector]:
-        """Of each block's values from `start` on, and which exist."""
+        """Return the indices of each block's values from `start` on, and a mask of those that exist."""
         columns = indices(1, width or self.tiling.width, axis=1) + start
         return self.origin + columns, self.exists & (columns < self.filled)
 
@@ -158,7 +158,7 @@ class _Tile:
             stored.zero_points.store(index, zero_points.astype(np.uint8), mask)
 
     def read_codes(self, buffer: Buffer) -> Vector:
-        """Each in the top bits of an int32."""
+        """Return the codes, each in the top bits of an int32."""
         word = full(LANES, 0, np.int32)
         for byte, place in enumerate(self._code_places()):
             word = word | buffer.load(*place).astype(np.int32) << 8 * byte

@@ -1,4 +1,4 @@
-"""The kernel of `cast`."""
+"""The Triton kernel of `cast`."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _TILE = 2048
 
 
 def cast(values: Any, dtype: str, to: FloatType, overflow: str, rounding: str, seed: int, out: Any) -> Findings:
-    """Both are dense. Findings need the host to wait, so they are looked for only with `overflow="raise"`."""
+    """Both tensors are dense. Reading the findings makes the host wait, so only `overflow="raise"` collects them."""
     found, size = values.new_zeros((), dtype=torch.int64) if overflow == "raise" else None, tile_size(_TILE)
     variant = narrowing_for(dtype, to, overflow, rounding), to, overflow == "inf", size
     _cast(variant, programs_for(values.numel(), size), values, values.numel(), Word(seed), out, found)

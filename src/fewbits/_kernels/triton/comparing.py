@@ -1,4 +1,4 @@
-"""Error statistics. Each program leaves a tally in float64, and the host reads their total."""
+"""Error statistics on a GPU. Each program writes its sums in float64, and the host reads their total."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _ADDED, _FIGURES = 9, 12
 
 
 def compare(reference: Any, actual: Any) -> ErrorStats:
-    """Dense tensors."""
+    """Both tensors are dense."""
     dtypes, size, count = (dtype_name(reference.dtype), dtype_name(actual.dtype)), tile_size(_TILE), reference.numel()
     tallies = room_for_tallies(reference, programs_for(count, size))
     _compare((dtypes, size), len(tallies), reference, actual, count, tallies)
@@ -31,7 +31,7 @@ def compare(reference: Any, actual: Any) -> ErrorStats:
 
 
 def compare_on_host(reference: Any, actual: Any) -> ErrorStats:
-    """For values whose squares float64 cannot hold, and integers that it cannot."""
+    """Compare on the CPU: for values whose squares float64 cannot hold, and integers that it would round."""
     return cpu.compare(as_array(reference.cpu(), "reference"), as_array(actual.cpu(), "actual"))
 
 

@@ -1,4 +1,4 @@
-"""From a traced function to a launch on its tensors' device and current stream."""
+"""Tracing a function into a Triton kernel, and launching it on its tensors' device and current stream."""
 
 import hashlib
 import linecache

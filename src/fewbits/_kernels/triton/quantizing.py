@@ -1,4 +1,4 @@
-"""The backend's quantizing functions. Values are dense, with their blocked axis last."""
+"""Quantizing, decoding and measuring on a GPU. Values are dense, with their blocked axis last."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def _run(task: str, job: Job, packed: Packed | None = None, out: Any = None) -> 
 
 
 def _reach(values: Any, dtype: str, sides: tuple[int, ...]) -> Any:
-    """How far the values reach above and below zero, or for side 0 the finite ones from it."""
+    """The largest magnitude above zero (side 1), below zero (side -1), or among all finite values (side 0)."""
     peaks, size = values.new_zeros(len(sides), dtype=torch.int64), tile_size(2 * _TILE)
     _extent((dtype, sides, size), programs_for(values.numel(), size), values, values.numel(), peaks)
     return peaks.view(torch.float64)

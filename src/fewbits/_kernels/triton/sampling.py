@@ -1,4 +1,4 @@
-"""The samplers: a sample to a lane, from the counters that the CPU gives it."""
+"""The samplers' Triton kernel: one sample in each lane, from the same Philox counters as on the CPU."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -30,7 +30,7 @@ from fewbits._kernels.triton.launching import Kernel, Word, programs_for, tile_s
 from fewbits._kernels.triton.philox import words_from, words_of
 from fewbits._kernels.triton.tiles import Buffer, dealt, flat_tile, indices, interleaved, program, shaped
 
-#: A tile is tried again until all its samples are accepted, so laws that reject get one warp's worth. With more,
+#: A tile is tried again until all its samples are accepted, so rejection samplers get one warp's worth. With more,
 #: the negative binomials would spill registers.
 _TILE, _REJECTING_TILE = 1024, 64
 

@@ -1,4 +1,4 @@
-"""Traced arithmetic as the source of a Triton kernel: a line for each operation, on tiles that broadcast."""
+"""The Triton emitter: traced arithmetic becomes a line of source for each operation, on tiles that broadcast."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Source:
         self._known = ChainMap[str, Code]()
 
     def text(self) -> str:
-        """Without the lines whose results go unused, which the interpreter would run."""
+        """Return the source without the lines whose results go unused, which the interpreter would run."""
         kept, used = [], set[str]()
         for line in reversed(self._lines):
             result = re.match(r" *(v\d[\w, ]*) = ", line)

@@ -19,17 +19,17 @@ class Buffer(NamedTuple):
     dtype: np.dtype[Any]
 
     def load(self, index: Operand = 0, mask: Vector | None = None) -> Vector:
-        """Zero where masked."""
+        """Load items, giving zero where masked."""
         address, shape = self._address(index, mask)
         masked = "" if mask is None else f", {mask.value}, other=0"
         return Vector(_source().fresh(f"tl.load({address}{masked})", shape), self.dtype, LANES if shape else 1)
 
     def store(self, index: Operand, values: Vector, mask: Vector | None = None) -> None:
-        """Their bits, which must be as wide as an item."""
+        """Store the values' bits, which must be as wide as an item."""
         self._update("store", index, values.view(self.dtype), mask)
 
     def combine(self, operation: str, index: Operand, values: Vector) -> None:
-        """Atomically: "max" or "or"."""
+        """Update an item atomically, with "max" or "or"."""
         self._update(f"atomic_{operation}", index, values, None)
 
     def _update(self, function: str, index: Operand, values: Vector, mask: Vector | None) -> None:
@@ -112,7 +112,7 @@ def dealt(vector: Vector, count: int) -> list[Vector]:
 
 
 def results_of(template: str, operands: Sequence[Vector], count: int, shape: Shape, dtype: DTypeLike) -> list[Vector]:
-    """Of a function that returns several tiles."""
+    """Call a Triton function that returns several tiles, and return them."""
     return [Vector(code, dtype, LANES) for code in _source().several(template, operands, count, shape)]
 
 

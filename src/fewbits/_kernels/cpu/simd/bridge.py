@@ -1,4 +1,4 @@
-"""Teaches Numba about vectors, variants and `@inlined` functions."""
+"""The Numba extension types and intrinsics for vectors, variants and `@inlined` functions."""
 
 import operator
 from collections.abc import Callable, Hashable, Sequence

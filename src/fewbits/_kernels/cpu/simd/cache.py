@@ -1,4 +1,4 @@
-"""Machine code on disk, so that a later process neither compiles nor even imports Numba.
+"""The disk cache of compiled kernels, so that a later process neither compiles nor even imports Numba.
 
 Numba's own cache would miss an edit to an inlined function in another file, and needs Numba loaded to read it.
 """

@@ -1,4 +1,4 @@
-"""From a kernel's Python source to an LLVM module that stands alone."""
+"""Compiling a kernel's Python source to a self-contained LLVM module."""
 
 import inspect
 from collections.abc import Callable, Hashable

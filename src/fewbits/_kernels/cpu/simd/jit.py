@@ -28,7 +28,7 @@ class Kernel(dict[Hashable, Callable[..., Any]]):
         self.function = function
 
     def assembly(self, variant: Hashable) -> str:
-        """For reading, when tuning."""
+        """Return a variant's assembly code, to read when tuning."""
         return str(processor().machine().emit_assembly(self._module(variant)))
 
     def __missing__(self, variant: Hashable) -> Callable[..., Any]:

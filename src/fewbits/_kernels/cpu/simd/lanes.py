@@ -57,7 +57,7 @@ def for_each_vector(count: Vector, lanes: int, body: Callable[[Vector, int], Non
 
 
 def trailing_zeros(word: Vector) -> Vector:
-    """Of a scalar that is not zero."""
+    """Count the trailing zero bits of a scalar that is not zero."""
     return word._with(builder.get().cttz(word.value, ir.IntType(1)(1)))
 
 

@@ -1,4 +1,4 @@
-"""Traced arithmetic as LLVM's generic vectors, which LLVM fits to the machine's registers."""
+"""The LLVM emitter: traced arithmetic becomes generic vectors, which LLVM fits to the machine's registers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -68,7 +68,7 @@ def store(pointer: Pointer, index: Operand, vector: Vector) -> None:
 
 
 def scratch(dtype: DTypeLike, items: int) -> Pointer:
-    """Uninitialized room on the kernel's stack: the same room each time a loop comes by."""
+    """Uninitialized memory on the kernel's stack. Every iteration of a loop gets the same memory."""
     return Pointer(on_stack(ir.ArrayType(llvm_type(np.dtype(dtype)), items)), dtype).of(dtype)
 
 
