@@ -1,13 +1,17 @@
 """A report as JSON, and back. Reading checks all that a renderer relies on, and keeps fields that it does not know."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fewbits._files import read_json_object, render_json
-from fewbits._report.report import Report
 from fewbits._report.rows import METRICS, Row
 from fewbits._version import __version__
+
+if TYPE_CHECKING:
+    from fewbits._report.report import Report
 
 VERSION = 1
 #: A report on the largest models, with six schemes, has half a gigabyte.

@@ -1,10 +1,15 @@
 """What a report shows, in words."""
 
-import math
+from __future__ import annotations
 
-from fewbits._report.report import Report
+import math
+from typing import TYPE_CHECKING
+
 from fewbits._report.rows import Row, decibels, label, nats, quality, rank, worst_first
 from fewbits._words import count_in_words, counted, first_few, printable
+
+if TYPE_CHECKING:
+    from fewbits._report.report import Report
 
 #: What one more bit a value buys, in any format.
 _DECIBELS_PER_BIT = 20 * math.log10(2)

@@ -1,10 +1,16 @@
 """A report as Graphviz dot: a live model's data flow, coloured by error. Stored tensors have no edges."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from fewbits._report import findings
 from fewbits._report.palette import COLOURS, slots
-from fewbits._report.report import Report
 from fewbits._report.rows import Row, decibels, label, quality
 from fewbits._words import printable
+
+if TYPE_CHECKING:
+    from fewbits._report.report import Report
 
 #: Differences among outputs that are this much better than the worst are not worth a colour.
 _COLOURED_RANGE = 45

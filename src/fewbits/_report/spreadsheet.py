@@ -1,10 +1,13 @@
 """A report's rows as CSV."""
 
+from __future__ import annotations
+
 import csv
 import io
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fewbits._report.report import Report
+if TYPE_CHECKING:
+    from fewbits._report.report import Report
 
 
 def render(report: Report) -> str:

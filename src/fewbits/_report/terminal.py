@@ -1,7 +1,10 @@
 """A report on one screen: the schemes side by side, what suffers most, and what was left out."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -9,9 +12,11 @@ from rich.table import Table
 from rich.text import Text
 
 from fewbits._report import findings
-from fewbits._report.report import Report
 from fewbits._report.rows import METRICS, Row, decibels, label, nats, quality, worst_first
 from fewbits._words import counted, printable, size_in_words
+
+if TYPE_CHECKING:
+    from fewbits._report.report import Report
 
 #: A 24-line screen, less the command, the line about saved files and the next prompt.
 _LINES = 21

@@ -1,13 +1,18 @@
 """One metric of a diff in visq's own JSON, which its viewer opens."""
 
+from __future__ import annotations
+
 import json
 import math
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
 from fewbits._report.palette import COLOURS, slots
-from fewbits._report.report import Report
 from fewbits._report.rows import Row
 from fewbits._words import first_few
+
+if TYPE_CHECKING:
+    from fewbits._report.report import Report
 
 
 def render(report: Report, metric: str) -> str:

@@ -1,10 +1,12 @@
 """A report as one HTML file that opens offline, and as a summary for a notebook."""
 
+from __future__ import annotations
+
 import json
 import re
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -12,10 +14,12 @@ from fewbits._planning.choices import architecture_in, choices_in
 from fewbits._planning.knapsack import frontier
 from fewbits._report import findings
 from fewbits._report.palette import COLOURS
-from fewbits._report.report import Report
 from fewbits._report.rows import KINDS, METRICS, decibels, label, rank
 from fewbits._version import __version__
 from fewbits._words import printable
+
+if TYPE_CHECKING:
+    from fewbits._report.report import Report
 
 #: The first number in a name is taken for its layer, and what surrounds it for its part of that layer.
 _LAYER = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})(?:[./_](.*))")
