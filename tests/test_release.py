@@ -5,9 +5,11 @@
 
 import inspect
 import json
+import pickle
 import zipfile
 from importlib import import_module
 
+import numpy as np
 import pytest
 
 import fewbits
@@ -64,6 +66,20 @@ def test_a_version_1_plan_opens_whole(tmp_path):
     assert fewbits.export(TINY_LLAMA, plan, tmp_path / "out", target=plan.target).bits == pytest.approx(
         stored["predicted"]["bits"]
     )
+
+
+def test_pickles_from_release_0_1_decode_to_the_values_that_were_quantized():
+    """Release 0.1.0 pickled these two NumPy arrays, whose values each format holds exactly."""
+    stored = pickle.loads((STORED / "quantized-1.pickle").read_bytes())
+    elements = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    expected = {
+        "nvfp4": elements * np.float32([[448], [20]]) / 1024,
+        "uint4": ((np.arange(16)[:, None] - [3, 10]) * [0.25, 2]).astype(np.float16),
+    }
+    assert stored["nvfp4"].tensor_scale == 1 / 1024
+    assert stored["uint4"].zero_points.tolist() == [[3], [10]] and stored["uint4"].axis == 0
+    for name, values in expected.items():
+        np.testing.assert_array_equal(fewbits.dequantize(stored[name]), values, strict=True)
 
 
 def test_the_wheel_runs_the_main_job_without_torch_or_anywhere_to_write(tmp_path):
