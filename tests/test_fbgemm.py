@@ -1,3 +1,15 @@
+"""`compat.fbgemm` against FBGEMM's own bytes.
+
+The recordings are outputs of `fp32_to_mx4` and `mx4_to_fp32` in fbgemm-gpu-cpu 1.8.0, on CPU tensors. The excerpt in
+tests/data holds some of the cases unchanged, and always runs. The full recording runs too where it is present.
+
+    <case>.x                the float32 input
+    <case>.g<G>.packed      FBGEMM's bytes at group size G; axis 0 is the rounding mode, as in `mode_values`
+    <case>.g<G>.decoded     what FBGEMM decodes them to
+    <case>.g<G>.exact       the groups in which FBGEMM follows its own rules exactly; only those are compared
+    decode_only.*           all 16 codes under every scale byte, at group size 16
+"""
+
 from enum import Enum
 
 import numpy as np
@@ -8,18 +20,20 @@ from fewbits.compat.fbgemm import RoundingMode, fp32_to_mx4, mx4_to_float, mx4_t
 from reference import quantizing
 from support import ROOT, block, gaussian
 
-VECTORS = ROOT.parent / "shared" / "data" / "fbgemm_mx4.npz"
+EXCERPT = ROOT / "tests" / "data" / "fbgemm_mx4_excerpt.npz"
+FULL = ROOT.parent / "shared" / "data" / "fbgemm_mx4.npz"
 REPORTED = np.float32([-180.8454, 276.3368, 892.1324, 1101.1176, -502.5216, -302.0942, 2268.5430, -5960.6919])
 
 
-@pytest.fixture(scope="module")
-def vectors():
-    if not VECTORS.exists():
-        pytest.skip("the outputs recorded from fbgemm-gpu-cpu 1.8.0 are not beside this checkout")
-    return dict(np.load(VECTORS))
+needs_full = pytest.mark.skipif(not FULL.exists(), reason="the full recording is not beside this checkout")
 
 
-def test_recorded_bytes_and_values(vectors):
+@pytest.mark.parametrize(
+    ("path", "count"), [(EXCERPT, 56), pytest.param(FULL, 400, marks=needs_full)], ids=["excerpt", "full"]
+)
+def test_recorded_bytes_and_values(path, count):
+    vectors = dict(np.load(path))
+    assert vectors["mode_values"].tolist() == [0, 1, 2, 4]
     checked = 0
     for key in (key.removesuffix(".packed") for key in vectors if ".g" in key and key.endswith(".packed")):
         case, group = key.split(".g")
@@ -34,10 +48,11 @@ def test_recorded_bytes_and_values(vectors):
             assert decoded.shape == expected.shape
             assert decoded.reshape(-1, int(group))[exact].tobytes() == expected.reshape(-1, int(group))[exact].tobytes()
             checked += 1
-    assert checked == 400
+    assert checked == count
 
 
-def test_recorded_decoding_of_every_byte(vectors):
+def test_recorded_decoding_of_every_byte():
+    vectors = dict(np.load(EXCERPT))
     decoded, largest = mx4_to_fp32(vectors["decode_only.packed"], 16), np.finfo(np.float32).max
     assert decoded[:255].tobytes() == vectors["decode_only.decoded"][:255].clip(-largest, largest).tobytes()
     assert np.isnan(decoded[255]).all()
