@@ -113,9 +113,9 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
     if not is_ready or dtype is not target.dtype or input.shape != target.shape:
         input, target = _aligned_tensors(torch, input, target)
     if is_traced:
-        from fewbits._ops import traced
+        from fewbits._ops import custom_ops
 
-        return traced.loss(input, target, reduction, knee, is_huber)
+        return custom_ops.loss(input, target, reduction, knee, is_huber)
     if (input.requires_grad or target.requires_grad) and torch.is_grad_enabled():
         from fewbits._ops.gradients import Loss
 

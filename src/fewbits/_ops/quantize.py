@@ -48,9 +48,9 @@ def quantize(
         out: an earlier result with the same scheme, shape and axis, to fill again and return.
     """
     if is_compiling() and is_tensor(x):
-        from fewbits._ops import traced
+        from fewbits._ops import custom_ops
 
-        return traced.quantize(x, scheme, axis, importance, tensor_scale, seed, out)
+        return custom_ops.quantize(x, scheme, axis, importance, tensor_scale, seed, out)
     if is_elsewhere(x):
         options = {"axis": axis, "importance": importance, "tensor_scale": tensor_scale, "seed": seed, "out": out}
         return elsewhere(quantize)(x, scheme, **options)  # type: ignore[no-any-return]
@@ -88,9 +88,9 @@ def dequantize(q: Quantized, *, dtype: Any = None, out: Any = None) -> Any:
     if not isinstance(q, Quantized):
         raise TypeError(f"dequantize takes what quantize returns, not {type(q).__name__}")
     if q._is_torch and is_compiling():
-        from fewbits._ops import traced
+        from fewbits._ops import custom_ops
 
-        return traced.dequantize(q, dtype, out)
+        return custom_ops.dequantize(q, dtype, out)
     if q._is_torch and q._is_elsewhere():
         return elsewhere(dequantize)(q, dtype=dtype, out=out)
     scheme = q.scheme
@@ -122,9 +122,9 @@ def fake_quantize(
     The options are `quantize`'s. `out` is an array like `x`, and may be `x` itself.
     """
     if is_compiling() and is_tensor(x):
-        from fewbits._ops import traced
+        from fewbits._ops import custom_ops
 
-        return traced.fake_quantize(x, scheme, axis, importance, tensor_scale, seed, out)
+        return custom_ops.fake_quantize(x, scheme, axis, importance, tensor_scale, seed, out)
     if is_elsewhere(x):
         return elsewhere(fake_quantize)(
             x, scheme, axis=axis, importance=importance, tensor_scale=tensor_scale, seed=seed, out=out

@@ -58,9 +58,9 @@ def searchsorted(
             raise ValueError("side='left' conflicts with right=True")
         right = side == "right"
     if is_compiling() and is_tensor(sorted_sequence):
-        from fewbits._ops import traced
+        from fewbits._ops import custom_ops
 
-        return traced.searchsorted(sorted_sequence, values, right, sorter, out_int32, out)
+        return custom_ops.searchsorted(sorted_sequence, values, right, sorter, out_int32, out)
 
     if out is None and (plain := plain_pair(sorted_sequence, values)) and not forces_triton():
         quick = _small_tensors(sorted_sequence, values, plain, bool(right), sorter, out_int32)
