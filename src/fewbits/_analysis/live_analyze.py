@@ -21,7 +21,7 @@ from fewbits._ops.decoding import decoded
 from fewbits._report import Report, Row
 from fewbits._tracing.flow import Flow
 from fewbits._tracing.layers import Weight, known_axis, replaced, weights_of, with_activations
-from fewbits._tracing.outputs import Keeper, Place, Reader
+from fewbits._tracing.outputs import OutputKey, OutputReader, OutputStore
 from fewbits._tracing.running import borrowed, run
 from fewbits._tracing.structures import Batch, batches_of, private_copy
 
@@ -70,9 +70,9 @@ class _Study:
         for weight in axes:
             self.layers.setdefault(weight.layer, []).append(weight)
         self.watched = {name: model.get_submodule(name) for name in (*self.layers, "")}
-        self.reader, self.keeper = Reader(), Keeper()
-        self.results: dict[tuple[Place, Scheme, str], Samples] = {}
-        self.diverged: dict[Place, None] = {}
+        self.reader, self.keeper = OutputReader(), OutputStore()
+        self.results: dict[tuple[OutputKey, Scheme, str], Samples] = {}
+        self.diverged: dict[OutputKey, None] = {}
         self.batch_index = 0
         self.is_rerunning = False
 

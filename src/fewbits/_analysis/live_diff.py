@@ -11,7 +11,7 @@ from fewbits._report import Report, Row, quality
 from fewbits._stats import ErrorStats
 from fewbits._tracing.flow import Flow
 from fewbits._tracing.fusion import Fusions
-from fewbits._tracing.outputs import Keeper, Output, Place, Reader
+from fewbits._tracing.outputs import Output, OutputKey, OutputReader, OutputStore
 from fewbits._tracing.running import Watch, borrowed
 from fewbits._tracing.structures import Batch, batches_of
 
@@ -48,12 +48,12 @@ class _Comparison:
         self.ours, self.theirs = _modules_of(reference), _modules_of(actual)
         self.pairs, self.unpaired = pairing.pair(self.ours, self.theirs, _LABELS)
         self.fusions = Fusions(self.ours, {name: self.theirs.get(pairing.partner_of(name)) for name in self.ours})
-        self.reader, self.keeper = Reader(reference, actual), Keeper()
+        self.reader, self.keeper = OutputReader(reference, actual), OutputStore()
         self.last_compared: tuple[Output, Output, ErrorStats] | None = None
-        self.results: dict[Place, Samples] = {}
+        self.results: dict[OutputKey, Samples] = {}
         #: For each call of a reference module that fusion folded away, the module that now does its work.
         self.hosts: dict[tuple[str, int], tuple[str, int]] = {}
-        self.lonely: dict[Place, str] = {}
+        self.lonely: dict[OutputKey, str] = {}
         self.called: set[str] = set()
 
     def run_reference(self, watch: Watch, batch: Batch) -> None:
@@ -97,7 +97,7 @@ class _Comparison:
             self.results[place].add(stats, scale)
         self.lonely |= dict.fromkeys(waiting, ONLY_REFERENCE)
 
-    def _compare(self, place: Place, kept: Output, output: Output) -> ErrorStats:
+    def _compare(self, place: OutputKey, kept: Output, output: Output) -> ErrorStats:
         last = self.last_compared
         if last is None or last[0] is not kept or last[1] is not output:
             what = f"the output of {place.name or 'the model'}"

@@ -16,7 +16,7 @@ _VARIABLE = "FEWBITS_BACKEND"
 _KEY = _VARIABLE if os.name == "nt" else _VARIABLE.encode()
 
 
-def is_elsewhere(x: Any) -> bool:
+def needs_device_backend(x: Any) -> bool:
     """Whether `x` is a tensor that the CPU's kernels cannot, or should not, work on where it is."""
     if type(x) is np.ndarray or not isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
         return False
@@ -34,7 +34,7 @@ def forces_triton() -> bool:
 
 
 def elsewhere(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An array function, for tensors of which `is_elsewhere` is true."""
+    """An array function, for tensors of which `needs_device_backend` is true."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         from fewbits._ops import device as ops

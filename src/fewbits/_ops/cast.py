@@ -9,7 +9,7 @@ from fewbits._arrays import as_floats, caller_dtype, dtype_name
 from fewbits._formats import FLOAT_TYPES, ROUNDINGS, FloatType, one_of
 from fewbits._kernels import cpu
 from fewbits._kernels.arithmetic.narrowing import Findings
-from fewbits._ops.backends import elsewhere, is_elsewhere
+from fewbits._ops.backends import elsewhere, needs_device_backend
 from fewbits._ops.options import seed_for
 
 _OVERFLOWS = ("saturate", "inf", "raise")
@@ -30,7 +30,7 @@ def cast(
         rounding: "half_even", "half_away", "half_zero" or "stochastic".
         seed: for stochastic rounding. By default fresh entropy, or torch's generator for a tensor.
     """
-    if is_elsewhere(x):
+    if needs_device_backend(x):
         return elsewhere(cast)(x, dtype, overflow=overflow, rounding=rounding, seed=seed)
     data, source, is_torch = as_floats(x, "x")
     to, overflow, rounding = checked_options(dtype, overflow, rounding, is_torch)

@@ -7,12 +7,12 @@ import numpy as np
 from fewbits._arrays import Array, as_array, as_floats, empty, for_caller
 from fewbits._formats import Scheme
 from fewbits._kernels import cpu
-from fewbits._ops.backends import elsewhere, is_elsewhere
+from fewbits._ops.backends import elsewhere, needs_device_backend
 from fewbits._ops.options import make_job
 
 
 def quantize_interleaved(x: Any, scheme: Scheme) -> Any:
-    if is_elsewhere(x):
+    if needs_device_backend(x):
         return elsewhere(quantize_interleaved)(x, scheme)
     array = as_floats(x, "tensor")
     shape, record = packed_shape(array.data.shape, scheme)
@@ -24,7 +24,7 @@ def quantize_interleaved(x: Any, scheme: Scheme) -> Any:
 
 def dequantize_interleaved(packed: Any, scheme: Scheme, dtype: str) -> Any:
     """The values, padding included: the layout does not say how long a row was."""
-    if is_elsewhere(packed):
+    if needs_device_backend(packed):
         return elsewhere(dequantize_interleaved)(packed, scheme, dtype)
     array = as_array(packed, "tensor")
     shape, record = unpacked_shape(array, scheme)

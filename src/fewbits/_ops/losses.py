@@ -23,7 +23,7 @@ from fewbits._arrays import (
 )
 from fewbits._kernels import cpu
 from fewbits._kernels.arithmetic.curves import SMALLEST_SAFE_MEAN
-from fewbits._ops.backends import elsewhere, forces_triton, is_elsewhere
+from fewbits._ops.backends import elsewhere, forces_triton, needs_device_backend
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -62,7 +62,7 @@ def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float
 
 def plain_loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
     """For operands of one shape, dtype and kind. No gradient is recorded."""
-    if is_elsewhere(input):
+    if needs_device_backend(input):
         return elsewhere(plain_loss)(input, target, reduction, knee, is_huber)
     (first, dtype, is_torch), second = as_array(input, "input"), as_array(target, "target").data
     if reduction == "none":
@@ -77,7 +77,7 @@ def plain_gradients(
     upstream: Any, input: Any, target: Any, reduction: str, knee: float, is_huber: bool, wanted: list[bool]
 ) -> list[Any]:
     """The gradients that are `wanted`, of the input and then of the target."""
-    if is_elsewhere(input):
+    if needs_device_backend(input):
         return elsewhere(plain_gradients)(upstream, input, target, reduction, knee, is_huber, wanted)  # type: ignore[no-any-return]
     (first, dtype, _), second = as_array(input, "input"), as_array(target, "target").data
     divisor = max(1, first.size) if reduction == "mean" else 1

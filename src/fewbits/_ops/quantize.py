@@ -19,7 +19,7 @@ from fewbits._arrays import (
 )
 from fewbits._formats import Scheme, as_scheme
 from fewbits._kernels import cpu
-from fewbits._ops.backends import elsewhere, is_elsewhere
+from fewbits._ops.backends import elsewhere, needs_device_backend
 from fewbits._ops.options import axis_last, checked_axis, make_job
 from fewbits._ops.quantized import Quantized, layout_of
 
@@ -51,7 +51,7 @@ def quantize(
         from fewbits._ops import custom_ops
 
         return custom_ops.quantize(x, scheme, axis, importance, tensor_scale, seed, out)
-    if is_elsewhere(x):
+    if needs_device_backend(x):
         options = {"axis": axis, "importance": importance, "tensor_scale": tensor_scale, "seed": seed, "out": out}
         return elsewhere(quantize)(x, scheme, **options)  # type: ignore[no-any-return]
     array, scheme = as_floats(x, "x"), as_scheme(scheme)
@@ -125,7 +125,7 @@ def fake_quantize(
         from fewbits._ops import custom_ops
 
         return custom_ops.fake_quantize(x, scheme, axis, importance, tensor_scale, seed, out)
-    if is_elsewhere(x):
+    if needs_device_backend(x):
         return elsewhere(fake_quantize)(
             x, scheme, axis=axis, importance=importance, tensor_scale=tensor_scale, seed=seed, out=out
         )

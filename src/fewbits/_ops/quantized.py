@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from fewbits._arrays import Viewer, as_array, caller_dtype, float_name, for_caller, is_tensor, outline
 from fewbits._formats import Scheme, as_scheme
 from fewbits._kernels.jobs import Packed
-from fewbits._ops.backends import common_device, forces_triton, is_elsewhere
+from fewbits._ops.backends import common_device, forces_triton, needs_device_backend
 from fewbits._ops.options import checked_axis, checked_tensor_scale
 
 
-class Layout(NamedTuple):
+class PackedLayout(NamedTuple):
     codes_shape: tuple[int, ...]
     scales_shape: tuple[int, ...]
     scales_dtype: str
@@ -40,13 +40,13 @@ class Layout(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def layout_of(shape: tuple[int, ...], axis: int, scheme: Scheme) -> Layout:
+def layout_of(shape: tuple[int, ...], axis: int, scheme: Scheme) -> PackedLayout:
     format, rows, length = scheme.format, shape[:axis] + shape[axis + 1 :], shape[axis] if shape else 1
     block = format._block_in(length)
     blocks, block_bytes = -(-length // block), block * format.element.bits // 8
     scales_shape = (1,) * (len(rows) + 1) if format.block == "tensor" else (*rows, blocks)
     scales_dtype = "uint8" if format.scale_type.bits == 8 else format.scale_type.name
-    return Layout((*rows, blocks * block_bytes), scales_shape, scales_dtype, block_bytes, format.has_zero_points)
+    return PackedLayout((*rows, blocks * block_bytes), scales_shape, scales_dtype, block_bytes, format.has_zero_points)
 
 
 def stored_bytes(shape: tuple[int, ...], axis: int, scheme: Scheme) -> int:
@@ -191,7 +191,9 @@ class Quantized:
 
     def _is_elsewhere(self) -> bool:
         return (
-            is_elsewhere(self._parts[0]) if is_tensor(self._parts[0]) else forces_triton() and is_elsewhere(self.codes)
+            needs_device_backend(self._parts[0])
+            if is_tensor(self._parts[0])
+            else forces_triton() and needs_device_backend(self.codes)
         )
 
     def _shown(self, index: int) -> Any:
@@ -201,7 +203,7 @@ class Quantized:
             part = self._parts[index] = for_caller(part, part.dtype.name, True)
         return part
 
-    def _arrays(self, layout: Layout, view: Viewer = as_array) -> list[NDArray[Any]]:
+    def _arrays(self, layout: PackedLayout, view: Viewer = as_array) -> list[NDArray[Any]]:
         """The parts, checked at each use: kernels trust their sizes, and a tensor can be resized."""
         arrays = [
             self._checked(self._parts[0], "codes", layout.codes_shape, "uint8", view),

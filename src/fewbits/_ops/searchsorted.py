@@ -23,7 +23,7 @@ from fewbits._arrays import (
     plain_pair,
 )
 from fewbits._kernels import cpu
-from fewbits._ops.backends import elsewhere, forces_triton, is_elsewhere
+from fewbits._ops.backends import elsewhere, forces_triton, needs_device_backend
 
 _SEARCHABLE = frozenset((*FLOATS, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))))
 
@@ -66,7 +66,7 @@ def searchsorted(
         quick = _small_tensors(sorted_sequence, values, plain, bool(right), sorter, out_int32)
         if quick is not None:
             return quick
-    if is_elsewhere(sorted_sequence):
+    if needs_device_backend(sorted_sequence):
         options = {"right": right, "sorter": sorter, "out_int32": out_int32, "out": out}
         return elsewhere(searchsorted)(sorted_sequence, values, **options)
 

@@ -16,7 +16,7 @@ _SLAB_BYTES = 1 << 23
 _SHARED_COPY = 1 << 16
 
 
-class Place(NamedTuple):
+class OutputKey(NamedTuple):
     """One tensor that one call of a module returned."""
 
     name: str
@@ -29,7 +29,7 @@ class Output(NamedTuple):
     scale: float | None
 
 
-class Reader:
+class OutputReader:
     """Turns what modules return into views of real values.
 
     A block often returns its last module's output untouched. That gives the very same `Output` again, so that the
@@ -50,7 +50,7 @@ class Reader:
         """Note that a module ran whose output is not wanted."""
         self._last = None
 
-    def outputs_in(self, name: str, call: int, module: nn.Module, returned: Any) -> list[tuple[Place, Output]]:
+    def outputs_in(self, name: str, call: int, module: nn.Module, returned: Any) -> list[tuple[OutputKey, Output]]:
         """The floating and quantized tensors. Ids, masks and the like are passed over."""
         outputs = []
         for path, value in [(None, returned)] if type(returned) is torch.Tensor else arrays_in(returned):
@@ -60,7 +60,7 @@ class Reader:
             version, last = value._version if is_tensor and not value.is_inference() else -1, self._last
             if not (last and last[0] is value and last[1] == version >= 0 and module in self._passing):
                 last = self._last = value, version, _output_of(value, name)
-            outputs.append((Place(name, call, path), last[2]))
+            outputs.append((OutputKey(name, call, path), last[2]))
         return outputs
 
 
@@ -74,14 +74,14 @@ def _output_of(value: Any, name: str) -> Output:
     return Output(as_array(values, f"the output of {name or 'the model'}"), scale)
 
 
-class Keeper:
+class OutputStore:
     """Copies outputs before a later in-place operation can change them.
 
     Fresh pages cost more than the copy itself, so every batch reuses the same few large slabs.
     """
 
     def __init__(self) -> None:
-        self.kept: dict[Place, Output] = {}
+        self.kept: dict[OutputKey, Output] = {}
         self._last: tuple[Output, Output] | None = None
         self._slabs: list[NDArray[np.uint8]] = []
         self._slab = self._used = 0
@@ -89,7 +89,7 @@ class Keeper:
     def start_batch(self) -> None:
         self.kept, self._last, self._slab, self._used = {}, None, 0, 0
 
-    def keep(self, place: Place, output: Output) -> None:
+    def keep(self, place: OutputKey, output: Output) -> None:
         if self._last is None or self._last[0] is not output:
             (data, dtype, is_torch), scale = output
             self._last = output, Output(Array(self._copy(data), dtype, is_torch), scale)

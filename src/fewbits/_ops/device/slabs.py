@@ -10,7 +10,7 @@ from fewbits._arrays import Array, as_tensor
 from fewbits._kernels.jobs import Job
 from fewbits._ops.backends import triton_kernels
 from fewbits._ops.device.tensors import result_like
-from fewbits._ops.quantized import Layout
+from fewbits._ops.quantized import PackedLayout
 from fewbits._stats import ErrorStats
 
 
@@ -20,7 +20,7 @@ def measure_on(device: str, jobs: Sequence[Job]) -> list[ErrorStats]:
     return [triton_kernels().measure(_with_values(job, values)) for job in jobs]
 
 
-def quantize_on(device: str, job: Job, layout: Layout) -> list[NDArray[Any]]:
+def quantize_on(device: str, job: Job, layout: PackedLayout) -> list[NDArray[Any]]:
     values = as_tensor(Array(job.values, job.dtype), device)
     parts = [result_like(values, *part, None) for part in layout.described().values()]
     triton_kernels().quantize(_with_values(job, values), layout.packed(parts))
