@@ -14,6 +14,8 @@ import torch
 
 import fewbits
 from fewbits._kernels import metal
+from fewbits._ops.backends import CPU
+from fewbits._ops.backends.metal import MetalBackend
 
 GPU = "cuda" if torch.cuda.is_available() else None
 _GUARD, _GUARD_BYTES = 0xA5, 1 << 16
@@ -69,6 +71,14 @@ def rebuilt(q, convert):
     return fewbits.Quantized(convert(q.codes), convert(q.scales), zero_points=convert(q.zero_points), **described)
 
 
+def route_tensors_to(backend, patch):
+    """Has every call on tensors use `backend`, whose device may be the CPU."""
+    patch.setenv("FEWBITS_BACKEND", "triton")
+    for module in ("fewbits._ops.backends", "fewbits.random"):
+        patch.setattr(f"{module}.backend_on", lambda device: CPU if device is None else backend)
+    patch.setattr("fewbits._ops.backends.uses_triton", lambda device: False)
+
+
 def with_backend(name, patch):
     """Yields a `Backend`, and afterwards checks that its kernels were the ones that ran."""
     if name == "cpu":
@@ -87,13 +97,11 @@ def with_backend(name, patch):
         yield Backend("mps")
         return
     else:
-        from fewbits._ops import device
-
         patch.setattr(metal, "_library", lambda: MetalAsCpp(launches))
-        backend = Backend("cpu")
-        defaults = {"right": False, "sorter": None, "out_int32": False, "out": None, "kernels": metal}
-        backend.searchsorted = partial(backend.call, partial(device.searchsorted, **defaults))
-        yield backend
+        # A kernel that failed its own check would be replaced by the CPU's, and pass.
+        patch.setattr(metal, "_is_right", lambda device: True)
+        route_tensors_to(MetalBackend(torch.device("cpu")), patch)
+        yield Backend("cpu")
     assert launches
 
 

@@ -119,7 +119,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     launches, results = [], {}
     launching.launch = lambda kernel, _, *rest: launches.append((name, kernel, *rest))
-    backends.uses_triton = fewbits.random.uses_triton = lambda device: True
+    backends.uses_triton = lambda device: True
     for name, case in cases():
         try:
             case()

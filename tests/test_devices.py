@@ -10,15 +10,19 @@ import pytest
 import torch
 
 import fewbits
-from backends import GPU, MetalAsCpp
+from backends import GPU, MetalAsCpp, route_tensors_to
 from fewbits._cli import run
 from fewbits._kernels import metal
 from fewbits._ops import backends
-from fewbits._ops.device import through_cpu
+from fewbits._ops.backends.copying import CopyingBackend
+from fewbits.compat import fbgemm
 from fewbits.random import Generator
 from support import ROOT, TINY_LLAMA, gaussian, output_of, run_python
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+needs_interpreter = pytest.mark.skipif(
+    bool(GPU) or not find_spec("triton"), reason="Triton's interpreter is not in use"
+)
 X = torch.from_numpy(gaussian(6, 64))
 
 
@@ -148,20 +152,65 @@ def test_the_cpu_never_imports_triton():
     assert output_of(program) == "False"
 
 
-def test_a_device_without_kernels_goes_through_the_cpu():
-    def there(function, *arguments, **keywords):
-        return through_cpu(
-            torch.device("meta" if keywords.get("out") is None else "cpu"), function, arguments, keywords
-        )
-
-    assert (
-        there(fewbits.fake_quantize, X.clone().requires_grad_(), "mxfp4").grad_fn
-        and there(fewbits.cast, X, "float16").is_meta
-    )
-    assert there(fewbits.quantize, X, "nvfp4").tensor_scale.is_meta
+def test_a_device_without_kernels_goes_through_the_cpu(monkeypatch):
+    assert type(backends.backend_on(torch.device("xpu"))) is CopyingBackend
+    expected, x = fewbits.fake_quantize(X, "nvfp4"), X.clone().requires_grad_()
+    route_tensors_to(CopyingBackend(torch.device("meta")), monkeypatch)
+    assert fewbits.fake_quantize(x, "mxfp4").grad_fn and fewbits.cast(X, "float16").is_meta
+    assert fewbits.quantize(X, "nvfp4").tensor_scale.is_meta and fewbits.huber_loss(X, X).is_meta
+    route_tensors_to(CopyingBackend(torch.device("cpu")), monkeypatch)
     q = fewbits.quantize(X * 3, "nvfp4")
-    assert there(fewbits.quantize, X, "nvfp4", out=q) is q
-    assert torch.equal(there(fewbits.dequantize, q, out=torch.empty_like(X)), fewbits.fake_quantize(X, "nvfp4"))
+    assert fewbits.quantize(X, "nvfp4", out=q) is q
+    assert torch.equal(fewbits.dequantize(q, out=torch.empty_like(X)), expected)
+
+
+def test_samples_with_a_gradient_stay_on_a_device_without_kernels(monkeypatch):
+    # The second draw, which repeats the first for the gradient, is on the CPU.
+    chosen = iter([CopyingBackend(torch.device("meta")), backends.CPU])
+    monkeypatch.setattr("fewbits.random.backend_on", lambda device: next(chosen))
+    samples = Generator(1).normal(X.clone().requires_grad_())
+    assert samples.is_meta and samples.grad_fn
+
+
+def gradient_of(function, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(function(x).sum(), x)[0]
+
+
+CALLS = {
+    "zero points": lambda: fewbits.dequantize(fewbits.quantize(X.bfloat16(), "uint4", axis=0)),
+    "importance": lambda: fewbits.fake_quantize(X, "nvfp4:scale=search", axis=0, importance=X[:, 0].abs()),
+    "given tensor scale": lambda: fewbits.dequantize(fewbits.quantize(X, "nvfp4", tensor_scale=0.01)),
+    "in place": lambda: fewbits.fake_quantize(x := X.clone(), "mxfp4", axis=0, out=x),
+    "overlapping out": lambda: fewbits.fake_quantize((x := X.clone())[:-1], "mxfp4", out=x[1:]),
+    "0-d": lambda: fewbits.dequantize(fewbits.quantize(X[0, 0], "int8")),
+    "empty": lambda: fewbits.quantize(X[:0], "fp8_e4m3:block=tensor").scales,
+    "interleaved": lambda: fbgemm.mx4_to_fp32(fbgemm.fp32_to_mx4(X)),
+    "measure": lambda: torch.tensor(fewbits.measure(X, "mxfp4").max_error),
+    "compare with NumPy": lambda: torch.tensor(fewbits.compare(X.numpy(), X.bfloat16()).max_error),
+    "cast": lambda: fewbits.cast(X.T, "float8_e4m3fn", rounding="stochastic", seed=1).float(),
+    "cast to float32": lambda: fewbits.cast(X.double() / 3, "float32"),
+    "sorter": lambda: fewbits.searchsorted(X, X.half(), sorter=X.argsort(), out=torch.empty(64, 6).long().T),
+    "a number in float8": lambda: fewbits.searchsorted(X[0].sort().values.to(torch.float8_e4m3fn), 0.3),
+    "no keys": lambda: fewbits.searchsorted(X[0], X[0, :0]),
+    "no boundaries": lambda: fewbits.searchsorted(X[0, :0], 1),
+    "mean loss": lambda: fewbits.huber_loss(X.bfloat16(), X.flip(0).bfloat16()),
+    "losses": lambda: fewbits.smooth_l1_loss(X, X.flip(0), reduction="none"),
+    "loss gradient": lambda: gradient_of(lambda x: fewbits.huber_loss(x, X.flip(0), reduction="sum"), X),
+    "samples": lambda: Generator(1).poisson(X.abs(), out=torch.empty(64, 6).long().T),
+    "sample gradient": lambda: gradient_of(Generator(1).exponential, X.abs()),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("route", ["copying", pytest.param("triton", marks=needs_interpreter)])
+def test_every_backend_gives_the_cpus_results(monkeypatch, route, name):
+    expected = CALLS[name]()
+    if route == "triton":
+        monkeypatch.setenv("FEWBITS_BACKEND", "triton")
+    else:
+        route_tensors_to(CopyingBackend(torch.device("cpu")), monkeypatch)
+    torch.testing.assert_close(CALLS[name](), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("fault", [None, "wrong results", "no compiler"])
@@ -177,16 +226,14 @@ def test_metal_checks_itself_once(monkeypatch, recwarn, fault):
     launches, search = [], metal.searchsorted
     monkeypatch.setattr(metal, "_library", library)
     monkeypatch.setattr(metal, "_is_right", cache(metal._is_right.__wrapped__))
-    monkeypatch.setattr(backends, "common_device", lambda _: Mps("cpu"))
+    route_tensors_to(backends.backend_on(Mps("cpu")), monkeypatch)
     if fault == "wrong results":
         monkeypatch.setattr(
             metal, "searchsorted", lambda a, b, sorter, right, out: search(a, b, sorter, not right, out)
         )
-    boundaries, options = X.sort().values, {"right": False, "sorter": None, "out_int32": False, "out": None}
+    boundaries = X.sort().values
     for _ in range(2):
         launches.clear()
-        assert torch.equal(
-            backends.elsewhere(fewbits.searchsorted)(boundaries, X, **options), torch.searchsorted(boundaries, X)
-        )
+        assert torch.equal(fewbits.searchsorted(boundaries, X), torch.searchsorted(boundaries, X))
     assert len(launches) == (0 if fault else 1)
     assert [fault in str(warning.message) for warning in recwarn] == [True] * bool(fault)

@@ -17,7 +17,10 @@ FLOATS = ("float32", "bfloat16", "float16", "float64")
 
 
 class Array(NamedTuple):
-    """A view of a caller's memory. bfloat16 is held as uint16 words, so `dtype` says what the values are."""
+    """A view of a caller's memory. bfloat16 is held as uint16 words, so `dtype` says what the values are.
+
+    Only in what a GPU backend's `view` returns is `data` a tensor. The methods that convert need a NumPy array.
+    """
 
     data: NDArray[Any]
     dtype: str
@@ -40,7 +43,7 @@ class Array(NamedTuple):
             return data.astype(dtype, order="C")
 
 
-#: `as_array` or `outline`.
+#: `as_array`, `outline`, or a backend's `view`.
 Viewer = Callable[[Any, str], Array]
 
 
@@ -82,8 +85,8 @@ def as_tensor(x: Any, device: Any) -> Any:
     return torch.from_numpy(data.view(f"i{data.itemsize}")).to(device).view(getattr(torch, dtype))
 
 
-def as_floats(x: Any, name: str) -> Array:
-    array = as_array(x, name)
+def as_floats(x: Any, name: str, view: Viewer = as_array) -> Array:
+    array = view(x, name)
     if array.dtype not in FLOATS:
         raise TypeError(f"{name} has dtype {array.dtype}; it must be one of {', '.join(FLOATS)}")
     return array
@@ -98,8 +101,8 @@ def as_floats_or_widened(array: Array) -> Array:
     return Array(table[array.data.view(np.uint8)], "float32")
 
 
-def as_reals(x: Any, name: str) -> Array:
-    array = as_array(x, name)
+def as_reals(x: Any, name: str, view: Viewer = as_array) -> Array:
+    array = view(x, name)
     is_real = array.is_floating or array.dtype.startswith(("int", "uint", "bool"))
     if not is_real or array.data.itemsize > 8:
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold integers or floats of at most 64 bits")

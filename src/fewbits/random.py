@@ -8,13 +8,11 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-from fewbits._arrays import as_output, dtype_name, empty, float_name, for_caller, is_ready, is_tensor, outline
-from fewbits._kernels import cpu
-from fewbits._ops.backends import checked_device, common_device, triton_kernels, uses_triton
+from fewbits._arrays import dtype_name, float_name, is_tensor, outline
+from fewbits._ops.backends import backend_on, checked_device, common_device
 from fewbits._ops.options import seed_for
 from fewbits._ops.parameters import checked_parameters, checked_size
 
@@ -106,27 +104,10 @@ class Generator:
 
     def _draw(self, law: str, given: Sequence[Any], size: Any, dtype: Any, out: Any, names: Sequence[str] = ()) -> Any:
         device = self._device_for(given, out) or (checked_device("cpu") if type(dtype).__module__ == "torch" else None)
-        if device is None or device.type == "cpu" or uses_triton(device):
-            return self._draw_on(device, law, list(given), size, dtype, names, out=out)
-        from fewbits._ops.device import through_cpu
-
-        return through_cpu(
-            device, self._draw_on, (checked_device("cpu"), law, list(given), size, dtype, names), {"out": out}
-        )
-
-    def _device_for(self, given: Sequence[Any], out: Any) -> Any:
-        # As in torch, a 0-d tensor on the CPU is a number, and goes with any device.
-        device = common_device([out, *(each for each in given if is_tensor(each) and (each.ndim or not each.is_cpu))])
-        if device and self._device and device != self._device:
-            raise ValueError(f"the generator is on {self._device}, but an argument is on {device}: move it with .to()")
-        return device or self._device or common_device(given)
-
-    def _draw_on(
-        self, device: Any, law: str, given: list[Any], size: Any, dtype: Any, names: Sequence[str], out: Any
-    ) -> Any:
-        is_torch = device is not None
-        on_gpu = is_torch and uses_triton(device)
-        parameters, own_shape = checked_parameters(law, given, names, device if on_gpu else None)
+        backend, is_torch = backend_on(device), device is not None
+        if backend.device is not None and backend.kernel_device is None:  # The CPU draws for this device.
+            given = [each.cpu() if is_tensor(each) else each for each in given]
+        parameters, own_shape = checked_parameters(law, given, names, backend.kernel_device)
         target = None if out is None else outline(out, "out")
         shape = checked_size(size) if size is not None else own_shape if target is None else target.data.shape
         if own_shape and not _broadcasts(own_shape, shape):
@@ -137,15 +118,29 @@ class Generator:
             raise ValueError("a parameter requires a gradient, which a result written to out cannot carry")
 
         arrays = [each for each in parameters if not isinstance(each, float)]
-        with (_room_on_gpu if on_gpu else _room)(device, shape, name, out, arrays) as (dense, samples):
-            position = self._advance(math.prod(shape))
-            (triton_kernels() if on_gpu else cpu).sample(law, parameters, self._seed, position, dense, name)
+        buffer = destination = None if out is None else backend.view_output(out, "out", shape, name, is_torch)
+        if destination is None or not backend.is_ready(destination, *arrays):
+            buffer = backend.empty(shape, name)
+        position = self._advance(math.prod(shape))
+        backend.sample(law, parameters, self._seed, position, buffer, name)
+        if destination is not None:
+            if buffer is not destination:
+                destination[...] = buffer
+            return out
+        samples = backend.for_caller(buffer, name, is_torch)
         if needs_gradient:
             from fewbits._ops.gradients import reparametrized
 
-            twin = Generator(self._seed, offset=position, device=device)
-            return reparametrized(law, given, samples, getattr(twin, law))
-        return samples[()] if size is None and out is None and not shape and not is_torch else samples
+            twin = Generator(self._seed, offset=position, device=backend.kernel_device or "cpu")
+            return reparametrized(law, given, samples, twin)
+        return samples[()] if size is None and not shape and not is_torch else samples
+
+    def _device_for(self, given: Sequence[Any], out: Any) -> Any:
+        # As in torch, a 0-d tensor on the CPU is a number, and goes with any device.
+        device = common_device([out, *(each for each in given if is_tensor(each) and (each.ndim or not each.is_cpu))])
+        if device and self._device and device != self._device:
+            raise ValueError(f"the generator is on {self._device}, but an argument is on {device}: move it with .to()")
+        return device or self._device or common_device(given)
 
     def _advance(self, count: int) -> int:
         with _lock:
@@ -154,27 +149,6 @@ class Generator:
                 raise ValueError(f"{count} samples from offset {position} would pass the stream's end at 2**64")
             self._offset += count
         return position
-
-
-@contextmanager
-def _room(device: Any, shape: tuple[int, ...], dtype: str, out: Any, arrays: list[Any]) -> Iterator[tuple[Any, Any]]:
-    """Where a kernel that reads `arrays` can write, and what the caller gets."""
-    target = None if out is None else as_output(out, "out", shape, dtype, device is not None).data
-    dense = target if target is not None and is_ready(target, *arrays) else empty(shape, dtype)
-    yield dense, for_caller(dense, dtype, device is not None) if out is None else out
-    if target is not None and dense is not target:
-        target[...] = dense
-
-
-@contextmanager
-def _room_on_gpu(
-    device: Any, shape: tuple[int, ...], dtype: str, out: Any, arrays: list[Any]
-) -> Iterator[tuple[Any, Any]]:
-    from fewbits._ops.device.tensors import result_like, room_for
-
-    result = result_like(sys.modules["torch"].empty(0, device=device), shape, dtype, out)
-    with room_for(result, *arrays) as dense:
-        yield dense, result
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:

@@ -3,13 +3,10 @@
 import sys
 from typing import Any
 
-import numpy as np
-
 from fewbits._arrays import as_floats, caller_dtype, dtype_name
 from fewbits._formats import FLOAT_TYPES, ROUNDINGS, FloatType, one_of
-from fewbits._kernels import cpu
 from fewbits._kernels.arithmetic.narrowing import Findings
-from fewbits._ops.backends import elsewhere, needs_device_backend
+from fewbits._ops.backends import backend_for
 from fewbits._ops.options import seed_for
 
 _OVERFLOWS = ("saturate", "inf", "raise")
@@ -30,24 +27,22 @@ def cast(
         rounding: "half_even", "half_away", "half_zero" or "stochastic".
         seed: for stochastic rounding. By default fresh entropy, or torch's generator for a tensor.
     """
-    if needs_device_backend(x):
-        return elsewhere(cast)(x, dtype, overflow=overflow, rounding=rounding, seed=seed)
-    data, source, is_torch = as_floats(x, "x")
-    to, overflow, rounding = checked_options(dtype, overflow, rounding, is_torch)
-    codes = np.empty(data.shape, f"u{max(1, to.bits // 8)}")
-    found = cpu.cast(data, source, to, overflow, rounding, seed_for(seed, rounding == "stochastic", is_torch), codes)
-    check_findings(found, to, overflow)
+    backend = backend_for(x)
+    data, source, is_torch = as_floats(x, "x", backend.view)
+    to, overflow, rounding = _checked_options(dtype, overflow, rounding, is_torch)
+    seed, words = seed_for(seed, rounding == "stochastic", is_torch), f"int{max(8, to.bits)}"
+    codes = backend.empty(data.shape, words)
+    _check_findings(backend.cast(data, source, to, overflow, rounding, seed, codes), to, overflow)
 
-    torch = sys.modules.get("torch") if is_torch else None
-    result = (torch.from_numpy(codes) if torch else codes).view(caller_dtype(to.name, is_torch))
-    if torch and x.requires_grad and torch.is_grad_enabled():
+    result = backend.for_caller(codes, words, is_torch).view(caller_dtype(to.name, is_torch))
+    if is_torch and x.requires_grad and sys.modules["torch"].is_grad_enabled():
         from fewbits._ops.gradients import StraightThrough
 
         return StraightThrough.apply(x, lambda: result)  # type: ignore[no-untyped-call]
     return result
 
 
-def checked_options(dtype: Any, overflow: str, rounding: str, is_torch: bool) -> tuple[FloatType, str, str]:
+def _checked_options(dtype: Any, overflow: str, rounding: str, is_torch: bool) -> tuple[FloatType, str, str]:
     to = _float_type(dtype, is_torch)
     overflow, rounding = one_of(overflow, _OVERFLOWS, "overflow policy"), one_of(rounding, ROUNDINGS, "rounding")
     if overflow == "inf" and not to.has_infinity:
@@ -55,7 +50,7 @@ def checked_options(dtype: Any, overflow: str, rounding: str, is_torch: bool) ->
     return to, overflow, rounding
 
 
-def check_findings(found: Findings, to: FloatType, overflow: str) -> None:
+def _check_findings(found: Findings, to: FloatType, overflow: str) -> None:
     if to.nan_code is None and (found.nan or found.infinity):
         raise ValueError(f"x holds {'NaN' if found.nan else 'an infinity'}, which {to.name} has no code for")
     if overflow == "raise" and (found.overflow or (found.infinity and not to.has_infinity)):

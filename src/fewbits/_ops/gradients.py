@@ -21,12 +21,14 @@ class StraightThrough(torch.autograd.Function):
         return gradient, None
 
 
-def reparametrized(law: str, parameters: Sequence[Any], samples: torch.Tensor, redraw: Callable[..., Any]) -> Any:
-    """`samples`, with the gradient that they have at fixed random bits. `redraw` samples from those bits again."""
+def reparametrized(law: str, parameters: Sequence[Any], samples: torch.Tensor, generator: Any) -> Any:
+    """Return `samples`, with the gradient that they have at fixed random bits. `generator` is at those bits again.
+
+    The float64 arithmetic runs on the generator's device, since that of the samples may lack float64.
+    """
+    redraw, device = getattr(generator, law), generator.device
     first, *others = (
-        each.to(samples.device, torch.float64)
-        if torch.is_tensor(each)
-        else torch.tensor(each, dtype=torch.float64, device=samples.device)
+        each.to(device).double() if torch.is_tensor(each) else torch.tensor(each, dtype=torch.float64, device=device)
         for each in parameters
     )
     options = {"size": samples.shape, "dtype": torch.promote_types(samples.dtype, torch.float32)}
@@ -36,6 +38,8 @@ def reparametrized(law: str, parameters: Sequence[Any], samples: torch.Tensor, r
         values = torch.lerp(first, others[0], redraw(**options).double())
     else:
         values = redraw(**options) * first if law == "exponential" else redraw(**options) * others[0] + first
+    if values.device != samples.device:
+        values = values.to(samples.dtype).to(samples.device)
     return StraightThrough.apply(values, lambda: samples)  # type: ignore[no-untyped-call]
 
 

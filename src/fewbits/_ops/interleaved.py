@@ -2,44 +2,44 @@
 
 from typing import Any
 
-import numpy as np
-
-from fewbits._arrays import Array, as_array, as_floats, empty, for_caller
+from fewbits._arrays import Array, as_floats
 from fewbits._formats import Scheme
-from fewbits._kernels import cpu
-from fewbits._ops.backends import elsewhere, needs_device_backend
-from fewbits._ops.options import make_job
+from fewbits._kernels.jobs import Packed
+from fewbits._ops.backends import backend_for
+from fewbits._ops.jobs import checked_job
 
 
 def quantize_interleaved(x: Any, scheme: Scheme) -> Any:
-    if needs_device_backend(x):
-        return elsewhere(quantize_interleaved)(x, scheme)
-    array = as_floats(x, "tensor")
-    shape, record = packed_shape(array.data.shape, scheme)
-    packed = np.empty(shape, np.uint8)
-    records = packed.reshape(-1, record)
-    cpu.quantize(make_job(array, scheme, len(shape) - 1, None, None, None), cpu.Packed(records[:, :-1], records[:, -1]))
-    return for_caller(packed, "uint8", array.is_torch)
+    backend = backend_for(x)
+    array = as_floats(x, "tensor", backend.view)
+    shape, record = _packed_shape(array.data.shape, scheme)
+    job, packed = checked_job(backend, array, scheme, len(shape) - 1, None, None, None), backend.empty(shape, "uint8")
+    backend.quantize(job, _split_records(packed, record))
+    return backend.for_caller(packed, "uint8", array.is_torch)
 
 
 def dequantize_interleaved(packed: Any, scheme: Scheme, dtype: str) -> Any:
-    """The values, padding included: the layout does not say how long a row was."""
-    if needs_device_backend(packed):
-        return elsewhere(dequantize_interleaved)(packed, scheme, dtype)
-    array = as_array(packed, "tensor")
-    shape, record = unpacked_shape(array, scheme)
-    result, records = empty(shape, dtype), np.ascontiguousarray(array.data).reshape(-1, record)
-    cpu.dequantize(cpu.Packed(records[:, :-1], records[:, -1]), scheme, 1.0, result, dtype)
-    return for_caller(result, dtype, array.is_torch)
+    """Return the values, padding included: the layout does not say how long a row was."""
+    backend = backend_for(packed)
+    array = backend.view(packed, "tensor")
+    shape, record = _unpacked_shape(array, scheme)
+    result = backend.empty(shape, dtype)
+    backend.dequantize(_split_records(backend.dense(array.data), record), scheme, 1.0, result, dtype, False)
+    return backend.for_caller(result, dtype, array.is_torch)
 
 
-def packed_shape(shape: tuple[int, ...], scheme: Scheme) -> tuple[tuple[int, ...], int]:
+def _split_records(buffer: Any, record: int) -> Packed:
+    records = buffer.reshape(-1, record)
+    return Packed(records[:, :-1], records[:, -1])
+
+
+def _packed_shape(shape: tuple[int, ...], scheme: Scheme) -> tuple[tuple[int, ...], int]:
     """Also the bytes of one block with its scale."""
     (*rows, length), (block, record) = _shape(shape), _sizes(scheme)
     return (*rows, -(-length // block) * record), record
 
 
-def unpacked_shape(packed: Array, scheme: Scheme) -> tuple[tuple[int, ...], int]:
+def _unpacked_shape(packed: Array, scheme: Scheme) -> tuple[tuple[int, ...], int]:
     if packed.dtype != "uint8":
         raise TypeError(f"packed data must have dtype uint8, not {packed.dtype}")
     (*rows, length), (block, record) = _shape(packed.data.shape), _sizes(scheme)

@@ -5,25 +5,20 @@ from __future__ import annotations
 import math
 import sys
 import warnings
-from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from fewbits._arrays import (
     FLOATS,
-    as_array,
     as_reals,
-    empty,
-    for_caller,
     is_compiling,
     is_tensor,
     numpy_dtype,
-    plain_pair,
 )
-from fewbits._kernels import cpu
-from fewbits._kernels.arithmetic.curves import SMALLEST_SAFE_MEAN
-from fewbits._ops.backends import elsewhere, forces_triton, needs_device_backend
+from fewbits._kernels.arithmetic.curves import curve_of
+from fewbits._ops.backends import backend_for
+from fewbits._ops.backends.shortcuts import small_loss
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -61,49 +56,33 @@ def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float
 
 
 def plain_loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
-    """For operands of one shape, dtype and kind. No gradient is recorded."""
-    if needs_device_backend(input):
-        return elsewhere(plain_loss)(input, target, reduction, knee, is_huber)
-    (first, dtype, is_torch), second = as_array(input, "input"), as_array(target, "target").data
+    """Compute the loss of operands of one shape, dtype and kind. No gradient is recorded."""
+    backend, curve = backend_for(input, target), curve_of(knee, is_huber)
+    (first, dtype, is_torch), second = backend.view(input, "input"), backend.view(target, "target").data
     if reduction == "none":
-        cpu.elementwise_loss(first, second, dtype, cpu.curve_of(knee, is_huber), result := empty(first.shape, dtype))
-        return for_caller(result, dtype, is_torch)
-    divisor = first.size if reduction == "mean" else 1
-    loss = for_caller(cpu.reduced_loss(first, second, dtype, cpu.curve_of(knee, is_huber), divisor), dtype, is_torch)
+        backend.elementwise_loss(first, second, dtype, curve, result := backend.empty(first.shape, dtype))
+        return backend.for_caller(result, dtype, is_torch)
+    divisor = math.prod(first.shape) if reduction == "mean" else 1
+    loss = backend.for_caller(backend.reduced_loss(first, second, dtype, curve, divisor), dtype, is_torch)
     return loss if is_torch else loss[()]
 
 
 def plain_gradients(
     upstream: Any, input: Any, target: Any, reduction: str, knee: float, is_huber: bool, wanted: list[bool]
 ) -> list[Any]:
-    """The gradients that are `wanted`, of the input and then of the target."""
-    if needs_device_backend(input):
-        return elsewhere(plain_gradients)(upstream, input, target, reduction, knee, is_huber, wanted)  # type: ignore[no-any-return]
-    (first, dtype, _), second = as_array(input, "input"), as_array(target, "target").data
-    divisor = max(1, first.size) if reduction == "mean" else 1
-    factor = as_array(upstream, "the gradient").data if reduction == "none" else float(upstream) / divisor
-    for_first, for_second = (empty(first.shape, dtype) if is_wanted else None for is_wanted in wanted)
-    cpu.loss_gradients(first, second, dtype, cpu.curve_of(knee, is_huber), factor, (for_first, for_second))
-    return [for_caller(result, dtype, True) for result in (for_first, for_second) if result is not None]
+    """Return the gradients that are `wanted`: of the input, and then of the target."""
+    backend = backend_for(input, target, upstream)
+    (first, dtype, _), second = backend.view(input, "input"), backend.view(target, "target").data
+    divisor = None if reduction == "none" else math.prod(first.shape) if reduction == "mean" else 1
+    for_first, for_second = (backend.empty(first.shape, dtype) if is_wanted else None for is_wanted in wanted)
+    backend.loss_gradients(first, second, dtype, curve_of(knee, is_huber), upstream, divisor, (for_first, for_second))
+    return [backend.for_caller(result, dtype, True) for result in (for_first, for_second) if result is not None]
 
 
 def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
     is_traced = is_compiling()
-    # At ten thousand values the general path below takes five times as long as the kernel.
-    if (
-        not is_traced
-        and (plain := plain_pair(input, target))
-        and (quick := _quick(plain[0], reduction, knee, is_huber))
-    ):
-        (add_up, make_scalar, is_narrow), count = quick, input.numel()
-        is_special = (
-            input.requires_grad or target.requires_grad or (is_narrow and _is_autocast(input)) or forces_triton()
-        )
-        if not is_special and count <= cpu.MOST_QUICK and input.shape == target.shape:
-            result = make_scalar()
-            total = add_up(count, plain[1], plain[2], count if reduction == "mean" else 1, result.data_ptr())
-            if 0 < count * SMALLEST_SAFE_MEAN <= total < math.inf:
-                return result
+    if not is_traced and (quick := small_loss(input, target, reduction, knee, is_huber)) is not None:
+        return quick
     _check_reduction(reduction)
     if not (is_tensor(input) and is_tensor(target)):
         return plain_loss(*_aligned_arrays(input, target), reduction, knee, is_huber)
@@ -121,24 +100,6 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
 
         return Loss.apply(input, target, reduction, knee, is_huber)  # type: ignore[no-untyped-call]
     return plain_loss(input, target, reduction, knee, is_huber)
-
-
-@lru_cache(maxsize=64)
-def _quick(dtype: str, reduction: str, knee: float, is_huber: bool) -> tuple[Any, Any, bool] | None:
-    """The kernel, a maker of its result, and whether autocast would widen the dtype."""
-    if (
-        dtype not in FLOATS
-        or reduction not in ("mean", "sum")
-        or not (add_up := cpu.quick_sum(dtype, cpu.curve_of(knee, is_huber)))
-    ):
-        return None
-    # Of torch's ways to make a 0-d tensor, this has the least to parse.
-    torch = sys.modules["torch"]
-    return (
-        add_up,
-        partial(torch.empty_like, torch.empty((), dtype=getattr(torch, dtype), device="cpu")),
-        dtype.endswith("16"),
-    )
 
 
 def _is_autocast(tensor: Any) -> bool:

@@ -10,24 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Array, as_reals, is_tensor
+from fewbits._arrays import as_reals, is_tensor
 from fewbits._formats import Format, Scheme
-from fewbits._kernels import cpu
 
 _FLOAT32 = np.finfo(np.float32)
 _SMALLEST, _SMALLEST_NORMAL, _LARGEST = 2.0**-149, float(_FLOAT32.smallest_normal), float(_FLOAT32.max)
-
-
-def make_job(x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None) -> cpu.Job:
-    values = axis_last(x.data, axis)
-    if importance is not None:
-        importance = axis_last(checked_weights(importance, x.data.shape, axis, scheme), axis)
-    if tensor_scale is not None:
-        tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
-    elif scheme.format.has_tensor_scale:
-        tensor_scale = tensor_scale_for(cpu.largest_finite(values, x.dtype), scheme.format)
-    seed = seed_for(seed, scheme._is_random, x.is_torch)
-    return cpu.Job(values, x.dtype, scheme, importance, tensor_scale or 1.0, seed)
 
 
 def checked_axis(axis: int, ndim: int) -> int:
@@ -38,10 +25,12 @@ def checked_axis(axis: int, ndim: int) -> int:
     return axis % count
 
 
-def axis_last(data: NDArray[Any], axis: int) -> NDArray[Any]:
+def axis_last(data: Any, axis: int) -> Any:
+    """Return a view of a NumPy array or a tensor with `axis` moved to the end. A 0-d one becomes a row."""
     if axis == data.ndim - 1:
         return data
-    return data.transpose(*range(axis), *range(axis + 1, data.ndim), axis) if data.ndim else data.reshape(1)
+    permute = data.transpose if isinstance(data, np.ndarray) else data.permute
+    return permute(*range(axis), *range(axis + 1, data.ndim), axis) if data.ndim else data.reshape(1)
 
 
 def checked_seed(seed: int) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fewbits._arrays import Viewer, as_array, caller_dtype, float_name, for_caller, is_tensor, outline
 from fewbits._formats import Scheme, as_scheme
 from fewbits._kernels.jobs import Packed
-from fewbits._ops.backends import common_device, forces_triton, needs_device_backend
+from fewbits._ops.backends import CPU, Backend, backend_for, common_device, forces_triton
 from fewbits._ops.options import checked_axis, checked_tensor_scale
 
 
@@ -23,11 +23,15 @@ class PackedLayout(NamedTuple):
     block_bytes: int
     has_zero_points: bool
 
-    def empty(self) -> list[NDArray[Any]]:
-        """The codes, the scales and, if there are any, the zero points."""
-        # An empty tensor's one scale is never written.
-        parts = [np.empty(self.codes_shape, np.uint8), np.zeros(self.scales_shape, self.scales_dtype)]
-        return [*parts, np.zeros(self.scales_shape, np.uint8)] if self.has_zero_points else parts
+    def empty(self, backend: Backend = CPU) -> list[Any]:
+        """Allocate the codes, the scales and, if there are any, the zero points."""
+        parts = [backend.empty(self.codes_shape, "uint8"), backend.empty(self.scales_shape, self.scales_dtype)]
+        if self.has_zero_points:
+            parts.append(backend.empty(self.scales_shape, "uint8"))
+        if 0 in self.codes_shape:  # No kernel writes an empty tensor's one scale.
+            for part in parts:
+                backend.zero(part)
+        return parts
 
     def described(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """Each part's shape and dtype."""
@@ -177,24 +181,16 @@ class Quantized:
         scheme: Scheme | str,
         is_torch: bool,
     ) -> "Quantized":
-        """Traced code and GPUs give a tensor for the multiplier; traced code, a spelling for the scheme."""
+        """On a GPU `tensor_scale` is a tensor. Under `torch.compile` it is too, and `scheme` is a string."""
         self._parts, self._tensor_scale, self._shape = parts, tensor_scale, shape
         self._axis, self._dtype, self._scheme, self._is_torch = axis, dtype, scheme, is_torch
         return self
 
-    def _with_parts(self, parts: list[Any], into: "Quantized | None" = None) -> "Quantized":
-        described = self._shape, self._axis, self._dtype, self._scheme, self._is_torch
-        return (into or Quantized.__new__(Quantized))._fill(parts, float(self._tensor_scale), *described)
-
-    def _tensors(self) -> list[Any]:
-        return [self._shown(index) for index in range(len(self._parts))]
-
-    def _is_elsewhere(self) -> bool:
-        return (
-            needs_device_backend(self._parts[0])
-            if is_tensor(self._parts[0])
-            else forces_triton() and needs_device_backend(self.codes)
-        )
+    def _backend(self, out: Any) -> Backend:
+        codes = self._parts[0]
+        if self._is_torch and type(codes) is np.ndarray and forces_triton():
+            codes = self.codes
+        return backend_for(codes, self, out)
 
     def _shown(self, index: int) -> Any:
         """Parts become tensors only when asked for: wrapping them is a fifth of the time of a small call."""
@@ -219,7 +215,7 @@ class Quantized:
             raise TypeError(f"the {name} of {self._scheme} must have dtype {dtype}, not {array.dtype}")
         if array.data.shape != shape:
             raise ValueError(
-                f"the {name} have shape {array.data.shape}, but {self._scheme} along axis {self._axis} "
+                f"the {name} have shape {tuple(array.data.shape)}, but {self._scheme} along axis {self._axis} "
                 f"of {self._shape} needs {shape}"
             )
         return array.data

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._arrays import Array, as_floats_or_widened, is_tensor
 from fewbits._formats import Scheme
 from fewbits._kernels import cpu
-from fewbits._ops.options import axis_last, make_job, tensor_scale_for
+from fewbits._ops.backends import CPU, Backend, backend_on, checked_device
+from fewbits._ops.jobs import checked_job
+from fewbits._ops.options import axis_last, tensor_scale_for
 from fewbits._ops.quantized import Quantized, layout_of
 from fewbits._ops.statistics import compare
 from fewbits._stats import ErrorStats
@@ -42,16 +44,17 @@ def rows_together(schemes: Sequence[Scheme], axis: int) -> int | None:
 def measure_slabs(
     slabs: Slabs, schemes: Sequence[Scheme], axis: int, seed: int, device: str | None
 ) -> list[ErrorStats]:
+    backend = _backend_named(device)
     floats = slabs._replace(read=lambda start, stop: as_floats_or_widened(slabs.read(start, stop)))
     if len(slabs.bounds) == 1:
         whole = floats.read(*slabs.bounds[0])
-        return _measured([make_job(whole, scheme, axis, None, None, seed) for scheme in schemes], device)
+        return backend.measure_together([checked_job(CPU, whole, scheme, axis, None, None, seed) for scheme in schemes])
     needs_largest = any(scheme.format.has_tensor_scale for scheme in schemes)
     largest = max(floats.each(_largest_finite)) if needs_largest else 0.0
     scales = [tensor_scale_for(largest, s.format) if s.format.has_tensor_scale else None for s in schemes]
 
     def job(index: int, slab: Array, start: int) -> cpu.Job:
-        return _job(slab, start, schemes[index], axis, scales[index], seed)
+        return _job(CPU, slab, start, schemes[index], axis, scales[index], seed)
 
     def jobs(index: int) -> Callable[[], Iterator[cpu.Job]]:
         return lambda: (job(index, floats.read(*bounds), bounds[0]) for bounds in floats.bounds)
@@ -59,7 +62,7 @@ def measure_slabs(
     shared = [cpu.shared_scale(jobs(i)) if s.format.block == "tensor" else None for i, s in enumerate(schemes)]
 
     def measure(slab: Array, start: int) -> list[ErrorStats]:
-        return _measured([job(i, slab, start)._replace(shared=each) for i, each in enumerate(shared)], device)
+        return backend.measure_together([job(i, slab, start)._replace(shared=each) for i, each in enumerate(shared)])
 
     return [ErrorStats._merged(parts) for parts in zip(*floats.each(measure), strict=True)]
 
@@ -69,26 +72,22 @@ def quantize_slab(
 ) -> Quantized:
     """A matrix's rows from `start` on, in blocks along them."""
     slab, layout = as_floats_or_widened(slab), layout_of(slab.data.shape, 1, scheme)
-    job = _job(slab, start, scheme, 1, tensor_scale, seed)
-    if device is None:
-        cpu.quantize(job, layout.packed(parts := layout.empty()))
-    else:
-        from fewbits._ops.device.slabs import quantize_on
-
-        parts = quantize_on(device, job, layout)
+    backend = _backend_named(device)
+    parts = layout.empty(backend)
+    backend.quantize(_job(backend, slab, start, scheme, 1, tensor_scale, seed), layout.packed(parts))
+    parts = [part.cpu().numpy() if is_tensor(part) else part for part in parts]
     return Quantized(*parts, shape=slab.data.shape, scheme=scheme, tensor_scale=tensor_scale)
 
 
-def _measured(jobs: list[cpu.Job], device: str | None) -> list[ErrorStats]:
-    if device is None:
-        return cpu.measure_together(jobs)
-    from fewbits._ops.device.slabs import measure_on
-
-    return measure_on(device, jobs)
+def _backend_named(device: str | None) -> Backend:
+    """`device` is what `device_for_files` returned."""
+    return backend_on(None if device is None else checked_device(device))
 
 
-def _job(slab: Array, start: int, scheme: Scheme, axis: int, tensor_scale: float | None, seed: int) -> cpu.Job:
-    job = make_job(slab, scheme, axis, None, tensor_scale, seed)
+def _job(
+    backend: Backend, slab: Array, start: int, scheme: Scheme, axis: int, tensor_scale: float | None, seed: int
+) -> cpu.Job:
+    job = checked_job(backend, slab, scheme, axis, None, tensor_scale, seed)
     *others, length = job.values.shape
     blocks_in_row = math.prod(others[1:]) * -(-length // scheme.format._block_in(length))
     return job._replace(first_block=start * blocks_in_row)

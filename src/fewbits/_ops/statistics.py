@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from fewbits._arrays import Array, as_floats, as_reals
+from fewbits._arrays import as_floats, as_reals
 from fewbits._formats import Scheme, as_scheme
-from fewbits._kernels import cpu
-from fewbits._ops.backends import elsewhere, needs_device_backend
-from fewbits._ops.options import checked_axis, make_job
+from fewbits._ops.backends import backend_for, needs_device_backend
+from fewbits._ops.jobs import checked_job
+from fewbits._ops.options import checked_axis
 from fewbits._stats import ErrorStats
 
 
@@ -24,22 +24,18 @@ def measure(
     It equals `compare(x, dequantize(quantize(x, ...), dtype="float64"))`: decoded values are not narrowed to `x`'s
     dtype, and one NaN makes its whole block count as `nonfinite`.
     """
-    if needs_device_backend(x):
-        return elsewhere(measure)(x, scheme, axis=axis, importance=importance, tensor_scale=tensor_scale, seed=seed)  # type: ignore[no-any-return]
-    array = as_floats(x, "x")
+    backend = backend_for(x, importance)
+    array = as_floats(x, "x", backend.view)
     axis = checked_axis(axis, array.data.ndim)
-    return cpu.measure(make_job(array, as_scheme(scheme), axis, importance, tensor_scale, seed))
+    return backend.measure(checked_job(backend, array, as_scheme(scheme), axis, importance, tensor_scale, seed))
 
 
 def compare(reference: Any, actual: Any) -> ErrorStats:
     """The error of `actual` against `reference`: arrays of one shape, in any float or integer dtypes."""
-    if needs_device_backend(reference) or needs_device_backend(actual):
-        return elsewhere(compare)(reference, actual)  # type: ignore[no-any-return]
-    first, second = as_reals(reference, "reference"), as_reals(actual, "actual")
-    check_same_shape(first, second)
-    return cpu.compare(first, second)
-
-
-def check_same_shape(first: Array, second: Array) -> None:
+    backend = backend_for(reference, actual) if needs_device_backend(reference) else backend_for(actual, reference)
+    first, second = as_reals(reference, "reference", backend.view), as_reals(actual, "actual", backend.view)
     if first.data.shape != second.data.shape:
-        raise ValueError(f"reference has shape {first.data.shape}, but actual has shape {second.data.shape}")
+        raise ValueError(
+            f"reference has shape {tuple(first.data.shape)}, but actual has shape {tuple(second.data.shape)}"
+        )
+    return backend.compare(first, second)

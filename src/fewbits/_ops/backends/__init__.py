@@ -1,24 +1,67 @@
-"""Which backend a call runs on. Its tensors' device decides, unless `FEWBITS_BACKEND` does."""
+"""Choosing the `Backend` that runs a call: by its tensors' device, unless `FEWBITS_BACKEND` overrides that."""
 
 import os
 import sys
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from fewbits._arrays import is_tensor
 from fewbits._formats import one_of
+from fewbits._ops.backends.cpu import CpuBackend
+from fewbits._ops.backends.protocol import Backend
 from fewbits._words import cause_of
+
+__all__ = [
+    "CPU",
+    "Backend",
+    "backend_for",
+    "backend_on",
+    "checked_device",
+    "common_device",
+    "device_for_files",
+    "forces_triton",
+    "needs_device_backend",
+    "uses_triton",
+]
+
+CPU: Backend = CpuBackend()
 
 _VARIABLE = "FEWBITS_BACKEND"
 _KEY = _VARIABLE if os.name == "nt" else _VARIABLE.encode()
 
 
+def backend_for(x: Any, *others: Any) -> Backend:
+    """Return the backend for an op on `x`. If that is not the CPU's, tensors among `others` must share `x`'s device."""
+    if type(x) is np.ndarray or not needs_device_backend(x):
+        return CPU
+    return backend_on(common_device([x, *others]))
+
+
+def backend_on(device: Any) -> Backend:
+    """Return the backend for a torch device, or for NumPy arrays if it is None. Each is imported on first use."""
+    if device is None:
+        return CPU
+    if uses_triton(device):
+        _triton_kernels()
+        from fewbits._ops.backends.triton import TritonBackend
+
+        return TritonBackend(device)
+    if device.type == "cpu":
+        return CPU
+    if device.type == "mps" and not _chosen():
+        from fewbits._ops.backends.metal import MetalBackend
+
+        return MetalBackend(device)
+    from fewbits._ops.backends.copying import CopyingBackend
+
+    return CopyingBackend(device)
+
+
 def needs_device_backend(x: Any) -> bool:
-    """Whether `x` is a tensor that the CPU's kernels cannot, or should not, work on where it is."""
-    if type(x) is np.ndarray or not isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
+    """Whether `x` is a tensor that is not on the CPU, or any tensor while Triton is forced."""
+    if not isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
         return False
     return not x.is_cpu or forces_triton()  # type: ignore[union-attr]
 
@@ -33,29 +76,8 @@ def forces_triton() -> bool:
     return _chosen() == "triton"
 
 
-def elsewhere(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An array function, for tensors of which `needs_device_backend` is true."""
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        from fewbits._ops import device as ops
-
-        # A tensor scale or a seed is one number, wherever it is kept.
-        device = common_device([*arguments, *(value for key, value in keywords.items() if key != "tensor_scale")])
-        own = partial(getattr(ops, function.__name__), *arguments, **keywords)
-        if uses_triton(device):
-            return own(kernels=triton_kernels())
-        if function.__name__ == "searchsorted" and device.type == "mps" and not _chosen():
-            from fewbits._kernels import metal
-
-            if is_tensor(arguments[1]) and metal.can_search(*arguments):
-                return own(kernels=metal)
-        return ops.through_cpu(device, function, arguments, keywords)
-
-    return call
-
-
 def common_device(operands: Iterable[Any]) -> Any:
-    """That of the tensors among them, or None. A `Quantized` counts as its parts."""
+    """Return the device that the tensor operands share, or None if there are none. A `Quantized` is its parts."""
     tensors = (part for each in operands for part in getattr(each, "_parts", [each]) if is_tensor(part))
     devices = list(dict.fromkeys(tensor.device for tensor in tensors))
     if len(devices) > 1:
@@ -68,7 +90,7 @@ def uses_triton(device: Any) -> bool:
         raise ValueError("a tensor on meta has no values to work on: load it onto a real device")
     if (chosen := _chosen()) != "triton" or device.type == "cuda":
         return device.type == "cuda" and chosen != "cpu"
-    if not triton_kernels().IS_INTERPRETED or device.type != "cpu":
+    if not _triton_kernels().IS_INTERPRETED or device.type != "cpu":
         raise ValueError(
             f"{_VARIABLE}=triton needs CUDA or ROCm tensors, not {device}. Move them, or unset it; for CPU tensors, "
             "set TRITON_INTERPRET=1 before starting Python."
@@ -76,18 +98,8 @@ def uses_triton(device: Any) -> bool:
     return True
 
 
-def triton_kernels() -> Any:
-    try:
-        from fewbits._kernels import triton
-    except ImportError as error:
-        raise ImportError(
-            f"the GPU kernels need Triton ({error}): pip install triton, or set {_VARIABLE}=cpu to go through the CPU"
-        ) from None
-    return triton
-
-
 def checked_device(device: Any) -> Any:
-    """A torch device that exists here, with its index."""
+    """Return the torch device, with its index, or raise if it does not work here."""
     try:
         import torch
     except ImportError:
@@ -102,15 +114,25 @@ def checked_device(device: Any) -> Any:
 
 
 def device_for_files(device: Any) -> str | None:
-    """The name of the device on which Triton should work on a checkpoint, or None for the CPU's kernels."""
+    """Return the name of the device on which Triton should work on a checkpoint, or None for the CPU's kernels."""
     if device is None or (str(device) == "cpu" and not forces_triton()):
         return None
     if not uses_triton(found := checked_device(device)):
         if found.type != "cpu" and not _chosen():
             raise ValueError(f"fewbits quantizes on CUDA and ROCm devices, not on {device}; leave the device out")
         return None
-    triton_kernels()
+    _triton_kernels()
     return str(found)
+
+
+def _triton_kernels() -> Any:
+    try:
+        from fewbits._kernels import triton
+    except ImportError as error:
+        raise ImportError(
+            f"the GPU kernels need Triton ({error}): pip install triton, or set {_VARIABLE}=cpu to go through the CPU"
+        ) from None
+    return triton
 
 
 def _chosen() -> str | None:
