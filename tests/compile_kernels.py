@@ -20,7 +20,7 @@ from triton.runtime.jit import MockTensor, create_function_from_signature
 import fewbits
 from fewbits._kernels.triton import launching, sample
 from fewbits._ops import backends
-from fewbits._ops.losses import plain_gradients
+from fewbits._ops.eager.losses import plain_gradients
 from fewbits.compat import fbgemm
 
 TARGETS = {

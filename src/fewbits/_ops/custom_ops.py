@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from fewbits import _ops
 from fewbits._arrays import float_name
 from fewbits._formats import as_scheme
-from fewbits._ops.gradients import loss_backward, remember_loss
-from fewbits._ops.losses import plain_gradients, plain_loss
+from fewbits._ops.eager import quantize as eager
+from fewbits._ops.eager.losses import plain_gradients, plain_loss
+from fewbits._ops.eager.searchsorted import searchsorted as eager_searchsorted
+from fewbits._ops.loss_autograd import loss_backward, remember_loss
 from fewbits._ops.options import checked_axis
 from fewbits._ops.quantized import Quantized, layout_of
 
@@ -79,16 +80,15 @@ def _options(
     return spelling, axis, importance, tensor_scale, drawn
 
 
-def _keywords(axis: int, importance: Any, tensor_scale: Any, seed: Tensor | None) -> dict[str, Any]:
-    unsigned = None if seed is None else int(seed) % (1 << 64)
-    return {"axis": axis, "importance": importance, "tensor_scale": tensor_scale, "seed": unsigned}
+def _unsigned(seed: Tensor | None) -> int | None:
+    return None if seed is None else int(seed) % (1 << 64)
 
 
 @custom_op("fewbits::quantize", mutates_args=())
 def _quantize(
     x: Tensor, scheme: str, axis: int, importance: Tensor | None, tensor_scale: Tensor | None, seed: Tensor | None
 ) -> list[Tensor]:
-    q = _ops.quantize(x, scheme, **_keywords(axis, importance, tensor_scale, seed))
+    q = eager.quantize(x, scheme, axis, importance, tensor_scale, _unsigned(seed), None)
     parts = [part for part in (q.codes, q.scales, q.zero_points) if part is not None]
     return [x.new_ones((), dtype=torch.float32) if q.tensor_scale is None else q.tensor_scale, *parts]
 
@@ -108,7 +108,7 @@ def _dequantize(
     q = Quantized.__new__(Quantized)._fill(
         parts, multiplier.to(parts[0].device), tuple(shape), axis, dtype, scheme, True
     )
-    return _ops.dequantize(q)  # type: ignore[no-any-return]
+    return eager.dequantize(q, None, None)  # type: ignore[no-any-return]
 
 
 @_dequantize.register_fake
@@ -120,7 +120,7 @@ def _(parts: list[Tensor], multiplier: Tensor, shape: list[int], axis: int, dtyp
 def _fake_quantize(
     x: Tensor, scheme: str, axis: int, importance: Tensor | None, tensor_scale: Tensor | None, seed: Tensor | None
 ) -> Tensor:
-    return _ops.fake_quantize(x.detach(), scheme, **_keywords(axis, importance, tensor_scale, seed))  # type: ignore[no-any-return]
+    return eager.fake_quantize(x.detach(), scheme, axis, importance, tensor_scale, _unsigned(seed), None)  # type: ignore[no-any-return]
 
 
 _fake_quantize.register_fake(lambda x, *_: x.new_empty(x.shape))
@@ -129,7 +129,7 @@ _fake_quantize.register_autograd(lambda context, gradient: (gradient, None, None
 
 @custom_op("fewbits::searchsorted", mutates_args=())
 def _searchsorted(boundaries: Tensor, values: Tensor, right: bool, sorter: Tensor | None, out_int32: bool) -> Tensor:
-    return _ops.searchsorted(boundaries, values, right=right, sorter=sorter, out_int32=out_int32)  # type: ignore[no-any-return]
+    return eager_searchsorted(boundaries, values, right, sorter, out_int32, None)  # type: ignore[no-any-return]
 
 
 @_searchsorted.register_fake

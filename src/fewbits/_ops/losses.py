@@ -1,4 +1,4 @@
-"""Losses that are quadratic near zero and linear beyond."""
+"""The public smooth-L1 and Huber losses: their checks, broadcasting and type promotion."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from fewbits._arrays import (
     is_tensor,
     numpy_dtype,
 )
-from fewbits._kernels.arithmetic.curves import curve_of
-from fewbits._ops.backends import backend_for
 from fewbits._ops.backends.shortcuts import small_loss
+from fewbits._ops.eager.losses import plain_loss
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -55,30 +54,6 @@ def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float
     return loss if _is_autocast(loss) else loss.to(input.dtype)
 
 
-def plain_loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
-    """Compute the loss of operands of one shape, dtype and kind. No gradient is recorded."""
-    backend, curve = backend_for(input, target), curve_of(knee, is_huber)
-    (first, dtype, is_torch), second = backend.view(input, "input"), backend.view(target, "target").data
-    if reduction == "none":
-        backend.elementwise_loss(first, second, dtype, curve, result := backend.empty(first.shape, dtype))
-        return backend.for_caller(result, dtype, is_torch)
-    divisor = math.prod(first.shape) if reduction == "mean" else 1
-    loss = backend.for_caller(backend.reduced_loss(first, second, dtype, curve, divisor), dtype, is_torch)
-    return loss if is_torch else loss[()]
-
-
-def plain_gradients(
-    upstream: Any, input: Any, target: Any, reduction: str, knee: float, is_huber: bool, wanted: list[bool]
-) -> list[Any]:
-    """Return the gradients that are `wanted`: of the input, and then of the target."""
-    backend = backend_for(input, target, upstream)
-    (first, dtype, _), second = backend.view(input, "input"), backend.view(target, "target").data
-    divisor = None if reduction == "none" else math.prod(first.shape) if reduction == "mean" else 1
-    for_first, for_second = (backend.empty(first.shape, dtype) if is_wanted else None for is_wanted in wanted)
-    backend.loss_gradients(first, second, dtype, curve_of(knee, is_huber), upstream, divisor, (for_first, for_second))
-    return [backend.for_caller(result, dtype, True) for result in (for_first, for_second) if result is not None]
-
-
 def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
     is_traced = is_compiling()
     if not is_traced and (quick := small_loss(input, target, reduction, knee, is_huber)) is not None:
@@ -96,7 +71,7 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
 
         return custom_ops.loss(input, target, reduction, knee, is_huber)
     if (input.requires_grad or target.requires_grad) and torch.is_grad_enabled():
-        from fewbits._ops.gradients import Loss
+        from fewbits._ops.loss_autograd import Loss
 
         return Loss.apply(input, target, reduction, knee, is_huber)  # type: ignore[no-untyped-call]
     return plain_loss(input, target, reduction, knee, is_huber)

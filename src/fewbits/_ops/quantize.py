@@ -1,14 +1,11 @@
-"""To a few-bit format and back."""
+"""The public `quantize`, `dequantize` and `fake_quantize`."""
 
-import sys
 from typing import Any
 
-from fewbits._arrays import as_floats, float_name, is_compiling, is_tensor
-from fewbits._formats import Scheme, as_scheme
-from fewbits._ops.backends import backend_for
-from fewbits._ops.jobs import checked_job
-from fewbits._ops.options import axis_last, checked_axis
-from fewbits._ops.quantized import Quantized, layout_of
+from fewbits._arrays import is_compiling, is_tensor
+from fewbits._formats import Scheme
+from fewbits._ops.eager import quantize as eager
+from fewbits._ops.quantized import Quantized
 
 
 def quantize(
@@ -38,31 +35,7 @@ def quantize(
         from fewbits._ops import custom_ops
 
         return custom_ops.quantize(x, scheme, axis, importance, tensor_scale, seed, out)
-    backend = backend_for(x, importance, out)
-    array, scheme = as_floats(x, "x", backend.view), as_scheme(scheme)
-    data, dtype, is_torch = array
-    shape, axis = tuple(data.shape), checked_axis(axis, data.ndim)
-    layout = layout_of(shape, axis, scheme)
-    if out is not None:
-        _check_out(out, scheme, shape, axis)
-        given = [
-            backend.view_output(getattr(out, name), f"out.{name}", *part, is_torch)
-            for name, part in layout.described().items()
-        ]
-    job = checked_job(backend, array, scheme, axis, importance, tensor_scale, seed)
-
-    is_direct = out is not None and 0 not in shape and all(backend.is_ready(part, job.values) for part in given)
-    parts = given if is_direct else layout.empty(backend)
-    backend.quantize(job, layout.packed(parts))
-
-    if out is None:
-        out = Quantized.__new__(Quantized)
-    else:
-        if not is_direct:
-            for destination, part in zip(given, parts, strict=True):
-                destination[...] = part
-        parts = out._parts
-    return out._fill(parts, 1.0 if job.tensor_scale is None else job.tensor_scale, shape, axis, dtype, scheme, is_torch)
+    return eager.quantize(x, scheme, axis, importance, tensor_scale, seed, out)
 
 
 def dequantize(q: Quantized, *, dtype: Any = None, out: Any = None) -> Any:
@@ -78,17 +51,7 @@ def dequantize(q: Quantized, *, dtype: Any = None, out: Any = None) -> Any:
         from fewbits._ops import custom_ops
 
         return custom_ops.dequantize(q, dtype, out)
-    backend, scheme, is_torch = q._backend(out), q.scheme, q._is_torch
-    layout = layout_of(q._shape, q._axis, scheme)
-    packed = layout.packed(list(map(backend.dense, q._arrays(layout, backend.view))))
-    if out is None:
-        name = q._dtype if dtype is None else float_name(dtype)
-        result = backend.empty(q._shape, name)
-    else:
-        name = as_floats(out, "out", backend.view).dtype if dtype is None else float_name(dtype)
-        result = backend.view_output(out, "out", q._shape, name, is_torch)
-    backend.dequantize(packed, scheme, q._tensor_scale, axis_last(result, q._axis), name, out is not None)
-    return backend.for_caller(result, name, is_torch) if out is None else out
+    return eager.dequantize(q, dtype, out)
 
 
 def fake_quantize(
@@ -109,30 +72,4 @@ def fake_quantize(
         from fewbits._ops import custom_ops
 
         return custom_ops.fake_quantize(x, scheme, axis, importance, tensor_scale, seed, out)
-    backend = backend_for(x, importance, out)
-    array, scheme = as_floats(x, "x", backend.view), as_scheme(scheme)
-    data, dtype, is_torch = array
-    axis = checked_axis(axis, data.ndim)
-    needs_gradient = is_torch and x.requires_grad and sys.modules["torch"].is_grad_enabled()
-    if out is None:
-        result = backend.empty(data.shape, dtype)
-    elif needs_gradient:
-        raise ValueError("x requires a gradient, which a result written to out cannot carry")
-    else:
-        result = backend.view_output(out, "out", data.shape, dtype, is_torch)
-    job = checked_job(backend, array, scheme, axis, importance, tensor_scale, seed)
-    # With one buffer for both, the backend sees at once that the call is in place.
-    backend.fake_quantize(job, axis_last(data if out is x else result, axis), out is not None)
-
-    if needs_gradient:
-        from fewbits._ops.gradients import StraightThrough
-
-        return StraightThrough.apply(x, lambda: backend.for_caller(result, dtype, True))  # type: ignore[no-untyped-call]
-    return backend.for_caller(result, dtype, is_torch) if out is None else out
-
-
-def _check_out(out: Quantized, scheme: Scheme, shape: tuple[int, ...], axis: int) -> None:
-    if not isinstance(out, Quantized):
-        raise TypeError(f"out must be a Quantized, not {type(out).__name__}")
-    if (out.scheme, out.shape, out.axis) != (scheme, shape, axis):
-        raise ValueError(f"out is {out}, but the result is {scheme} with shape={shape}, axis={axis}")
+    return eager.fake_quantize(x, scheme, axis, importance, tensor_scale, seed, out)
