@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 #: The dtypes that can be quantized and decoded to.
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 
+#: `new_tuple(cls, every_field)` builds a NamedTuple in half the time of `cls(...)`, which shows in a small call.
+new_tuple = tuple.__new__
+
 
 class Array(NamedTuple):
     """A view of a caller's memory. bfloat16 is held as uint16 words, so `dtype` says what the values are.
@@ -51,7 +54,7 @@ def as_array(x: Any, name: str) -> Array:
     """`x` without a copy. `name` is what errors call it."""
     if type(x) is np.ndarray:
         dtype = _numpy_name(x.dtype)
-        return Array(x.view(_words_like(x.dtype)) if dtype == "bfloat16" else x, dtype)
+        return new_tuple(Array, (x.view(_words_like(x.dtype)) if dtype == "bfloat16" else x, dtype, False))
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         return _from_tensor(x, name)
     if isinstance(x, Array):
@@ -103,6 +106,8 @@ def as_floats_or_widened(array: Array) -> Array:
 
 def as_reals(x: Any, name: str, view: Viewer = as_array) -> Array:
     array = view(x, name)
+    if array.dtype in FLOATS:
+        return array
     is_real = array.is_floating or array.dtype.startswith(("int", "uint", "bool"))
     if not is_real or array.data.itemsize > 8:
         raise TypeError(f"{name} has dtype {array.dtype}; it must hold integers or floats of at most 64 bits")
@@ -237,7 +242,9 @@ def _from_tensor(tensor: Any, name: str) -> Array:
         elif tensor.requires_grad:
             tensor = tensor.detach()
         data = tensor.numpy()
-        return Array(data if words is None or dtype == "bfloat16" else data.view(numpy_dtype(dtype)), dtype, True)
+        if words is not None and dtype != "bfloat16":
+            data = data.view(numpy_dtype(dtype))
+        return new_tuple(Array, (data, dtype, True))
     except (TypeError, RuntimeError, AttributeError) as error:
         if not tensor.is_cpu:
             raise ValueError(

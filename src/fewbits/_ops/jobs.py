@@ -13,11 +13,12 @@ def checked_job(
     backend: Backend, x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None
 ) -> Job:
     """Check `importance`, `tensor_scale` and `seed`. The others have been checked already."""
+    data, dtype, is_torch = x
     if importance is not None:
         if backend.device is not None and is_tensor(importance):
             importance = importance.cpu()
-        importance = axis_last(checked_weights(importance, tuple(x.data.shape), axis, scheme), axis)
+        importance = axis_last(checked_weights(importance, tuple(data.shape), axis, scheme), axis)
     if tensor_scale is not None:
         tensor_scale = checked_tensor_scale(tensor_scale, scheme.format)
-    seed = seed_for(seed, scheme._is_random, x.is_torch)
-    return backend.make_job(axis_last(x.data, axis), x.dtype, scheme, importance, tensor_scale, seed)
+    seed = seed_for(seed, scheme._is_random, is_torch)
+    return backend.make_job(axis_last(data, axis), dtype, scheme, importance, tensor_scale, seed)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Viewer, as_array, caller_dtype, float_name, for_caller, is_tensor, outline
+from fewbits._arrays import Viewer, as_array, caller_dtype, float_name, for_caller, is_tensor, new_tuple, outline
 from fewbits._formats import Scheme, as_scheme
 from fewbits._kernels.jobs import Packed
 from fewbits._ops.backends import CPU, Backend, backend_for, common_device, forces_triton
@@ -40,7 +40,7 @@ class PackedLayout(NamedTuple):
 
     def packed(self, parts: list[Any]) -> Packed:
         zero_points = parts[2].ravel() if self.has_zero_points else None
-        return Packed(parts[0].reshape(-1, self.block_bytes), parts[1].ravel(), zero_points)
+        return new_tuple(Packed, (parts[0].reshape(-1, self.block_bytes), parts[1].ravel(), zero_points))
 
 
 @lru_cache(maxsize=1024)

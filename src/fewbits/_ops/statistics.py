@@ -4,7 +4,7 @@ from typing import Any
 
 from fewbits._arrays import as_floats, as_reals
 from fewbits._formats import Scheme, as_scheme
-from fewbits._ops.backends import backend_for, needs_device_backend
+from fewbits._ops.backends import CPU, backend_for
 from fewbits._ops.jobs import checked_job
 from fewbits._ops.options import checked_axis
 from fewbits._stats import ErrorStats
@@ -32,7 +32,9 @@ def measure(
 
 def compare(reference: Any, actual: Any) -> ErrorStats:
     """The error of `actual` against `reference`: arrays of one shape, in any float or integer dtypes."""
-    backend = backend_for(reference, actual) if needs_device_backend(reference) else backend_for(actual, reference)
+    # Either side may be a NumPy array while the other is on a device.
+    if (backend := backend_for(reference, actual)) is CPU:
+        backend = backend_for(actual, reference)
     first, second = as_reals(reference, "reference", backend.view), as_reals(actual, "actual", backend.view)
     if first.data.shape != second.data.shape:
         raise ValueError(

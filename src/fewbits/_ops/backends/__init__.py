@@ -61,9 +61,8 @@ def backend_on(device: Any) -> Backend:
 
 def needs_device_backend(x: Any) -> bool:
     """Whether `x` is a tensor that is not on the CPU, or any tensor while Triton is forced."""
-    if not isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return False
-    return not x.is_cpu or forces_triton()  # type: ignore[union-attr]
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor) and (not x.is_cpu or forces_triton())
 
 
 def forces_triton() -> bool:

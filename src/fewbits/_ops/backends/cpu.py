@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import FLOATS, Array, as_array, as_output, dense, empty, for_caller, is_ready
+from fewbits._arrays import FLOATS, Array, as_array, as_output, dense, empty, for_caller, is_ready, new_tuple
 from fewbits._formats import Scheme
 from fewbits._kernels import cpu
 from fewbits._kernels.arithmetic.curves import Curve
@@ -23,20 +23,21 @@ class CpuBackend:
     device: Any = None
     kernel_device: Any = None
 
-    # These fit the protocol as they are, and wrappers would add to the time of a small call.
-    view = staticmethod(as_array)
-    empty = staticmethod(empty)
-    dense = staticmethod(dense)
-    is_ready = staticmethod(is_ready)
-    for_caller = staticmethod(for_caller)
-    quantize = staticmethod(cpu.quantize)
-    measure = staticmethod(cpu.measure)
-    measure_together = staticmethod(cpu.measure_together)
-    compare = staticmethod(cpu.compare)
-    cast = staticmethod(cpu.cast)
-    reduced_loss = staticmethod(cpu.reduced_loss)
-    elementwise_loss = staticmethod(cpu.elementwise_loss)
-    sample = staticmethod(cpu.sample)
+    def __init__(self) -> None:
+        # These fit the protocol as they are, and wrappers would add to the time of a small call.
+        self.view = as_array
+        self.empty = empty
+        self.dense = dense
+        self.is_ready = is_ready
+        self.for_caller = for_caller
+        self.quantize = cpu.quantize
+        self.measure = cpu.measure
+        self.measure_together = cpu.measure_together
+        self.compare = cpu.compare
+        self.cast = cpu.cast
+        self.reduced_loss = cpu.reduced_loss
+        self.elementwise_loss = cpu.elementwise_loss
+        self.sample = cpu.sample
 
     def view_output(self, out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: bool) -> NDArray[Any]:
         return as_output(out, name, shape, dtype, is_torch).data
@@ -49,7 +50,7 @@ class CpuBackend:
     ) -> Job:
         if tensor_scale is None and scheme.format.has_tensor_scale:
             tensor_scale = tensor_scale_for(cpu.largest_finite(values, dtype), scheme.format)
-        return Job(values, dtype, scheme, importance, tensor_scale or 1.0, seed)
+        return new_tuple(Job, (values, dtype, scheme, importance, tensor_scale or 1.0, seed, 0, None))
 
     def dequantize(
         self, packed: Packed, scheme: Scheme, tensor_scale: Any, out: NDArray[Any], dtype: str, may_overlap: bool

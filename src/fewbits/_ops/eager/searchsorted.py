@@ -8,12 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fewbits._arrays import (
-    Array,
-    as_array,
-    as_reals,
-    is_tensor,
-)
+from fewbits._arrays import Array, as_array, as_reals, is_tensor
 from fewbits._ops.backends import Backend, backend_for
 from fewbits._ops.backends.cpu import SEARCHABLE
 from fewbits._ops.backends.shortcuts import small_searchsorted
@@ -49,7 +44,7 @@ def searchsorted(sorted_sequence: Any, values: Any, right: bool, sorter: Any, ou
 
 
 def _checked_keys(backend: Backend, values: Any, given: Any, boundaries: Array, right: bool) -> tuple[Array, bool]:
-    if isinstance(values, int | float) and not isinstance(values, np.generic):
+    if isinstance(values, (int, float)) and not isinstance(values, np.generic):  # A union would be built on each call.
         return _number(values, given, boundaries, right)
     keys = _checked_reals(backend, values, "the values")
     if keys.is_torch != boundaries.is_torch and not isinstance(values, np.generic):
