@@ -55,8 +55,8 @@ def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float
 
 
 def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
-    is_traced = is_compiling()
-    if not is_traced and (quick := small_loss(input, target, reduction, knee, is_huber)) is not None:
+    is_compiled = is_compiling()
+    if not is_compiled and (quick := small_loss(input, target, reduction, knee, is_huber)) is not None:
         return quick
     _check_reduction(reduction)
     if not (is_tensor(input) and is_tensor(target)):
@@ -66,7 +66,7 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
     is_ready = is_wide or ((dtype is torch.bfloat16 or dtype is torch.float16) and not _is_autocast(input))
     if not is_ready or dtype is not target.dtype or input.shape != target.shape:
         input, target = _aligned_tensors(torch, input, target)
-    if is_traced:
+    if is_compiled:
         from fewbits._ops import custom_ops
 
         return custom_ops.loss(input, target, reduction, knee, is_huber)

@@ -109,17 +109,17 @@ class Quantized:
     @property
     def codes(self) -> Any:
         """uint8, with the blocked axis last and each row padded to whole blocks."""
-        return self._shown(0)
+        return self._part(0)
 
     @property
     def scales(self) -> Any:
         """One for each block, with the blocked axis last: uint8 bytes for E8M0 and E4M3, otherwise floats."""
-        return self._shown(1)
+        return self._part(1)
 
     @property
     def zero_points(self) -> Any:
         """uint8, in the shape of `scales`: the code of zero. None unless the elements are unsigned."""
-        return self._shown(2) if len(self._parts) > 2 else None
+        return self._part(2) if len(self._parts) > 2 else None
 
     @property
     def tensor_scale(self) -> Any:
@@ -192,7 +192,7 @@ class Quantized:
             codes = self.codes
         return backend_for(codes, self, out)
 
-    def _shown(self, index: int) -> Any:
+    def _part(self, index: int) -> Any:
         """Parts become tensors only when asked for: wrapping them is a fifth of the time of a small call."""
         part = self._parts[index]
         if self._is_torch and isinstance(part, np.ndarray):

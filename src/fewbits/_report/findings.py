@@ -21,7 +21,7 @@ def title(report: Report) -> str:
     return printable(report.source if report.actual is None else f"{report.actual} against {report.source}")
 
 
-def extent(report: Report) -> str:
+def size_summary(report: Report) -> str:
     kind = report.rows[0]["kind"]
     rows = [group[0] for group in worst_first(rows_of(report, kind))]
     values = count_in_words(sum(row["count"] for row in rows))
@@ -32,7 +32,7 @@ def rows_of(report: Report, kind: str) -> list[Row]:
     return [row for row in report.rows if row["kind"] == kind]
 
 
-def telling_kind(report: Report) -> str:
+def primary_kind(report: Report) -> str:
     """The kind of row that best says what to blame."""
     return "alone" if any(row["kind"] == "alone" for row in report.rows) else str(report.rows[0]["kind"])
 
@@ -55,7 +55,7 @@ def findings(report: Report) -> list[str]:
         measured_kl(report),
         _best_scheme(report),
         all_exact(report),
-        growth(report),
+        error_growth(report),
         _worst(report),
         nonfinite(report),
     ]
@@ -70,7 +70,7 @@ def all_exact(report: Report) -> str | None:
     return "No error: everything compared is exact." if all(row["exact"] for row in report.rows) else None
 
 
-def growth(report: Report) -> str | None:
+def error_growth(report: Report) -> str | None:
     """Error accumulates, so a live diff's worst output is often the last. The place to blame is the steepest drop."""
     rows = [row for row in report.rows if "input_exact" in row and not row["exact"]]
     if not rows:
@@ -131,7 +131,7 @@ def _best_scheme(report: Report) -> str | None:
 
 
 def _worst(report: Report) -> str | None:
-    kind = telling_kind(report)
+    kind = primary_kind(report)
     groups = worst_first(row for row in rows_of(report, kind) if not row["exact"])[:3]
     described = []
     for row in (min(group, key=rank) for group in groups):

@@ -17,7 +17,7 @@ _COLOURED_RANGE = 45
 
 
 def render(report: Report) -> str:
-    kind, scheme = findings.telling_kind(report), report.rows[0]["scheme"]
+    kind, scheme = findings.primary_kind(report), report.rows[0]["scheme"]
     found: dict[tuple[str, int | None], dict[str, Row]] = {}
     for row in sorted((row for row in report.rows if row["scheme"] == scheme), key=quality, reverse=True):
         found.setdefault((row["name"], row["call"]), {})[row["kind"]] = row

@@ -28,7 +28,7 @@ _SUBJECTS = {"tensor": "Tensors that suffer most", "alone": "Layers that suffer 
 
 
 def show(report: Report, console: Console) -> None:
-    counts = f": {findings.extent(report)}"
+    counts = f": {findings.size_summary(report)}"
     parts: list[RenderableType] = [
         Text.assemble((_shortened(findings.title(report), console.width - len(counts)), "bold"), counts)
     ]
@@ -62,7 +62,7 @@ def table(*headings: str, left: Iterable[int] = (0,)) -> Table:
 
 
 def _verdict(report: Report) -> list[str]:
-    if sentence := findings.all_exact(report) or findings.growth(report):
+    if sentence := findings.all_exact(report) or findings.error_growth(report):
         return [sentence]
     exact = sum(row["exact"] for row in report.rows)
     pooled = "".join(f"; SQNR over all values: {decibels(total)} dB" for total in report.totals if total["sqnr"])
@@ -70,7 +70,7 @@ def _verdict(report: Report) -> list[str]:
 
 
 def _schemes(report: Report, totals: list[Row]) -> Table:
-    is_live = findings.telling_kind(report) == "alone"
+    is_live = findings.primary_kind(report) == "alone"
     headings = ("weights dB", "output dB", "+activations") if is_live else ("SQNR dB", "median", "worst", "zeroed")
     if has_kl := findings.has_kl(report):
         headings = ("SQNR dB", "worst", "predicted KL")
@@ -90,7 +90,7 @@ def _schemes(report: Report, totals: list[Row]) -> Table:
 
 
 def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
-    kind, has_kl = findings.telling_kind(report), findings.has_kl(report)
+    kind, has_kl = findings.primary_kind(report), findings.has_kl(report)
     groups = worst_first(findings.rows_of(report, kind))[:most]
     names = [label(group[0]) for group in groups]
     longest = max(map(cell_len, names))

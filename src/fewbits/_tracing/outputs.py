@@ -12,8 +12,8 @@ from fewbits._arrays import Array, as_array, memory_order
 from fewbits._ops.decoding import decoded
 from fewbits._tracing.structures import arrays_in
 
-_SLAB_BYTES = 1 << 23
-_SHARED_COPY = 1 << 16
+_CHUNK_BYTES = 1 << 23
+_PARALLEL_COPY_SIZE = 1 << 16
 
 
 class OutputKey(NamedTuple):
@@ -77,49 +77,49 @@ def _output_of(value: Any, name: str) -> Output:
 class OutputStore:
     """Copies outputs before a later in-place operation can change them.
 
-    Fresh pages cost more than the copy itself, so every batch reuses the same few large slabs.
+    Fresh pages cost more than the copy itself, so every batch reuses the same few large chunks of memory.
     """
 
     def __init__(self) -> None:
         self.kept: dict[OutputKey, Output] = {}
         self._last: tuple[Output, Output] | None = None
-        self._slabs: list[NDArray[np.uint8]] = []
-        self._slab = self._used = 0
+        self._chunks: list[NDArray[np.uint8]] = []
+        self._chunk = self._used = 0
 
     def start_batch(self) -> None:
-        self.kept, self._last, self._slab, self._used = {}, None, 0, 0
+        self.kept, self._last, self._chunk, self._used = {}, None, 0, 0
 
-    def keep(self, place: OutputKey, output: Output) -> None:
+    def keep(self, key: OutputKey, output: Output) -> None:
         if self._last is None or self._last[0] is not output:
             (data, dtype, is_torch), scale = output
             self._last = output, Output(Array(self._copy(data), dtype, is_torch), scale)
-        self.kept[place] = self._last[1]
+        self.kept[key] = self._last[1]
 
     def _copy(self, data: NDArray[Any]) -> NDArray[Any]:
         if data.flags.c_contiguous:
-            room = np.ndarray(data.shape, data.dtype, self._room(data.nbytes))
+            copy = np.ndarray(data.shape, data.dtype, self._allocate(data.nbytes))
         else:
             order = memory_order(data)
-            room = np.ndarray([data.shape[axis] for axis in order], data.dtype, self._room(data.nbytes))
-            room = room.transpose([order.index(axis) for axis in range(data.ndim)])
+            copy = np.ndarray([data.shape[axis] for axis in order], data.dtype, self._allocate(data.nbytes))
+            copy = copy.transpose([order.index(axis) for axis in range(data.ndim)])
         if (
-            data.size >= _SHARED_COPY and data.dtype.isbuiltin == 1 and torch.get_num_threads() > 1
+            data.size >= _PARALLEL_COPY_SIZE and data.dtype.isbuiltin == 1 and torch.get_num_threads() > 1
         ):  # Torch's threads are awake already.
-            torch.from_numpy(room).copy_(torch.from_numpy(data))
+            torch.from_numpy(copy).copy_(torch.from_numpy(data))
         else:
-            np.copyto(room, data)
-        return room
+            np.copyto(copy, data)
+        return copy
 
-    def _room(self, size: int) -> NDArray[np.uint8]:
-        if self._slabs and self._used + size > self._slabs[self._slab].size:
-            self._slab, self._used = self._slab + bool(self._used), 0
-        if self._slab == len(self._slabs) or size > self._slabs[self._slab].size:
-            self._slabs[self._slab : self._slab + 1] = [_slab(max(size, _SLAB_BYTES))]
+    def _allocate(self, size: int) -> NDArray[np.uint8]:
+        if self._chunks and self._used + size > self._chunks[self._chunk].size:
+            self._chunk, self._used = self._chunk + bool(self._used), 0
+        if self._chunk == len(self._chunks) or size > self._chunks[self._chunk].size:
+            self._chunks[self._chunk : self._chunk + 1] = [_new_chunk(max(size, _CHUNK_BYTES))]
         start, self._used = self._used, self._used + size + -size % 64
-        return self._slabs[self._slab][start : start + size]
+        return self._chunks[self._chunk][start : start + size]
 
 
-def _slab(size: int) -> NDArray[np.uint8]:
+def _new_chunk(size: int) -> NDArray[np.uint8]:
     # Pages are asked for all at once, which halves their cost. NumPy would ask for huge ones, which a virtual machine
     # can be several times slower to supply.
     options = {"flags": mmap.MAP_PRIVATE | mmap.MAP_POPULATE} if hasattr(mmap, "MAP_POPULATE") else {}

@@ -32,14 +32,14 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         raise TypeError("a TorchScript module cannot be watched; pass the model that it was made from")
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("the model has lazy parameters; run it once first")
-    stand_ins: dict[int, Any] = {}
+    copies: dict[int, Any] = {}
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     with torch.inference_mode(False), torch.no_grad(), torchs_threads():
         try:
             # That path skips a transformer layer's modules, and hands the rest nested tensors.
             torch.backends.mha.set_fastpath_enabled(False)
             for module, attributes in originals:
-                object.__setattr__(module, "__dict__", _stand_in(attributes, _only_reads(module), stand_ins))
+                object.__setattr__(module, "__dict__", _working_copy(attributes, _only_reads(module), copies))
             _set_eval(model)
             yield
         finally:
@@ -93,7 +93,7 @@ def _only_reads(module: nn.Module) -> bool:
     return type(module) in _READ_ONLY_LAYERS and not has_hooks and getattr(module, "max_norm", None) is None
 
 
-def _stand_in(value: Any, is_read_only: bool, made: dict[int, Any]) -> Any:
+def _working_copy(value: Any, is_read_only: bool, made: dict[int, Any]) -> Any:
     """`made` keeps what was shared, such as tied weights, shared."""
     kind = type(value)
     if kind not in _COPIED_TYPES:
@@ -105,5 +105,5 @@ def _stand_in(value: Any, is_read_only: bool, made: dict[int, Any]) -> Any:
         else:
             made[id(value)] = container = value.copy()
             for key in () if kind is set else range(len(value)) if kind is list else value:
-                container[key] = _stand_in(value[key], is_read_only, made)
+                container[key] = _working_copy(value[key], is_read_only, made)
     return made[id(value)]

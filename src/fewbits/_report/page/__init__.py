@@ -35,7 +35,7 @@ def render(report: Report) -> str:
     data = {
         "colours": COLOURS,
         "metrics": {key: heading for key, (heading, _) in metrics.items()},
-        "kind": findings.telling_kind(report),
+        "kind": findings.primary_kind(report),
         "totals": _totals(report),
         "plans": _best_mixes(report),
         "rows": [_row(row, metrics) for row in report.rows],
@@ -59,7 +59,7 @@ def render(report: Report) -> str:
 
 def notebook_summary(report: Report) -> str:
     """No script and no 5 MB of charts, so that a notebook stays small and shows it anywhere."""
-    worst = sorted(findings.rows_of(report, findings.telling_kind(report)), key=rank)[:_NOTEBOOK_ROWS]
+    worst = sorted(findings.rows_of(report, findings.primary_kind(report)), key=rank)[:_NOTEBOOK_ROWS]
     rows = [(label(row), printable(row["scheme"] or ""), decibels(row)) for row in worst]
     return _template("notebook.html").render(**_words(report), rows=rows, count=len(report.rows))
 
@@ -68,7 +68,7 @@ def _words(report: Report) -> dict[str, Any]:
     notes = [printable(note) for note in report.notes]
     return {
         "title": findings.title(report),
-        "extent": findings.extent(report),
+        "extent": findings.size_summary(report),
         "findings": findings.findings(report) + notes,
     }
 
