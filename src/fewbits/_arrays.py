@@ -51,7 +51,7 @@ Viewer = Callable[[Any, str], Array]
 
 
 def as_array(x: Any, name: str) -> Array:
-    """`x` without a copy. `name` is what errors call it."""
+    """Return a view of `x`, without a copy. `name` is what errors call it."""
     if type(x) is np.ndarray:
         dtype = _numpy_name(x.dtype)
         return new_tuple(Array, (x.view(_words_like(x.dtype)) if dtype == "bfloat16" else x, dtype, False))
@@ -66,7 +66,7 @@ def as_array(x: Any, name: str) -> Array:
 
 
 def outline(x: Any, name: str) -> Array:
-    """`as_array`, to check the shape, dtype and strides of a tensor on any device. Its values are not there."""
+    """Like `as_array`, but for checks only: a tensor on any device gives its shape and dtype, and no values."""
     if not is_tensor(x):
         return as_array(x, name)
     if x.layout != sys.modules["torch"].strided or x.is_quantized or x.is_nested:
@@ -77,7 +77,7 @@ def outline(x: Any, name: str) -> Array:
 
 
 def as_tensor(x: Any, device: Any) -> Any:
-    """A tensor as it is, or a copy of an array on `device`."""
+    """Return a tensor as it is, or a copy of an array on `device`."""
     if is_tensor(x):
         return x
     data, dtype, _ = as_array(x, "the array")
@@ -115,7 +115,7 @@ def as_reals(x: Any, name: str, view: Viewer = as_array) -> Array:
 
 
 def as_output(out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: bool, view: Viewer = as_array) -> Array:
-    """`out`, checked to be a place for a result of this shape, dtype and kind."""
+    """Check that `out` can take a result of this shape, dtype and kind, and return a view of it."""
     array = view(out, name)
     if array.is_torch != is_torch:
         raise TypeError(f"{name} must be a {'torch tensor' if is_torch else 'NumPy array'}, like the input")
@@ -141,7 +141,7 @@ def as_output(out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: b
 
 
 def dense(data: NDArray[Any]) -> NDArray[Any]:
-    """In C order and native byte order; a copy only if it is not."""
+    """Return the array in C order and native byte order, copying it only if it is not."""
     if data.flags.c_contiguous and data.dtype.isnative:
         return data
     return data.astype(data.dtype.newbyteorder("="), order="C")
@@ -163,7 +163,7 @@ def empty(shape: Sequence[int], dtype: str) -> NDArray[Any]:
 
 
 def for_caller(data: NDArray[Any], dtype: str, is_torch: bool) -> Any:
-    """The caller's kind of array, on the same memory."""
+    """Return the caller's kind of array, NumPy or torch, on the same memory."""
     result = sys.modules["torch"].from_numpy(data) if is_torch else data
     return result.view(caller_dtype(dtype, is_torch)) if dtype == "bfloat16" else result
 
@@ -182,7 +182,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def item_bytes(dtype: str) -> float:
-    """Judged by the name alone, which may come from a file."""
+    """Return the bytes of one value, judged by the dtype's name alone, which may come from a file."""
     bits = re.search(r"\d{1,3}", dtype)
     return int(bits[0]) / 8 if bits else 1
 
@@ -208,7 +208,7 @@ def is_tensor(x: object) -> bool:
 
 
 def plain_pair(first: Any, second: Any) -> tuple[str, int, int] | None:
-    """For two ordinary, dense CPU tensors of one dtype: that dtype and their addresses, which is quicker than views."""
+    """Return the dtype and addresses of two dense CPU tensors of one dtype, else None. Quicker than making views."""
     kind = type(first)
     if kind is not type(second) or kind is not getattr(sys.modules.get("torch"), "Tensor", None):
         return None
@@ -225,7 +225,7 @@ def plain_pair(first: Any, second: Any) -> tuple[str, int, int] | None:
 
 
 def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing the caller: it answers this one call differently from an eager run."""
+    """Whether `torch.compile` is tracing the caller."""
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
@@ -257,7 +257,7 @@ def _from_tensor(tensor: Any, name: str) -> Array:
 
 @cache
 def _torch_dtype(dtype: Any) -> tuple[str, Any]:
-    """Its name, and the integer dtype to view it as if NumPy lacks it."""
+    """Return the dtype's name, and the integer dtype to view it as if NumPy lacks it."""
     name, torch = str(dtype).removeprefix("torch."), sys.modules["torch"]
     return name, torch.uint16 if name == "bfloat16" else torch.uint8 if name.startswith("float8") else None
 

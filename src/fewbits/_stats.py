@@ -1,4 +1,4 @@
-"""How far one array is from another."""
+"""`ErrorStats`: SQNR, MSE and the other error metrics between two arrays, computed from sums that can be merged."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SMALLEST_SAFE_SUM = 2.0**-900
 
 
 class Sums(NamedTuple):
-    """Figures over the pairs in which both values are finite."""
+    """Sums and extremes over the pairs in which both values are finite."""
 
     reference_squares: Number = 0.0
     actual_squares: Number = 0.0
@@ -68,12 +68,12 @@ class ErrorStats:
 
     @property
     def nonfinite(self) -> int:
-        """The number of places where either side is NaN or infinite."""
+        """The number of positions where either side is NaN or infinite."""
         return self._nonfinite
 
     @property
     def finite(self) -> ErrorStats:
-        """The statistics of only the places where both sides are finite."""
+        """The statistics of only the positions where both sides are finite."""
         return ErrorStats(self._count - self._nonfinite, 0, 0, self._nonzero, self._zeroed, self._sums)
 
     @property
@@ -186,7 +186,7 @@ class ErrorStats:
 
 
 def _are_ordinary(first: Number, second: Number) -> bool:
-    """Whether floats can hold their product and their quotient."""
+    """Whether float64 can hold their product and their quotient."""
     return 1e-150 < first < 1e150 and 1e-150 < second < 1e150
 
 

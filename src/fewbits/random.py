@@ -21,17 +21,17 @@ __all__ = ["Generator"]
 _POSITIONS = 1 << 64
 _COUNTING_LAWS = ("poisson", "negative_binomial", "generalized_negative_binomial")
 
-#: Held only while a generator's counters move. One lock for all can be kept out of a forked child's way.
+#: Held only while a generator's counters move. It is global so that a fork can wait for it.
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Generator:
-    """Sample k of a law is a function of the seed and k alone, so a draw can be split in any way.
+    """Sample k of a distribution is a function of the seed and k alone, so a draw can be split in any way.
 
-    Parameters have NumPy's meanings, and are numbers or arrays that broadcast to `size`. Continuous laws give float32
-    unless `dtype` or `out` says otherwise, and counts are int64. A generator pickles, and threads may share it.
+    Parameters have NumPy's meanings, and are numbers or arrays that broadcast to `size`. Continuous distributions give
+    float32 unless `dtype` or `out` says otherwise, and counts are int64. A generator pickles, and threads may share it.
 
     Args:
         seed: from 0 to 2**64 - 1. By default fresh entropy.
@@ -95,7 +95,7 @@ class Generator:
     def generalized_negative_binomial(
         self, mu: Any, alpha: Any, size: Any = None, *, dtype: Any = None, out: Any = None
     ) -> Any:
-        """With mean `mu` and variance `mu + alpha * mu**2`. At `alpha=0` it is Poisson's law."""
+        """With mean `mu` and variance `mu + alpha * mu**2`. At `alpha=0` it is the Poisson distribution."""
         return self._draw("generalized_negative_binomial", (mu, alpha), size, dtype, out)
 
     def __repr__(self) -> str:

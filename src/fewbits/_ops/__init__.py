@@ -1,4 +1,4 @@
-"""The array functions: they validate, allocate, and hand the loops to a backend."""
+"""The array functions: each validates its arguments, allocates its result, and calls a `Backend`."""
 
 from fewbits._kernels.cpu import set_num_threads
 from fewbits._ops.cast import cast

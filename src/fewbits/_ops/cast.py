@@ -1,4 +1,4 @@
-"""Narrowing an array to a small float dtype."""
+"""The public `cast`, which narrows an array to a small float dtype."""
 
 import sys
 from typing import Any

@@ -1,6 +1,6 @@
-"""The array functions as torch operators, for `torch.compile` to trace. Eager calls never come here.
+"""The array functions as torch custom operators, for `torch.compile`. Eager calls never come here.
 
-Traced code cannot look inside a `Scheme`, so schemes travel as their spelling.
+Compiled code cannot look inside a `Scheme`, so schemes are passed as strings.
 """
 
 from functools import partial

@@ -1,4 +1,4 @@
-"""Real values from whatever a model or a state dict holds."""
+"""Dequantizing whatever a model or a state dict holds: a `Quantized`, or a quantized, nested or sparse tensor."""
 
 import sys
 from typing import Any
@@ -9,7 +9,7 @@ from fewbits._ops.quantized import Quantized
 
 
 def decoded(value: Any) -> tuple[Any, float | None]:
-    """A plain array or CPU tensor, and the size of one step if `value` was one of torch's quantized tensors."""
+    """Return a plain array or CPU tensor, and the scale if `value` was one of torch's quantized tensors."""
     if isinstance(value, Quantized):
         return dequantize(value, dtype="float64" if value._dtype == "float64" else "float32"), None
     if not is_tensor(value):

@@ -1,4 +1,4 @@
-"""One buffer for both parts: each block's packed elements, followed by its scale byte."""
+"""Quantizing to and from FBGEMM's interleaved layout: each block's packed elements, followed by its scale byte."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def _split_records(buffer: Any, record: int) -> Packed:
 
 
 def _packed_shape(shape: tuple[int, ...], scheme: Scheme) -> tuple[tuple[int, ...], int]:
-    """Also the bytes of one block with its scale."""
+    """Return the shape of the packed bytes, and the size in bytes of one block with its scale."""
     (*rows, length), (block, record) = _shape(shape), _sizes(scheme)
     return (*rows, -(-length // block) * record), record
 
@@ -49,7 +49,7 @@ def _unpacked_shape(packed: Array, scheme: Scheme) -> tuple[tuple[int, ...], int
 
 
 def _sizes(scheme: Scheme) -> tuple[int, int]:
-    """A block's values, and its bytes with the scale."""
+    """Return the number of values in a block, and its size in bytes with the scale."""
     block = int(scheme.format.block)
     return block, block * scheme.format.element.bits // 8 + 1
 

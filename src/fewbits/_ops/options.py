@@ -18,7 +18,7 @@ _SMALLEST, _SMALLEST_NORMAL, _LARGEST = 2.0**-149, float(_FLOAT32.smallest_norma
 
 
 def checked_axis(axis: int, ndim: int) -> int:
-    """The axis counted from the front. A 0-d array is one row of one value."""
+    """Return the axis counted from the front. A 0-d array is one row of one value."""
     axis, count = operator.index(axis), ndim or 1
     if not -count <= axis < count:
         raise ValueError(f"axis {axis} is out of range for an array of {ndim} dimensions")
@@ -53,7 +53,7 @@ def checked_tensor_scale(tensor_scale: Any, format: Format) -> float:
 
 
 def tensor_scale_for(largest: float, format: Format) -> float:
-    """The multiplier under which the largest value takes the largest block scale."""
+    """Return the tensor scale that gives the block holding `largest` the largest block scale."""
     if not largest:
         return 1.0
     ideal = largest / (format.element.max * format.scale_type.max)
@@ -64,7 +64,7 @@ def tensor_scale_for(largest: float, format: Format) -> float:
 
 
 def seed_for(seed: int | None, is_random: bool, is_torch: bool) -> int:
-    """The caller's seed, or else a fresh one if the work needs it."""
+    """Return the caller's seed, or else a fresh one if the work needs it."""
     if seed is not None:
         return checked_seed(seed)
     if not is_random:

@@ -35,9 +35,9 @@ _RANGES: dict[str, dict[str, tuple[float, float, str]]] = {
 def checked_parameters(
     law: str, given: Sequence[Any], names: Sequence[str] = (), device: Any = None
 ) -> tuple[list[Parameter], tuple[int, ...]]:
-    """The parameters and the shape that they broadcast to. `names` replaces the law's own in errors.
+    """Return the parameters and the shape that they broadcast to. `law` names the distribution.
 
-    With a `device`, arrays become tensors there.
+    `names` replaces the parameters' own names in errors. With a `device`, arrays become tensors there.
     """
     names = names or list(_RANGES[law])
     parameters = [as_parameter(value, name, device) for value, name in zip(given, names, strict=True)]
@@ -108,7 +108,7 @@ def _widened(*parameters: Parameter) -> Sequence[Parameter]:
 
 
 def _highest_rate(law: str, first: Parameter, second: Parameter) -> float:
-    """A Poisson rate that the gamma variate passes with a chance below 2^-64."""
+    """Return a Poisson rate that the gamma variate exceeds with a chance below 2^-64."""
     first, second = _widened(first, second)
     with np.errstate(over="ignore", invalid="ignore"):
         if law == "negative_binomial":

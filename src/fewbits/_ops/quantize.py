@@ -25,7 +25,7 @@ def quantize(
     Args:
         x: float64, float32, float16 or bfloat16, of any shape and strides. It is not changed.
         scheme: such as "mxfp4" or "nvfp4:scale=search".
-        importance: for `scale=search`, the weight of each squared error: one for each place along `axis`, or an
+        importance: for `scale=search`, the weight of each squared error: one for each index along `axis`, or an
             array that broadcasts to `x`.
         tensor_scale: for nvfp4, the multiplier to use instead of the largest finite magnitude / 2688.
         seed: for stochastic schemes. By default fresh entropy, or torch's generator for a tensor.

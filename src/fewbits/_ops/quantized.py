@@ -1,4 +1,4 @@
-"""A quantized array."""
+"""The `Quantized` class, and the shapes and sizes of its parts. Stored pickles name this module."""
 
 import math
 import operator
@@ -17,6 +17,8 @@ from fewbits._ops.options import checked_axis, checked_tensor_scale
 
 
 class PackedLayout(NamedTuple):
+    """The shapes and dtypes of a quantized array's codes, scales and zero points."""
+
     codes_shape: tuple[int, ...]
     scales_shape: tuple[int, ...]
     scales_dtype: str
@@ -34,7 +36,7 @@ class PackedLayout(NamedTuple):
         return parts
 
     def described(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """Each part's shape and dtype."""
+        """Return each part's shape and dtype, by name."""
         parts = {"codes": (self.codes_shape, "uint8"), "scales": (self.scales_shape, self.scales_dtype)}
         return parts | {"zero_points": (self.scales_shape, "uint8")} if self.has_zero_points else parts
 
@@ -200,7 +202,7 @@ class Quantized:
         return part
 
     def _arrays(self, layout: PackedLayout, view: Viewer = as_array) -> list[NDArray[Any]]:
-        """The parts, checked at each use: kernels trust their sizes, and a tensor can be resized."""
+        """Return the parts, checked at each use: kernels trust their sizes, and a tensor can be resized."""
         arrays = [
             self._checked(self._parts[0], "codes", layout.codes_shape, "uint8", view),
             self._checked(self._parts[1], "scales", layout.scales_shape, layout.scales_dtype, view),

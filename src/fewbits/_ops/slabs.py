@@ -1,4 +1,4 @@
-"""Arrays that are too large to hold, worked on a run of rows at a time with the results that the whole would give."""
+"""Quantizing and measuring a large array one slab (a run of rows) at a time, with the same results as on the whole."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,16 +23,16 @@ class Slabs(NamedTuple):
     bounds: Sequence[tuple[int, int]]
 
     def each(self, work: Callable[[Array, int], Result]) -> list[Result]:
-        """`work(slab, its first row)`, on the thread pool."""
+        """Call `work(slab, its first row)` for each slab, on the thread pool."""
         return cpu.run_large(lambda bounds: work(self.read(*bounds), bounds[0]), self.bounds)
 
     def extent(self) -> ErrorStats:
-        """The array against itself, which finds its range and its non-finite values."""
+        """Compare the array with itself, which finds its range and its non-finite values."""
         return ErrorStats._merged(self.each(lambda slab, _: compare(slab, slab)))
 
 
 def rows_together(schemes: Sequence[Scheme], axis: int) -> int | None:
-    """What a slab's rows must be a multiple of, or None if the array must stay whole."""
+    """Return what a slab's number of rows must be a multiple of, or None if the array must stay whole."""
     if axis:
         return 1
     # Random bits are numbered along the blocked axis, which slabs would cut.
@@ -70,7 +70,7 @@ def measure_slabs(
 def quantize_slab(
     slab: Array, start: int, scheme: Scheme, tensor_scale: float | None, seed: int, device: str | None
 ) -> Quantized:
-    """A matrix's rows from `start` on, in blocks along them."""
+    """Quantize a slab that begins at row `start` of a matrix, with blocks along the rows."""
     slab, layout = as_floats_or_widened(slab), layout_of(slab.data.shape, 1, scheme)
     backend = _backend_named(device)
     parts = layout.empty(backend)

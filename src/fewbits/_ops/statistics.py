@@ -1,4 +1,4 @@
-"""Measuring error."""
+"""The public `measure` and `compare`, which return error statistics."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""Sharing torch's threads while a model runs.
+"""Running our kernels on torch's OpenMP threads while a model runs.
 
-Between operations they spin, waiting for the next. Threads of our own would fight them for the cores, and lose.
+Those threads busy-wait between operations, so threads of our own would compete with them for the cores.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""A report as JSON, and back. Reading checks all that a renderer relies on, and keeps fields that it does not know."""
+"""Writing and reading a report's JSON. Reading checks all that renderers rely on, and keeps unknown fields."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def render(report: Report) -> str:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The arguments of `Report`."""
+    """Return the keyword arguments of `Report`."""
     document = read_json_object(path, largest=_LARGEST)
     version = document.get("version")
     if _is_count(version) and document["version"] > VERSION:

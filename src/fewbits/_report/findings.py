@@ -1,4 +1,4 @@
-"""What a report shows, in words."""
+"""The sentences that summarize a report, shared by its renderers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fewbits._words import count_in_words, counted, first_few, printable
 if TYPE_CHECKING:
     from fewbits._report.report import Report
 
-#: What one more bit a value buys, in any format.
+#: The SQNR that one more bit per value gains, in any format.
 _DECIBELS_PER_BIT = 20 * math.log10(2)
 #: An input this much better than the model's worst output is as good as exact.
 _CLEAN_MARGIN = 30
@@ -33,7 +33,7 @@ def rows_of(report: Report, kind: str) -> list[Row]:
 
 
 def primary_kind(report: Report) -> str:
-    """The kind of row that best says what to blame."""
+    """Return the kind of row to rank by: each layer quantized alone if the report has that, else its first kind."""
     return "alone" if any(row["kind"] == "alone" for row in report.rows) else str(report.rows[0]["kind"])
 
 
@@ -71,7 +71,7 @@ def all_exact(report: Report) -> str | None:
 
 
 def error_growth(report: Report) -> str | None:
-    """Error accumulates, so a live diff's worst output is often the last. The place to blame is the steepest drop."""
+    """Error accumulates, so a live diff's worst output is often the last. Name the steepest drop in SQNR instead."""
     rows = [row for row in report.rows if "input_exact" in row and not row["exact"]]
     if not rows:
         return None

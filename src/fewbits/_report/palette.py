@@ -1,4 +1,4 @@
-"""The colours of error, from least to most: ColorBrewer's nine YlOrRd classes, which visq uses too."""
+"""The colour scale for error, from least to most: ColorBrewer's nine YlOrRd classes, which visq uses too."""
 
 COLOURS = ("#ffffcc", "#ffeda0", "#fed976", "#feb24c", "#fd8d3c", "#fc4e2a", "#e31a1c", "#bd0026", "#800026")
 

@@ -49,7 +49,7 @@ def quality(row: Row) -> float:
 
 
 def rank(row: Row) -> tuple[float, float]:
-    """Lowest for the worst: by predicted KL, and after the rows that have one, by SQNR."""
+    """A sort key that puts the worst first: rows with a predicted KL by that, and then the others by SQNR."""
     return math.inf if row.get("kl") is None else -row["kl"], quality(row)
 
 
@@ -64,14 +64,14 @@ def decibels(row: Row) -> str:
 
 
 def label(row: Row) -> str:
-    """What to call a row, or anything else with a name, on screen. Torch's name for a whole model is empty."""
+    """Return the display name of a row, or of anything else with a name. Torch's name for a whole model is empty."""
     output = "" if row.get("output") is None else f"[{row['output']}]"
     call = f" (call {row['call'] + 1})" if row.get("call") else ""
     return printable(f"{row['name'] or '(model)'}{output}{call}")
 
 
 def worst_first(rows: Iterable[Row]) -> list[list[Row]]:
-    """The rows of each tensor or output together, ranked by the worst among them."""
+    """Group the rows by tensor or output, and sort the groups by their worst row."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
         groups.setdefault((row["name"], row.get("call"), row.get("output")), []).append(row)

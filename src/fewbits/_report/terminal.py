@@ -1,4 +1,4 @@
-"""A report on one screen: the schemes side by side, what suffers most, and what was left out."""
+"""A report in the terminal, on one screen: the schemes side by side, the worst tensors, and what was skipped."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Running torch models and watching their modules. Imported only once a caller hands one over."""
+"""Running any torch model with hooks on its modules. Imported only when a caller passes a model."""

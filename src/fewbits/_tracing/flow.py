@@ -1,4 +1,4 @@
-"""Which module's output feeds which, found by following tensors through one forward pass."""
+"""Building a model's data-flow graph, by following tensors through one forward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -21,7 +21,7 @@ class Fusions:
     def __init__(self, modules: Mapping[str, nn.Module], partners: Mapping[str, nn.Module | None]) -> None:
         self._modules, self._partners = modules, partners
         self._leaves = {name for name, module in modules.items() if next(module.children(), None) is None}
-        #: Those that may have been folded away.
+        #: The modules that may have been folded away.
         self.gone = {
             name
             for name in self._leaves
@@ -43,7 +43,7 @@ class Fusions:
         return host
 
     def _could_hold(self, host: str, guest: str) -> bool:
-        """An activation that was merely dropped must still get the blame, so the host's class has to name it."""
+        """A fused activation must appear in the host's class name, as in ConvReLU2d. A dropped one is a real error."""
         partner, module = self._partners[host], self._modules[guest]
         if partner is None or host in self.gone:
             return False

@@ -1,4 +1,4 @@
-"""The modules that own weights: which axes they sum over, and running them with other weights."""
+"""Finding a model's weights and their input axes, and running its layers with other weights or inputs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -61,7 +61,7 @@ def replaced(values: Mapping[Weight, torch.Tensor]) -> Iterator[None]:
 
 
 def with_activations(layer: nn.Module, batch: Batch, change: Callable[[torch.Tensor, int], torch.Tensor]) -> Batch:
-    """The call, with `change(tensor, axis)` applied to what meets the layer's weights, and not to masks or states."""
+    """Return the batch with `change(tensor, axis)` applied to the layer's activations, and not to masks or states."""
     given: dict[Any, Any] = {**dict(enumerate(batch.arguments)), **batch.keywords}
     keys: list[Any]
     if isinstance(layer, nn.MultiheadAttention):

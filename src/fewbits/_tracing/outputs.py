@@ -1,4 +1,4 @@
-"""Keeping one pass's outputs, to compare another pass's with them."""
+"""Reading and storing modules' outputs in one forward pass, to compare them with those of another."""
 
 import mmap
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ _PARALLEL_COPY_SIZE = 1 << 16
 
 
 class OutputKey(NamedTuple):
-    """One tensor that one call of a module returned."""
+    """Identifies one tensor that one call of a module returned."""
 
     name: str
     call: int
@@ -37,7 +37,7 @@ class OutputReader:
     """
 
     def __init__(self, *models: nn.Module) -> None:
-        # Only stock modules: a write through `.data`, as hand-made quantizers do it, leaves no mark on a tensor.
+        # Only stock modules: a write through `.data`, as hand-made quantizers do it, does not change `_version`.
         self._passing = {
             module
             for model in models
@@ -51,7 +51,7 @@ class OutputReader:
         self._last = None
 
     def outputs_in(self, name: str, call: int, module: nn.Module, returned: Any) -> list[tuple[OutputKey, Output]]:
-        """The floating and quantized tensors. Ids, masks and the like are passed over."""
+        """Return the floating and quantized tensors in `returned`. Ids, masks and the like are skipped."""
         outputs = []
         for path, value in [(None, returned)] if type(returned) is torch.Tensor else arrays_in(returned):
             is_tensor = isinstance(value, torch.Tensor)

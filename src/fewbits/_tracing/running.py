@@ -1,4 +1,4 @@
-"""Running a caller's model without leaving a trace on it."""
+"""Running a caller's model with hooks, and leaving it unchanged afterwards."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +23,7 @@ _COPIED_TYPES = {torch.Tensor, nn.Parameter, dict, OrderedDict, list, set}
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode, without gradients, on stand-ins for all that a forward pass or a hook may change.
+    """Put the model in eval mode, without gradients, on copies of all that a forward pass or a hook may change.
 
     Each module's attribute dictionary is set aside whole, and put back whatever happens.
     """

@@ -1,4 +1,4 @@
-"""The nests of tuples, lists, mappings and dataclasses that modules take and return."""
+"""Walking and copying the nested tuples, lists, mappings and dataclasses that modules take and return."""
 
 import copy
 import dataclasses
@@ -35,7 +35,7 @@ def batches_of(inputs: Any) -> Iterator[Batch]:
 
 
 def arrays_in(value: Any, path: str | None = None) -> Iterator[tuple[str | None, Any]]:
-    """Each tensor with the way to it, such as "1.0" or "logits"; None for a bare tensor."""
+    """Yield each tensor with its path, such as "1.0" or "logits". A bare tensor's path is None."""
     if isinstance(value, torch.Tensor | Quantized):
         yield path, value
         return
