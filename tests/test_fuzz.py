@@ -144,7 +144,6 @@ def test_plans(tmp_path_factory, data):
 
 
 CONFIG_KEYS = "|".join(json.loads((TINY_LLAMA / "config.json").read_text()))
-NAMELESS = pytest.mark.xfail(raises=AssertionError, reason="a template with no Sequence gives 'None is not in list'")
 
 
 @pytest.mark.parametrize(
@@ -153,8 +152,7 @@ NAMELESS = pytest.mark.xfail(raises=AssertionError, reason="a template with no S
         *(("model.safetensors.index.json", r"index\.json", target) for target in (CT, "gguf")),
         *(("config.json", f"config|architecture|token|{CONFIG_KEYS}", target) for target in (CT, "gguf")),
         *(("tokenizer_config.json", "tokenizer", target) for target in (CT, "gguf")),
-        ("tokenizer.json", "tokenizer", CT),
-        pytest.param("tokenizer.json", "tokenizer", "gguf", marks=NAMELESS),
+        *(("tokenizer.json", "tokenizer", target) for target in (CT, "gguf")),
     ],
 )
 @given(data=st.data())

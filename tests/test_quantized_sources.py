@@ -205,7 +205,6 @@ def test_a_stale_quantization_config_is_dropped(tmp_path, target):
         assert (ours.path / "config.json").read_text() == (plain.path / "config.json").read_text()
 
 
-@pytest.mark.xfail(raises=ValueError, reason="transformers is given the folder, so it reads the stale entry itself")
 def test_a_stale_quantization_config_does_not_reach_a_run_on_text(tmp_path, text):
     sources = edited_llama(tmp_path / "merged", **STALE), TINY_LLAMA
     ours, plain = (analyze(source, "mxfp4", text=text, samples=2, seq_len=32).totals[0]["kl"] for source in sources)

@@ -61,7 +61,9 @@ def open_on_text(
     with meta_model.quietly(), _as_one_error(checkpoint.label):
         config = meta_model.parsed_config(checkpoint.config)
         _check_is_causal(config)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            checkpoint.folder, config=config, trust_remote_code=False
+        )
     samples = samples_of(text, tokenizer, config.get_text_config())
     with meta_model.quietly(), _as_one_error(checkpoint.label):
         stream = LayerStream(checkpoint, architecture, config)

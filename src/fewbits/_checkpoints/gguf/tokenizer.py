@@ -130,6 +130,8 @@ def _describe_special_tokens(
             pieces: list[Any] = [
                 ids[piece["SpecialToken"]["id"]] if "SpecialToken" in piece else None for piece in step["single"]
             ]
+            if None not in pieces:
+                raise _unknown([step])
             before, after = pieces[: pieces.index(None)], pieces[pieces.index(None) + 1 :]
             if len(before) > 1 or after not in ([], ends[:1]):
                 raise _unknown([step])
