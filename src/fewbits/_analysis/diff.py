@@ -13,6 +13,7 @@ from fewbits._analysis.kl import with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
 from fewbits._analysis.selection import Globs, as_globs, holds_numbers, natural_order
+from fewbits._analysis.unfolding import unfolded
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, Tensor, open_source
@@ -76,6 +77,7 @@ def diff(
 
     first, second = _as_checkpoint(reference, "reference", corpus is not None), _as_checkpoint(actual, "actual", False)
     first, second = _named_alike(first, second, pairing)
+    second = second if names else unfolded(second, first)
     if all(map(_is_one_array, sides)) and not names:
         pairing.names = {first.tensors[0].name: second.tensors[0].name}
     if any(map(is_module, sides)):

@@ -50,10 +50,8 @@ class Workers(NamedTuple):
             raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
         if isinstance(executor, ThreadPoolExecutor):
             return [executor.submit(_call, function, checkpoints, *task) for task in tasks]
-        if any(checkpoint.reopen is None for checkpoint in checkpoints):
-            raise ValueError("an executor's tasks carry paths, not arrays: save the tensors, or leave the executor out")
         # A new mark for each run keeps a worker, and Dask's scheduler, from reusing what they have of an earlier one.
-        run, openers = os.urandom(16), [checkpoint.reopen for checkpoint in checkpoints]
+        run, openers = os.urandom(16), [checkpoint.reopening() for checkpoint in checkpoints]
         return [executor.submit(_Remote(run, openers, function, task).call) for task in tasks]
 
 

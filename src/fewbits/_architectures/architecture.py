@@ -1,10 +1,12 @@
 """The record that describes a model family. Its defaults are the plain case, so a family states only what differs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, NamedTuple
+
+from fewbits._architectures.folds import USUAL_FOLDS, Fold, folds_by_layer
 
 
 class Role(Enum):
@@ -119,6 +121,8 @@ class Architecture:
     #: The linear layers that are stored [in, out], as transformers' Conv1D stores them.
     transposed: str | None = None
     experts: Experts = field(default_factory=Experts)
+    #: Which channel scales fold where.
+    folds: Mapping[str, str] = field(default_factory=lambda: USUAL_FOLDS)
     #: Whether transformers can build this model with its weights still packed, which a mix of formats needs.
     loads_packed: bool = True
     gguf: InGguf | None = None
@@ -148,6 +152,13 @@ class Architecture:
         """A key that fused projections share. Any other tensor's key is its own name."""
         parent, dot, projection = name.removesuffix(".weight").rpartition(".")
         return next((f"{parent}{dot}({group[0]})" for group in self.fused if projection in group), name)
+
+    def folds_by_layer(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, list[Fold]]:
+        """Those that these tensors allow, by the start of their names. No consumer is stored transposed."""
+        return {
+            layer: [fold for fold in folds if not any(map(self.is_transposed, fold.consumers))]
+            for layer, folds in folds_by_layer(self.folds, shapes).items()
+        }
 
     def is_transposed(self, name: str) -> bool:
         """Whether this matrix, or each in this stack of experts, is stored [in, out]."""

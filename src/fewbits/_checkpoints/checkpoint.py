@@ -41,6 +41,16 @@ class Checkpoint(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._by_name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled, as the argument of a view is, it is only the way to open it again."""
+        opener, *arguments = self.reopening()
+        return opener, tuple(arguments)
+
+    def reopening(self) -> tuple[Any, ...]:
+        if self.reopen is None:
+            raise ValueError("an executor's tasks carry paths, not arrays: save the tensors, or leave the executor out")
+        return self.reopen
+
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
