@@ -8,7 +8,10 @@ from fewbits._version import __version__
 VISQ_METRICS = ("mpeir", "mse", "tae", "srmse")
 _TARGETS = ("compressed-tensors", "gguf")
 _BITS = "the most bits a value, scales counted, as a mean over the tensors that are quantized"
-_KEPT = "Embeddings, the head and routers are kept as they are, unless --include gives their exact names."
+_KEPT = (
+    "Embeddings, the head, routers and vision towers are kept as they are. To add one to the rest, give its exact "
+    "name: --include '*' --include NAME."
+)
 
 
 class _Parser(ArgumentParser):
