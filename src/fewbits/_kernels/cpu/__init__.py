@@ -56,8 +56,4 @@ __all__ = [
     "searchsorted",
     "set_num_threads",
     "shared_scale",
-    "target",
 ]
-
-#: The former name of `processor`.
-target = processor
