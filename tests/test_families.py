@@ -12,6 +12,7 @@ from families import FAMILIES, WITH_RECORDS, WITHOUT_RECORDS, load_family, logit
 from fewbits import Plan, export
 from fewbits._architectures import meta_model
 from fewbits._checkpoints import open_source
+from fewbits._checkpoints.compressed_tensors.write import CompressedTensorsWriter
 from fewbits._cli import run
 from language_models import CT, edited_llama
 
@@ -80,7 +81,7 @@ def test_a_plan_within_a_budget_loads(tmp_path, name, capsys):
 def test_a_record_names_the_modules_as_transformers_does(tmp_path, name):
     checkpoint = open_source(save_family(tmp_path, name))
     destinations = meta_model.destinations(load_family(tmp_path, name), checkpoint)
-    weights = {key: found for key, found in destinations.items() if found.endswith(".weight")}
+    weights = {key: found.key for key, found in destinations.items() if found.key.endswith(".weight")}
     assert checkpoint.architecture.model_types and len(weights) > 10
     assert {key: checkpoint.architecture.module_name(key) + ".weight" for key in weights} == weights
 
@@ -205,9 +206,12 @@ def test_a_stored_mask_of_minus_infinity_is_no_fault(tmp_path):
     assert export(source, "int8", tmp_path / "out", target=CT).loading.is_checked
 
 
-def test_an_export_that_the_loader_misses_tensors_in_gets_no_name(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("is_rehearsed", "status"), [(True, 2), (False, 1)])
+def test_an_export_that_the_loader_misses_tensors_in_gets_no_name(tmp_path, monkeypatch, capsys, is_rehearsed, status):
     """Without the view that splits Llama 4's experts."""
     monkeypatch.setattr("fewbits._checkpoints.compressed_tensors.write.split", lambda checkpoint, *_: checkpoint)
+    if not is_rehearsed:
+        monkeypatch.setattr(CompressedTensorsWriter, "rehearse", lambda *_: None)
     source = save_family(tmp_path / "source", "llama4_text")
     command = [
         "quantize",
@@ -221,7 +225,7 @@ def test_an_export_that_the_loader_misses_tensors_in_gets_no_name(tmp_path, monk
         "-o",
         str(tmp_path / "out"),
     ]
-    assert run(command) == 1 and "transformers misses model.layers.0.feed_forward.experts" in capsys.readouterr().err
+    assert run(command) == status and "it misses model.layers.0.feed_forward.experts" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 

@@ -106,6 +106,8 @@ class Module(NamedTuple):
     name: str
     role: Role
     is_transposed: bool = False
+    #: Whether transformers merges, splits or permutes it as it loads it.
+    is_converted: bool = False
 
 
 @dataclass(frozen=True)

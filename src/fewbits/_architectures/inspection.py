@@ -24,23 +24,23 @@ def inspected(architecture: Architecture, config: Mapping[str, Any], names: Coll
     except Exception:  # Whatever the cause, the check of the finished export meets it again, and names it.
         return architecture
     modules = {
-        name: _module(model, destination, architecture.role(name))
+        name: _module(model, *destination, architecture.role(name))
         for name, destination in destinations.items()
-        if destination.endswith(".weight")
+        if destination.key.endswith(".weight")
     }
-    has_conv1d = any(module.is_transposed for module in modules.values())
+    has_odd_modules = any(module.is_transposed or module.is_converted for module in modules.values())
     return replace(
         architecture,
         modules=modules,
         experts=_experts(architecture.experts, rules, modules),
         loads_packed=architecture.loads_packed
-        and not has_conv1d
+        and not has_odd_modules
         and not parsed.is_encoder_decoder
         and _builds_packed(model),
     )
 
 
-def _module(model: Any, parameter: str, by_name: Role) -> Module:
+def _module(model: Any, parameter: str, is_converted: bool, by_name: Role) -> Module:
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
@@ -56,7 +56,7 @@ def _module(model: Any, parameter: str, by_name: Role) -> Module:
         role = Role.ROUTER
     else:
         role = by_name if isinstance(module, nn.Linear | Conv1D) else Role.OTHER
-    return Module(name, role, isinstance(module, Conv1D))
+    return Module(name, role, isinstance(module, Conv1D), is_converted)
 
 
 def _builds_packed(model: Any) -> bool:

@@ -7,9 +7,17 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
+
+
+class Destination(NamedTuple):
+    """The parameter or buffer that transformers loads a stored tensor into."""
+
+    key: str
+    #: Whether it is merged, split or permuted on its way, and not only renamed.
+    is_converted: bool
 
 
 @contextmanager
@@ -52,14 +60,16 @@ def conversions_of(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model)
 
 
-def destinations(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """For each stored tensor that the model uses, the parameter or buffer that transformers loads it into."""
+def destinations(model: Any, names: Iterable[str]) -> dict[str, Destination]:
+    """For each stored tensor that the model uses."""
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
     rules, state, found = conversions_of(model), model.state_dict(), {}
     renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
     for name in names:
-        renamed = rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0]  # type: ignore[arg-type]
-        if renamed in state or name in state:
-            found[name] = renamed if renamed in state else name
+        key, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, state)  # type: ignore[arg-type]
+        if key in state:
+            found[name] = Destination(key, converter is not None)
+        elif name in state:
+            found[name] = Destination(name, False)
     return found

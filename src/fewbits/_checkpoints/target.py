@@ -39,6 +39,9 @@ class Writer(Protocol):
     def nbytes(self, tensor: Tensor) -> int:
         """The size of one of those tensors in the file."""
 
+    def rehearse(self, checkpoint: Checkpoint) -> None:
+        """Refuse, before the long work, tensors of these names and shapes if the runtime's loader would."""
+
     def lay_out(self, checkpoint: Checkpoint, path: Path) -> dict[str, Slot]:
         """Write all but the tensors' rows, and whatever `complete` adds."""
 

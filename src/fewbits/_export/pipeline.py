@@ -84,12 +84,11 @@ def export(
     writer = runtime.writer(original, shard_bytes)
     assignment = assign(original, wanted, runtime, *globs)
     checkpoint, schemes = writer.arrange(original, assignment.schemes)
-    planned = {
-        name: Encoding(scheme, 1.0 if scheme.format.has_tensor_scale else None) for name, scheme in schemes.items()
-    }
-    staging.check_room(destination, sum(map(writer.nbytes, _converted(checkpoint, planned).tensors)))
     largest = _largest_magnitudes(checkpoint, architecture, workers)
     encodings = encodings_for(schemes, largest, runtime, seed, device, calibrating=corpus is not None)
+    planned = _converted(checkpoint, encodings)
+    staging.check_room(destination, sum(map(writer.nbytes, planned.tensors)))
+    writer.rehearse(planned)
 
     with staging.work_folder(destination) as work, staging.staged(destination, is_folder=kind.is_folder) as stage:
         model = None

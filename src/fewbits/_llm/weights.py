@@ -57,7 +57,7 @@ class Weights:
         #: For each parameter or buffer, the stored tensors that make it, under the names that transformers is given.
         self.sources: dict[str, dict[str, Tensor]] = {}
         for name, destination in self._destinations.items():
-            self.sources.setdefault(destination, {})[name] = self._checkpoint[name]
+            self.sources.setdefault(destination.key, {})[name] = self._checkpoint[name]
         ties = model.all_tied_weights_keys
         for first, second in (*((source, tied) for tied, source in ties.items()), *ties.items()):
             if first not in self.sources and len(self.sources.get(second, ())) == 1:
@@ -66,18 +66,18 @@ class Weights:
     def location(self, name: str) -> Location | None:
         """None if the model does not use the tensor."""
         if name in self._destinations:
-            return Location(self._destinations[name])
+            return Location(self._destinations[name].key)
         if (stack := self._experts.stack_of(name)) is None or stack not in self._destinations:
             return None
         expert, rows = int(name.split(".")[-3]), self._given[name].shape[0]
         first = rows * self._experts.part_names(stack, expert).index(name)
-        return Location(self._destinations[stack], expert, slice(first, first + rows), self._experts.is_transposed)
+        return Location(self._destinations[stack].key, expert, slice(first, first + rows), self._experts.is_transposed)
 
     def is_converted(self, name: str) -> bool:
-        """Whether transformers may do more to this tensor, as it loads it, than rename it."""
-        return name in self._destinations and any(
-            rule.rename_source_key(name)[1] for rule in self._rules if hasattr(rule, "operations")
-        )
+        """Whether transformers does more to this tensor, as it loads it, than rename it."""
+        return self._destinations[
+            name if name in self._destinations else str(self._experts.stack_of(name))
+        ].is_converted
 
     def load(self, keys: Collection[str]) -> None:
         """Fill these parameters and stored buffers."""

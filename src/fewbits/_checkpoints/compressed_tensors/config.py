@@ -30,7 +30,12 @@ class _Group(NamedTuple):
 
 
 def is_merged_expert(architecture: Architecture, name: str) -> bool:
-    """Whether transformers decodes this weight into a stack of experts, and not into a module of its own."""
+    """Whether transformers decodes this weight into a stack of experts, and not into a module of its own.
+
+    The few other weights that it converts as it loads them take the same route, and so count too.
+    """
+    if name in architecture.modules:
+        return architecture.modules[name].is_converted
     return architecture.role(name) is Role.EXPERT and architecture.experts.loading in ("merged", None)
 
 
@@ -68,10 +73,10 @@ def _check_loadable(
     is_tied = checkpoint.config.get("tie_word_embeddings", Role.HEAD not in map(architecture.role, checkpoint))
     if is_tied and Role.HEAD in roles:
         raise ValueError("the head is tied to the embedding, so compressed-tensors cannot hold it quantized")
+    if not architecture.loads_packed and len({scheme.format for scheme in schemes.values()}) > 1:
+        raise ValueError(f"transformers cannot load {architecture.name} in a mix of formats; give all its weights one")
     if dequantizes:
         return
-    if not architecture.loads_packed:
-        raise ValueError(f"transformers cannot load {architecture.name} in a mix of formats; give all its weights one")
     if unpacked := roles.get(Role.OTHER) or (is_tied and roles.get(Role.EMBEDDING)):
         raise ValueError(
             f"transformers cannot load {unpacked} quantized in a mix of formats; keep it, or give all weights one"

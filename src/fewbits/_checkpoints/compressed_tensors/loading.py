@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping
 from contextlib import redirect_stderr
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,49 +17,54 @@ _NEEDED = ("torch", "transformers", "accelerate", "compressed_tensors")
 _FAULTS = {"missing_keys": "misses", "mismatched_keys": "finds the wrong shape for", "unexpected_keys": "ignores"}
 
 
-def check_loading(source: Checkpoint, folder: Path, config: Mapping[str, Any]) -> Loading:
-    """`config` is the one that the folder is about to get."""
+#: Each tensor's shape and dtype.
+Outlines = Mapping[str, tuple[tuple[int, ...], str]]
+
+
+def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[str, Any]) -> Loading:
+    """`export` is the written folder, or what it is going to hold. `config` is the one that it will get."""
     if "model_type" not in config:
         return Loading(False, "the source has no config.json that names its family")
     if absent := next((package for package in _NEEDED if not find_spec(package)), None):
         return Loading(False, f"{absent} is not installed; it comes with fewbits' [torch] extra")
+    exported, cause = dict[str, set[str]](), None
     try:
-        original = _faults_in_source(source)
+        exported = _faults(export, config)
     except Exception as error:  # transformers has no one class of error.
-        return Loading(False, f"transformers cannot load the source either: {cause_of(error)}")
-    try:
-        exported = _faults(folder, config)
-    except Exception as error:
-        cause = cause_of(error)
-        raise VerificationError(
-            f"transformers loads the source, but not the export ({cause}); nothing was written"
-        ) from error
-    for kind, verb in _FAULTS.items():
-        if new := sorted(exported[kind] - original[kind]):
-            raise VerificationError(f"transformers {verb} {first_few(new, 2)} in the export; nothing was written")
-    if lacking := sorted(original["missing_keys"] | original["mismatched_keys"]):
-        return Loading(False, f"the source itself lacks {first_few(lacking, 2)}, or has the wrong shape there")
-
-    import transformers
-
-    return Loading(True, f"transformers {transformers.__version__} finds every tensor where it expects it")
+        cause = cause_of(error).partition(". ")[0]
+    if cause or any(exported.values()):
+        try:
+            original = _faults({t.name: (t.shape, t.dtype) for t in source.tensors}, source.config)
+        except Exception as error:
+            return Loading(False, f"transformers cannot load the source either: {cause_of(error)}")
+        for kind, verb in _FAULTS.items():
+            if not cause and (new := sorted(exported[kind] - original[kind])):
+                cause = f"it {verb} {first_few(new, 2)}"
+        if cause:
+            raise VerificationError(f"transformers loads {source.label}, but not once it is quantized: {cause}")
+        if lacking := sorted(original["missing_keys"] | original["mismatched_keys"]):
+            return Loading(False, f"the source itself lacks {first_few(lacking, 2)}, or has the wrong shape there")
+    return Loading(True, f"transformers {version('transformers')} finds every tensor where it expects it")
 
 
-def _faults_in_source(source: Checkpoint) -> dict[str, set[str]]:
+def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[str]]:
+    """For each kind of fault, the modules that have it. A quantized module's tensors have other names than before."""
     import torch
 
-    outlines = {t.name: torch.empty(t.shape, dtype=getattr(torch, t.dtype), device="meta") for t in source.tensors}
-    return _faults(None, source.config, state_dict=outlines)
-
-
-def _faults(folder: Path | None, config: Mapping[str, Any], **options: Any) -> dict[str, set[str]]:
-    """For each kind of fault, the modules that have it. A quantized module's tensors have other names than before."""
     from fewbits._architectures import meta_model
+
+    folder, options = None, dict[str, Any](device_map="meta", use_kernels=False, ignore_mismatched_sizes=True)
+    if isinstance(model, Path):
+        folder = model
+    else:
+        options["state_dict"] = {
+            name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+            for name, (shape, dtype) in model.items()
+        }
 
     # compressed-tensors draws progress bars of its own.
     with meta_model.quietly(), redirect_stderr(io.StringIO()):
         parsed = meta_model.parsed_config(config)
-        options |= {"device_map": "meta", "use_kernels": False, "ignore_mismatched_sizes": True}
         _, report = meta_model.model_class(parsed).from_pretrained(
             folder, config=parsed, output_loading_info=True, local_files_only=True, **options
         )

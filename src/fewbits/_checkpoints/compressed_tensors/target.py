@@ -54,12 +54,13 @@ class CompressedTensorsTarget:
         return self.architecture.fused_group(name)
 
     def format_group(self, name: str) -> str:
-        # transformers decodes all merged experts in one way, and so too all weights that it cannot hold packed.
+        if not self.architecture.loads_packed:
+            return "(all)"
+        # transformers decodes all merged experts in one way, and other runtimes those of a layer.
         if is_merged_expert(self.architecture, name):
             return "(experts)"
-        if self.architecture.role(name) is Role.EXPERT:
-            return f"{name.partition('experts.')[0]}(experts)"
-        return self.fused_group(name) if self.architecture.loads_packed else "(all)"
+        is_expert = self.architecture.role(name) is Role.EXPERT
+        return f"{name.partition('experts.')[0]}(experts)" if is_expert else self.fused_group(name)
 
     def writer(self, source: Checkpoint, shard_bytes: int) -> Writer:
         return CompressedTensorsWriter(source, self.architecture, shard_bytes)

@@ -15,11 +15,11 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.config import export_config, is_merged_expert, misreads_experts
 from fewbits._checkpoints.compressed_tensors.loading import check_loading
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
-from fewbits._checkpoints.contents import Slot
+from fewbits._checkpoints.contents import Slot, VerificationError
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
 from fewbits._checkpoints.model_folder import copy_side_files
-from fewbits._checkpoints.safetensors_file import DTYPE_CODES, Entry, begin_safetensors
+from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors
 from fewbits._checkpoints.target import Loading
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG
@@ -64,6 +64,15 @@ class CompressedTensorsWriter:
 
     def nbytes(self, tensor: Tensor) -> int:
         return sum(entry.size for entry in _entries(tensor))
+
+    def rehearse(self, checkpoint: Checkpoint) -> None:
+        if self.has_misread_experts:
+            return
+        entries = (entry for tensor in checkpoint.tensors for entry in _entries(tensor))
+        try:
+            check_loading(self.source, {e.name: (e.shape, DTYPES[e.code][0]) for e in entries}, self.config)
+        except VerificationError as error:
+            raise ValueError(str(error)) from None
 
     def lay_out(self, checkpoint: Checkpoint, path: Path) -> dict[str, Slot]:
         shards: list[dict[str, list[Entry]]] = [{}]

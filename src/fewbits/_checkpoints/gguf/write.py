@@ -51,6 +51,9 @@ class GgufWriter:
             return stored_bytes(tensor.shape, 1, tensor.encoding.scheme)
         return int(math.prod(tensor.shape) * item_bytes(_kept_dtype(tensor)))
 
+    def rehearse(self, checkpoint: Checkpoint) -> None:
+        """llama.cpp is no dependency, so its loader's rules are in `Llama`."""
+
     def lay_out(self, checkpoint: Checkpoint, path: Path) -> dict[str, Slot]:
         writer, end, counts = self.writer, 0, Counter[str]()
 
