@@ -1,7 +1,9 @@
 """Whether a run with text will fit, judged before the model is loaded."""
 
+import ctypes
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -45,6 +47,12 @@ def check_memory(needed: float) -> None:
 
 def activation_budget(needed: float) -> float:
     return max(0, min(_MOST_ACTIVATIONS, (_available() - needed) / 2))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed tensors' pages where a small allocation lies between them, more of them with every layer."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _available() -> float:

@@ -16,12 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
+from fewbits._llm.memory import check_memory
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.weights import Location, Weights, as_torch, weightless_model
+from fewbits._llm.whole_model import WholeModel
 from fewbits._ops.torch_threads import torchs_threads
 
 #: Logits held at a time.
-_LOGITS = 1 << 24
+_LOGITS = 1 << 22
 
 
 class Stop(Exception):
@@ -206,9 +208,10 @@ class LayerStream:
 
     def _join_layers(self) -> None:
         """For a model whose layers cannot be run apart: all of it before the head is one layer, and stays loaded."""
+        check_memory(4 * sum(parameter.numel() for parameter in self.model.parameters()))
         self.weights.load([*self._embedding_keys, *self._head_keys, *(k for layer in self._layers for k in layer.keys)])
         keys = [key for layer in self._layers for key in layer.keys]
-        self._layers = [Layer(0, _UpToHead(self.model, [layer.module for layer in self._layers]), keys)]
+        self._layers = [Layer(0, WholeModel(self.model, [layer.module for layer in self._layers]), keys)]
         self._embedding_keys, self._head_keys, self._batch_axis = [], [], 0
         self.weights.keep_loaded = True
 
@@ -242,31 +245,6 @@ class LayerStream:
             for layer in self._layers:
                 stack.enter_context(forward_replaced(layer.module, partial(stand_in, layer)))
             yield
-
-
-class _UpToHead(nn.Module):
-    """A whole model as one layer, from its embedding's output to its head's input."""
-
-    def __init__(self, model: Any, layers: list[nn.Module]) -> None:
-        super().__init__()
-        self.__dict__["model"] = model  # Not a child: the layers are.
-        for number, layer in enumerate(layers):
-            self.add_module(str(number), layer)
-
-    def forward(self, embedded: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        model, reached = self.__dict__["model"], []
-
-        def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-            reached.append(arguments[0])
-            raise Stop
-
-        with (
-            model.get_input_embeddings().register_forward_hook(lambda *_: embedded.clone()),
-            model.get_output_embeddings().register_forward_pre_hook(stop),
-            suppress(Stop),
-        ):
-            model(input_ids=tokens, use_cache=False)
-        return reached.pop()
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from fewbits._architectures import Architecture, meta_model
 from fewbits._arrays import as_floats_or_widened
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import stacked, stacks_of_parts
+from fewbits._llm.memory import release_freed_memory
 from fewbits._words import first_few
 
 
@@ -81,8 +82,6 @@ class Weights:
 
     def load(self, keys: Collection[str]) -> None:
         """Fill these parameters and stored buffers."""
-        if self.keep_loaded:
-            return
         state = {name: _Lazy(tensor) for key in keys for name, tensor in self.sources.get(key, {}).items()}
         settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=self._rules)
         with meta_model.quietly():
@@ -111,6 +110,7 @@ class Weights:
         for key in () if self.keep_loaded else keys:
             if isinstance(parameter := self._get(key), nn.Parameter):
                 self.set(key, torch.empty_like(parameter, device="meta"))
+        release_freed_memory()
 
     def _get(self, key: str) -> Any:
         module, _, attribute = key.rpartition(".")
