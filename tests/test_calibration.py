@@ -50,7 +50,7 @@ def test_rounding_in_every_format(scheme):
     scale = 2.0**-8 if scheme.format.has_tensor_scale else None
     nearest = fewbits.fake_quantize(weight, scheme, tensor_scale=scale)
     # Without correlation there is nothing to feed back.
-    for moments, (least, most) in ((torch.eye(384), (0.9, 1.001)), (correlated(384), (0, 0.3))):
+    for moments, (least, most) in ((torch.eye(384), (0.999, 1.001)), (correlated(384), (0.08, 0.12))):
         rounded = round_weight(weight, Factored(moments, rounding_block(scheme, 384)), scheme, scale)
         assert least < loss(weight, fewbits.dequantize(rounded), moments) / loss(weight, nearest, moments) < most
 
@@ -92,7 +92,13 @@ def test_dead_channels_and_too_few_tokens_for_the_covariance(tmp_path, text):
 
     source = edited_llama(tmp_path / "source", kill)
     for scheme in ("mxfp4", "nvfp4"):
-        assert 0 < export(source, scheme, tmp_path / scheme, target=CT, text=text, samples=2, seq_len=8).kl < 1
+        written = export(source, scheme, tmp_path / scheme, target=CT, text=text, samples=2, seq_len=8)
+        calibrated, plain = (
+            divergence(original(source), model, tokens_of(source, text, 4, 16))
+            for model in (loaded(written.path), simulated(source, scheme))
+        )
+        # Sixteen tokens teach little, but must do next to no harm.
+        assert calibrated < 1.15 * plain
 
 
 def test_predictions_follow_the_measured_kl(text):
@@ -115,7 +121,7 @@ def test_predictions_on_other_architectures(tmp_path, text, kind):
         weight = changed.get_parameter(row["name"])
         fewbits.fake_quantize(weight, "int4", axis=row["axis"], out=weight)
     assert report.totals[0]["kl"] == pytest.approx(
-        divergence(original(source), changed, tokens_of(source, text, count=24)), rel=0.3
+        divergence(original(source), changed, tokens_of(source, text, count=24)), rel=0.15
     )
 
 
