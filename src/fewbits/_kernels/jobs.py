@@ -37,3 +37,19 @@ class Packed(NamedTuple):
     codes: Any
     scales: Any
     zero_points: Any = None
+
+
+class Panel(NamedTuple):
+    """Whole blocks of columns, in the order of rounding. All are dense, and a multiple of `LANES` wide."""
+
+    weights: Any
+    #: The value to round: the weight plus the feedback from the current errors outside its block.
+    targets: Any
+    #: From the Hessian. [i, j] is how a change in the error of column j moves the target of column i, in a later block.
+    feedback: Any
+    #: Each block's Cholesky factor: U[j, j] on the diagonal, and U[i, j] / U[j, j] above it.
+    factors: Any
+    #: These three are updated: weight minus decoded value, one uint8 code a value, and int32 codes of the scales.
+    errors: Any
+    codes: Any
+    scales: Any

@@ -1,12 +1,13 @@
 """The CPU's kernels, on NumPy arrays."""
 
 from fewbits._kernels.arithmetic.curves import curve_of
+from fewbits._kernels.arithmetic.feedback import PANEL
 from fewbits._kernels.arithmetic.samples import LARGEST_RATE
 from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu.binary_search import KEYS_PER_TASK, arrange, search_small, searchsorted
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
-from fewbits._kernels.cpu.feedback import PANEL, Panel, packed_codes, round_panel
+from fewbits._kernels.cpu.feedback import packed_codes, round_panel
 from fewbits._kernels.cpu.losses import MOST_QUICK, elementwise_loss, loss_gradients, quick_sum, reduced_loss
 from fewbits._kernels.cpu.pool import num_threads, run_large, set_num_threads
 from fewbits._kernels.cpu.quantizing import (
@@ -20,7 +21,7 @@ from fewbits._kernels.cpu.quantizing import (
 )
 from fewbits._kernels.cpu.sampling import sample
 from fewbits._kernels.cpu.simd import cache_folder, processor
-from fewbits._kernels.jobs import Job, Packed
+from fewbits._kernels.jobs import Job, Packed, Panel
 
 __all__ = [
     "KEYS_PER_TASK",

@@ -1,8 +1,4 @@
-"""GPTQ's inner loop: rounds weights while feeding each column's error into the later columns.
-
-A block is rounded once for each candidate scale, and the candidate with the least loss is kept. The loss of errors e is
-e^T H e, where H = U U^T is the block's Hessian and U its upper triangular Cholesky factor. That is the sum over j of
-(U[j, j] * (e[j] + sum over i < j of e[i] * U[i, j] / U[j, j]))^2.
+"""GPTQ's inner loop on the CPU. `arithmetic/feedback.py` defines the loss that it lowers.
 
 Arrays are transposed, with a row for each column of the weight, so a vector's lanes are the weight's rows.
 """
@@ -14,34 +10,17 @@ from numpy.typing import NDArray
 
 from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting, when
-from fewbits._kernels.arithmetic.elements import clamp, element_codes, nearest_element, unsigned_if_symmetric
+from fewbits._kernels.arithmetic.feedback import PANEL, float32_scale, round_column
 from fewbits._kernels.arithmetic.recipe import Rules, Variant, recipe_for
 from fewbits._kernels.arithmetic.scale_search import attempts, candidate_codes
-from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule, scale_values, with_signs
-from fewbits._kernels.arithmetic.vector import LANES, Vector, copysign, full, maximum, multiply_add, where
+from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule, with_signs
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, multiply_add, where
 from fewbits._kernels.cpu import pool
 from fewbits._kernels.cpu.scales import load_rules
 from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, load, scratch, store
+from fewbits._kernels.jobs import Panel
 
-#: The most columns in one call.
-PANEL = 128
 _ROWS_PER_TASK = 8 * LANES
-
-
-class Panel(NamedTuple):
-    """Whole blocks of columns, in the order of rounding. All are dense, and a multiple of `LANES` wide."""
-
-    weights: Any
-    #: The value to round: the weight plus the feedback from the current errors outside its block.
-    targets: Any
-    #: From the Hessian. [i, j] is how a change in the error of column j moves the target of column i, in a later block.
-    feedback: Any
-    #: Each block's Cholesky factor: U[j, j] on the diagonal, and U[i, j] / U[j, j] above it.
-    factors: Any
-    #: These three are updated: weight minus decoded value, one uint8 code a value, and int32 codes of the scales.
-    errors: Any
-    codes: Any
-    scales: Any
 
 
 def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: bool) -> None:
@@ -121,10 +100,10 @@ def _round_rows(
             least.value = block.loss(lambda column, _: weight_and_error(column)[0] - weight_and_error(column)[1])
         is_changed = block.search(scale_codes, least) | full(LANES, is_first != 0, bool)
         store(panel.scales, number.value * rows + row, scale_codes.value)
-        scale = block.scale_of(scale_codes.value)
+        scale = float32_scale(rules, scale_codes.value)
 
         def keep(column: Vector, target: Vector) -> Vector:
-            (weight, old), (decoded, code) = weight_and_error(column), _rounded(rules, target, scale)
+            (weight, old), (decoded, code) = weight_and_error(column), round_column(rules, target, scale)
             error = where(is_changed, weight - decoded, old)
             store(panel.errors, place(column), error)
             store(panel.codes, place(column), where(is_changed, code, load(panel.codes, place(column), LANES)))
@@ -159,9 +138,6 @@ class _Block(NamedTuple):
     size: Vector
     factors: Pointer
 
-    def scale_of(self, codes: Vector) -> Vector:
-        return scale_values(self.rules, codes).astype(np.float32)
-
     def loss(self, decode: Any) -> Vector:
         """Return the block's loss when each column decodes to `decode(column, its target after feedback)`."""
         moved, total = _Columns(), Variable(full(LANES, 0, np.float32))
@@ -188,19 +164,10 @@ class _Block(NamedTuple):
             codes = given
             if rules.variant.searches:
                 codes = with_signs(rules, extent, candidate_codes(rules, default, extent.largest, attempt))
-            scale = self.scale_of(codes)
-            loss = self.loss(lambda _, target: _rounded(rules, target, scale)[0])
+            scale = float32_scale(rules, codes)
+            loss = self.loss(lambda _, target: round_column(rules, target, scale)[0])
             best.value, least.value = (
                 where(loss < least.value, codes, best.value),
                 where(loss < least.value, loss, least.value),
             )
         return least.value < earlier
-
-
-def _rounded(rules: Rules, values: Vector, scale: Vector) -> tuple[Vector, Vector]:
-    """The decoded values, and their codes."""
-    scaled, no_zero_point = values / where(scale == 0, 1.0, scale), full(1, 0, np.int32)
-    clamped = clamp(rules, unsigned_if_symmetric(rules, scaled), no_zero_point)
-    elements = nearest_element(rules, clamped)
-    decoded = (copysign(elements, scaled) if rules.variant.is_minifloat else elements) * scale
-    return decoded, element_codes(rules, scaled, clamped, no_zero_point)
