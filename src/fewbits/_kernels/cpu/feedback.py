@@ -3,6 +3,7 @@
 Arrays are transposed, with a row for each column of the weight, so a vector's lanes are the weight's rows.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from fewbits._kernels.cpu.scales import load_rules
 from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, load, scratch, store
 from fewbits._kernels.jobs import Panel
 
-_ROWS_PER_TASK = 8 * LANES
+_MOST_ROWS_PER_TASK = 8 * LANES
 
 
 def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: bool) -> None:
@@ -31,12 +32,15 @@ def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: 
     (columns, rows), block = panel.weights.shape, panel.factors.shape[-1]
     recipe = recipe_for(scheme, "float32", rows)
     round_rows = _round[recipe.variant._replace(span=0)]
+    # Every thread gets as many tasks as the others, and tasks differ by at most one vector of rows.
+    vectors, threads = rows // LANES, pool.num_threads()
+    tasks = min(vectors, threads * math.ceil(rows / (threads * _MOST_ROWS_PER_TASK)))
 
-    def on_rows(first: int) -> None:
-        stop = min(first + _ROWS_PER_TASK, rows)
+    def on_rows(task: int) -> None:
+        first, stop = vectors * task // tasks * LANES, vectors * (task + 1) // tasks * LANES
         round_rows(recipe.numbers, tensor_scale, is_first, columns, block, rows, first, stop, *panel)
 
-    pool.run(on_rows, range(0, rows, _ROWS_PER_TASK))
+    pool.run(on_rows, range(tasks))
 
 
 def packed_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
