@@ -21,6 +21,7 @@ import fewbits
 from fewbits._kernels.triton import launching, sample
 from fewbits._ops import backends
 from fewbits._ops.eager.losses import plain_gradients
+from fewbits._ops.feedback import PANEL, Panel, round_panel
 from fewbits.compat import fbgemm
 
 TARGETS = {
@@ -84,6 +85,12 @@ def cases():
             lambda s=scheme: fewbits.dequantize(fewbits.quantize(empty(3, 9001, dtype=torch.float16), s, seed=1)),
         )
     yield "float64", lambda: fewbits.fake_quantize(x.double(), "nvfp4:scale=search", axis=0)
+    for format, block, scale in [("nvfp4", 16, "search"), ("int4", 128, "search"), ("fp8_e4m3", 24, None)]:
+        blocks = PANEL // block
+        columns, scheme = blocks * block, fewbits.Scheme(format, scale=scale)
+        values, feedback, factors = empty(columns, 64), empty(columns, columns), empty(blocks, block, block)
+        panel = Panel(values, values, feedback, factors, values, values.byte(), empty(blocks, 64, dtype=torch.int32))
+        yield f"panel {format}", lambda p=panel, s=scheme: round_panel(p, s, 1.0, is_first=True)
 
 
 def compiled(target, kernel, arguments, warps):

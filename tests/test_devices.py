@@ -37,7 +37,7 @@ def test_kernels_compile_and_common_calls_never_wait(tmp_path, target):
     sources = "".join(path.read_text() for path in ROOT.glob("src/fewbits/_kernels/triton/*.py"))
     assert len({kernel["name"] for kernels in results.values() for kernel in kernels}) == sources.count("@Kernel")
     for name, kernels in results.items():
-        if name.startswith(("default", "sample")):
+        if name.startswith(("default", "sample", "panel")):
             assert [kernel["spills"] for kernel in kernels] == [0] * len(kernels), name
         if target.startswith("sm"):
             assert not any(kernel["inexact"] for kernel in kernels), name

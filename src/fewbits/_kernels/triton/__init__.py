@@ -3,6 +3,7 @@
 from fewbits._kernels.triton.binary_search import searchsorted
 from fewbits._kernels.triton.casting import cast
 from fewbits._kernels.triton.comparing import compare
+from fewbits._kernels.triton.feedback import round_panel
 from fewbits._kernels.triton.launching import IS_INTERPRETED
 from fewbits._kernels.triton.losses import elementwise_loss, loss_gradients, reduced_loss
 from fewbits._kernels.triton.quantizing import dequantize, fake_quantize, measure, quantize, tensor_scale
@@ -19,6 +20,7 @@ __all__ = [
     "measure",
     "quantize",
     "reduced_loss",
+    "round_panel",
     "sample",
     "searchsorted",
     "tensor_scale",

@@ -10,7 +10,7 @@ from fewbits._arrays import Array, as_array, for_caller, is_tensor
 from fewbits._formats import FloatType, Scheme
 from fewbits._kernels.arithmetic.curves import Curve
 from fewbits._kernels.arithmetic.narrowing import Findings
-from fewbits._kernels.jobs import Job, Packed
+from fewbits._kernels.jobs import Job, Packed, Panel
 from fewbits._ops.backends.cpu import CpuBackend
 from fewbits._ops.backends.tensors import TensorMemory
 from fewbits._stats import ErrorStats
@@ -45,6 +45,13 @@ class CopyingBackend(TensorMemory):
 
     def measure_together(self, jobs: Sequence[Job]) -> list[ErrorStats]:
         return _CPU.measure_together(jobs)
+
+    def round_panel(self, panel: Panel, scheme: Scheme, tensor_scale: float, is_first: bool) -> None:
+        copy = Panel._make([part.cpu() for part in panel])
+        _CPU.round_panel(copy, scheme, tensor_scale, is_first)
+        panel.errors.copy_(copy.errors)
+        panel.codes.copy_(copy.codes)
+        panel.scales.copy_(copy.scales)
 
     def compare(self, reference: Array, actual: Array) -> ErrorStats:
         return _CPU.compare(_array_on_host(reference), _array_on_host(actual))

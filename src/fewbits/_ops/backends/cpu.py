@@ -10,7 +10,7 @@ from fewbits._arrays import FLOATS, Array, as_array, as_output, dense, empty, fo
 from fewbits._formats import Scheme
 from fewbits._kernels import cpu
 from fewbits._kernels.arithmetic.curves import Curve
-from fewbits._kernels.jobs import Job, Packed
+from fewbits._kernels.jobs import Job, Packed, Panel
 from fewbits._ops.options import tensor_scale_for
 
 #: The dtypes that the search kernels read. Any other real dtype is exact in float32.
@@ -68,6 +68,9 @@ class CpuBackend:
             if _overlaps(importance, out):
                 job = job._replace(importance=importance.copy())
         cpu.fake_quantize(job, out)
+
+    def round_panel(self, panel: Panel, scheme: Scheme, tensor_scale: float, is_first: bool) -> None:
+        cpu.round_panel(Panel._make([part.numpy() for part in panel]), scheme, tensor_scale, is_first=is_first)
 
     def searchsorted(
         self, boundaries: Array, keys: Array, sorter: Array | None, right: bool, out: NDArray[Any]

@@ -11,7 +11,7 @@ from fewbits._arrays import Array
 from fewbits._formats import FloatType, Scheme
 from fewbits._kernels.arithmetic.curves import Curve
 from fewbits._kernels.arithmetic.narrowing import Findings
-from fewbits._kernels.jobs import Job, Packed
+from fewbits._kernels.jobs import Job, Packed, Panel
 from fewbits._stats import ErrorStats
 
 Buffer: TypeAlias = Any
@@ -75,6 +75,9 @@ class Backend(Protocol):
         """Measure jobs that the CPU backend made from the same values. A GPU receives those values once."""
 
     # The other kernels.
+
+    def round_panel(self, panel: Panel, scheme: Scheme, tensor_scale: float, is_first: bool, /) -> None:
+        """Update the panel in place. On every backend it holds dense tensors, not buffers."""
 
     def compare(self, reference: Array, actual: Array, /) -> ErrorStats: ...
 

@@ -11,7 +11,7 @@ from fewbits._formats import FloatType, Scheme
 from fewbits._kernels import triton
 from fewbits._kernels.arithmetic.curves import Curve
 from fewbits._kernels.arithmetic.narrowing import Findings
-from fewbits._kernels.jobs import Job, Packed
+from fewbits._kernels.jobs import Job, Packed, Panel
 from fewbits._ops.backends.cpu import as_searchable
 from fewbits._ops.backends.tensors import TensorMemory
 from fewbits._stats import ErrorStats
@@ -58,6 +58,9 @@ class TritonBackend(TensorMemory):
             triton.measure(job._replace(values=values, tensor_scale=self._tensor_scale(job.tensor_scale, job.scheme)))
             for job in jobs
         ]
+
+    def round_panel(self, panel: Panel, scheme: Scheme, tensor_scale: float, is_first: bool) -> None:
+        triton.round_panel(panel, scheme, tensor_scale, is_first=is_first)
 
     def compare(self, reference: Array, actual: Array) -> ErrorStats:
         return triton.compare(self._on_device(reference), self._on_device(actual))
