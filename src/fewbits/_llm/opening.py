@@ -64,7 +64,7 @@ def open_on_text(
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             checkpoint.folder, config=config, trust_remote_code=False
         )
-    samples = samples_of(text, tokenizer, config.get_text_config())
+    samples = samples_of(text, tokenizer, config.get_text_config(), spread=calibrating)
     with meta_model.quietly(), _as_one_error(checkpoint.label):
         stream = LayerStream(checkpoint, architecture, config)
     notes = [*samples.notes]
