@@ -19,6 +19,7 @@ from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.target import Target, Writer, objection_to_scheme
 from fewbits._checkpoints.targets import target_named
 from fewbits._checkpoints.tensor import Encoding
+from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export import staging
 from fewbits._export.assignment import assign
 from fewbits._export.encodings import encodings_for
@@ -126,8 +127,7 @@ def export(
 def open_model(source: Any) -> tuple[Checkpoint, Architecture]:
     checkpoint = open_source(source, whole_model=True)
     check_whole_model(checkpoint)
-    if checkpoint.is_quantized:
-        raise ValueError(f"{checkpoint.label} is already quantized; give the original model")
+    checkpoint = as_unquantized(checkpoint)
     return checkpoint, inspected(checkpoint.architecture, checkpoint.config, checkpoint)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.model_folder import check_whole_model
+from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._llm.memory import activation_budget, bytes_needed, check_memory
 from fewbits._llm.text import Text
 from fewbits._words import cause_of
@@ -28,13 +29,12 @@ class ModelOnText(NamedTuple):
     notes: list[str]
 
 
-def check_runnable(checkpoint: Checkpoint) -> None:
+def check_runnable(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.folder is None or not checkpoint.config:
         raise ValueError(
             f"to run {checkpoint.label} on text, give the folder or hub id that has its config.json and tokenizer"
         )
-    if checkpoint.is_quantized:
-        raise ValueError(f"{checkpoint.label} is already quantized; to run on text, give the original model")
+    return as_unquantized(checkpoint)
 
 
 def open_on_text(
@@ -42,7 +42,7 @@ def open_on_text(
 ) -> ModelOnText:
     """Too little text or memory is refused before any weight is read. Activations that do not fit go to `spill`."""
     check_whole_model(checkpoint)
-    check_runnable(checkpoint)
+    checkpoint = check_runnable(checkpoint)
     architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
     needed = bytes_needed(checkpoint.shapes, architecture, text.seq_len, calibrating)
     check_memory(needed)

@@ -32,7 +32,7 @@ _Found = tuple[Tensor, list[str]]
 
 def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
     """Parts that cannot be decoded stay, with "packed" before their dtype, so that nothing takes them for weights."""
-    label, options = checkpoint.label, _options_in(checkpoint.config)
+    label, options = checkpoint.label, options_in(checkpoint.config)
     tensors = dict(checkpoint)
     decoded = 0
     for module, parts in _by_module(tensors).items():
@@ -48,20 +48,20 @@ def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
         for name, tensor in tensors.items()
     ]
     # Integers or FP8 with no scale that we know are codes only if the configuration says that there are some.
-    has_codes = bool(undecoded or (options and any(map(_may_be_codes, tensors.values()))))
+    has_codes = bool(undecoded or (options and any(map(may_be_codes, tensors.values()))))
     config, notes = checkpoint.config, list(checkpoint.notes)
     if decoded:
         notes.append(f"Decoded {counted(decoded, 'quantized tensor')} of {label}.")
     elif has_codes:
         notes.append(f"{label} is already quantized, in a layout that fewbits cannot decode.")
     elif options:
-        config = _without_options(config)
+        config = without_options(config)
         notes.append(f"Ignored the {_OPTIONS} of {label}: its weights are not quantized.")
     is_quantized = bool(decoded or has_codes or checkpoint.is_quantized)
     return replace(checkpoint, tensors=listed, config=config, notes=notes, is_quantized=is_quantized)
 
 
-def _options_in(config: dict[str, Any]) -> dict[str, Any]:
+def options_in(config: dict[str, Any]) -> dict[str, Any]:
     """Return the quantization_config. A multimodal model may have it in its text_config or another sub-config."""
     for section in (config, *config.values()):
         if isinstance(section, dict) and (options := section.get(_OPTIONS)):
@@ -69,9 +69,9 @@ def _options_in(config: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _without_options(config: dict[str, Any]) -> dict[str, Any]:
+def without_options(config: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key != _OPTIONS}
-    return {key: _without_options(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    return {key: without_options(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -121,16 +121,16 @@ def _undecoded(tensors: Mapping[str, Tensor]) -> set[str]:
             names.add(name)
             # bitsandbytes keeps its codes under the weight's own name, and may even store them as floats.
             weight = tensors.get(f"{name[: part.end(1)]}weight")
-            if weight is not None and (_may_be_codes(weight) or part[2] == "weight.absmax"):
+            if weight is not None and (may_be_codes(weight) or part[2] == "weight.absmax"):
                 names.add(weight.name)
         elif name.endswith("scales") and f"{name.removesuffix('scales')}qweight" in tensors:
             names.add(name)
-        elif tensor.dtype.startswith(("int", "uint")) and _may_be_codes(tensor):
+        elif tensor.dtype.startswith(("int", "uint")) and may_be_codes(tensor):
             scales = {name + suffix for suffix in _STACK_SCALES if name + suffix in tensors}
             if scales:
                 names |= {name, *scales}
     return names
 
 
-def _may_be_codes(tensor: Tensor) -> bool:
+def may_be_codes(tensor: Tensor) -> bool:
     return tensor.dtype.startswith(_CODE_DTYPES) and len(tensor.shape) >= 2 and is_weight(tensor)
