@@ -1,0 +1,48 @@
+"""How torch multiplies matrices while a model runs. Measured on Zen 4, in GFLOP/s a core: MKL's float32 products 49,
+oneDNN's 83, and bfloat16 ones 160."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from fewbits._llm.attention import plain_attention
+from fewbits._ops.torch_threads import torchs_threads
+
+
+@contextmanager
+def running(device: torch.device) -> Iterator[None]:
+    """Float32, no gradients, new tensors on `device`, and our kernels on torch's threads."""
+    with ExitStack() as stack:
+        for context in (torch.inference_mode(False), torch.no_grad(), exactly(device), torchs_threads()):
+            stack.enter_context(context)
+        if device != torch.get_default_device():
+            stack.enter_context(device)
+        # If bfloat16 is allowed, torch hands float32 products to oneDNN. Without AMX, that keeps all their bits.
+        if _has_avx512_bfloat16() and not torch.cpu._is_amx_tile_supported():
+            settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+            stack.callback(setattr, settings, "fp32_precision", settings.fp32_precision)
+            settings.fp32_precision = "bf16"
+        yield
+
+
+def gains_from_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else _has_avx512_bfloat16()
+
+
+@contextmanager
+def quickly(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
+    """Layers multiply in bfloat16, where that is faster. The residual stream stays in float32."""
+    is_on = allowed and gains_from_bfloat16(device)
+    attention = plain_attention() if is_on and device.type == "cpu" else nullcontext()
+    with torch.autocast(device.type, torch.bfloat16, is_on, cache_enabled=False), attention:
+        yield
+
+
+def exactly(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False)
+
+
+def _has_avx512_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
