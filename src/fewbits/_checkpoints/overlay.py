@@ -1,4 +1,4 @@
-"""Quantized tensors kept in a folder, which replace a checkpoint's own. Calibration puts its results here."""
+"""Tensors kept in a folder, which replace a checkpoint's own. Calibration puts its results here."""
 
 import hashlib
 import io
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.numpy_files import read_npz
 from fewbits._checkpoints.quantizing import tensor_of_codes
@@ -26,19 +27,24 @@ class Overlay:
         described = json.dumps([str(encoding.scheme), encoding.tensor_scale, encoding.exponent]).encode()
         content = io.BytesIO()
         np.savez(content, codes=result.codes, scales=result.scales, encoding=np.frombuffer(described, np.uint8))
-        write_atomically(_path(self.folder, name), content.getvalue())
+        write_atomically(file_for(self.folder, name), content.getvalue())
+
+    def put_values(self, name: str, values: Array) -> None:
+        """A tensor that changed but is not quantized, such as a rescaled norm. It must have the original's dtype."""
+        np.savez(content := io.BytesIO(), values=values.data)
+        write_atomically(file_for(self.folder, name), content.getvalue())
 
     def over(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.view(_overlaid, self.folder)
 
 
-def _path(folder: Path, name: str) -> Path:
-    # A tensor's name need not be a valid file name.
+def file_for(folder: Path, name: str) -> Path:
+    """A tensor's name need not be a valid file name."""
     return folder / f"{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:32]}.npz"
 
 
 def _overlaid(checkpoint: Checkpoint, folder: Path) -> list[Tensor]:
-    paths = [_path(folder, tensor.name) for tensor in checkpoint.tensors]
+    paths = [file_for(folder, tensor.name) for tensor in checkpoint.tensors]
     return [
         _read(tensor, path) if path.exists() else tensor for tensor, path in zip(checkpoint.tensors, paths, strict=True)
     ]
@@ -46,6 +52,10 @@ def _overlaid(checkpoint: Checkpoint, folder: Path) -> list[Tensor]:
 
 def _read(original: Tensor, path: Path) -> Tensor:
     stored = {part.name: part for part in read_npz(path)}
+    if (values := stored.get("values")) is not None:
+        return Tensor(
+            original.name, original.shape, original.dtype, lambda: Array(values.read().data.copy(), original.dtype)
+        )
     scheme, tensor_scale, exponent = json.loads(stored["encoding"].read().data.tobytes())
     encoding = Encoding(Scheme(scheme), tensor_scale, exponent)
 

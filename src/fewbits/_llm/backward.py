@@ -4,10 +4,12 @@ The second moments of these gradients are the Fisher information, which is the c
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 
 from fewbits._llm.scratch import Activations, Scratch
+from fewbits._llm.snapshot import Snapshot
 from fewbits._llm.stream import Layer, LayerStream
 
 
@@ -17,10 +19,12 @@ def backward_through(
     seed: int,
     scratch: Scratch,
     progress: Callable[[int, int], object],
+    saved_as: Path | None = None,
 ) -> Iterator[tuple[Layer, Callable[[], None]]]:
     """Each loaded layer, last first, with a function that the caller must call once its own hooks are on the layer.
 
-    The function runs each batch forward and backward through the layer.
+    The function runs each batch forward and backward through the layer. With `saved_as`, a later call leaves out the
+    layers that the caller has finished.
     """
     flow, steps = stream.start(batches, scratch), 4 * len(stream)
     # These grow with the model's depth, so they all go to disk.
@@ -32,11 +36,14 @@ def backward_through(
         flow.advance(layer)
 
     gradients, generator = flow.hidden, torch.Generator().manual_seed(seed)
-    with stream.head():
-        for batch in flow.batches:
-            gradients[batch] = _gradient_at_head(stream, flow.hidden[batch], generator)
+    snapshot = Snapshot(saved_as, [flow])
+    left = snapshot.restore(stream.device).get("left", len(stream))
+    if left == len(stream):
+        with stream.head():
+            for batch in flow.batches:
+                gradients[batch] = _gradient_at_head(stream, flow.hidden[batch], generator)
 
-    for layer in stream.layers(reversed(range(len(stream)))):
+    for layer in stream.layers(reversed(range(left))):
         progress(steps - 3 * (layer.number + 1), steps)
 
         def run(layer: Layer = layer) -> None:
@@ -47,20 +54,21 @@ def backward_through(
                 gradients[batch] = torch.zeros_like(hidden) if hidden.grad is None else hidden.grad
 
         yield layer, run
+        snapshot.save({"left": layer.number})
 
 
 def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     if not hidden.isfinite().all():
-        raise ValueError("the model gives NaN or infinity on this text, so no KL can be predicted")
+        raise ValueError("the model gives NaN or infinity on this text, so it has no gradients")
     gradient = torch.empty_like(hidden)
     for chunk, room in zip(stream.chunks(hidden), stream.chunks(gradient), strict=True):
         with torch.enable_grad():
             logits = stream.logits(chunk := chunk.detach().requires_grad_())
-        probabilities = logits.detach().softmax(-1)
+        probabilities = logits.detach().float().softmax(-1)
         cumulative = probabilities.cumsum(-1)
-        draws = torch.rand(len(logits), 1, generator=generator) * cumulative[:, -1:]
+        draws = torch.rand(len(logits), 1, generator=generator, device="cpu").to(stream.device) * cumulative[:, -1:]
         labels = torch.searchsorted(cumulative, draws, right=True).clamp_(max=cumulative.shape[1] - 1)
         # The gradient of the cross-entropy.
         probabilities.scatter_add_(1, labels, torch.full_like(draws, -1))
-        room.copy_(torch.autograd.grad(logits, chunk, probabilities)[0])
+        room.copy_(torch.autograd.grad(logits, chunk, probabilities.to(logits.dtype))[0])
     return gradient

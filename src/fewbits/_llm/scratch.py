@@ -39,6 +39,9 @@ class Activations:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
+    def get(self, key: Hashable) -> torch.Tensor | None:
+        return self[key] if key in self._entries else None
+
     def __setitem__(self, key: Hashable, tensor: torch.Tensor) -> None:
         tensor, old = tensor.detach(), self._entries.pop(key, None)
         self.bytes_in_memory -= old.nbytes if isinstance(old, torch.Tensor) else 0
@@ -60,7 +63,7 @@ class Activations:
         if isinstance(entry, torch.Tensor):
             return entry.clone()
         assert self._file is not None
-        tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
         self._file.seek(entry.offset)
         self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
         return tensor.to(entry.device)

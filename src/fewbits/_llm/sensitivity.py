@@ -14,8 +14,9 @@ from torch import nn
 
 from fewbits._formats import Scheme
 from fewbits._llm.backward import backward_through
+from fewbits._llm.products import running
 from fewbits._llm.scratch import Scratch
-from fewbits._llm.stream import LayerStream, running
+from fewbits._llm.stream import LayerStream
 from fewbits._llm.weights import Location
 from fewbits._ops import fake_quantize
 
@@ -50,7 +51,7 @@ def predicted_kl(
                 totals[index] += error.mul_(gradient).sum(input_axis).double().square().sum()
         parameter.grad = None
 
-    with running():
+    with running(stream.device):
         for layer, run in backward_through(stream, tokens.split(1), seed, scratch, progress):
             by_parameter: dict[str, dict[str, Location]] = {}
             for name, location in stream.locations(layer, weights).items():

@@ -5,7 +5,7 @@ each layer is called with; run with a stand-in that returns the last hidden stat
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,10 +17,10 @@ from torch.utils._pytree import tree_leaves
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._llm.memory import check_memory
+from fewbits._llm.products import running
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.weights import Location, Weights, as_torch, weightless_model
 from fewbits._llm.whole_model import WholeModel
-from fewbits._ops.torch_threads import torchs_threads
 
 #: Logits held at a time.
 _LOGITS = 1 << 22
@@ -47,14 +47,20 @@ class Layer(NamedTuple):
 class Flow:
     """Batches of tokens on their way through the layers."""
 
-    def __init__(self, hidden: Activations, calls: list[list[Call]]) -> None:
+    def __init__(self, tokens: Sequence[torch.Tensor], hidden: Activations, calls: list[list[Call]]) -> None:
+        self.tokens, self.batches, self._calls = tokens, range(len(calls)), calls
         #: By batch, the input of the next layer.
-        self.hidden, self._calls = hidden, calls
-        self.batches = range(len(calls))
+        self.hidden = hidden
+
+    @property
+    def can_be_saved(self) -> bool:
+        """Not if layers leave things for one another in a mapping, as those of Gemma 3n leave keys and values."""
+        return not any(isinstance(value, Mapping) for call in self._calls[0] for value in call.keywords.values())
 
     def run(self, layer: Layer, batch: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
         arguments, keywords = self._calls[batch][layer.number]
-        return first_tensor(layer.module(self.hidden[batch] if hidden is None else hidden, *arguments, **keywords))
+        output = layer.module(self.hidden[batch] if hidden is None else hidden, *arguments, **keywords)
+        return first_tensor(output).float()
 
     def advance(self, layer: Layer) -> None:
         for batch in self.batches:
@@ -64,12 +70,12 @@ class Flow:
 class LayerStream:
     """It computes in float32, whatever the checkpoint holds."""
 
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, config: Any) -> None:
-        self.architecture, self.config = architecture, config
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, config: Any, device: torch.device) -> None:
+        self.architecture, self.config, self.device = architecture, config, device
         self._build(checkpoint)
         #: How many things each layer returns, or None for a bare tensor.
         self._returned: list[int | None] = []
-        with running():
+        with running(device):
             self.is_streamed = self._layers_run_apart()
         if not self.is_streamed:
             self._join_layers()
@@ -96,10 +102,10 @@ class LayerStream:
         hidden, calls = Activations(scratch), list[list[Call]]()
         with self.weights.loaded(self._embedding_keys):
             for batch, tokens in enumerate(batches):
-                hidden[batch], layer_calls = self._embed(tokens)
+                hidden[batch], layer_calls = self._embed(tokens.to(self.device))
                 _share_equal_tensors(layer_calls, calls[-1] if calls else [])
                 calls.append(layer_calls)
-        return Flow(hidden, calls)
+        return Flow(batches, hidden, calls)
 
     def locations(self, layer: Layer, names: Iterable[str]) -> dict[str, Location]:
         """Those of the named tensors that this loaded layer holds just as they are stored."""
@@ -107,9 +113,13 @@ class LayerStream:
         for name in names:
             if (location := self.weights.location(name)) and location.parameter in keys:
                 held = location.within(self.model.get_parameter_or_buffer(location.parameter))
-                if not self.weights.is_converted(name) or torch.equal(held, as_torch(self.checkpoint[name])):
+                if not self.weights.is_converted(name) or torch.equal(held.cpu(), as_torch(self.checkpoint[name])):
                     found[name] = location
         return found
+
+    def module_at(self, location: Location) -> nn.Module:
+        module: nn.Module = self.model.get_submodule(location.parameter.rpartition(".")[0])
+        return module
 
     @contextmanager
     def head(self, lender: "LayerStream | None" = None) -> Iterator[None]:
@@ -145,10 +155,23 @@ class LayerStream:
         with self._standing_in(lambda layer, *_, **__: self._shaped_like(layer, chunk)):
             return self._forward(tokens)[0]
 
+    def head_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[tokens, width], after the final norm."""
+        given: list[torch.Tensor] = []
+
+        def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
+            given.append(arguments[0].flatten(0, -2))
+            raise Stop
+
+        for chunk in self.chunks(hidden) if self.is_streamed else ():
+            with self.model.get_output_embeddings().register_forward_pre_hook(stop), suppress(Stop):
+                self.logits(chunk)
+        return torch.cat(given) if given else hidden.flatten(0, -2)
+
     def _build(self, checkpoint: Checkpoint) -> None:
         with meta_model.quietly():
-            self.checkpoint, self.model = checkpoint, weightless_model(copy.deepcopy(self.config))
-            self.weights = Weights(self.model, checkpoint, self.architecture)
+            self.checkpoint, self.model = checkpoint, weightless_model(copy.deepcopy(self.config), self.device)
+            self.weights = Weights(self.model, checkpoint, self.architecture, self.device)
         modules = {
             name: each for name, each in self.model.named_modules() if not self.architecture.tower_of(f"{name}.")
         }
@@ -164,6 +187,9 @@ class LayerStream:
         self._embedding_keys, self._head_keys = (
             [f"{name}.weight" for name, module in modules.items() if module is end] for end in (embedding, head)
         )
+        stored = [tensor.name for key in self._head_keys for tensor in self.weights.sources.get(key, {}).values()]
+        #: The stored tensor that is the head. If it is tied, that is the embedding.
+        self.head_name = stored[0] if len(stored) == 1 else ""
         later = {*self._embedding_keys, *self._head_keys, *(key for layer in self._layers for key in layer.keys)}
         self.weights.load([k for k in self.model.state_dict() if k not in later and not self.architecture.tower_of(k)])
 
@@ -208,7 +234,7 @@ class LayerStream:
 
     def _join_layers(self) -> None:
         """For a model whose layers cannot be run apart: all of it before the head is one layer, and stays loaded."""
-        check_memory(4 * sum(parameter.numel() for parameter in self.model.parameters()))
+        check_memory(4 * sum(parameter.numel() for parameter in self.model.parameters()), self.device)
         self.weights.load([*self._embedding_keys, *self._head_keys, *(k for layer in self._layers for k in layer.keys)])
         keys = [key for layer in self._layers for key in layer.keys]
         self._layers = [Layer(0, WholeModel(self.model, [layer.module for layer in self._layers]), keys)]
@@ -248,13 +274,6 @@ class LayerStream:
 
 
 @contextmanager
-def running() -> Iterator[None]:
-    """Whatever the caller has set: no gradients, no autocast, and our kernels on torch's threads."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torchs_threads():
-        yield
-
-
-@contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     module.forward = forward
     try:
@@ -270,7 +289,7 @@ def first_tensor(output: Any) -> torch.Tensor:
 def _tensors_in(calls: list[Call]) -> list[torch.Tensor]:
     """Not those in a mapping: layers fill that for one another, which works a layer at a time too."""
     values = [value for call in calls for value in (*call.arguments, *call.keywords.values())]
-    return [leaf for leaf in tree_leaves(values, lambda value: isinstance(value, dict)) if torch.is_tensor(leaf)]
+    return [leaf for leaf in tree_leaves(values, lambda value: isinstance(value, Mapping)) if torch.is_tensor(leaf)]
 
 
 def _are_equal(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""Filling parts of a weightless transformers model from a `Checkpoint`, in float32, and emptying them again."""
+"""Filling parts of a weightless transformers model from a `Checkpoint`, and emptying them again."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -34,19 +34,28 @@ class Location(NamedTuple):
         return (whole[self.expert].T if self.is_transposed else whole[self.expert])[self.rows]
 
 
-def weightless_model(config: Any) -> Any:
+def weightless_model(config: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     """Its parameters are on the meta device. Buffers that no checkpoint holds, such as rotary tables, are real."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        model = meta_model.model_class(config)._from_config(config, dtype=torch.float32)
+        model = meta_model.model_class(config)._from_config(config, dtype=dtype)
+    for module in model.modules():
+        module._buffers.update({name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)})
     return model.eval().requires_grad_(False)
 
 
 class Weights:
-    def __init__(self, model: Any, checkpoint: Checkpoint, architecture: Architecture) -> None:
+    def __init__(
+        self,
+        model: Any,
+        checkpoint: Checkpoint,
+        architecture: Architecture,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self.model, self._given, self._experts = model, checkpoint, architecture.experts
         # Our view fills a stack an expert at a time, where transformers' merging holds it three times over.
         stacks = meta_model.destinations(model, stacks_of_parts(checkpoint, self._experts))
@@ -54,7 +63,8 @@ class Weights:
         self._destinations = meta_model.destinations(model, self._checkpoint)
         #: Set for a model that is held whole.
         self.keep_loaded = False
-        self._rules = meta_model.conversions_of(model)
+        rules = meta_model.conversions_of(model)
+        self._settings = LoadStateDictConfig(dtype=dtype, device_map={"": device}, weight_mapping=rules)
         #: For each parameter or buffer, the stored tensors that make it, under the names that transformers is given.
         self.sources: dict[str, dict[str, Tensor]] = {}
         for name, destination in self._destinations.items():
@@ -83,9 +93,8 @@ class Weights:
     def load(self, keys: Collection[str]) -> None:
         """Fill these parameters and stored buffers."""
         state = {name: _Lazy(tensor) for key in keys for name, tensor in self.sources.get(key, {}).items()}
-        settings = LoadStateDictConfig(dtype=torch.float32, weight_mapping=self._rules)
         with meta_model.quietly():
-            report = convert_and_load_state_dict_in_model(self.model, state, settings)[0]
+            report = convert_and_load_state_dict_in_model(self.model, state, self._settings)[0]
         for key, found, wanted in report.mismatched_keys:
             raise ValueError(f"config.json gives {key} the shape {tuple(wanted)}, but it is stored as {tuple(found)}")
         parameters = {key: held for key in keys if isinstance(held := self._get(key), nn.Parameter)}
@@ -130,8 +139,8 @@ class _Lazy:
 def as_torch(tensor: Tensor) -> torch.Tensor:
     """A copy, in float32 if it is floating. It is read a slab at a time, so that only the copy takes memory."""
     if not tensor.dtype.startswith(("float", "bfloat")):
-        return torch.tensor(tensor.read().data)
-    result = torch.empty(tensor.shape or (1,))
+        return torch.tensor(tensor.read().data, device="cpu")
+    result = torch.empty(tensor.shape or (1,), device="cpu")
     for start, stop in tensor.slabs().bounds:
         data, dtype, _ = as_floats_or_widened(tensor.rows(start, stop))
         with warnings.catch_warnings(action="ignore"):  # That a mapped file is not writable.
