@@ -11,7 +11,8 @@ from fewbits._report import Report, finite_or_none
 from fewbits._words import first_few
 
 
-def with_predicted_kl(report: Report, model: ModelOnText, options: Options) -> Report:
+def with_predicted_kl(report: Report, model: ModelOnText, options: Options, most: int | None = None) -> Report:
+    """From the first `most` samples."""
     from fewbits._llm.sensitivity import Rounding, predicted_kl
 
     spoiled = {row["name"] for row in report.rows if row["nonfinite"]}
@@ -21,7 +22,7 @@ def with_predicted_kl(report: Report, model: ModelOnText, options: Options) -> R
     weights = {row["name"]: Rounding(row["axis"], seed_for(row["name"], options.seed)) for row in matrices}
     stream, samples, scratch, _ = model
     progress = options.workers.progress
-    predicted = predicted_kl(stream, samples.tokens, weights, options.schemes, options.seed, scratch, progress)
+    predicted = predicted_kl(stream, samples.tokens[:most], weights, options.schemes, options.seed, scratch, progress)
     if not predicted:
         raise ValueError("none of the chosen tensors is a projection, so no KL can be predicted; go without --text")
     columns = {str(scheme): index for index, scheme in enumerate(options.schemes)}
@@ -39,19 +40,17 @@ def with_predicted_kl(report: Report, model: ModelOnText, options: Options) -> R
 
 
 def with_measured_kl(
-    report: Report, model: ModelOnText, actual: Checkpoint, progress: Callable[[int, int], object]
+    report: Report, model: ModelOnText, actual: Checkpoint, label: str, progress: Callable[[int, int], object]
 ) -> Report:
     """From the reference model, to that model with the tensors of a diff's other side."""
-    from fewbits._llm.divergence import divergence
+    from fewbits._llm.divergence import score
 
     changed = {row["name"]: actual[row.get("actual_name") or row["name"]] for row in report.rows if not row["exact"]}
     weights = model.stream.checkpoint.with_tensors(changed)
-    kl = (
-        finite_or_none(divergence(model.stream, weights, model.samples.tokens, model.scratch, progress))
-        if changed
-        else 0.0
-    )
-    notes = report.notes + model.notes + ["The KL is not finite."] * (kl is None)
+    found = score(model.stream, weights, model.samples.tokens, model.scratch, progress) if changed else None
+    kl, notes = finite_or_none(found.kl) if found else 0.0, report.notes + model.notes
+    if found:
+        notes.append("The KL is not finite." if kl is None else f"On {found.tokens:,} tokens of {label}: {found}.")
     if any(entry["reason"] not in (NOT_INCLUDED, EXCLUDED) for entry in report.skipped):
         notes.append("The KL counts only the tensors that were compared, and no quantized activations.")
     return replace(report, kl=kl, totals=[report.totals[0] | {"kl": kl}], notes=notes)

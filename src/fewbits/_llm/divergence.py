@@ -1,25 +1,30 @@
-"""The KL divergence from one model's predictions to those of the same model with other weights."""
+"""Scoring a model against the same model with its original weights."""
 
+import math
 from collections.abc import Callable
 
 import torch
 
 from fewbits._checkpoints import Checkpoint
+from fewbits._llm.products import running
 from fewbits._llm.samples import in_batches
+from fewbits._llm.score import Score
 from fewbits._llm.scratch import Scratch
-from fewbits._llm.stream import LayerStream, running
+from fewbits._llm.stream import LayerStream
+
+#: Neighbouring tokens' errors go together, so the standard error is that of the means of runs of this many.
+_RUN = 64
 
 
-def divergence(
+def score(
     reference: LayerStream,
     weights: Checkpoint,
     tokens: torch.Tensor,
     scratch: Scratch,
     progress: Callable[[int, int], object],
-) -> float:
-    """The mean, in nats per token."""
-    actual, batches, flows, total = reference.of(weights), in_batches(tokens), [], 0.0
-    with running():
+) -> Score:
+    actual, batches, flows, figures = reference.of(weights), in_batches(tokens), [], list[torch.Tensor]()
+    with running(reference.device):
         for number, stream in enumerate((reference, actual)):
             flows.append(flow := stream.start(batches, scratch))
             for layer in stream.layers():
@@ -27,8 +32,23 @@ def divergence(
                 flow.advance(layer)
         with reference.head(), actual.head(reference):
             for batch in flows[0].batches:
+                labels = batches[batch].roll(-1, 1).reshape(-1, 1).to(reference.device)
                 for ours, theirs in zip(*(reference.chunks(flow.hidden[batch]) for flow in flows), strict=True):
-                    expected = reference.logits(ours).log_softmax(-1)
-                    gap = expected - actual.logits(theirs).log_softmax(-1)
-                    total += float(gap.mul_(expected.exp_()).sum(-1).double().sum())
-    return max(total / tokens.numel(), 0.0)
+                    expected, found = reference.logits(ours).log_softmax(-1), actual.logits(theirs).log_softmax(-1)
+                    figures.append(_by_token(expected, found, labels[: len(expected)]).cpu())
+                    labels = labels[len(expected) :]
+    kl, same_top, *log_likelihoods = torch.cat(figures, 1).double()
+    # A sample's last token has no label.
+    perplexities = (float(each.view(tokens.shape)[:, :-1].mean().neg().exp()) for each in log_likelihoods)
+    runs = torch.stack([run.mean() for run in torch.tensor_split(kl, max(2, len(kl) // _RUN))])
+    error = float(runs.std()) / math.sqrt(len(runs))
+    return Score(
+        max(float(kl.mean()), 0.0), error, float(same_top.mean()), next(perplexities), next(perplexities), len(kl)
+    )
+
+
+def _by_token(expected: torch.Tensor, found: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """From log-probabilities, which it uses up: the KL, whether the top tokens agree, and both log-likelihoods."""
+    same_top = found.gather(1, expected.argmax(-1, keepdim=True))[:, 0] == found.amax(-1)
+    likelihoods = [each.gather(1, labels)[:, 0] for each in (expected, found)]
+    return torch.stack([found.sub_(expected).mul_(expected.exp_()).sum(-1).neg_(), same_top, *likelihoods])
