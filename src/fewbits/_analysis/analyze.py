@@ -13,8 +13,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import open_source
 from fewbits._formats import Scheme, as_scheme
-from fewbits._llm.opening import open_on_text
-from fewbits._llm.text import read_text
+from fewbits._llm.opening import Run, open_on_text, text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._report import Report
@@ -46,19 +45,19 @@ def analyze(
             mapping of arrays, or a torch model. Weights that are already quantized are decoded.
         schemes: by default, six from 4.25 to 8.25 bits a value.
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
-        text: for a language model's folder or hub id, the path of a text file. Each projection's rows then get `kl`,
-            predicted from `samples` samples of `seq_len` tokens. This needs torch.
+        text: for a language model's folder or hub id, a file of text, or "auto". Each projection's rows then get
+            `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
         include, exclude: globs on whole tensor names, or for a model on module names as well.
         seed: for stochastic schemes. Each tensor gets its own noise, from the seed and its name.
         executor: measures the tensors, one to a task. Its workers must see the same files.
-        device: a CUDA or ROCm device on which to measure the tensors. A model is still run where it is.
+        device: a CUDA or ROCm device on which to measure the tensors. A live model is still run where it is.
         axis: the axis to block along in every weight. By default, each one's input dimension.
         progress: called with the work done and the work in all, in each stage.
     """
     globs = as_globs(include, "include"), as_globs(exclude, "exclude")
     workers = Workers(executor, progress or (lambda done, total: None))
     options = Options(_distinct(schemes), *globs, checked_seed(seed), axis, workers, device_for_files(device))
-    corpus = None if text is None else read_text(text, samples, seq_len)
+    corpus = text_named(text, samples, seq_len)
     if is_module(source):
         if corpus is not None:
             raise TypeError("text needs a tokenizer: give the model's folder or hub id, or else pass inputs")
@@ -70,7 +69,8 @@ def analyze(
     checkpoint = open_source(source, whole_model=corpus is not None)
     tensors, skipped = select(checkpoint, *globs, {})
     chosen = list(zip(tensors, input_axes(checkpoint, tensors, axis), strict=True))
-    model = None if corpus is None else open_on_text(checkpoint, corpus)
+    run = Run(workers.progress, options.seed, options.device, goes_backward=True)
+    model = None if corpus is None else open_on_text(checkpoint, corpus, run)
     report = measure_weights(checkpoint, chosen, skipped, options, {})
     return report if model is None else with_predicted_kl(report, model, options)
 

@@ -19,8 +19,8 @@ from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, Tensor, open_source
 from fewbits._checkpoints.dumps import is_dump
 from fewbits._checkpoints.experts import stored_like
-from fewbits._llm.opening import open_on_text
-from fewbits._llm.text import Text, read_text
+from fewbits._llm.opening import OwnText, Run, open_on_text, text_named
+from fewbits._llm.text import Text
 from fewbits._ops.slabs import Slabs
 from fewbits._report import Report, error_figures
 from fewbits._stats import ErrorStats
@@ -49,8 +49,8 @@ def diff(
         reference, actual: arrays, anything that `analyze` reads, dump folders, or torch modules.
         inputs: for models, the batches on which every module's output is compared. A batch is a tensor, a tuple of
             arguments or a mapping of keywords. Without it, their state dicts are compared.
-        text: the path of a text file. The report's `kl` is then measured from the reference, a language model's folder
-            or hub id, to that model with the actual's weights, on `samples` samples of `seq_len` tokens.
+        text: a file of text, or "auto". The report's `kl` is then measured from the reference, a language model's
+            folder or hub id, to that model with the actual's weights, on `samples` samples of `seq_len` tokens.
         names: pairs names that differ, from the reference's to the actual's.
         include, exclude: globs on the reference's names.
         executor: compares checkpoints, a tensor to a task. Its workers must see the same files.
@@ -62,7 +62,7 @@ def diff(
         raise TypeError("names must be a mapping from the reference's names to the actual's")
     pairing = Pairing(names or {}, as_globs(include, "include"), as_globs(exclude, "exclude"))
     sides, progress = (reference, actual), progress or (lambda done, total: None)
-    corpus = None if text is None else read_text(text, samples, seq_len)
+    corpus = text_named(text, samples, seq_len)
     are_dumps = all(isinstance(side, str | os.PathLike) for side in sides) and any(map(is_dump, sides))
     if (inputs is not None or are_dumps) and (text is not None or executor is not None):
         raise ValueError("text and an executor are for checkpoints, not for dump folders or models with inputs")
@@ -114,7 +114,7 @@ def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tup
 
 
 def _diff_checkpoints(
-    first: Checkpoint, second: Checkpoint, pairing: Pairing, workers: Workers, text: Text | None
+    first: Checkpoint, second: Checkpoint, pairing: Pairing, workers: Workers, text: Text | OwnText | None
 ) -> Report:
     labels = first.label, second.label
     ours, theirs = ({t.name: t for t in sorted(side.tensors, key=natural_order)} for side in (first, second))
@@ -130,7 +130,7 @@ def _diff_checkpoints(
         raise nothing_to_compare(labels, skipped)
     skipped = with_harmless_gaps_named(skipped, first, second, pairing)
 
-    model = None if text is None else open_on_text(first, text)
+    model = None if text is None else open_on_text(first, text, Run(workers.progress))
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels) for a, b in pairs])
     rows = []
     for (tensor, partner_tensor), stats in zip(pairs, pooled, strict=True):
@@ -147,7 +147,9 @@ def _diff_checkpoints(
         notes.append(f"Integers were compared as stored, without any scale: {first_few(coded, 2)}.")
     totals = [{"scheme": None} | error_figures(ErrorStats._merged(pooled))]
     report = Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)
-    return report if model is None else with_measured_kl(report, model, second, workers.progress)
+    if model is None or text is None:
+        return report
+    return with_measured_kl(report, model, second, text.label, workers.progress)
 
 
 def _compare(first: Tensor, second: Tensor, labels: tuple[str, str]) -> ErrorStats:

@@ -1,52 +1,88 @@
-"""Whether a run with text will fit, judged before the model is loaded."""
+"""The memory and disk that a run with text needs, judged before the model is loaded."""
 
 import ctypes
+import errno
 import math
 import re
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fewbits._architectures import Architecture, Role
 from fewbits._words import size_in_words
 
 #: torch, transformers and the logits of one chunk.
-_BASE = 0.9e9
+_BASE = 0.8e9
 #: Activations beyond this go to disk, where the system still caches them if it has the room.
 _MOST_ACTIVATIONS = 512e6
 _BATCH_TOKENS = 2048
 
 
-def bytes_needed(
-    shapes: Mapping[str, tuple[int, ...]], architecture: Architecture, seq_len: int, calibrating: bool
-) -> float:
-    """The largest layer with the work on it, or else the head. Neither grows with depth, or with more samples."""
-    layers, widths, widest, largest, ends = Counter[str](), Counter[str](), 0, 0, 0
+class Needs(NamedTuple):
+    """In bytes."""
+
+    #: The largest layer with the work on it, or else the head. It grows with neither depth nor the number of samples.
+    memory: float
+    #: Activations that wait for their turn, in memory or on disk.
+    activations: float
+    #: What always goes to disk: each layer's inputs for a backward pass, and what a resumed run starts from.
+    disk: float
+
+
+def needs_of(
+    shapes: Mapping[str, tuple[int, ...]],
+    architecture: Architecture,
+    tokens: tuple[int, int],
+    *,
+    calibrates: bool,
+    goes_backward: bool,
+) -> Needs:
+    """`tokens` is the number of samples, and their length."""
+    values, widths, rows = Counter[str](), Counter[str](), 0
+    widest = largest = ends = hidden = 0
     for name, shape in shapes.items():
         role, layer = architecture.role(name), re.search(r"\.(\d+)\.", name)
-        if role in (Role.EMBEDDING, Role.HEAD):
-            ends = max(ends, math.prod(shape))
-        elif layer and role is not Role.VISION and len(shape) > 1:
-            layers[layer[1]] += math.prod(shape)
+        if role in (Role.EMBEDDING, Role.HEAD) and len(shape) == 2:
+            ends, hidden = max(ends, math.prod(shape)), max(hidden, shape[1])
+        elif layer and role not in (Role.VISION, Role.BUFFER) and len(shape) > 1:
+            values[layer[1]] += math.prod(shape)
             widths[layer[1]] += 0 if role is Role.EXPERT else sum(shape)
-            widest, largest = max(widest, shape[-1]), max(largest, math.prod(shape[-2:] if calibrating else shape))
-    batch = max(seq_len, _BATCH_TOKENS) * max(widths.values(), default=0)
-    work = 5 * widest**2 + 4 * largest if calibrating else 2 * largest
-    return _BASE + 4 * max(max(layers.values(), default=0) + work + batch, ends)
+            rows += 0 if role is Role.EXPERT else shape[0] * min(shape[0], 2048)
+            widest, largest = max(widest, shape[-1]), max(largest, math.prod(shape[-2:] if calibrates else shape))
+    layer_values, count = max(values.values(), default=0), math.prod(tokens)
+    batch = max(tokens[1], _BATCH_TOKENS) * max(widths.values(), default=0)
+    work = max(2 * widest**2 + 3 * largest, 7 * largest) if calibrates else layer_values * goes_backward
+    memory = _BASE + 4 * max(layer_values + max(work, batch * (1 + goes_backward)), 2 * ends)
+    activations = 4 * count * (11 * hidden + widest if calibrates else 2 * hidden)
+    disk = 4 * count * hidden * (len(values) * goes_backward + 4 * calibrates) + 2 * rows * (
+        calibrates and goes_backward
+    )
+    return Needs(memory, activations, disk)
 
 
-def check_memory(needed: float) -> None:
-    if needed > (available := _available()):
+def activation_budget(needs: Needs, spill: Path, more_disk: float = 0, device: Any = None) -> float:
+    """The bytes of activations that may stay in memory. Refuses a run for which memory or disk is too small."""
+    check_memory(needs.memory, device)
+    budget = min(_MOST_ACTIVATIONS, (available_memory(device) - needs.memory) / 2)
+    disk, free = needs.disk + more_disk + max(0, needs.activations - budget), shutil.disk_usage(spill).free
+    if disk > free:
+        cause = (
+            f"this run needs about {size_in_words(disk)} of disk, and {size_in_words(free)} is free. Lower --samples."
+        )
+        raise OSError(errno.ENOSPC, cause, str(spill))
+    return budget
+
+
+def check_memory(needed: float, device: Any = None) -> None:
+    if needed > (available := available_memory(device)):
         raise ValueError(
             f"this model needs about {size_in_words(needed)} of memory, and {size_in_words(available)} is free. "
             "Lower --seq-len, or go without --text."
         )
-
-
-def activation_budget(needed: float) -> float:
-    return max(0, min(_MOST_ACTIVATIONS, (_available() - needed) / 2))
 
 
 def release_freed_memory() -> None:
@@ -55,9 +91,11 @@ def release_freed_memory() -> None:
         trim(0)
 
 
-def _available() -> float:
+def available_memory(device: Any = None) -> float:
     import psutil
 
+    if device is not None and device.type == "cuda":
+        return float(sys.modules["torch"].cuda.mem_get_info(device)[0])
     limits = [psutil.virtual_memory().available]
     # psutil sees the host's memory, and not a container's limit.
     with suppress(OSError, ValueError):  # No such control group, or the word "max".

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,14 +15,40 @@ from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
-from fewbits._llm.memory import activation_budget, bytes_needed, check_memory
-from fewbits._llm.text import Text
-from fewbits._words import cause_of
+from fewbits._llm.memory import activation_budget, needs_of
+from fewbits._llm.text import HELD_BACK, Text, check_counts, read_text
+from fewbits._words import cause_of, size_in_words
 
 if TYPE_CHECKING:
     from fewbits._llm.samples import Samples
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
+
+
+class OwnText(NamedTuple):
+    """`--text auto`."""
+
+    samples: int
+    seq_len: int
+    label: str = "the model's own text"
+
+
+class Run(NamedTuple):
+    """What the model is opened for."""
+
+    progress: Callable[[int, int], object]
+    seed: int = 0
+    device: str | None = None
+    calibrates: bool = False
+    goes_backward: bool = False
+    #: Samples for the model to write, beside any from a file. By default, as many as `OwnText` asks for.
+    own_samples: int | None = None
+    #: The text on which a calibrated model is scored, in place of held-back samples.
+    evaluation: Text | None = None
+    #: Where activations spill, what else will be written there, and where the model's own text is kept.
+    spill: Path | None = None
+    more_disk: float = 0
+    own_text_folder: Callable[[], Path] | None = None
 
 
 class ModelOnText(NamedTuple):
@@ -29,7 +59,14 @@ class ModelOnText(NamedTuple):
     notes: list[str]
 
 
-def check_runnable(checkpoint: Checkpoint) -> Checkpoint:
+def text_named(name: str | os.PathLike[str] | None, samples: int, seq_len: int) -> Text | OwnText | None:
+    if isinstance(name, str) and name == "auto":
+        check_counts(samples, seq_len)
+        return OwnText(samples, seq_len)
+    return None if name is None else read_text(name, samples, seq_len)
+
+
+def _runnable(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.folder is None or not checkpoint.config:
         raise ValueError(
             f"to run {checkpoint.label} on text, give the folder or hub id that has its config.json and tokenizer"
@@ -37,24 +74,19 @@ def check_runnable(checkpoint: Checkpoint) -> Checkpoint:
     return as_unquantized(checkpoint)
 
 
-def open_on_text(
-    checkpoint: Checkpoint, text: Text, *, spill: Path | None = None, calibrating: bool = False
-) -> ModelOnText:
-    """Too little text or memory is refused before any weight is read. Activations that do not fit go to `spill`."""
+def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> ModelOnText:
+    """Too little text, memory or disk is refused before any weight is read."""
     check_whole_model(checkpoint)
-    checkpoint = check_runnable(checkpoint)
-    architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
-    needed = bytes_needed(checkpoint.shapes, architecture, text.seq_len, calibrating)
-    check_memory(needed)
+    checkpoint = _runnable(checkpoint)
     try:
-        import torch  # noqa: F401
+        import torch
         import transformers
     except ImportError as error:
         raise ImportError(
             f"running a model on text needs {error.name}: install fewbits with its [torch] extra"
         ) from None
     from fewbits._architectures import meta_model
-    from fewbits._llm.samples import samples_of
+    from fewbits._llm.samples import Samples, samples_of
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
 
@@ -64,13 +96,53 @@ def open_on_text(
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             checkpoint.folder, config=config, trust_remote_code=False
         )
-    samples = samples_of(text, tokenizer, config.get_text_config(), spread=calibrating)
+    decoder, own = config.get_text_config(), run.own_samples
+    if isinstance(text, OwnText):
+        length = min(text.seq_len, getattr(decoder, "max_position_embeddings", None) or text.seq_len)
+        nothing, own = torch.empty(0, length, dtype=torch.int64), own or text.samples
+        samples = Samples(nothing, nothing, [])
+    else:
+        samples, own = samples_of(text, tokenizer, decoder, spread=run.calibrates), own or 0
+    if run.evaluation is not None:
+        samples = samples._replace(
+            held_back=samples_of(run.evaluation, tokenizer, decoder, spread=False, fewest=1).tokens
+        )
+
+    architecture, device = (
+        inspected(checkpoint.architecture, checkpoint.config, checkpoint),
+        torch.device(run.device or "cpu"),
+    )
+    shape, spill = (len(samples.tokens) + own, samples.tokens.shape[1]), run.spill or Path(tempfile.gettempdir())
+    needs = needs_of(checkpoint.shapes, architecture, shape, calibrates=run.calibrates, goes_backward=run.goes_backward)
+    budget = activation_budget(needs, spill, run.more_disk, device)
+    memory, disk = (
+        needs.memory + min(budget, needs.activations),
+        needs.disk + run.more_disk + max(0, needs.activations - budget),
+    )
+    sizes = f"{size_in_words(memory)} of memory and {size_in_words(disk)} of disk"
     with meta_model.quietly(), _as_one_error(checkpoint.label):
-        stream = LayerStream(checkpoint, architecture, config)
+        stream = LayerStream(checkpoint, architecture, config, device)
+    logging.getLogger("fewbits").info(f"Running on {math.prod(shape):,} tokens, in about {sizes}.")
+    if own:
+        samples = _with_own_text(samples, own, isinstance(text, OwnText), stream, tokenizer, run)
     notes = [*samples.notes]
     if not stream.is_streamed:
         notes.append("This model's layers cannot be run one at a time, so all of it was held in memory.")
-    return ModelOnText(stream, samples, Scratch(activation_budget(needed), spill), notes)
+    return ModelOnText(stream, samples, Scratch(budget, spill), notes)
+
+
+def _with_own_text(
+    samples: Samples, count: int, is_all: bool, stream: LayerStream, tokenizer: Any, run: Run
+) -> Samples:
+    import torch
+
+    from fewbits._llm.own_text import own_samples
+
+    spare = HELD_BACK if is_all and run.calibrates and run.evaluation is None else 0
+    shape, folder = (count + spare, samples.tokens.shape[1]), run.own_text_folder and run.own_text_folder()
+    tokens = own_samples(stream, tokenizer, shape, run.seed, folder or None, run.progress)
+    samples = samples._replace(tokens=torch.cat([samples.tokens, tokens[:count]]))
+    return samples._replace(held_back=tokens[count:]) if spare else samples
 
 
 def _check_is_causal(config: Any) -> None:

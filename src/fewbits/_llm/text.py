@@ -24,14 +24,18 @@ class Text(NamedTuple):
 
 def read_text(path: str | os.PathLike[str], samples: int, seq_len: int) -> Text:
     """Open the file, and refuse the faults that can be found quickly and without a tokenizer."""
-    for name, value in (("samples", samples), ("seq_len", seq_len)):
-        if operator.index(value) < 2:
-            raise ValueError(f"{name} must be at least 2, not {value}")
+    check_counts(samples, seq_len)
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"text must be the path of a text file, not {type(path).__name__}")
     if "\n" in (label := os.fspath(path)) or len(label) > 4096:
         raise ValueError("text must be the path of a text file, not the text itself")
     return Text(label, _corpus_in(Path(os.path.expanduser(path)).absolute(), label), samples, seq_len)
+
+
+def check_counts(samples: int, seq_len: int) -> None:
+    for name, value in (("samples", samples), ("seq_len", seq_len)):
+        if operator.index(value) < 2:
+            raise ValueError(f"{name} must be at least 2, not {value}")
 
 
 def _corpus_in(path: Path, label: str) -> Corpus:
