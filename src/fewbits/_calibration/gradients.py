@@ -1,0 +1,71 @@
+"""The second moments of the gradient at each projection's output, which `RowFeedback` needs. They are kept on disk."""
+
+import io
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fewbits._calibration.hessian import Moments
+from fewbits._checkpoints.overlay import file_for
+from fewbits._files import write_atomically
+from fewbits._llm.backward import backward_through
+from fewbits._llm.opening import ModelOnText
+from fewbits._llm.samples import in_batches
+
+#: A whole matrix has the square of the output's width, so only blocks of at most this many rows are kept.
+_BLOCK = 2048
+
+
+class GradientMoments:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def collect(
+        self, model: ModelOnText, names: Collection[str], seed: int, progress: Callable[[int, int], object]
+    ) -> None:
+        """Of those named weights that are linear layers'. What an earlier run finished is not done again."""
+        stream, done = model.stream, self._folder / "done"
+        if done.exists():
+            return
+
+        batches = in_batches(model.samples.tokens)
+        for layer, run in backward_through(stream, batches, seed, model.scratch, progress, self._folder / "snapshot"):
+            sums: dict[str, list[Moments]] = {}
+            with ExitStack() as hooks:
+                for name, location in stream.locations(layer, names).items():
+                    if isinstance(module := stream.module_at(location), nn.Linear):
+                        parts = torch.arange(module.out_features).tensor_split(-(-module.out_features // _BLOCK))
+                        sums[name] = [Moments(len(part)) for part in parts]
+                        hooks.enter_context(module.register_forward_hook(partial(_watch, sums[name])))
+                run()
+            for name, blocks in sums.items():
+                # With a mean diagonal of 1, float16 holds them. The damping covers its rounding.
+                np.savez(content := io.BytesIO(), *(block.normalized()[0].half().cpu().numpy() for block in blocks))
+                write_atomically(file_for(self._folder, name), content.getvalue())
+        done.touch()
+
+    def blocks(self, name: str, row_scales: torch.Tensor | None) -> list[torch.Tensor] | None:
+        """`row_scales` are what the weight's rows have since been divided by, which multiplies their gradients."""
+        if not (path := file_for(self._folder, name)).exists():
+            return None
+        with np.load(path) as stored:
+            blocks = [torch.tensor(block).float() for block in stored.values()]
+        if row_scales is None:
+            return blocks
+        parts = torch.split(row_scales, [len(block) for block in blocks])
+        return [block * part * part[:, None] for block, part in zip(blocks, parts, strict=True)]
+
+
+def _watch(blocks: list[Moments], _: nn.Module, arguments: Any, output: torch.Tensor) -> None:
+    def add(gradient: torch.Tensor) -> None:
+        for block, columns in zip(blocks, gradient.flatten(0, -2).tensor_split(len(blocks), 1), strict=True):
+            block.add(columns)
+
+    if output.requires_grad:
+        output.register_hook(add)

@@ -1,0 +1,82 @@
+"""From what a group of projections was seen to get, to their quantized weights."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fewbits._calibration.gptq import Rounding, round_transposed, round_weight, rounding_block
+from fewbits._calibration.hessian import Factored, Moments, damping
+from fewbits._calibration.repair import Observation, Repair
+from fewbits._calibration.row_feedback import RowFeedback
+from fewbits._checkpoints.tensor import Encoding
+from fewbits._llm.products import exactly
+from fewbits._ops import Quantized
+
+
+class Projection(NamedTuple):
+    name: str
+    #: The loaded weight, or a view of it, as [out, in].
+    weight: torch.Tensor
+    encoding: Encoding
+    is_transposed: bool = False
+    #: The second moments of the gradient at its output, in blocks.
+    gradient_moments: list[torch.Tensor] | None = None
+
+
+def solve(
+    projections: Sequence[Projection], observations: Iterable[Observation], refinements: int
+) -> list[tuple[Projection, Quantized]]:
+    """The projections share their input."""
+    weights = [projection.weight for projection in projections]
+    width, device = weights[0].shape[1], weights[0].device
+    moments, repair = Moments(width), Repair(weights)
+    for seen in observations:
+        weighted = seen.inputs.float() if seen.weights is None else seen.inputs.float() * seen.weights
+        repair.add(seen, weighted)
+        # Products that are rounded to bfloat16 can leave a Hessian that is not positive definite.
+        with exactly(device):
+            moments.add(weighted)
+
+    results = []
+    with exactly(device):
+        hessian, unit = moments.normalized()
+        hessian.diagonal().add_(damping(width, moments.count))
+        alike: dict[tuple[object, ...], list[Projection]] = {}
+        for each in projections:
+            scheme, tensor_scale, exponent, *_ = each.encoding
+            is_apart = each.is_transposed or each.gradient_moments is None
+            alike.setdefault((scheme, tensor_scale, exponent, each.name * is_apart), []).append(each)
+        blocks = {
+            key: 1 if same[0].is_transposed else rounding_block(same[0].encoding.scheme, width)
+            for key, same in alike.items()
+        }
+        for number, block in enumerate(sizes := sorted(set(blocks.values())), 1):
+            factored = Factored(hessian if number == len(sizes) else hessian.clone(), block)
+            repaired = dict(
+                zip((each.name for each in projections), repair.applied(weights, factored, unit), strict=True)
+            )
+            for same in (same for key, same in alike.items() if blocks[key] == block):
+                results += _round_together(same, [repaired.pop(each.name) for each in same], factored, refinements)
+    return results
+
+
+def _round_together(
+    projections: list[Projection], weights: list[torch.Tensor], hessian: Factored, refinements: int
+) -> list[tuple[Projection, Quantized]]:
+    """As one matrix, since feedback across rows leaves few rows to round at a time."""
+    first, whole = projections[0], torch.cat(weights) if len(weights) > 1 else weights[0]
+    how = Rounding(first.encoding.scheme, first.encoding.tensor_scale, refinements)
+    whole = whole * 2.0**-first.encoding.exponent if first.encoding.exponent else whole
+    if first.is_transposed:
+        return [(first, round_transposed(whole.T.contiguous(), hessian, how))]
+    blocks = [block for each in projections for block in each.gradient_moments or ()]
+    result = round_weight(whole, hessian, how, RowFeedback(blocks, whole.shape[1]) if blocks else None)
+    parts, start = [], 0
+    for each in projections:
+        rows, start = slice(start, start + len(each.weight)), start + len(each.weight)
+        codes, scales = result.codes[rows], result.scales[rows]
+        parts.append(
+            (each, Quantized(codes, scales, shape=each.weight.shape, scheme=how.scheme, tensor_scale=how.tensor_scale))
+        )
+    return parts
