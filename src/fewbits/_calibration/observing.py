@@ -4,105 +4,166 @@ projections get, and what they should give."""
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from fewbits._calibration.replay import Replay
-from fewbits._calibration.structure import structure_of
+from fewbits._calibration.repair import Observation
+from fewbits._calibration.structure import Branch, Structure, is_linear
 from fewbits._llm.scratch import Activations, Scratch
-from fewbits._llm.stream import Flow, Layer, Stop, first_tensor
+from fewbits._llm.stream import Flow, Layer, Stop, first_tensor, forward_replaced
 
 #: Keeps a token whose stream is nearly zero from outweighing all others.
 _HEAVIEST_TOKEN = 10
+#: Channel scales take a high root of the powers, so these need few tokens.
+_BATCHES_FOR_POWERS = 2
 
 
-class Observation(NamedTuple):
-    """One batch at one group of projections, as [tokens, width]. Each token's rows are multiplied by its weight."""
-
-    #: What the group gets in the quantized model.
-    inputs: torch.Tensor
-    #: What it got in the original model, if it got the same tokens there.
-    original_inputs: torch.Tensor | None
-    #: Instead, for a projection that ends a branch: the output, without bias, that would restore the residual stream.
-    wanted_outputs: torch.Tensor | None
+def _token_weights(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """What each token counts for. A norm divides by the stream's size, so error matters less where that is large."""
+    size = torch.maximum(before.norm(dim=-1), after.norm(dim=-1)).reshape(-1, 1)
+    return (size.median() / size).nan_to_num(1).clamp(max=_HEAVIEST_TOKEN)
 
 
 class Observer:
-    def __init__(self, layer: Layer, original: Flow, quantized: Flow, scratch: Scratch) -> None:
+    """The quantized flow runs the layer once for each group, as far as that group. A part of the layer that has run to
+    its end is final, so its output is kept, and stands in for it from then on."""
+
+    def __init__(self, layer: Layer, structure: Structure, original: Flow, quantized: Flow, scratch: Scratch) -> None:
         """Runs the layer as it is, which moves the `original` flow past it."""
-        self._layer, self._quantized = layer, quantized
-        self.groups, self.branches = structure_of(layer.module, partial(original.run, layer, 0), original.hidden[0])
-        self._replay = Replay(layer.module, (module for group in self.groups for module in group), scratch)
-        self._ends = {branch.module: branch for branch in self.branches}
-        #: By module and batch: each branch's output, and each other group's input.
-        self._recorded = Activations(scratch)
+        self._layer, self._structure, self._quantized, self._scratch = layer, structure, quantized, scratch
+        self._branches = {branch.module: branch for branch in structure.branches}
+        self._writers = {branch.writer: branch for branch in structure.branches if branch.writer is not None}
+        #: By module and batch, in the original: each branch's and writer's output, and each other group's input.
+        self._inputs, self._outputs = Activations(scratch), Activations(scratch)
+        #: By part and batch, in the quantized model.
+        self._finished = Activations(scratch)
         #: By batch: the original residual stream minus the quantized one, up to the next branch.
         self._drift, self._token_weights = Activations(scratch), Activations(scratch)
         self._drifted: set[tuple[nn.Module, int]] = set()
+        self._last_inputs: tuple[nn.Module, Activations] | None = None
+        #: For each linear layer, the weighted sum of squares of each input column, on the first few batches.
+        self.powers: dict[nn.Module, torch.Tensor] = {}
+        #: What a linear layer's inputs have been divided by since the original ran.
+        self.input_scales: dict[nn.Module, torch.Tensor] = {}
         for batch in original.batches:
             self._record(original, batch)
 
     def observe(self, group: list[nn.Module]) -> Iterator[Observation]:
-        """Groups must be observed in their order, each after all before it have their final weights."""
-        first = group[0]
+        """Groups must be observed in their order, each once all before it have their final weights."""
+        for batch, arguments, seen in self.calls(group[0]):
+            if group[0] in self._writers and len(group) == 1 and seen.weights is not None:
+                seen = self._with_wanted_outputs(seen, self._writers[group[0]], batch)
+            if self._last_inputs is not None:
+                self._last_inputs[1][batch] = arguments[0]
+            yield seen
+
+    def calls(self, module: nn.Module) -> Iterator[tuple[int, tuple[Any, ...], Observation]]:
+        """For each batch that reaches the module: its arguments, and the first as an observation."""
+        self._finish_part()
+        if module in self._structure.part_ended_by:
+            self._last_inputs = module, Activations(self._scratch)
         for batch in self._quantized.batches:
-            if (given := self._input_of(first, batch)) is None:
+            arguments = self._run(batch, module)
+            if not arguments or not arguments[0].numel():
                 continue
-            inputs, original, wanted = given.flatten(0, -2), None, None
-            recorded = self._recorded[first, batch].flatten(0, -2) if (first, batch) in self._recorded else None
-            if recorded is not None and first in self._ends:
-                wanted = recorded + self._drift[batch].flatten(0, -2) / self._ends[first].multiplier
-                wanted = wanted if first.bias is None else wanted - first.get_parameter("bias")
-            elif recorded is not None and recorded.shape == inputs.shape and self.branches:
-                original = recorded
-            weights = self._token_weights[batch] if self.branches else None
-            if weights is None or len(weights) != len(inputs):  # An expert gets only some of the tokens.
-                weights = torch.ones(1, 1)
-            yield Observation(
-                inputs * weights, *(each if each is None else each.mul_(weights) for each in (original, wanted))
-            )
+            inputs = arguments[0].flatten(0, -2)
+            weights = self._token_weights[batch] if self._branches else torch.ones(len(inputs), 1)
+            original = self._inputs[module, batch].flatten(0, -2) if (module, batch) in self._inputs else None
+            if original is not None and module in self.input_scales:
+                original = original.div_(self.input_scales[module])
+            # An expert of its own module gets only some of the tokens, and others than it got in the original.
+            if len(inputs) != self._quantized.tokens[batch].numel():
+                yield batch, arguments, Observation(inputs)
+            else:
+                is_same = original is not None and original.shape == inputs.shape
+                yield batch, arguments, Observation(inputs, weights, original if is_same else None)
 
     def finish(self) -> None:
         """Move the quantized flow past the layer."""
+        self._finish_part()
         for batch in self._quantized.batches:
-            with self._replay.on(batch, is_last=True):
-                self._quantized.hidden[batch] = self._quantized.run(self._layer, batch)
+            self._run(batch, None)
 
     def _record(self, original: Flow, batch: int) -> None:
-        def keep(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-            if (module, batch) not in self._recorded:
-                self._recorded[module, batch] = first_tensor(output) if module in self._ends else arguments[0]
+        groups, given = {group[0]: group for group in self._structure.groups}, dict[nn.Module, torch.Tensor]()
+
+        def keep_input(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+            if batch < _BATCHES_FOR_POWERS and is_linear(module):
+                given[module] = arguments[0].flatten(0, -2)
+            if (module, batch) not in self._inputs and (module not in self._writers or len(groups[module]) > 1):
+                self._inputs[module, batch] = arguments[0]
+
+        def keep_output(module: nn.Module, _: Any, output: Any) -> None:
+            self._outputs[module, batch] = first_tensor(output)
 
         with ExitStack() as hooks:
-            for module in {*(group[0] for group in self.groups), *self._ends}:
-                hooks.enter_context(module.register_forward_hook(keep))
+            for module in groups:
+                hooks.enter_context(module.register_forward_pre_hook(keep_input))
+            for module in {*self._branches, *(w for w, branch in self._writers.items() if branch.gains is not None)}:
+                hooks.enter_context(module.register_forward_hook(keep_output))
             before, after = original.hidden[batch], original.run(self._layer, batch)
         original.hidden[batch] = after
-        if self.branches:
-            # A norm divides by the stream's size, so error matters less where that is large.
-            size = torch.maximum(before.norm(dim=-1), after.norm(dim=-1)).reshape(-1, 1)
-            self._token_weights[batch] = (size.median() / size).nan_to_num(1).clamp(max=_HEAVIEST_TOKEN)
+        weights = _token_weights(before, after)
+        if self._branches:
+            self._token_weights[batch] = weights
             self._drift[batch] = before.sub_(self._quantized.hidden[batch])
+        # A sample's first token can be huge.
+        weights[:: original.tokens[batch].shape[1]] = 0
+        for module, rows in given.items():
+            if len(rows) == len(weights):
+                power = (rows * weights).square_().sum(0) + self.powers.get(module, 0)
+                self.powers |= dict.fromkeys(groups[module], power)
 
-    def _input_of(self, projection: nn.Module, batch: int) -> torch.Tensor | None:
-        """Run the quantized flow as far as the projection. None if it gets no token of this batch."""
-        reached: list[torch.Tensor] = []
+    def _with_wanted_outputs(self, seen: Observation, branch: Branch, batch: int) -> Observation:
+        assert branch.writer is not None and seen.weights is not None
+        change, weights = self._drift[batch].flatten(0, -2).div_(branch.multiplier), seen.weights
+        outputs = self._outputs[branch.module if branch.gains is None else branch.writer, batch].flatten(0, -2)
+        if branch.gains is not None:
+            # Back through the norm. A channel that it all but shuts cannot make up for anything.
+            size, gains = outputs.float().square().mean(1, keepdim=True).sqrt(), branch.gains
+            change *= size * (gains / (gains.square() + 0.1 * gains.square().median()).clamp(min=1e-30))
+            weights = (weights * (size.median() / size).nan_to_num(1)).clamp(max=_HEAVIEST_TOKEN)
+        bias = branch.writer._parameters.get("bias")
+        return Observation(seen.inputs, weights, None, change.add_(outputs).sub_(0 if bias is None else bias))
 
-        def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-            reached.append(arguments[0])
+    def _finish_part(self) -> None:
+        """Where a part ends in the projection that was just quantized, all that is left of it is that product."""
+        if self._last_inputs is not None:
+            (module, inputs), self._last_inputs = self._last_inputs, None
+            for batch in (batch for batch in self._quantized.batches if batch in inputs):
+                self._finished[self._structure.part_ended_by[module], batch] = module(inputs[batch])
+
+    def _run(self, batch: int, until: nn.Module | None) -> tuple[Any, ...] | None:
+        """The arguments that `until` gets. With None, run the whole layer, and keep its output."""
+        reached: list[tuple[Any, ...]] = []
+
+        def stop(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            reached.append((*arguments, *keywords.values()))
             raise Stop
 
         def follow_drift(module: nn.Module, _: Any, output: Any) -> None:
             if (module, batch) not in self._drifted:
                 self._drifted.add((module, batch))
-                gap = self._recorded[module, batch].sub_(first_tensor(output))
-                self._drift[batch] = self._drift[batch].add_(gap, alpha=self._ends[module].multiplier)
+                drift, gap = self._drift[batch], self._outputs[module, batch].float().sub_(first_tensor(output))
+                self._drift[batch] = drift.add_(gap.view_as(drift), alpha=self._branches[module].multiplier)
 
-        with ExitStack() as hooks, self._replay.on(batch), suppress(Stop):
-            hooks.enter_context(projection.register_forward_pre_hook(stop))
-            for module in self._ends:
+        with ExitStack() as hooks, suppress(Stop):
+            for part in self._structure.parts:
+                hooks.enter_context(forward_replaced(part, partial(self._run_part, part, part.forward, batch)))
+            if until is None:
+                self._quantized.hidden[batch] = self._quantized.run(self._layer, batch)
+                return None
+            hooks.enter_context(until.register_forward_pre_hook(stop, with_kwargs=True))
+            for module in self._branches:
                 hooks.enter_context(module.register_forward_hook(follow_drift))
             self._quantized.run(self._layer, batch)
-        return reached.pop() if reached and reached[0].numel() else None
+        return reached.pop() if reached else None
+
+    def _run_part(self, part: nn.Module, forward: Any, batch: int, *arguments: Any, **keywords: Any) -> Any:
+        if (part, batch) not in self._finished:
+            self._finished[part, batch] = first_tensor(result := forward(*arguments, **keywords))
+            return result
+        output, count = self._finished[part, batch], self._structure.parts[part]
+        return output if count is None else (output, *[None] * (count - 1))

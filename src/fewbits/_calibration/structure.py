@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from fewbits._llm.stream import first_tensor
 
@@ -16,47 +17,112 @@ class Branch(NamedTuple):
 
     module: nn.Module
     multiplier: float
+    #: The linear layer whose output that is, if there is one.
+    writer: nn.Module | None
+    #: If `module` is a norm after the writer, as in Gemma: what it multiplies each normalized channel by.
+    gains: torch.Tensor | None = None
 
 
 class Structure(NamedTuple):
-    #: The linear layers that share an input, in the order that they run.
+    #: In the order that they run: linear layers that share an input, or one module of stacked experts.
     groups: list[list[nn.Module]]
-    #: In the order that they run. Empty if the layer is not a sum of such branches.
+    #: Empty if the layer is not a sum of such branches.
     branches: list[Branch]
+    #: The layer's children that hold projections, each with how many things it returns, or None for a bare tensor.
+    parts: dict[nn.Module, int | None]
+    #: For a linear layer whose output is its part's, that part.
+    part_ended_by: dict[nn.Module, nn.Module]
 
 
 class _Seen(NamedTuple):
     given: Any
     output: torch.Tensor
+    returned: int | None
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D)
+
+
+def holds_experts(module: nn.Module) -> bool:
+    return any(name.endswith("_proj") and held.ndim == 3 for name, held in module.named_parameters(recurse=False))
 
 
 def structure_of(layer: nn.Module, run: Callable[[torch.Tensor], torch.Tensor], before: torch.Tensor) -> Structure:
     """`run` calls the layer on hidden states, such as `before`."""
     seen: dict[nn.Module, _Seen] = {}
+    uncached: set[nn.Module] = set()
 
     def watch(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        seen.setdefault(module, _Seen(arguments[0], first_tensor(output).clone()))
+        # A part's output stands in for it only if it runs once, and its caller needs nothing else from it.
+        others = () if torch.is_tensor(output) else output[1:]
+        if module in seen or any(other is not None for other in others):
+            uncached.add(module)
+        count = None if torch.is_tensor(output) else len(output)
+        if torch.is_tensor(first_tensor(output)):
+            seen.setdefault(module, _Seen(arguments[0] if arguments else None, first_tensor(output).clone(), count))
 
+    projections = {module for module in layer.modules() if is_linear(module) or holds_experts(module)}
     with ExitStack() as hooks:
-        for linear in (module for module in layer.modules() if isinstance(module, nn.Linear)):
-            hooks.enter_context(linear.register_forward_hook(watch))
+        for module in {*projections, *layer.children()}:
+            hooks.enter_context(module.register_forward_hook(watch))
         after = run(before.clone())
-    groups: dict[int, list[nn.Module]] = {}
-    for module, (given, _) in seen.items():
-        groups.setdefault(id(given), []).append(module)
-    return Structure(list(groups.values()), _branches(layer, seen, before, after))
 
-
-def _branches(
-    layer: nn.Module, seen: dict[nn.Module, _Seen], before: torch.Tensor, after: torch.Tensor
-) -> list[Branch]:
-    """The last projection to run in each part of the layer is taken for a branch, and then the sum is checked."""
-    parts = [[module for module in seen if module in set(part.modules())] for part in layer.children()]
-    lasts = {part[-1] for part in parts if part}
-    ends = [module for module in seen if module in lasts and seen[module].output.shape == after.shape]
-    if not ends or before.shape != after.shape:
-        return []
-    added = sum(seen[module].output for module in ends)
-    return (
-        [Branch(end, 1.0) for end in ends] if (before + added - after).norm() <= 1e-3 * (after - before).norm() else []
+    groups: dict[object, list[nn.Module]] = {}
+    for module in (module for module in seen if module in projections and torch.is_tensor(seen[module].given)):
+        groups.setdefault(id(seen[module].given) if is_linear(module) else module, []).append(module)
+    children = [child for child in seen if child in set(layer.children())]
+    members = {child: [m for m in seen if m in projections and m in set(child.modules())] for child in children}
+    lasts = {child: inside[-1] for child, inside in members.items() if inside}
+    ended = {
+        last: part
+        for part, last in lasts.items()
+        if is_linear(last) and _are_same(seen[last].output, seen[part].output)
+    }
+    parts = {part: seen[part].returned for part in lasts if part not in uncached}
+    norms = [
+        child for child in children if child not in lasts and isinstance(getattr(child, "weight", None), torch.Tensor)
+    ]
+    candidates = [_branch(part, members[part], ended, norms, seen) for part in lasts]
+    fitting = [branch for branch in candidates if seen[branch.module].output.numel() == after.numel() == before.numel()]
+    branches = _with_multipliers(fitting, seen, before, after)
+    return Structure(
+        list(groups.values()), branches, parts, {last: part for last, part in ended.items() if part in parts}
     )
+
+
+def _branch(
+    part: nn.Module,
+    members: list[nn.Module],
+    ended: dict[nn.Module, nn.Module],
+    norms: list[nn.Module],
+    seen: dict[nn.Module, _Seen],
+) -> Branch:
+    last, output = members[-1], seen[part].output
+    writer = last if last in ended else None
+    if norm := next((n for n in norms if torch.is_tensor(seen[n].given) and _are_same(seen[n].given, output)), None):
+        if writer is None or "RMS" not in type(norm).__name__:
+            return Branch(norm, 1, None)
+        return Branch(norm, 1, writer, norm(torch.ones(1, 1, output.shape[-1])).flatten())
+    # A part that adds the residual itself, as in BLOOM, returns more than its branch.
+    is_dense = all(map(is_linear, members)) and not any(isinstance(m, nn.ModuleList) for m in part.modules())
+    return Branch(last, 1, last) if writer is None and is_dense else Branch(part, 1, writer)
+
+
+def _with_multipliers(
+    branches: list[Branch], seen: dict[nn.Module, _Seen], before: torch.Tensor, after: torch.Tensor
+) -> list[Branch]:
+    """Fitted by least squares, since Granite and others scale their branches. Without a close fit, there are none."""
+    if not branches or not after.isfinite().all():
+        return []
+    outputs = torch.stack([seen[branch.module].output.flatten() for branch in branches]).double()
+    change = (after.flatten() - before.flatten()).double()
+    multipliers = torch.linalg.pinv(outputs @ outputs.T, hermitian=True) @ (outputs @ change)
+    if not (multipliers @ outputs - change).norm() <= 1e-3 * change.norm():
+        return []
+    fitted = zip(branches, multipliers.tolist(), strict=True)
+    return [branch._replace(multiplier=multiplier) for branch, multiplier in fitted if abs(multiplier) > 1e-3]
+
+
+def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.equal(first, second)
