@@ -35,6 +35,14 @@ def text(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def other_text(tmp_path_factory):
+    """Another chapter of it, on which nothing is calibrated."""
+    path = tmp_path_factory.mktemp("text") / "other.txt"
+    path.write_text(topics["types"], encoding="utf-8")
+    return path
+
+
 @pytest.fixture(params=["cpu", "triton"])
 def backend(request, monkeypatch):
     """Triton runs on a GPU if there is one, and otherwise in its interpreter."""

@@ -7,8 +7,9 @@ from scipy.stats import spearmanr
 import fewbits
 from fewbits import analyze, export
 from fewbits._architectures import architecture_of
-from fewbits._calibration.gptq import Factored, round_weight, rounding_block
-from fewbits._llm.memory import bytes_needed
+from fewbits._calibration.gptq import Rounding, round_weight, rounding_block
+from fewbits._calibration.hessian import Factored
+from fewbits._llm.memory import needs_of
 from language_models import CT, SHORT, divergence, edited_llama, loaded, original, random_model, simulated, tokens_of
 from support import TINY_LLAMA, gaussian
 
@@ -38,7 +39,9 @@ def test_rounding_beats_plain_gptq():
     scales = 2.0 ** (torch.from_numpy(fewbits.quantize(weight.numpy(), "mxfp4:scale=search").scales).double() - 127)
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
     peer = plain_gptq(weight, moments, scales.repeat_interleave(32, 1), torch.cat([grid, -grid]))
-    ours = fewbits.dequantize(round_weight(weight, Factored(moments, 32), fewbits.Scheme("mxfp4"), None))
+    ours = fewbits.dequantize(
+        round_weight(weight, Factored(moments.clone(), 32), Rounding(fewbits.Scheme("mxfp4"), None, 2))
+    )
     assert loss(weight, ours, moments) < 0.9 * loss(weight, peer, moments)
 
 
@@ -51,37 +54,42 @@ def test_rounding_in_every_format(scheme):
     nearest = fewbits.fake_quantize(weight, scheme, tensor_scale=scale)
     # Without correlation there is nothing to feed back.
     for moments, (least, most) in ((torch.eye(384), (0.999, 1.001)), (correlated(384), (0.08, 0.12))):
-        rounded = round_weight(weight, Factored(moments, rounding_block(scheme, 384)), scheme, scale)
+        rounded = round_weight(
+            weight, Factored(moments.clone(), rounding_block(scheme, 384)), Rounding(scheme, scale, 2)
+        )
         assert least < loss(weight, fewbits.dequantize(rounded), moments) / loss(weight, nearest, moments) < most
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
-def test_calibration_halves_the_kl_that_transformers_measures(tmp_path, text, scheme):
-    written = export(TINY_LLAMA, scheme, tmp_path / "out", target=CT, text=text, samples=32, seq_len=64)
-    reference, held_back = original(TINY_LLAMA), tokens_of(TINY_LLAMA, text, 32)
+def test_calibration_halves_the_kl_that_transformers_measures(tmp_path, text, other_text, scheme):
+    options = {"text": text, "eval_text": other_text, "samples": 32, "seq_len": 64}
+    written = export(TINY_LLAMA, scheme, tmp_path / "out", target=CT, **options)
+    reference, held_back = original(TINY_LLAMA), tokens_of(TINY_LLAMA, other_text)
     measured = divergence(reference, loaded(written.path), held_back)
     assert written.kl == pytest.approx(measured, rel=0.02) and f"{written.kl:.4g} nats" in str(written)
     assert measured < 0.5 * divergence(reference, simulated(TINY_LLAMA, scheme), held_back)
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "repairs"),
+    ("kind", "settings"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16}, True),
-        ("qwen2", {"dtype": torch.bfloat16}, True),
-        ("qwen3", {"head_dim": 32}, True),
-        ("mistral", {"sliding_window": 16}, True),
-        ("phi3", {}, True),
-        ("gemma2", {"head_dim": 16}, False),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16}),
+        ("qwen2", {"dtype": torch.bfloat16}),
+        ("qwen3", {"head_dim": 32}),
+        ("mistral", {"sliding_window": 16}),
+        ("phi3", {}),
+        ("gemma2", {"head_dim": 16}),
     ],
 )
-def test_other_architectures(tmp_path, text, kind, settings, repairs):
+def test_other_architectures(tmp_path, text, other_text, kind, settings):
     source = random_model(tmp_path / "source", kind, **settings)
-    written = export(source, "mxfp4", tmp_path / "out", target=CT, text=text, samples=16, seq_len=64)
-    reference, held_back = original(source), tokens_of(source, text, 16)
+    written = export(
+        source, "mxfp4", tmp_path / "out", target=CT, text=text, eval_text=other_text, samples=16, seq_len=64
+    )
+    reference, held_back = original(source), tokens_of(source, other_text)
     assert written.kl == pytest.approx(divergence(reference, loaded(written.path), held_back), rel=0.01)
     assert written.kl < 0.85 * divergence(reference, simulated(source, "mxfp4"), held_back)
-    assert any("did not repair" in note for note in written.notes) != repairs
+    assert not written.notes
 
 
 def test_dead_channels_and_too_few_tokens_for_the_covariance(tmp_path, text):
@@ -160,9 +168,9 @@ def test_memory_is_judged_first_and_does_not_grow_with_depth(text, monkeypatch):
     def needed(depth):
         shapes = {f"model.layers.{n}.{part}.weight": shape for n in range(depth) for part, shape in enumerate(layer)}
         shapes["lm_head.weight"] = (128256, 4096)
-        return bytes_needed(shapes, architecture_of("llama", shapes), 512, True)
+        return needs_of(shapes, architecture_of("llama", shapes), (16, 512), calibrates=True, goes_backward=True).memory
 
     assert 4 * 14336**2 < needed(2) == needed(32) < 10e9
-    monkeypatch.setattr("fewbits._llm.memory._available", lambda: 5e8)
+    monkeypatch.setattr("fewbits._llm.memory.available_memory", lambda _: 5e8)
     with pytest.raises(ValueError, match="500 MB is free"):
         analyze(TINY_LLAMA, text=text)

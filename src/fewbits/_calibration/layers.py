@@ -1,77 +1,167 @@
 """Quantizing a language model's projections in the order that they run, on the inputs that they will really get."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
 
-from fewbits._calibration.gptq import Factored, round_weight, rounding_block
-from fewbits._calibration.hessian import Hessian
+from fewbits._architectures import Role
+from fewbits._arrays import as_array
+from fewbits._calibration.channel_scales import rescale_channels
+from fewbits._calibration.effort import Effort
+from fewbits._calibration.experts import RoutedTokens
+from fewbits._calibration.gradients import GradientMoments
 from fewbits._calibration.observing import Observer
-from fewbits._calibration.repair import Repair
+from fewbits._calibration.repair import Observation
+from fewbits._calibration.solving import Projection, solve
+from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._llm.opening import ModelOnText
+from fewbits._llm.products import exactly, quickly, running
 from fewbits._llm.samples import in_batches
-from fewbits._llm.stream import running
+from fewbits._llm.snapshot import Snapshot
+from fewbits._llm.stream import Flow, Layer
+from fewbits._llm.weights import Location
 from fewbits._ops import dequantize
 from fewbits._words import counted, first_few
 
+#: From weights' largest magnitudes to their encodings. Channel scales change those magnitudes.
+Encoder = Callable[[Mapping[str, float]], Mapping[str, Encoding]]
+#: Tokens on which a layer's structure is found, and its folds are checked.
+_PROBE = 32
 
-def calibrate(
-    model: ModelOnText, encodings: Mapping[str, Encoding], overlay: Overlay, progress: Callable[[int, int], object]
-) -> Checkpoint:
-    """The model's checkpoint, with the calibrated weights over it. What was left out goes in the model's notes."""
-    stream, batches, unrepaired = model.stream, in_batches(model.samples.tokens), 0
-    with running():
-        original, quantized = (stream.start(batches, model.scratch) for _ in range(2))
-        for layer in stream.layers():
-            progress(layer.number, len(stream))
-            locations = stream.locations(layer, encodings)
-            names = {
-                stream.model.get_submodule(at.parameter.rpartition(".")[0]): name for name, at in locations.items()
-            }
-            observer = Observer(layer, original, quantized, model.scratch)
-            for group in observer.groups:
-                if wanted := {names[module]: module for module in group if module in names}:
-                    _calibrate_group(observer, group, wanted, encodings, overlay)
-                    unrepaired += 0 if observer.branches else len(wanted)
-            observer.finish()
 
-    calibrated = overlay.over(stream.checkpoint)
-    if unrepaired:
-        model.notes.append(
-            f"Calibration did not repair earlier error in {counted(unrepaired, 'projection')}: their layers are not a "
-            "plain sum of branches. Expect a slightly higher KL."
+class Calibration:
+    """Its results, and all that a later run needs to go on from the last finished layer, are kept in `folder`."""
+
+    def __init__(
+        self, model: ModelOnText, encodings: Mapping[str, Encoding], encode: Encoder, effort: Effort, folder: Path
+    ) -> None:
+        self.model, self.stream, self.encodings, self.encode, self.effort = (
+            model,
+            model.stream,
+            encodings,
+            encode,
+            effort,
         )
-    if others := [name for name in encodings if calibrated[name].encoding is None]:
-        model.notes.append(f"Rounded without calibration, since no linear layer ran them: {first_few(others, 2)}.")
-    return calibrated
+        self.folder, self.overlay = folder, Overlay(folder / "weights")
+        self.gradients = GradientMoments(folder / "gradients")
+        for name in ("weights", "gradients"):
+            (folder / name).mkdir(exist_ok=True)
+        by_layer = self.stream.architecture.folds_by_layer(self.stream.checkpoint.shapes)
+        self.folds = [fold for folds in by_layer.values() for fold in folds]
 
+    def run(self, seed: int, progress: Callable[[int, int], object]) -> Checkpoint:
+        """The model's checkpoint, with the results over it. What was left out goes in the model's notes."""
+        stream, tokens, scratch = self.stream, self.model.samples.tokens, self.model.scratch
+        # bfloat16 products would add about as much noise as rounding to 8 bits does.
+        is_coarse = any(encoding.scheme.format.element.bits < 8 for encoding in self.encodings.values())
+        with running(stream.device):
+            if self.effort.feeds_rows:
+                with quickly(stream.device):
+                    self.gradients.collect(self.model, self.encodings, seed, progress)
+            original, quantized = (stream.start(in_batches(tokens), scratch) for _ in range(2))
+            probe = stream.start([tokens[:1, :_PROBE]], scratch)
+            snapshot = Snapshot(self.folder / "snapshot", [original, quantized, probe])
+            state = {"layers": 0, "unrepaired": 0} | snapshot.restore(stream.device)
+            with quickly(stream.device, allowed=is_coarse):
+                for layer in stream.layers(range(state["layers"], len(stream))):
+                    progress(layer.number, len(stream))
+                    unrepaired = state["unrepaired"] + self._layer(layer, original, quantized, probe)
+                    snapshot.save(state := {"layers": layer.number + 1, "unrepaired": unrepaired})
+                self._head(original, quantized)
 
-def _calibrate_group(
-    observer: Observer,
-    group: list[nn.Module],
-    projections: Mapping[str, nn.Module],
-    encodings: Mapping[str, Encoding],
-    overlay: Overlay,
-) -> None:
-    """Observe, solve, replace."""
-    first = group[0].get_parameter("weight")
-    hessian, repair = Hessian(first.shape[1]), Repair(first)
-    for seen in observer.observe(group):
-        hessian.add(seen.inputs)
-        repair.add(seen)
-    damped, unit = hessian.damped()
+        calibrated = self.overlay.over(stream.checkpoint)
+        if state["unrepaired"]:
+            self.model.notes.append(
+                f"Calibration did not repair the residual stream in {counted(state['unrepaired'], 'layer')}, which do "
+                "not add their branches to it. Expect a slightly higher KL."
+            )
+        if others := [name for name in self.encodings if calibrated[name].encoding is None]:
+            self.model.notes.append(f"Rounded without calibration, as no text reaches them: {first_few(others, 2)}.")
+        return calibrated
 
-    factored: Factored | None = None
-    for name, module in projections.items():
-        weight, encoding = module.get_parameter("weight"), encodings[name]
-        block = rounding_block(encoding.scheme, weight.shape[1])
-        if factored is None or factored.block != block:
-            factored = Factored(damped, block)
-        repaired = repair.applied(weight, factored, unit)
-        result = round_weight(repaired * 2.0**-encoding.exponent, factored, encoding.scheme, encoding.tensor_scale)
-        overlay.put(name, result, encoding)
-        weight.copy_(torch.from_numpy(dequantize(result)).mul_(2.0**encoding.exponent))
+    def _layer(self, layer: Layer, original: Flow, quantized: Flow, probe: Flow) -> bool:
+        """For each group of projections that share an input: observe, solve, replace. True if it has no branches."""
+        stream, locations = self.stream, self.stream.locations(layer, self.encodings)
+        with exactly(stream.device):
+            structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
+        observer = Observer(layer, structure, original, quantized, self.model.scratch)
+        folds = [fold for fold in self.folds if fold.consumers[0] in locations]
+        rescaled = rescale_channels(
+            stream, layer, observer, folds, locations, lambda: probe.run(layer, 0) - probe.hidden[0]
+        )
+        for name, values in rescaled.vectors.items():
+            self.overlay.put_values(name, as_array(values.cpu(), name))
+        with exactly(stream.device):
+            probe.advance(layer)
+
+        weights = {
+            name: at.within(stream.model.get_parameter_or_buffer(at.parameter)) for name, at in locations.items()
+        }
+        encodings = self.encode({name: max(map(abs, map(float, w.aminmax()))) for name, w in weights.items()})
+        by_module: dict[nn.Module, list[str]] = {}
+        for name, location in locations.items():
+            by_module.setdefault(stream.module_at(location), []).append(name)
+
+        def projection(name: str) -> Projection:
+            is_transposed = stream.architecture.is_transposed(name)
+            moments = self.gradients.blocks(name, rescaled.row_scales.get(name))
+            return Projection(
+                name, weights[name].T if is_transposed else weights[name], encodings[name], is_transposed, moments
+            )
+
+        for group in structure.groups:
+            names = [name for module in group for name in by_module.get(module, ())]
+            if names and holds_experts(group[0]):
+                self._experts(group[0], observer, {name: locations[name] for name in names}, projection)
+            elif names:
+                self._replace([projection(name) for name in names], observer.observe(group))
+        observer.finish()
+        return not structure.branches and bool(locations)
+
+    def _experts(
+        self,
+        module: nn.Module,
+        observer: Observer,
+        locations: Mapping[str, Location],
+        projection: Callable[[str], Projection],
+    ) -> None:
+        routed = RoutedTokens(module, observer, self.model.scratch)
+        first_stack = module.get_parameter("gate_up_proj" if hasattr(module, "gate_up_proj") else "up_proj")
+        parts: dict[tuple[int | None, bool], list[str]] = {}
+        for name, location in locations.items():
+            parts.setdefault((location.expert, location.parameter.endswith("down_proj")), []).append(name)
+        for expert, matrix in enumerate(first_stack):
+            gate_up = matrix.T if self.stream.architecture.experts.is_transposed else matrix
+            before = gate_up.clone()
+            self._replace([*map(projection, parts.get((expert, False), ()))], routed.at_input(expert))
+            self._replace(
+                [*map(projection, parts.get((expert, True), ()))], routed.after_activation(expert, before, gate_up)
+            )
+
+    def _head(self, original: Flow, quantized: Flow) -> None:
+        """A tied one is calibrated under the embedding's name, and not repaired: it must still embed as it did."""
+        stream, name = self.stream, self.stream.head_name
+        if name not in self.encodings:
+            return
+        is_tied = stream.architecture.role(name) is not Role.HEAD
+
+        def observations() -> Iterator[Observation]:
+            for batch in original.batches:
+                ours, theirs = (stream.head_inputs(flow.hidden[batch]) for flow in (quantized, original))
+                yield Observation(ours, None, None if is_tied else theirs)
+
+        with stream.head():
+            weight = stream.model.get_output_embeddings().weight
+            self._replace([Projection(name, weight, self.encodings[name])], observations())
+
+    def _replace(self, projections: Sequence[Projection], observations: Iterable[Observation]) -> None:
+        for projection, result in solve(projections, observations, self.effort.refinements) if projections else ():
+            self.overlay.put(projection.name, result, projection.encoding)
+            decoded = torch.from_numpy(dequantize(result)).mul_(2.0**projection.encoding.exponent)
+            projection.weight.copy_(decoded.T if projection.is_transposed else decoded)
