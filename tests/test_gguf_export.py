@@ -177,7 +177,7 @@ def test_llama_cpp_makes_the_tokenizers_ids(tmp_path, kind):
 
 def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
     written, model = (
-        export(TINY_LLAMA, "int4", tmp_path / "out.gguf", target="gguf", text=text, **SHORT),
+        export(TINY_LLAMA, "int4", tmp_path / "out.gguf", target="gguf", text=text, eval_text=text, **SHORT),
         original(TINY_LLAMA),
     )
     names, head = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3), model.config.head_dim
@@ -188,9 +188,7 @@ def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
         stored = tensors[names.get_name(name, [".weight"])]
         is_rotated = "q_proj" in name or "k_proj" in name
         weight.copy_(stored.view(-1, head // 2, 2, 128).transpose(1, 2).reshape(-1, 128) if is_rotated else stored)
-    assert written.kl == pytest.approx(
-        divergence(original(TINY_LLAMA), model, tokens_of(TINY_LLAMA, text, 8)), rel=1e-3
-    )
+    assert written.kl == pytest.approx(divergence(original(TINY_LLAMA), model, tokens_of(TINY_LLAMA, text)), rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,12 @@ CAUSAL = [name for name, family in FAMILIES.items() if "Causal" in family.auto o
 @pytest.mark.parametrize("name", CAUSAL)
 def test_the_measured_kl_is_that_of_the_loaded_export(tmp_path, text, name):
     source = save_family(tmp_path / "source", name)
-    written = fewbits.export(source, "mxfp4", tmp_path / "out", target=CT, text=text, samples=8, seq_len=32)
+    written = fewbits.export(
+        source, "mxfp4", tmp_path / "out", target=CT, text=text, eval_text=text, samples=8, seq_len=32
+    )
     # transformers leaves experts that it decodes from mxfp4 in bfloat16.
     models = [load_family(folder, name).float() for folder in (source, written.path)]
-    assert written.kl == pytest.approx(divergence(*models, tokens_of(source, text, 8, length=32)), rel=1e-3)
+    assert written.kl == pytest.approx(divergence(*models, tokens_of(source, text, length=32)), rel=1e-3)
     audit = fewbits.diff(source, written.path, text=text, samples=2, seq_len=32)
     assert audit.kl == pytest.approx(divergence(*models, tokens_of(source, text, 0, 2, 32)), rel=1e-3)
     assert "held in memory" not in " ".join(written.notes)
@@ -33,8 +35,10 @@ def test_layers_that_pass_more_than_hidden_states_are_run_together(tmp_path, tex
         "index_topk": 8,
     }
     source = random_model(tmp_path / "source", "glm_moe_dsa", **settings)
-    written = fewbits.export(source, "mxfp4", tmp_path / "out", target=CT, text=text, samples=8, seq_len=32)
-    expected = divergence(original(source), original(written.path).float(), tokens_of(source, text, 8, length=32))
+    written = fewbits.export(
+        source, "mxfp4", tmp_path / "out", target=CT, text=text, eval_text=text, samples=8, seq_len=32
+    )
+    expected = divergence(original(source), original(written.path).float(), tokens_of(source, text, length=32))
     assert written.kl == pytest.approx(expected, rel=1e-3) and "held in memory" in " ".join(written.notes)
     assert fewbits.analyze(source, "mxfp4", text=text, samples=2, seq_len=32).totals[0]["kl"] > 0
 
@@ -59,7 +63,7 @@ def test_no_command_holds_the_whole_model(tmp_path, text):
         source, out = str(random_model(tmp_path / f"{depth}", dtype=torch.bfloat16, **sizes)), f"{tmp_path}/out{depth}"
         on_text = ["--text", str(text), "--samples", "2", "--seq-len", "32"]
         commands = [
-            ["quantize", source, "-f", "mxfp4", "--target", CT, "-o", out, *on_text],
+            ["quantize", source, "-f", "mxfp4", "--target", CT, "-o", out, "--effort", "fast", *on_text],
             ["analyze", source, "-f", "mxfp4", *on_text],
             ["diff", source, out, *on_text],
         ]

@@ -4,6 +4,8 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import NoReturn
 
@@ -20,8 +22,10 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Searching freshly imported modules for garbage, as they load and again at exit, is a tenth of a short run.
     gc.set_threshold(100_000)
-    # So that an export that is told to stop clears up after itself.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # So that an export that is told to stop clears up, and says where its work is. Under nohup, SIGHUP stays ignored.
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)
@@ -31,14 +35,40 @@ def run(arguments: list[str]) -> int:
     """The exit status: 0 done, 1 a check failed, 2 bad usage or input."""
     try:
         options = vars(parser().parse_args(arguments))
-        status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
-    except KeyboardInterrupt:
-        return 130
-    except MemoryError:
-        print("error: out of memory", file=sys.stderr)
-        return 2
-    except (OSError, ValueError, ImportError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-        print(f"error: {printable(cause)}", file=sys.stderr)
-        return 2
+        with _notices_shown(options.get("text") is not None):
+            status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
+    except BaseException as error:
+        if isinstance(error, OSError | ValueError | ImportError | MemoryError):
+            print(f"error: {printable(_cause_of(error))}", file=sys.stderr)
+        elif not isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
+        for note in getattr(error, "__notes__", ()):
+            print(printable(note), file=sys.stderr)
+        if isinstance(error, SystemExit):
+            raise
+        return 130 if isinstance(error, KeyboardInterrupt) else 2
     return status
+
+
+def _cause_of(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+
+
+@contextmanager
+def _notices_shown(is_long: bool) -> Iterator[None]:
+    """A run on text says what it needs and what it resumes, as it starts."""
+    if not is_long:
+        yield
+        return
+    import logging
+
+    logger, handler = logging.getLogger("fewbits"), logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)

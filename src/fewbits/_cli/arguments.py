@@ -102,6 +102,11 @@ def _quantize(command: ArgumentParser) -> None:
     )
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
     _text(command, "calibrate on this text, which is far more accurate")
+    summary = "how long calibration may take; max adds text of the model's own"
+    command.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
+    command.add_argument(
+        "--eval-text", metavar="FILE", help="score the result on this text, which is never calibrated on"
+    )
     _selection(command)
     _seed_and_device(command)
     _scheduler(command)
@@ -118,7 +123,11 @@ def _outputs(command: ArgumentParser) -> None:
 
 
 def _text(command: ArgumentParser, purpose: str) -> None:
-    command.add_argument("--text", metavar="FILE", help=f"{purpose}; needs torch")
+    command.add_argument(
+        "--text",
+        metavar="FILE",
+        help=f"{purpose}: plain text, JSON Lines, Parquet, or auto for the model's own; needs torch",
+    )
     command.add_argument("--samples", type=int, default=16, metavar="N", help="samples of the text (default: 16)")
     command.add_argument("--seq-len", type=int, default=512, metavar="N", help="tokens in a sample (default: 512)")
 

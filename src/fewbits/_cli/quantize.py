@@ -6,7 +6,7 @@ from typing import Any
 from fewbits._cli.cluster import cluster
 from fewbits._cli.output import plain_console, progress_bar
 from fewbits._export import VerificationError, export
-from fewbits._export.budget import plan_for_budget
+from fewbits._export.budget import Budget
 from fewbits._planning import Plan
 from fewbits._words import printable
 
@@ -22,21 +22,12 @@ def run(
 ) -> int:
     if schemes and len(schemes) > 1:
         raise ValueError("quantize takes one scheme; for a mix, use --bits or --plan")
-    console = plain_console()
-    with cluster(scheduler) as executor:
-        if bits is not None:
-            with progress_bar("Planning") as progress:
-                wanted: Plan | str = plan_for_budget(
-                    source, bits, output, executor=executor, progress=progress, **options
-                )
-            console.print(f"{wanted}\n", soft_wrap=True)
-        else:
-            wanted = schemes[0] if schemes else Plan.load(str(plan))
-        try:
-            with progress_bar("Quantizing") as progress:
-                written = export(source, wanted, output, executor=executor, progress=progress, **options)
-        except VerificationError as error:
-            print(f"failed: {printable(str(error))}", file=sys.stderr)
-            return 1
-    console.print(str(written), soft_wrap=True)
+    wanted = Budget(bits) if bits is not None else schemes[0] if schemes else Plan.load(str(plan))
+    try:
+        with cluster(scheduler) as executor, progress_bar("Quantizing") as progress:
+            written = export(source, wanted, output, executor=executor, progress=progress, **options)
+    except VerificationError as error:
+        print(f"failed: {printable(str(error))}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return 1
+    plain_console().print(f"{written.plan}\n\n{written}" if written.plan else str(written), soft_wrap=True)
     return 0

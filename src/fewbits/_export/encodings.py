@@ -20,12 +20,14 @@ _LEAST_FLOAT16_SCALE = 2.0**-17
 def encodings_for(
     schemes: Mapping[str, Scheme],
     largest: Mapping[str, float],
+    *,
     target: Target,
     seed: int,
     device: str | None,
-    *,
     calibrating: bool,
 ) -> dict[str, Encoding]:
+    """For those of the weights in `largest` that have a scheme."""
+    schemes = {name: schemes[name] for name in largest if name in schemes}
     room, peaks = _HEADROOM if calibrating else 1, dict[str, float]()
     for name in schemes:
         peaks[target.fused_group(name)] = max(peaks.get(target.fused_group(name), 0.0), largest[name] * room)

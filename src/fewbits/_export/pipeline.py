@@ -6,15 +6,18 @@ import math
 import operator
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fewbits._analysis.selection import Globs, as_globs, idle_globs, natural_order
+from fewbits._analysis.weights import Options
 from fewbits._analysis.workers import Workers
 from fewbits._architectures import Architecture, Role
 from fewbits._architectures.inspection import inspected
-from fewbits._checkpoints import Checkpoint, contents, open_source
+from fewbits._calibration.effort import EFFORTS
+from fewbits._checkpoints import Checkpoint, Tensor, contents, open_source
 from fewbits._checkpoints.model_folder import check_whole_model
-from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.target import Target, Writer, objection_to_scheme
 from fewbits._checkpoints.targets import target_named
@@ -22,11 +25,14 @@ from fewbits._checkpoints.tensor import Encoding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export import staging
 from fewbits._export.assignment import assign
+from fewbits._export.budget import Budget, plan_within
 from fewbits._export.encodings import encodings_for
+from fewbits._export.on_text import OnText
+from fewbits._export.resuming import kept_work
 from fewbits._export.summary import Exported, count_values, kept_weights
-from fewbits._formats import Scheme, as_scheme
-from fewbits._llm.opening import ModelOnText, open_on_text
-from fewbits._llm.text import read_text
+from fewbits._formats import Scheme, as_scheme, one_of
+from fewbits._llm.opening import Run, text_named
+from fewbits._llm.text import HELD_BACK, read_text
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
@@ -40,11 +46,13 @@ if TYPE_CHECKING:
 
 def export(
     source: Any,
-    scheme_or_plan: str | Scheme | Plan,
+    scheme_or_plan: str | Scheme | Plan | Budget,
     path: str | os.PathLike[str],
     *,
     target: str,
     text: str | os.PathLike[str] | None = None,
+    effort: str = "default",
+    eval_text: str | os.PathLike[str] | None = None,
     include: Globs = None,
     exclude: Globs = None,
     seed: int = 0,
@@ -58,69 +66,86 @@ def export(
     """Quantize a model's projections, and write a checkpoint that a runtime loads. Activations are not quantized.
 
     Args:
-        source: a model's folder or hub id, or any other source of `analyze` that is not quantized yet.
+        source: a model's folder or hub id, or another source of `analyze`. FP8 and MXFP4 releases are decoded.
         path: the folder or file to make. It must not exist, and gets its name only once it has been read back.
         target: "compressed-tensors" or "gguf".
-        text: the path of a text file to calibrate on, in `samples` samples of `seq_len` tokens. This needs torch.
+        text: a file to calibrate on, in `samples` samples of `seq_len` tokens: plain text, JSON Lines or Parquet. With
+            "auto" the model writes its own. This needs torch. A run that is cut off goes on when it is called again.
+        effort: how long calibration may take: "fast", "default" or "max".
+        eval_text: a file on which the written model is scored. It is never calibrated on.
         include, exclude: globs on tensor names. Only what `include` matches is quantized, and an exact name there also
             takes a tensor that is usually kept: `["*", "lm_head.weight"]` adds the head to the projections.
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
-        device: a CUDA or ROCm device on which to quantize. Calibration is always on the CPU.
+        device: a CUDA or ROCm device on which to quantize and calibrate.
         shard_bytes: for compressed-tensors, the size at which another file is begun.
         progress: called with the work done and the work in all, in each stage.
     """
     kind, seed, progress = target_named(target), checked_seed(seed), progress or (lambda done, total: None)
     globs = as_globs(include, "include"), as_globs(exclude, "exclude")
-    wanted = scheme_or_plan if isinstance(scheme_or_plan, Plan) else as_scheme(scheme_or_plan)
+    wanted = scheme_or_plan if isinstance(scheme_or_plan, Plan | Budget) else as_scheme(scheme_or_plan)
     if isinstance(wanted, Scheme) and (objection := objection_to_scheme(kind, wanted)):
         raise ValueError(objection)
     if operator.index(shard_bytes) < 1:
         raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
     device, workers = device_for_files(device), Workers(executor, progress)
     destination = staging.vacant(path, is_folder=kind.is_folder)
-    corpus = None if text is None else read_text(text, samples, seq_len)
+    corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
+    if corpus is None and (eval_text is not None or effort != "default"):
+        raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
+    evaluation = None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len)
 
     original, architecture = open_model(source)
     runtime = kind(architecture)
     writer = runtime.writer(original, shard_bytes)
-    assignment = assign(original, wanted, runtime, *globs)
-    checkpoint, schemes = writer.arrange(original, assignment.schemes)
-    largest = _largest_magnitudes(checkpoint, architecture, workers)
-    encodings = encodings_for(schemes, largest, runtime, seed, device, calibrating=corpus is not None)
-    planned = _converted(checkpoint, encodings)
-    staging.check_room(destination, sum(map(writer.nbytes, planned.tensors)))
-    writer.rehearse(planned)
-
-    with staging.work_folder(destination) as work, staging.staged(destination, is_folder=kind.is_folder) as stage:
-        model = None
+    with ExitStack() as stack:
+        on_text = None
         if corpus is not None:
-            work.mkdir()
-            model = open_on_text(checkpoint, corpus, spill=work, calibrating=True)
-            checkpoint = _calibrated(model, encodings, work, progress)
-        converted = _converted(checkpoint, encodings)
-        slots = writer.lay_out(converted, stage)
-        workers.run(contents.write, [checkpoint], [((name,), encodings.get(name), slots[name]) for name in converted])
-        written = _read_back(writer, stage)
-        workers.run(contents.verify, [checkpoint, written], [((name, name), encodings.get(name)) for name in converted])
-        loading = writer.check_loading(stage)
-        kl = None if model is None else _measured(model, {name: written[name] for name in encodings}, progress)
-        # Not after: what is slow to reach the disk must be there before anything looks complete.
-        staging.flush(stage)
-        writer.complete(stage)
+            run = Run(progress, seed, device, goes_backward=isinstance(wanted, Budget), evaluation=evaluation)
+            on_text = OnText(original, corpus, how_hard, run, stack.enter_context(kept_work(destination)))
+        plan = None
+        if isinstance(wanted, Budget):
+            options = Options([Scheme(each) for each in kind.menu], *globs, seed, None, workers, device)
+            wanted = plan = (on_text.plan_within if on_text else plan_within)(wanted, original, runtime, options)
+        assignment = assign(original, wanted, runtime, *globs)
 
-    values, total = sum(math.prod(converted[name].shape) for name in schemes), count_values(converted, architecture)
+        arranged, schemes = writer.arrange(original, assignment.schemes)
+        encode = partial(encodings_for, schemes, target=runtime, seed=seed, device=device, calibrating=bool(on_text))
+        encodings = encode(_largest_magnitudes(arranged, architecture, workers))
+        converted = _converted(arranged, encodings)
+        # Calibration keeps its results beside the export until that is written.
+        staging.check_room(destination, sum(map(writer.nbytes, converted.tensors)) * (2 if on_text else 1))
+        writer.rehearse(converted)
+
+        checkpoint = arranged if on_text is None else on_text.calibrate(arranged, encodings, encode)
+        converted = _converted(checkpoint, encodings)
+        with staging.staged(destination, is_folder=kind.is_folder) as stage:
+            slots, tasks = writer.lay_out(converted, stage), {t.name: t.encoding for t in converted.tensors}
+            workers.run(contents.write, [checkpoint], [((name,), each, slots[name]) for name, each in tasks.items()])
+            written = _read_back(writer, stage)
+            workers.run(contents.verify, [checkpoint, written], [((name, name), each) for name, each in tasks.items()])
+            loading = writer.check_loading(stage)
+            changed = {name: written[name] for name in converted if converted[name] is not arranged[name]}
+            score = None if on_text is None else on_text.score(arranged, changed)
+            # Not after: what is slow to reach the disk must be there before anything looks complete.
+            staging.flush(stage)
+            writer.complete(stage)
+
+    quantized_tensors, total = [t for t in converted.tensors if t.encoding], count_values(converted, architecture)
+    values = sum(math.prod(tensor.shape) for tensor in quantized_tensors)
     notes = [*original.notes, *_notes(original, assignment.schemes, runtime, *globs), *writer.notes]
     return Exported(
         path=destination,
         nbytes=sum(file.stat().st_size for file in (destination, *destination.rglob("*")) if file.is_file()),
         tensors=len(schemes),
-        bits=8 * sum(_quantized_bytes(converted[name].shape, each) for name, each in encodings.items()) / values,
+        bits=8 * sum(map(_quantized_bytes, quantized_tensors)) / values,
         share=values / total,
         overall_bits=8 * sum(map(writer.nbytes, converted.tensors)) / total,
         kept=kept_weights(converted, architecture, assignment.kept),
+        plan=plan,
         loading=loading,
-        kl=kl,
-        notes=notes + (model.notes if model else []),
+        score=score,
+        scored_on=on_text.scored_on if on_text and score else None,
+        notes=notes + (on_text.model.notes + on_text.work.notes if on_text else []),
     )
 
 
@@ -139,16 +164,6 @@ def _largest_magnitudes(checkpoint: Checkpoint, architecture: Architecture, work
     )
 
 
-def _calibrated(
-    model: ModelOnText, encodings: Mapping[str, Encoding], work: Path, progress: Callable[[int, int], object]
-) -> Checkpoint:
-    from fewbits._calibration.layers import calibrate
-
-    if device := next(iter(encodings.values())).device:
-        model.notes.append(f"Calibration runs on the CPU, not on {device}.")
-    return calibrate(model, encodings, Overlay(work), progress)
-
-
 def _converted(checkpoint: Checkpoint, encodings: Mapping[str, Encoding]) -> Checkpoint:
     """In the order of the file, with all that has an encoding quantized."""
     tensors = sorted(checkpoint.tensors, key=natural_order)
@@ -162,20 +177,12 @@ def _read_back(writer: Writer, stage: Path) -> Checkpoint:
         raise contents.VerificationError(f"the export cannot be read back, so nothing was written: {error}") from None
 
 
-def _measured(model: ModelOnText, written: Mapping[str, Any], progress: Callable[[int, int], object]) -> float | None:
-    from fewbits._llm.divergence import divergence
-
-    if not len(model.samples.held_back):
-        model.notes.append("No text was left after the calibration samples, so the KL was not measured.")
-        return None
-    weights = model.stream.checkpoint.with_tensors(written)
-    return divergence(model.stream, weights, model.samples.held_back, model.scratch, progress)
-
-
-def _quantized_bytes(shape: tuple[int, ...], encoding: Encoding) -> int:
-    size = stored_bytes(shape, 1, encoding.scheme)
-    # Its float16 scales are stored as float32.
-    return size + 2 * math.prod(shape) // encoding.scheme.format._block_in(shape[1]) if encoding.exponent else size
+def _quantized_bytes(tensor: Tensor) -> int:
+    assert tensor.encoding is not None
+    scheme, count = tensor.encoding.scheme, math.prod(tensor.shape)
+    # With an exponent, its float16 scales are stored as float32.
+    widening = 2 * count // scheme.format._block_in(tensor.shape[1]) if tensor.encoding.exponent else 0
+    return stored_bytes(tensor.shape, 1, scheme) + widening
 
 
 def _notes(

@@ -37,16 +37,6 @@ def flush(stage: Path) -> None:
 
 
 @contextmanager
-def work_folder(destination: Path) -> Iterator[Path]:
-    """For calibration's results. Whoever needs it makes it."""
-    folder = destination.with_name(f".fewbits-{os.urandom(8).hex()}.work")
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
 def staged(destination: Path, *, is_folder: bool) -> Iterator[Path]:
     """The folder or file to fill. Only a kill leaves it behind."""
     stage = destination.with_name(f".fewbits-{os.urandom(8).hex()}.partial")

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.target import Loading
+from fewbits._llm.score import Score
+from fewbits._planning import Plan
 from fewbits._words import counted, first_few, printable, size_in_words
 
 #: Tensors of these roles are kept for that reason, whatever else holds of them.
@@ -39,9 +41,17 @@ class Exported:
     overall_bits: float
     kept: list[Kept] = field(default_factory=list)
     loading: Loading
-    #: With text: the measured KL in nats per token, on samples that calibration did not see.
-    kl: float | None
+    #: With text: how far the written model is from the original, and on which text. Calibration did not see it.
+    score: Score | None
+    scored_on: str | None
+    #: The plan that was made for a budget.
+    plan: Plan | None = None
     notes: list[str]
+
+    @property
+    def kl(self) -> float | None:
+        """The measured KL, in nats per token."""
+        return None if self.score is None else self.score.kl
 
     def __str__(self) -> str:
         options = {"break_long_words": False, "break_on_hyphens": False}
@@ -64,8 +74,11 @@ class Exported:
             if self.loading.is_checked
             else f"Not checked in a runtime: {self.loading.detail}."
         )
-        if self.kl is not None:
-            yield f"Measured: a KL of {self.kl:.4g} nats per token from the original, on held-back text."
+        if self.score is not None:
+            yield f"Measured on {self.score.tokens:,} tokens of {self.scored_on}:"
+            yield f"  KL {self.score.kl:.4g} nats per token, with a standard error of {self.score.standard_error:.2g}"
+            yield f"  the same top token {self.score.same_top:.1%} of the time"
+            yield f"  perplexity {self.score.perplexity:.2f}; the original's is {self.score.original_perplexity:.2f}"
         yield from self.notes
 
 

@@ -1,0 +1,90 @@
+"""The stages of an export that run the model: writing its own text, calibrating, and scoring."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from fewbits._analysis.kl import with_predicted_kl
+from fewbits._analysis.weights import Options
+from fewbits._calibration.effort import Effort
+from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.target import Target
+from fewbits._checkpoints.tensor import Encoding
+from fewbits._export.budget import Budget, plan_within
+from fewbits._export.resuming import KeptWork, identity_of
+from fewbits._files import write_atomically
+from fewbits._llm.opening import ModelOnText, OwnText, Run, open_on_text
+from fewbits._llm.score import Score
+from fewbits._llm.text import Text
+from fewbits._planning import Plan
+from fewbits._report import Report
+from fewbits._report.document import render
+
+
+class OnText:
+    def __init__(self, source: Checkpoint, text: Text | OwnText, effort: Effort, run: Run, work: KeptWork) -> None:
+        self.source, self.text, self.effort, self.work = source, text, effort, work
+        own = round(text.samples * (effort.own_text if isinstance(text, OwnText) else effort.added_text))
+        inputs = own, text.seq_len, run.evaluation is None, run.seed, run.device
+        self.run = run._replace(
+            calibrates=True,
+            goes_backward=run.goes_backward or effort.feeds_rows,
+            own_samples=own,
+            spill=work.folder,
+            own_text_folder=lambda: work.stage("own_text", identity_of(source), inputs),
+        )
+
+    @cached_property
+    def model(self) -> ModelOnText:
+        """Opened when first needed, since writing its own text takes a while."""
+        return open_on_text(self.source, self.text, self.run)
+
+    @property
+    def inputs(self) -> object:
+        """All that the results depend on, but for the schemes."""
+        tokens = hashlib.sha256(self.model.samples.tokens.numpy().tobytes()).hexdigest()
+        return identity_of(self.source), tokens, self.model.samples.tokens.shape, self.run.seed, self.run.device
+
+    @property
+    def scored_on(self) -> str:
+        if self.run.evaluation is not None:
+            return self.run.evaluation.label
+        return "more of the model's own text" if isinstance(self.text, OwnText) else f"other parts of {self.text.label}"
+
+    def plan_within(self, budget: Budget, source: Checkpoint, target: Target, options: Options) -> Plan:
+        def with_kl(report: Report) -> Report:
+            inputs = self.inputs, options.schemes, options.include, options.exclude, self.text.samples
+            if not (path := self.work.stage("analysis", inputs) / "report.json").exists():
+                write_atomically(
+                    path, render(with_predicted_kl(report, self.model, options, self.text.samples)).encode()
+                )
+            return Report.load(path)
+
+        return plan_within(budget, source, target, options, with_kl)
+
+    def calibrate(
+        self,
+        checkpoint: Checkpoint,
+        encodings: Mapping[str, Encoding],
+        encode: Callable[[Mapping[str, float]], Mapping[str, Encoding]],
+    ) -> Checkpoint:
+        model = self.model
+        from fewbits._calibration.layers import Calibration
+
+        folder = self.work.stage("calibration", self.inputs, self.effort, encodings)
+        model = model._replace(stream=model.stream.of(checkpoint))
+        return Calibration(model, encodings, encode, self.effort, folder).run(self.run.seed, self.run.progress)
+
+    def score(self, checkpoint: Checkpoint, written: Mapping[str, Tensor]) -> Score | None:
+        """Of `checkpoint` with the `written` tensors, against itself."""
+        from fewbits._llm.divergence import score
+
+        stream, samples, scratch, notes = self.model
+        if not len(samples.held_back):
+            notes.append("No text was left after the calibration samples, so the KL was not measured.")
+            return None
+        if self.run.evaluation is None:
+            notes.append("Text like the calibration text flatters the KL. To score on other text, give --eval-text.")
+        return score(
+            stream.of(checkpoint), checkpoint.with_tensors(written), samples.held_back, scratch, self.run.progress
+        )
