@@ -1,7 +1,8 @@
-"""How good the exports and the predictions are. docs/performance.md gives the method. It takes 45 minutes."""
+"""How good the exports and the predictions are. docs/performance.md gives the method. It takes 80 minutes."""
 
 import argparse
 import dataclasses
+import json
 import subprocess
 import sys
 import tempfile
@@ -9,19 +10,22 @@ import time
 from pathlib import Path
 
 from scipy.stats import spearmanr
+from transformers import AutoConfig, AutoTokenizer
 
 import fewbits
 from fewbits._analysis.analyze import DEFAULT_SCHEMES
 from fewbits._checkpoints import contents, open_source
 from fewbits._checkpoints.gguf.write import GgufWriter
 from fewbits._checkpoints.targets import TARGETS
+from fewbits._llm.samples import samples_of
+from fewbits._llm.text import read_text
 from scoring import LENGTH, SAMPLES, Scorer
 from timing import against, print_machine, print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from llama_logits import mean_kl
 
-CT = "compressed-tensors"
+CT, SMOLLM = "compressed-tensors", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run(*command):
@@ -33,21 +37,54 @@ def run(*command):
     return done.stdout + done.stderr, time.perf_counter() - start
 
 
+#: For each effort: its text, the most KL for MXFP4 and NVFP4 on SmolLM2-135M, and the most time over the peer's.
+EFFORTS = {
+    "fast": ("the file", {"mxfp4": 0.16, "nvfp4": 0.063}, 0.35),
+    "default": ("auto", {"mxfp4": 0.13, "nvfp4": 0.054}, 1.25),
+    "max": ("auto", {"mxfp4": 0.095, "nvfp4": 0.040}, 6),
+}
+
+
 def calibration(options, scorer, work):
-    rows = []
-    for scheme, target in (("mxfp4", 0.165), ("nvfp4", 0.065)):
-        ours, theirs, plain = (work / f"{scheme}-{name}" for name in ("ours", "theirs", "plain"))
-        fewbits.export(options.model, scheme, plain, target=CT)
-        arguments = options.model, "-f", scheme, "--text", options.calibration, "--target", CT, "-o", ours
-        seconds, kl = run(sys.executable, "-m", "fewbits", "quantize", *arguments)[1], scorer.of_export(ours)
-        peer = ["", ""]
+    scorers = [scorer, *(Scorer(options.model, text) for text in options.also or ())]
+
+    def scores(folder):
+        return [each.of_export(folder) for each in scorers]
+
+    for scheme in options.scheme or ("mxfp4", "nvfp4"):
+        rows, peer_seconds = [], None
         if options.peer_python:
-            script = Path(__file__).with_name("llm_compressor_gptq.py")
-            taken = run(options.peer_python, script, options.model, options.calibration, scheme, theirs)[1]
-            peer = [f"{scorer.of_export(theirs):.3f}", f"{taken:.0f}"]
-        ours = f"{kl:.4f}", against(kl, at_most=target), f"{seconds:.0f}"
-        rows.append([scheme, f"{scorer.of_export(plain):.3f}", *ours, *peer])
-    print_table(["format", "KL without text", "KL", "target", "seconds", "llm-compressor's KL", "its seconds"], rows)
+            peer_seconds = run_peer(options, scheme, work / f"{scheme}-peer")
+            kls = [f"{kl:.4f}" for kl in scores(work / f"{scheme}-peer")]
+            rows.append(["llm-compressor", "the file", *kls, "", f"{peer_seconds:.0f}", "", ""])
+        for effort in options.effort or EFFORTS:
+            (text, most_kl, most_time), ours = EFFORTS[effort], work / f"{scheme}-{effort}"
+            arguments = "-f", scheme, "--text", options.calibration if text == "the file" else text, "--effort", effort
+            seconds = run(
+                sys.executable, "-m", "fewbits", "quantize", options.model, *arguments, "--target", CT, "-o", ours
+            )[1]
+            kls, has_targets = scores(ours), options.model == SMOLLM
+            ratio = peer_seconds and seconds / peer_seconds
+            timing = [f"{ratio:.2f}", against(ratio, at_most=most_time) * has_targets] if ratio else ["", ""]
+            target = against(kls[0], at_most=most_kl[scheme]) * has_targets
+            rows.append([f"`{effort}`", text, *(f"{kl:.4f}" for kl in kls), target, f"{seconds:.0f}", *timing])
+            print(rows[-1], file=sys.stderr, flush=True)
+        others = [f"on {Path(text).name}" for text in options.also or ()]
+        print_table([scheme, "text", "KL", *others, "target", "seconds", "of the peer's", "target"], rows)
+
+
+def run_peer(options, scheme, folder):
+    """On the rows of the file that we calibrate on."""
+    tokenizer, config = AutoTokenizer.from_pretrained(options.model), AutoConfig.from_pretrained(options.model)
+    rows = folder.with_suffix(".json")
+    rows.write_text(
+        json.dumps(
+            samples_of(read_text(options.calibration, 16, LENGTH), tokenizer, config, spread=True).tokens.tolist()
+        )
+    )
+    return run(
+        options.peer_python, Path(__file__).with_name("llm_compressor_gptq.py"), options.model, rows, scheme, folder
+    )[1]
 
 
 def prediction(options, scorer, work):
@@ -61,7 +98,7 @@ def prediction(options, scorer, work):
     total, predicted = scorer.of_export(work / "all"), report.totals[0]["kl"]
     gap = abs(predicted / total - 1)
     figures = [
-        ["Spearman of `kl` with the KL of each projection alone", f"{by_kl:.3f}", against(by_kl, at_least=0.85)],
+        ["Spearman of `kl` with the KL of each projection alone", f"{by_kl:.3f}", against(by_kl, at_least=0.9)],
         ["the same for SQNR", f"{by_sqnr:.3f}", ""],
         [
             f"sum of `kl` ({predicted:.3f}) off the measured total ({total:.3f})",
@@ -122,7 +159,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", help="a text file")
     parser.add_argument("evaluation", help="another, to score on")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--also", action="append", help="a further text to score calibration on")
+    parser.add_argument("--scheme", action="append", choices=("mxfp4", "nvfp4"))
+    parser.add_argument("--effort", action="append", choices=EFFORTS)
     parser.add_argument("--peer-python", help="a Python that has llm-compressor")
     parser.add_argument("--only", action="append", choices=parts)
     options = parser.parse_args()

@@ -1,8 +1,9 @@
 """The peer of accuracy.py: llm-compressor's default GPTQ. It pins older packages, so give it an environment of its own.
 
-Usage: python llm_compressor_gptq.py MODEL TEXT SCHEME OUT
+Usage: python llm_compressor_gptq.py MODEL ROWS SCHEME OUT, where ROWS is a JSON list of samples' tokens.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -12,12 +13,12 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-source, text, scheme, out = sys.argv[1:]
+source, rows, scheme, out = sys.argv[1:]
 tokenizer, model = (
     AutoTokenizer.from_pretrained(source),
     AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
 )
-samples = torch.tensor(tokenizer(Path(text).read_text(encoding="utf-8")).input_ids[: 16 * 512]).view(16, 512)
+samples = torch.tensor(json.loads(Path(rows).read_text()))
 data = Dataset.from_dict({"input_ids": samples.tolist(), "attention_mask": torch.ones_like(samples).tolist()})
 recipe = GPTQModifier(targets="Linear", scheme=f"{scheme.upper()}A16", ignore=["lm_head"])
 oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, max_seq_length=512, num_calibration_samples=16)
