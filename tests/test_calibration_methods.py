@@ -9,7 +9,7 @@ import transformers
 from scipy.stats import chisquare
 
 import fewbits
-from families import load_family, save_family
+from families import DEEPSEEK, load_family, save_family
 from fewbits import analyze, export
 from fewbits._calibration.gptq import Rounding, round_weight
 from fewbits._calibration.hessian import Factored
@@ -17,7 +17,7 @@ from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._checkpoints import open_source
 from fewbits._llm.attention import plain_attention
 from fewbits._llm.opening import OwnText, Run, open_on_text
-from language_models import CT, divergence, loaded, original, tokens_of
+from language_models import CT, divergence, loaded, original, random_model, tokens_of
 from support import TINY_LLAMA, gaussian
 from test_calibration import correlated
 
@@ -206,3 +206,14 @@ def test_on_a_device_the_triton_kernels_round(tmp_path, text, triton, monkeypatc
         )
     monkeypatch.delenv("FEWBITS_BACKEND", raising=False)
     assert theirs.kl == pytest.approx(export(source, "int4:block=4", tmp_path / "cpu", **options).kl, rel=0.1)
+
+
+def test_a_norm_with_a_reader_that_no_fold_lists_is_left_alone(tmp_path, text):
+    """DeepSeek-V3.2's indexer reads it too, and matters only past `index_topk` tokens."""
+    source = random_model(
+        tmp_path / "source", "deepseek_v32", **DEEPSEEK, index_head_dim=16, index_n_heads=2, index_topk=48
+    )
+    written = export(source, "int8", tmp_path / "out", target=CT, text=text, effort="fast", samples=2, seq_len=64)
+    before, after = (original(folder).model.layers[0] for folder in (source, written.path))
+    assert torch.equal(before.input_layernorm.weight, after.input_layernorm.weight)
+    assert not torch.equal(before.post_attention_layernorm.weight, after.post_attention_layernorm.weight)

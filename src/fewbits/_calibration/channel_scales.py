@@ -4,14 +4,13 @@ The method is that of AWQ, "Activation-aware Weight Quantization" (Lin and other
 layer's function does not change.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
 
 import torch
+from torch import nn
 
 from fewbits._architectures import Fold
 from fewbits._calibration.observing import Observer
-from fewbits._llm.products import exactly
 from fewbits._llm.stream import Layer, LayerStream
 
 #: A column's scale is its input's power to the first of these, over its own power to the second. The first is below
@@ -21,68 +20,79 @@ _INPUT_EXPONENT, _COLUMN_EXPONENT = 0.15, 0.3
 _FLOOR = 0.05
 
 
-class Rescaled(NamedTuple):
-    #: The norms and biases that changed, in their stored dtypes.
-    vectors: dict[str, torch.Tensor]
-    #: For projections that make another's input: what their rows were divided by.
-    row_scales: dict[str, torch.Tensor]
+class ChannelScales:
+    """Changes the loaded layer. Only projections among `names`, which are about to be quantized, are touched."""
 
+    def __init__(self, stream: LayerStream, layer: Layer, folds: list[Fold], names: Collection[str]) -> None:
+        stored = stream.checkpoint
+        wanted = [name for fold in folds for name in (fold.source, _bias_of(fold), *fold.consumers) if name in stored]
+        located = {name: at for name, at in stream.locations(layer, wanted).items() if at.expert is None}
+        self._held = {name: stream.model.get_parameter_or_buffer(at.parameter) for name, at in located.items()}
+        self._modules = {name: stream.module_at(at) for name, at in located.items()}
+        free = {name for name, held in self._held.items() if name in names or held.ndim == 1}
+        self._stored, self._folds = stored, [fold for fold in folds if free.issuperset((fold.source, *fold.consumers))]
+        #: The norms and biases that changed, in their stored dtypes.
+        self.vectors: dict[str, torch.Tensor] = {}
+        #: For projections that make another's input: what their rows were divided by.
+        self.row_scales: dict[str, torch.Tensor] = {}
 
-def rescale_channels(
-    stream: LayerStream,
-    layer: Layer,
-    observer: Observer,
-    folds: list[Fold],
-    names: Collection[str],
-    probe: Callable[[], Any],
-) -> Rescaled:
-    """Change the loaded layer. Only projections among `names`, which are about to be quantized, are touched.
-
-    `probe` gives what the layer adds to a few hidden states, in float32.
-    """
-    wanted = [
-        name for fold in folds for name in (fold.source, _bias_of(fold), *fold.consumers) if name in stream.checkpoint
-    ]
-    located = {name: at for name, at in stream.locations(layer, wanted).items() if at.expert is None}
-    held = {name: stream.model.get_parameter_or_buffer(at.parameter) for name, at in located.items()}
-    folds = [
-        fold
-        for fold in folds
-        if all(name in held and (name in names or held[name].ndim == 1) for name in (fold.source, *fold.consumers))
-    ]
-    result = Rescaled({}, {})
-    if not folds:
-        return result
-    with exactly(stream.device):
+    def apply(self, observer: Observer, groups: list[list[nn.Module]], probe: Callable[[], torch.Tensor]) -> None:
+        """`probe` gives what the layer adds to a few hidden states, in float32."""
         expected = probe()
-        for fold in folds:
-            readers = [stream.module_at(located[name]) for name in fold.consumers]
-            source, channels = (
-                held[fold.source],
-                fold.channel_of_column(len(held[fold.source]), stream.checkpoint.config),
-            )
-            # `diff` looks for scales between two projections only in a layer whose norms have changed.
-            if channels is None or readers[0] not in observer.powers or (source.ndim > 1 and not result.vectors):
+        for fold in self._folds:
+            source, readers = self._held[fold.source], [self._modules[name] for name in fold.consumers]
+            found = fold.channel_of_column(len(source), self._stored.config)
+            # A further reader, such as the indexer of sparse attention, may show only on more tokens than the probe's.
+            if found is None or readers[0] not in observer.powers or set(readers) not in map(set, groups):
                 continue
-            scales = _scales(
-                observer.powers[readers[0]], [held[name] for name in fold.consumers], torch.tensor(channels)
-            )
+            # `diff` looks for scales between two projections only in a layer whose norms have changed.
+            if source.ndim > 1 and not self.vectors:
+                continue
+            channels = torch.tensor(found)
+            scales = _scales(observer.powers[readers[0]], [self._held[name] for name in fold.consumers], channels)
             # Gemma's norms multiply by one plus their weight. Running the layer tells, and proves the fold.
             for offset in (0, 1) if source.ndim == 1 else (0,):
-                applied = _try(
-                    stream,
-                    fold,
-                    held,
-                    scales,
-                    torch.tensor(channels),
-                    offset,
-                    lambda: _agree(probe(), expected),
-                    result,
-                )
+                applied = self._try(fold, scales, channels, offset, lambda: _agree(probe(), expected))
                 if applied is not None:
                     observer.input_scales |= dict.fromkeys(readers, applied)
                     break
-    return result
+
+    def _try(
+        self, fold: Fold, scales: torch.Tensor, channels: torch.Tensor, offset: int, is_unchanged: Callable[[], bool]
+    ) -> torch.Tensor | None:
+        """Apply a fold, and keep it if the layer still computes the same. Returns the columns' scales if so."""
+        held, source, bias = self._held, self._held[fold.source], _bias_of(fold)
+        vectors = {name: held[name].clone() for name in (fold.source, bias) if name in held and held[name].ndim == 1}
+        if source.ndim == 1:
+            # The norm is rounded to its stored dtype first, and the columns are scaled by what that really gives.
+            rounded = self._as_stored(fold.source, (source + offset) / scales - offset).float()
+            scales = (source + offset) / (rounded + offset)
+            is_usable = scales.isfinite() & (scales > 0)
+            scales = scales.where(is_usable, 1)
+            source.copy_(rounded.where(is_usable, source))
+        else:
+            source.div_(scales[:, None])
+        if bias in held:
+            held[bias].div_(scales)
+        for name in fold.consumers:
+            held[name].mul_(scales[channels])
+
+        if is_unchanged():
+            for name in vectors:
+                self.vectors[name] = self._as_stored(name, held[name])
+                held[name].copy_(self.vectors[name])
+            self.row_scales |= {fold.source: scales} if source.ndim > 1 else {}
+            return scales[channels]
+        for name in fold.consumers:
+            held[name].div_(scales[channels])
+        for name, values in vectors.items():
+            held[name].copy_(values)
+        if source.ndim > 1:
+            source.mul_(scales[:, None])
+        return None
+
+    def _as_stored(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        return values.to(getattr(torch, self._stored[name].dtype), copy=True)
 
 
 def _scales(power: torch.Tensor, consumers: list[torch.Tensor], channels: torch.Tensor) -> torch.Tensor:
@@ -95,50 +105,6 @@ def _scales(power: torch.Tensor, consumers: list[torch.Tensor], channels: torch.
         _INPUT_EXPONENT * (power + _FLOOR * power.mean()).log() - _COLUMN_EXPONENT * (own + 1e-3 * own.mean()).log()
     ).nan_to_num(0, 0, 0)
     return (logs - logs.mean()).exp()
-
-
-def _try(
-    stream: LayerStream,
-    fold: Fold,
-    held: Mapping[str, torch.Tensor],
-    scales: torch.Tensor,
-    channels: torch.Tensor,
-    offset: int,
-    is_unchanged: Callable[[], bool],
-    result: Rescaled,
-) -> torch.Tensor | None:
-    """Apply a fold, and keep it if the layer still computes the same. Returns the columns' scales if so."""
-    source, bias = held[fold.source], held.get(_bias_of(fold))
-    vectors = {
-        name: held[name].clone() for name in (fold.source, _bias_of(fold)) if name in held and held[name].ndim == 1
-    }
-    if source.ndim == 1:
-        # The norm is rounded to its stored dtype first, and the columns are scaled by what that really gives.
-        stored = ((source + offset) / scales - offset).to(getattr(torch, stream.checkpoint[fold.source].dtype)).float()
-        scales = (source + offset) / (stored + offset)
-        is_usable = scales.isfinite() & (scales > 0)
-        scales = scales.where(is_usable, 1)
-        source.copy_(stored.where(is_usable, source))
-    else:
-        source.div_(scales[:, None])
-    if bias is not None:
-        bias.div_(scales)
-    for name in fold.consumers:
-        held[name].mul_(scales[channels])
-
-    if is_unchanged():
-        for name in vectors:
-            result.vectors[name] = held[name].to(getattr(torch, stream.checkpoint[name].dtype), copy=True)
-            held[name].copy_(result.vectors[name])
-        result.row_scales.update({fold.source: scales} if source.ndim > 1 else {})
-        return scales[channels]
-    for name in fold.consumers:
-        held[name].div_(scales[channels])
-    for name, values in vectors.items():
-        held[name].copy_(values)
-    if source.ndim > 1:
-        source.mul_(scales[:, None])
-    return None
 
 
 def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:

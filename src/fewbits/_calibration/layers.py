@@ -9,7 +9,7 @@ from torch import nn
 
 from fewbits._architectures import Role
 from fewbits._arrays import as_array
-from fewbits._calibration.channel_scales import rescale_channels
+from fewbits._calibration.channel_scales import ChannelScales
 from fewbits._calibration.effort import Effort
 from fewbits._calibration.experts import RoutedTokens
 from fewbits._calibration.gradients import GradientMoments
@@ -41,13 +41,8 @@ class Calibration:
     def __init__(
         self, model: ModelOnText, encodings: Mapping[str, Encoding], encode: Encoder, effort: Effort, folder: Path
     ) -> None:
-        self.model, self.stream, self.encodings, self.encode, self.effort = (
-            model,
-            model.stream,
-            encodings,
-            encode,
-            effort,
-        )
+        self.model, self.stream, self.effort = model, model.stream, effort
+        self.encodings, self.encode = encodings, encode
         self.folder, self.overlay = folder, Overlay(folder / "weights")
         self.gradients = GradientMoments(folder / "gradients")
         for name in ("weights", "gradients"):
@@ -78,8 +73,8 @@ class Calibration:
         calibrated = self.overlay.over(stream.checkpoint)
         if state["unrepaired"]:
             self.model.notes.append(
-                f"Calibration did not repair the residual stream in {counted(state['unrepaired'], 'layer')}, which do "
-                "not add their branches to it. Expect a slightly higher KL."
+                f"Calibration did not repair the residual stream in {counted(state['unrepaired'], 'layer')}: this "
+                "model does not simply add its branches to it. Expect a slightly higher KL."
             )
         if others := [name for name in self.encodings if calibrated[name].encoding is None]:
             self.model.notes.append(f"Rounded without calibration, as no text reaches them: {first_few(others, 2)}.")
@@ -92,13 +87,14 @@ class Calibration:
             structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
         observer = Observer(layer, structure, original, quantized, self.model.scratch)
         folds = [fold for fold in self.folds if fold.consumers[0] in locations]
-        rescaled = rescale_channels(
-            stream, layer, observer, folds, locations, lambda: probe.run(layer, 0) - probe.hidden[0]
-        )
+        # Where later layers read this one's values, scaling them would change those layers too.
+        folds = [fold for fold in folds if not original.shares_state or len(stream.checkpoint[fold.source].shape) == 1]
+        rescaled = ChannelScales(stream, layer, folds, locations)
+        with exactly(stream.device):
+            rescaled.apply(observer, structure.groups, lambda: probe.run(layer, 0) - probe.hidden[0])
+            probe.advance(layer)
         for name, values in rescaled.vectors.items():
             self.overlay.put_values(name, as_array(values.cpu(), name))
-        with exactly(stream.device):
-            probe.advance(layer)
 
         weights = {
             name: at.within(stream.model.get_parameter_or_buffer(at.parameter)) for name, at in locations.items()

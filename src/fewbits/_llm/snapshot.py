@@ -12,10 +12,11 @@ from fewbits._llm.stream import Flow
 
 
 class Snapshot:
-    """One file, replaced whole: a line of JSON, and then each flow's tensor for each batch. With no path, nothing."""
+    """One file, replaced whole: a line of JSON, and then each flow's tensor for each batch."""
 
     def __init__(self, path: Path | None, flows: Sequence[Flow]) -> None:
-        self._path = path if all(flow.can_be_saved for flow in flows) else None
+        # What layers have left for one another cannot be saved.
+        self._path = None if any(flow.shares_state for flow in flows) else path
         self._entries = [(flow.hidden, batch) for flow in flows for batch in flow.batches]
 
     def save(self, progress: dict[str, Any]) -> None:

@@ -53,9 +53,9 @@ class Flow:
         self.hidden = hidden
 
     @property
-    def can_be_saved(self) -> bool:
-        """Not if layers leave things for one another in a mapping, as those of Gemma 3n leave keys and values."""
-        return not any(isinstance(value, Mapping) for call in self._calls[0] for value in call.keywords.values())
+    def shares_state(self) -> bool:
+        """Whether layers leave things for one another in a mapping, as those of Gemma 3n leave keys and values."""
+        return any(isinstance(value, Mapping) for call in self._calls[0] for value in call.keywords.values())
 
     def run(self, layer: Layer, batch: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
         arguments, keywords = self._calls[batch][layer.number]
