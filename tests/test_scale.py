@@ -85,6 +85,13 @@ def test_any_executor_gives_the_same_bytes(tmp_path, make):
         assert results(tmp_path / "theirs", executor) == results(tmp_path / "local", None)
 
 
+def test_an_executor_writes_calibrated_weights_too(tmp_path, text):
+    options = {"target": "gguf", "text": text, "effort": "fast", "samples": 2, "seq_len": 32}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        theirs = export(TINY_LLAMA, "nvfp4", tmp_path / "theirs", executor=executor, **options)
+    assert theirs.path.read_bytes() == export(TINY_LLAMA, "nvfp4", tmp_path / "local", **options).path.read_bytes()
+
+
 def test_tasks_carry_no_arrays():
     class Weighing(ProcessPoolExecutor):
         def submit(self, task):

@@ -47,9 +47,7 @@ class OnText:
 
     @property
     def scored_on(self) -> str:
-        if self.run.evaluation is not None:
-            return self.run.evaluation.label
-        return "more of the model's own text" if isinstance(self.text, OwnText) else f"other parts of {self.text.label}"
+        return self.run.evaluation.label if self.run.evaluation else f"{self.text.label}, held back from calibration"
 
     def plan_within(self, budget: Budget, source: Checkpoint, target: Target, options: Options) -> Plan:
         def with_kl(report: Report) -> Report:
@@ -67,7 +65,10 @@ class OnText:
         checkpoint: Checkpoint,
         encodings: Mapping[str, Encoding],
         encode: Callable[[Mapping[str, float]], Mapping[str, Encoding]],
+        export_size: int,
     ) -> Checkpoint:
+        # The disk must also hold the export, and calibration's own copy of its weights.
+        self.run = self.run._replace(more_disk=2 * export_size - self.work.nbytes)
         model = self.model
         from fewbits._calibration.layers import Calibration
 

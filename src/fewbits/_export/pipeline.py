@@ -112,11 +112,10 @@ def export(
         encode = partial(encodings_for, schemes, target=runtime, seed=seed, device=device, calibrating=bool(on_text))
         encodings = encode(_largest_magnitudes(arranged, architecture, workers))
         converted = _converted(arranged, encodings)
-        # Calibration keeps its results beside the export until that is written.
-        staging.check_room(destination, sum(map(writer.nbytes, converted.tensors)) * (2 if on_text else 1))
+        staging.check_room(destination, size := sum(map(writer.nbytes, converted.tensors)))
         writer.rehearse(converted)
 
-        checkpoint = arranged if on_text is None else on_text.calibrate(arranged, encodings, encode)
+        checkpoint = arranged if on_text is None else on_text.calibrate(arranged, encodings, encode, size)
         converted = _converted(checkpoint, encodings)
         with staging.staged(destination, is_folder=kind.is_folder) as stage:
             slots, tasks = writer.lay_out(converted, stage), {t.name: t.encoding for t in converted.tensors}

@@ -33,15 +33,19 @@ class KeptWork:
         folder.mkdir(exist_ok=True)
         return folder
 
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+
     def _tell(self, line: str) -> None:
         LOG.info(line)
         self.notes.append(line)
 
 
 def identity_of(checkpoint: Checkpoint) -> object:
-    """It changes whenever a file in the model's folder does. Hashing the weights themselves would take minutes."""
-    files = sorted(path for path in (checkpoint.folder or Path()).iterdir() if path.is_file())
-    return checkpoint.config, [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
+    """It changes whenever a file of weights does. Hashing the weights themselves would take minutes."""
+    files = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in checkpoint.files]
+    return checkpoint.config, files
 
 
 @contextmanager

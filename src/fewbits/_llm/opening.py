@@ -108,17 +108,13 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
             held_back=samples_of(run.evaluation, tokenizer, decoder, spread=False, fewest=1).tokens
         )
 
-    architecture, device = (
-        inspected(checkpoint.architecture, checkpoint.config, checkpoint),
-        torch.device(run.device or "cpu"),
-    )
+    architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
+    device = torch.device(run.device or "cpu")
     shape, spill = (len(samples.tokens) + own, samples.tokens.shape[1]), run.spill or Path(tempfile.gettempdir())
     needs = needs_of(checkpoint.shapes, architecture, shape, calibrates=run.calibrates, goes_backward=run.goes_backward)
     budget = activation_budget(needs, spill, run.more_disk, device)
-    memory, disk = (
-        needs.memory + min(budget, needs.activations),
-        needs.disk + run.more_disk + max(0, needs.activations - budget),
-    )
+    memory = needs.memory + min(budget, needs.activations)
+    disk = max(0, needs.disk + run.more_disk + max(0, needs.activations - budget))
     sizes = f"{size_in_words(memory)} of memory and {size_in_words(disk)} of disk"
     with meta_model.quietly(), _as_one_error(checkpoint.label):
         stream = LayerStream(checkpoint, architecture, config, device)
