@@ -35,7 +35,9 @@ def assign(
     if isinstance(wanted, Plan):
         _check_plan(wanted, checkpoint, target)
         asked = {name: as_scheme(scheme) for name, scheme in wanted.schemes.items() if scheme and name not in kept}
-        kept = {name: "the plan gives no scheme" for name in wanted.schemes if name not in asked} | kept
+        kept = {
+            t.name: _why_unplanned(t, target) for t in checkpoint.tensors if t.name not in asked and len(t.shape) > 1
+        } | kept
     else:
         asked = {tensor.name: wanted for tensor in candidates(checkpoint, target, include, exclude)}
     objections = {}
@@ -53,6 +55,11 @@ def assign(
     schemes = {name: scheme for name, scheme in asked.items() if name not in objections}
     _check_fused(schemes, target)
     return Assignment(schemes, kept | objections)
+
+
+def _why_unplanned(tensor: Tensor, target: Target) -> str:
+    objections = [target.objection(tensor.name, tensor.shape, Scheme(scheme)) for scheme in target.menu]
+    return str(objections[-1]) if all(objections) else "the plan gives no scheme"
 
 
 def _is_weight(tensor: Tensor, role: Role) -> bool:

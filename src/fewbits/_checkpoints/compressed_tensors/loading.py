@@ -3,7 +3,6 @@
 import io
 from collections.abc import Mapping
 from contextlib import redirect_stderr
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,9 @@ def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[s
             raise VerificationError(f"transformers loads {source.label}, but not once it is quantized: {cause}")
         if lacking := sorted(original["missing_keys"] | original["mismatched_keys"]):
             return Loading(False, f"the source itself lacks {first_few(lacking, 2)}, or has the wrong shape there")
-    return Loading(True, f"transformers {version('transformers')} finds every tensor where it expects it")
+    import transformers
+
+    return Loading(True, f"transformers {transformers.__version__} finds every tensor where it expects it")
 
 
 def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[str]]:
