@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files import KINDS
@@ -63,7 +65,7 @@ def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
     cached = _cached_weights(request)
     with _quiet_retries():
         try:
-            listing = _listing_from_cache(request, cached) or _listing(request, retries=0 if cached else 3)
+            listing = _listing(request, retries=0 if cached else 3)
         except errors.RevisionNotFoundError:
             raise FileNotFoundError(f"{repository} has no revision {revision} on the Hugging Face Hub") from None
         except Exception as error:  # The HTTP client's own classes differ between releases of the hub package.
@@ -74,47 +76,28 @@ def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
 
 
 def _listing(request: _Request, retries: int) -> _Listing:
-    from huggingface_hub import ModelInfo, errors, model_info
+    """The request of the hub package's `model_info`, through that package's session, retries and errors.
 
-    try:
-        model = model_info(
-            request.repository, revision=request.revision, files_metadata=request.whole_model, timeout=_TIMEOUT_SECONDS
-        )
-    except errors.HfHubHTTPError as error:
-        if _status(error) not in _BUSY:
-            raise
-        model = ModelInfo(**_send_again(error.response.request, retries).json())  # type: ignore[no-untyped-call]
-    return _Listing(model.sha, {file.rfilename: file.size or 0 for file in model.siblings or ()})
-
-
-def _send_again(sent: Any, retries: int) -> Any:
-    """`model_info` does not retry. The client's backoff does, and waits as long as the hub asks."""
-    from huggingface_hub.utils import hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
-
-    options = {"headers": sent.headers, "timeout": _TIMEOUT_SECONDS}
-    response = http_backoff("GET", str(sent.url), max_retries=retries, retry_on_status_codes=_BUSY, **options)
-    hf_raise_for_status(response)
-    return response
-
-
-def _listing_from_cache(request: _Request, cached: Path | None) -> _Listing | None:
-    """The cached files, if they are all that is needed and the hub says that their commit is still the right one.
-
-    This spares importing `model_info`, which would add a tenth to the time of analyzing a small model.
+    `model_info` itself does not retry, and importing it would add a tenth to the time of analyzing a small model.
     """
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub import constants
 
-    if cached is None or request.whole_model:
-        return None
-    name = request.file or cached.name
-    if not request.file and not (name in USUAL[:2] and cached.with_name(CONFIG).is_file()):
-        return None
-    try:
-        address = hf_hub_url(request.repository, name, revision=request.revision)
-        commit = get_hf_file_metadata(address, timeout=_TIMEOUT_SECONDS).commit_hash
-    except errors.HfHubHTTPError:
-        return None
-    return _Listing(commit, {name: 0, CONFIG: 0}) if commit == _snapshot(cached, name).name else None
+    utils: Any = import_module("huggingface_hub.utils")
+    utils.validate_repo_id(request.repository)
+    revision = f"/revision/{quote(request.revision, safe='')}" if request.revision else ""
+    response = utils.http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{request.repository}{revision}",
+        params={"blobs": True} if request.whole_model else {},
+        headers=utils.build_hf_headers(),
+        timeout=_TIMEOUT_SECONDS,
+        max_retries=retries,
+        retry_on_exceptions=(),
+        retry_on_status_codes=_BUSY,
+    )
+    utils.hf_raise_for_status(response)
+    model = response.json()
+    return _Listing(model["sha"], {file["rfilename"]: file.get("size") or 0 for file in model.get("siblings") or ()})
 
 
 def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path]:
