@@ -80,6 +80,7 @@ WITHOUT_RECORDS = {
     "gemma2": decoder("gemma2", head_dim=16),
     "opt": decoder("opt", ffn_dim=128, word_embed_proj_dim=32, init_std=0.1),
     "falcon": decoder("falcon"),
+    "bloom": decoder("bloom"),
     "olmoe": decoder("olmoe", **QWEN_EXPERTS),
     "qwen2_moe-stacked": decoder("qwen2_moe", **QWEN_EXPERTS, shared_expert_intermediate_size=64)._replace(
         is_stacked=True

@@ -68,7 +68,9 @@ def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, name):
     assert all(row["exact"] or row["sqnr"] > 35 for row in fewbits.diff(source, written.path).rows)
 
 
-@pytest.mark.parametrize("name", ["granite", "gemma3", "gemma2", "gpt_neox", "gpt2", "opt", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["granite", "gemma3", "gemma2", "gpt_neox", "gpt2", "opt", "bloom", "mixtral", "deepseek_v3"]
+)
 def test_the_residual_stream_is_repaired(tmp_path, text, monkeypatch, name):
     source, options = save_family(tmp_path / "source", name), {"effort": "fast", **MANY}
     kl, written = scored(source, name, tmp_path / "out", text, text=text, **options)

@@ -100,13 +100,14 @@ def _branch(
 ) -> Branch:
     last, output = members[-1], seen[part].output
     writer = last if last in ended else None
+    is_dense = all(map(is_linear, members)) and not any(isinstance(m, nn.ModuleList) for m in part.modules())
+    if writer is None and is_dense:  # It may add the residual itself, as in BLOOM, and so return more than its branch.
+        return Branch(last, 1, last)
     if norm := next((n for n in norms if torch.is_tensor(seen[n].given) and _are_same(seen[n].given, output)), None):
         if writer is None or "RMS" not in type(norm).__name__:
             return Branch(norm, 1, None)
         return Branch(norm, 1, writer, norm(torch.ones(1, 1, output.shape[-1])).flatten())
-    # A part that adds the residual itself, as in BLOOM, returns more than its branch.
-    is_dense = all(map(is_linear, members)) and not any(isinstance(m, nn.ModuleList) for m in part.modules())
-    return Branch(last, 1, last) if writer is None and is_dense else Branch(part, 1, writer)
+    return Branch(part, 1, writer)
 
 
 def _with_multipliers(

@@ -255,7 +255,7 @@ class LayerStream:
 
         with self._standing_in(record), suppress(Stop):
             self._forward(tokens)
-        return embedded[0], calls
+        return embedded[0].float(), calls
 
     def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.model(input_ids=tokens, use_cache=False).logits
