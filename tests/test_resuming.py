@@ -6,7 +6,7 @@ import pytest
 
 from families import save_family
 from fewbits import export
-from fewbits._calibration.layers import Calibration
+from fewbits._calibration.loop import Calibration
 from fewbits._cli import run
 from language_models import CT, edited_llama
 from support import TINY_LLAMA, run_python
@@ -77,7 +77,7 @@ def test_a_budgets_analysis_is_kept_too(tmp_path, text, monkeypatch, capsys):
 
 SIGNALLED = """
 import os
-from fewbits._calibration.layers import Calibration
+from fewbits._calibration.loop import Calibration
 from fewbits._cli import main
 
 def layer(self, layer, *flows, original=Calibration._layer):

@@ -13,13 +13,13 @@ from fewbits._words import first_few
 
 def with_predicted_kl(report: Report, model: ModelOnText, options: Options, most: int | None = None) -> Report:
     """From the first `most` samples."""
-    from fewbits._llm.sensitivity import Rounding, predicted_kl
+    from fewbits._llm.sensitivity import AsAnalyzed, predicted_kl
 
     spoiled = {row["name"] for row in report.rows if row["nonfinite"]}
     if spoiled:
         raise ValueError(f"{first_few(sorted(spoiled), 1)} holds NaN or infinity, so no KL can be predicted")
     matrices = (row for row in report.rows if len(row["shape"]) > 1 and row["axis"] is not None)
-    weights = {row["name"]: Rounding(row["axis"], seed_for(row["name"], options.seed)) for row in matrices}
+    weights = {row["name"]: AsAnalyzed(row["axis"], seed_for(row["name"], options.seed)) for row in matrices}
     stream, samples, scratch, _ = model
     progress = options.workers.progress
     predicted = predicted_kl(stream, samples.tokens[:most], weights, options.schemes, options.seed, scratch, progress)

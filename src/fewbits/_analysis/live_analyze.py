@@ -19,7 +19,7 @@ from fewbits._formats import Scheme
 from fewbits._ops import compare, fake_quantize
 from fewbits._ops.decoding import decoded
 from fewbits._report import Report, Row
-from fewbits._tracing.flow import Flow
+from fewbits._tracing.data_flow import DataFlow
 from fewbits._tracing.layers import Weight, known_axis, replaced, weights_of, with_activations
 from fewbits._tracing.outputs import OutputKey, OutputReader, OutputStore
 from fewbits._tracing.running import borrowed, run
@@ -49,7 +49,7 @@ def analyze_model(model: nn.Module, inputs: Any, options: Options) -> Report:
     if inputs is None:
         return report
 
-    study, flow = _Study(model, axes, names, options), Flow()
+    study, flow = _Study(model, axes, names, options), DataFlow()
     with borrowed(model):
         for index, batch in enumerate(batches_of(inputs)):
             study.run_batch(index, batch, flow)
@@ -76,7 +76,7 @@ class _Study:
         self.batch_index = 0
         self.is_rerunning = False
 
-    def run_batch(self, index: int, batch: Batch, flow: Flow) -> None:
+    def run_batch(self, index: int, batch: Batch, flow: DataFlow) -> None:
         self.batch_index = index
         self.keeper.start_batch()
         with flow.following(self.model) if index == 0 else nullcontext():
@@ -91,7 +91,7 @@ class _Study:
         ranked = sorted(self.results.items(), key=lambda item: (_KINDS.index(item[0][2]), order[item[0][0]]))
         return [samples.row(p.name, kind, str(scheme), p.call, p.output) for (p, scheme, kind), samples in ranked]
 
-    def _run_original(self, batch: Batch, flow: Flow) -> None:
+    def _run_original(self, batch: Batch, flow: DataFlow) -> None:
         """Keep each layer's output, and call the layer again on the same input with each scheme."""
         pending: list[Batch] = []
         calls: Counter[str] = Counter()

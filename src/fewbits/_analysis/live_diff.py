@@ -9,7 +9,7 @@ from fewbits._analysis.pairing import ONLY_ACTUAL, ONLY_REFERENCE, Pairing, noth
 from fewbits._analysis.samples import Samples, compare_named
 from fewbits._report import Report, Row, quality
 from fewbits._stats import ErrorStats
-from fewbits._tracing.flow import Flow
+from fewbits._tracing.data_flow import DataFlow
 from fewbits._tracing.fusion import Fusions
 from fewbits._tracing.outputs import Output, OutputKey, OutputReader, OutputStore
 from fewbits._tracing.running import Watch, borrowed
@@ -19,7 +19,7 @@ _LABELS = ("the reference model", "the actual model")
 
 
 def diff_models(reference: nn.Module, actual: nn.Module, inputs: Any, pairing: Pairing) -> Report:
-    comparison, flow = _Comparison(reference, actual, pairing), Flow()
+    comparison, flow = _Comparison(reference, actual, pairing), DataFlow()
     with (
         borrowed(reference),
         borrowed(actual),
@@ -131,7 +131,7 @@ class _Comparison:
         return skipped
 
 
-def _add_input_errors(rows: list[Row], flow: Flow) -> None:
+def _add_input_errors(rows: list[Row], flow: DataFlow) -> None:
     """Give each row in the data flow the worst error that reached it, so that a report can tell where error grows."""
     by_call: dict[tuple[str, int], list[Row]] = {}
     for row in rows:

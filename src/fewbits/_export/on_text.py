@@ -70,7 +70,7 @@ class OnText:
         # The disk must also hold the export, and calibration's own copy of its weights.
         self.run = self.run._replace(more_disk=2 * export_size - self.work.nbytes)
         model = self.model
-        from fewbits._calibration.layers import Calibration
+        from fewbits._calibration.loop import Calibration
 
         folder = self.work.stage("calibration", self.inputs, self.effort, encodings)
         model = model._replace(stream=model.stream.of(checkpoint))

@@ -20,7 +20,7 @@ from fewbits._llm.text import HELD_BACK, Text, check_counts, read_text
 from fewbits._words import cause_of, size_in_words
 
 if TYPE_CHECKING:
-    from fewbits._llm.samples import Samples
+    from fewbits._llm.samples import TokenSamples
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
 
@@ -53,7 +53,7 @@ class Run(NamedTuple):
 
 class ModelOnText(NamedTuple):
     stream: LayerStream
-    samples: Samples
+    samples: TokenSamples
     scratch: Scratch
     #: What the user should know about the run.
     notes: list[str]
@@ -86,7 +86,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
             f"running a model on text needs {error.name}: install fewbits with its [torch] extra"
         ) from None
     from fewbits._architectures import meta_model
-    from fewbits._llm.samples import Samples, samples_of
+    from fewbits._llm.samples import TokenSamples, samples_of
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
 
@@ -100,7 +100,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     if isinstance(text, OwnText):
         length = min(text.seq_len, getattr(decoder, "max_position_embeddings", None) or text.seq_len)
         nothing, own = torch.empty(0, length, dtype=torch.int64), own or text.samples
-        samples = Samples(nothing, nothing, [])
+        samples = TokenSamples(nothing, nothing, [])
     else:
         samples, own = samples_of(text, tokenizer, decoder, spread=run.calibrates), own or 0
     if run.evaluation is not None:
@@ -128,8 +128,8 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
 
 
 def _with_own_text(
-    samples: Samples, count: int, is_all: bool, stream: LayerStream, tokenizer: Any, run: Run
-) -> Samples:
+    samples: TokenSamples, count: int, is_all: bool, stream: LayerStream, tokenizer: Any, run: Run
+) -> TokenSamples:
     import torch
 
     from fewbits._llm.own_text import own_samples

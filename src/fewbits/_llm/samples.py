@@ -14,7 +14,7 @@ from fewbits._llm.text import HELD_BACK, Text
 _BATCH_TOKENS = 2048
 
 
-class Samples(NamedTuple):
+class TokenSamples(NamedTuple):
     #: [samples, length]
     tokens: torch.Tensor
     #: A few more that overlap none of those, on which an export is scored.
@@ -22,7 +22,7 @@ class Samples(NamedTuple):
     notes: list[str]
 
 
-def samples_of(text: Text, tokenizer: Any, config: Any, *, spread: bool, fewest: int = 2) -> Samples:
+def samples_of(text: Text, tokenizer: Any, config: Any, *, spread: bool, fewest: int = 2) -> TokenSamples:
     """With `spread`, samples come evenly from the whole file. Without, from its start, and none is held back."""
     length, notes = min(text.seq_len, getattr(config, "max_position_embeddings", None) or text.seq_len), []
     if length < text.seq_len:
@@ -45,7 +45,7 @@ def samples_of(text: Text, tokenizer: Any, config: Any, *, spread: bool, fewest:
     samples = samples[_evenly(min(wanted, len(samples)), len(samples))]
     is_held = torch.zeros(len(samples), dtype=torch.bool)
     is_held[_evenly(max(len(samples) - text.samples, 0), len(samples))] = True
-    return Samples(samples[~is_held], samples[is_held], notes)
+    return TokenSamples(samples[~is_held], samples[is_held], notes)
 
 
 def in_batches(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:

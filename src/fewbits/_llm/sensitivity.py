@@ -21,7 +21,7 @@ from fewbits._llm.weights import Location
 from fewbits._ops import fake_quantize
 
 
-class Rounding(NamedTuple):
+class AsAnalyzed(NamedTuple):
     """How `analyze` rounded one weight."""
 
     axis: int
@@ -31,7 +31,7 @@ class Rounding(NamedTuple):
 def predicted_kl(
     stream: LayerStream,
     tokens: torch.Tensor,
-    weights: Mapping[str, Rounding],
+    weights: Mapping[str, AsAnalyzed],
     schemes: Sequence[Scheme],
     seed: int,
     scratch: Scratch,

@@ -15,7 +15,7 @@ from fewbits._tracing.structures import arrays_in
 _NOWHERE: frozenset[int] = frozenset()
 
 
-class Flow(TorchFunctionMode):
+class DataFlow(TorchFunctionMode):
     """Nodes are calls of innermost modules, and of those that join several branches, as a residual block does."""
 
     def __init__(self) -> None:
