@@ -11,7 +11,8 @@ from torch import nn
 
 from fewbits._architectures import Fold
 from fewbits._calibration.observing import Observer
-from fewbits._llm.stream import Layer, LayerStream
+from fewbits._llm.flow import Layer
+from fewbits._llm.stream import LayerStream
 
 #: A column's scale is its input's power to the first of these, over its own power to the second. The first is below
 #: AWQ's, since GPTQ already spares the columns whose inputs are strong.

@@ -20,11 +20,11 @@ from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.tensor import Encoding
+from fewbits._llm.flow import Flow, Layer
 from fewbits._llm.opening import ModelOnText
 from fewbits._llm.products import exactly, quickly, running
 from fewbits._llm.samples import in_batches
 from fewbits._llm.snapshot import Snapshot
-from fewbits._llm.stream import Flow, Layer
 from fewbits._llm.weights import Location
 from fewbits._ops import dequantize
 from fewbits._words import counted, first_few

@@ -11,8 +11,8 @@ from torch import nn
 
 from fewbits._calibration.repair import Observation
 from fewbits._calibration.structure import Branch, Structure, is_linear
+from fewbits._llm.flow import Flow, Layer, Stop, first_tensor, forward_replaced
 from fewbits._llm.scratch import Activations, Scratch
-from fewbits._llm.stream import Flow, Layer, Stop, first_tensor, forward_replaced
 
 #: Keeps a token whose stream is nearly zero from outweighing all others.
 _HEAVIEST_TOKEN = 10

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fewbits._llm.stream import first_tensor
+from fewbits._llm.flow import first_tensor
 
 
 class Branch(NamedTuple):

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from fewbits._llm.flow import Layer
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.snapshot import Snapshot
-from fewbits._llm.stream import Layer, LayerStream
+from fewbits._llm.stream import LayerStream
 
 
 def backward_through(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fewbits._llm.stream import Flow
+from fewbits._llm.flow import Flow
 
 
 class Snapshot:

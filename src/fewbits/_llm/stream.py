@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
+from fewbits._llm.flow import Call, Flow, Layer, Stop, first_tensor, forward_replaced
 from fewbits._llm.memory import check_memory
 from fewbits._llm.products import running
 from fewbits._llm.scratch import Activations, Scratch
@@ -24,47 +25,6 @@ from fewbits._llm.whole_model import WholeModel
 
 #: Logits held at a time.
 _LOGITS = 1 << 22
-
-
-class Stop(Exception):
-    """Raised by a hook, to end a forward pass that has gone far enough."""
-
-
-class Call(NamedTuple):
-    """What a layer gets beside its hidden states: masks, positions and the like."""
-
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-
-class Layer(NamedTuple):
-    number: int
-    module: nn.Module
-    #: The model's names for its parameters and stored buffers.
-    keys: list[str]
-
-
-class Flow:
-    """Batches of tokens on their way through the layers."""
-
-    def __init__(self, tokens: Sequence[torch.Tensor], hidden: Activations, calls: list[list[Call]]) -> None:
-        self.tokens, self.batches, self._calls = tokens, range(len(calls)), calls
-        #: By batch, the input of the next layer.
-        self.hidden = hidden
-
-    @property
-    def shares_state(self) -> bool:
-        """Whether layers leave things for one another in a mapping, as those of Gemma 3n leave keys and values."""
-        return any(isinstance(value, Mapping) for call in self._calls[0] for value in call.keywords.values())
-
-    def run(self, layer: Layer, batch: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        arguments, keywords = self._calls[batch][layer.number]
-        output = layer.module(self.hidden[batch] if hidden is None else hidden, *arguments, **keywords)
-        return first_tensor(output).float()
-
-    def advance(self, layer: Layer) -> None:
-        for batch in self.batches:
-            self.hidden[batch] = self.run(layer, batch)
 
 
 class LayerStream:
@@ -271,19 +231,6 @@ class LayerStream:
             for layer in self._layers:
                 stack.enter_context(forward_replaced(layer.module, partial(stand_in, layer)))
             yield
-
-
-@contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-
-
-def first_tensor(output: Any) -> torch.Tensor:
-    return output if torch.is_tensor(output) else output[0]
 
 
 def _tensors_in(calls: list[Call]) -> list[torch.Tensor]:
