@@ -87,9 +87,9 @@ def count_values(checkpoint: Checkpoint, architecture: Architecture) -> int:
 
 
 def kept_weights(checkpoint: Checkpoint, architecture: Architecture, reasons: Mapping[str, str]) -> list[Kept]:
-    """The tensors of two or more dimensions that are not quantized, by reason, the largest share first."""
+    """The tensors of two or more dimensions that are not quantized, by reason, the largest first."""
     groups: dict[str, list[str]] = {}
-    for tensor in checkpoint.tensors:
+    for tensor in sorted(checkpoint.tensors, key=lambda tensor: -math.prod(tensor.shape)):
         role = architecture.role(tensor.name)
         if tensor.encoding is None and len(tensor.shape) > 1 and role is not Role.BUFFER:
             groups.setdefault(_reason(tensor.name, architecture, reasons), []).append(tensor.name)
