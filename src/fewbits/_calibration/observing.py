@@ -165,5 +165,4 @@ class Observer:
         if (part, batch) not in self._finished:
             self._finished[part, batch] = first_tensor(result := forward(*arguments, **keywords))
             return result
-        output, count = self._finished[part, batch], self._structure.parts[part]
-        return output if count is None else (output, *[None] * (count - 1))
+        return self._structure.parts[part](self._finished[part, batch])

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fewbits._llm.flow import first_tensor
+from fewbits._llm.flow import Wrapper, first_tensor, wrapper_like
 
 
 class Branch(NamedTuple):
@@ -28,8 +28,8 @@ class Structure(NamedTuple):
     groups: list[list[nn.Module]]
     #: Empty if the layer is not a sum of such branches.
     branches: list[Branch]
-    #: The layer's children that hold projections, each with how many things it returns, or None for a bare tensor.
-    parts: dict[nn.Module, int | None]
+    #: The layer's children that hold projections, each with the form of what it returns.
+    parts: dict[nn.Module, Wrapper]
     #: For a linear layer whose output is its part's, that part.
     part_ended_by: dict[nn.Module, nn.Module]
 
@@ -37,7 +37,7 @@ class Structure(NamedTuple):
 class _Seen(NamedTuple):
     given: Any
     output: torch.Tensor
-    returned: int | None
+    wrapper: Wrapper
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -58,9 +58,10 @@ def structure_of(layer: nn.Module, run: Callable[[torch.Tensor], torch.Tensor], 
         others = () if torch.is_tensor(output) else output[1:]
         if module in seen or any(other is not None for other in others):
             uncached.add(module)
-        count = None if torch.is_tensor(output) else len(output)
         if torch.is_tensor(first_tensor(output)):
-            seen.setdefault(module, _Seen(arguments[0] if arguments else None, first_tensor(output).clone(), count))
+            seen.setdefault(
+                module, _Seen(arguments[0] if arguments else None, first_tensor(output).clone(), wrapper_like(output))
+            )
 
     projections = {module for module in layer.modules() if is_linear(module) or holds_experts(module)}
     with ExitStack() as hooks:
@@ -79,7 +80,7 @@ def structure_of(layer: nn.Module, run: Callable[[torch.Tensor], torch.Tensor], 
         for part, last in lasts.items()
         if is_linear(last) and _are_same(seen[last].output, seen[part].output)
     }
-    parts = {part: seen[part].returned for part in lasts if part not in uncached}
+    parts = {part: seen[part].wrapper for part in lasts if part not in uncached}
     norms = [
         child for child in children if child not in lasts and isinstance(getattr(child, "weight", None), torch.Tensor)
     ]

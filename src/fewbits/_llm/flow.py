@@ -9,6 +9,8 @@ from torch import nn
 
 from fewbits._llm.scratch import Activations
 
+Wrapper = Callable[[torch.Tensor], Any]
+
 
 class Stop(Exception):
     """Raised by a hook, to end a forward pass that has gone far enough."""
@@ -62,3 +64,11 @@ def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 def first_tensor(output: Any) -> torch.Tensor:
     return output if torch.is_tensor(output) else output[0]
+
+
+def wrapper_like(output: Any) -> Wrapper:
+    """For a stand-in: puts a tensor where this output has its first, with None for all else."""
+    if torch.is_tensor(output):
+        return lambda tensor: tensor
+    kind, others = list if isinstance(output, list) else tuple, [None] * (len(output) - 1)
+    return lambda tensor: kind((tensor, *others))

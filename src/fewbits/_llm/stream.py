@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
-from fewbits._llm.flow import Call, Flow, Layer, Stop, first_tensor, forward_replaced
+from fewbits._llm.flow import Call, Flow, Layer, Stop, Wrapper, first_tensor, forward_replaced, wrapper_like
 from fewbits._llm.memory import check_memory
 from fewbits._llm.products import running
 from fewbits._llm.scratch import Activations, Scratch
@@ -33,8 +33,7 @@ class LayerStream:
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, config: Any, device: torch.device) -> None:
         self.architecture, self.config, self.device = architecture, config, device
         self._build(checkpoint)
-        #: How many things each layer returns, or None for a bare tensor.
-        self._returned: list[int | None] = []
+        self._wrappers: list[Wrapper] = []
         with running(device):
             self.is_streamed = self._layers_run_apart()
         if not self.is_streamed:
@@ -112,7 +111,7 @@ class LayerStream:
         if not self.is_streamed:
             with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: (chunk,)):
                 return self._forward(tokens[:, :1])[0]
-        with self._standing_in(lambda layer, *_, **__: self._shaped_like(layer, chunk)):
+        with self._standing_in(lambda layer, *_, **__: self._wrappers[layer.number](chunk)):
             return self._forward(tokens)[0]
 
     def head_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -163,7 +162,7 @@ class LayerStream:
             with self.weights.loaded(layer.keys):
                 result = type(layer.module).forward(layer.module, hidden, *arguments, **keywords)
             outputs.append(first_tensor(result).clone())
-            self._returned.append(None if torch.is_tensor(result) else len(result))
+            self._wrappers.append(wrapper_like(result))
             return result
 
         def load_head(*_: Any) -> None:
@@ -178,6 +177,8 @@ class LayerStream:
             ):
                 expected = self._forward(tokens)[0]
             self.weights.unload(self._head_keys)
+            if tokens.shape[1] not in outputs[-1].shape:
+                return False
             self._batch_axis = outputs[-1].shape.index(tokens.shape[1]) - 1
             self.is_streamed = True
             stand_in_calls = self.start([tokens], Scratch(1 << 30))._calls[0]
@@ -211,7 +212,7 @@ class LayerStream:
             calls.append(Call(arguments, keywords))
             if len(calls) == len(self._layers):
                 raise Stop
-            return self._shaped_like(layer, hidden)
+            return self._wrappers[layer.number](hidden)
 
         with self._standing_in(record), suppress(Stop):
             self._forward(tokens)
@@ -220,10 +221,6 @@ class LayerStream:
     def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.model(input_ids=tokens, use_cache=False).logits
         return logits
-
-    def _shaped_like(self, layer: Layer, hidden: torch.Tensor) -> Any:
-        count = self._returned[layer.number]
-        return hidden if count is None else (hidden, *[None] * (count - 1))
 
     @contextmanager
     def _standing_in(self, stand_in: Callable[..., Any]) -> Iterator[None]:
