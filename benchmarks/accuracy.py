@@ -43,6 +43,8 @@ EFFORTS = {
     "default": ("auto", {"mxfp4": 0.13, "nvfp4": 0.054}, 1.25),
     "max": ("auto", {"mxfp4": 0.095, "nvfp4": 0.040}, 6),
 }
+#: The observers with which llm-compressor's GPTQ has the least KL.
+BEST_OBSERVERS = {"mxfp4": "imatrix_mse", "nvfp4": "nvfp4_expanded_imatrix"}
 
 
 def calibration(options, scorer, work):
@@ -53,10 +55,13 @@ def calibration(options, scorer, work):
 
     for scheme in options.scheme or ("mxfp4", "nvfp4"):
         rows, peer_seconds = [], None
-        if options.peer_python:
-            peer_seconds = run_peer(options, scheme, work / f"{scheme}-peer")
-            kls = [f"{kl:.4f}" for kl in scores(work / f"{scheme}-peer")]
-            rows.append(["llm-compressor", "the file", *kls, "", f"{peer_seconds:.0f}", "", ""])
+        for peer in (options.peer or ("best", "default")) if options.peer_python else ():
+            folder = work / f"{scheme}-peer-{peer}"
+            seconds = run_peer(options, scheme, folder, *[BEST_OBSERVERS[scheme]] * (peer == "best"))
+            peer_seconds = seconds if peer == "default" else peer_seconds
+            kls = [f"{kl:.4f}" for kl in scores(folder)]
+            rows.append([f"llm-compressor, {peer}", "the file", *kls, "", f"{seconds:.0f}", "", ""])
+            print(rows[-1], file=sys.stderr, flush=True)
         for effort in options.effort or EFFORTS:
             (text, most_kl, most_time), ours = EFFORTS[effort], work / f"{scheme}-{effort}"
             arguments = "-f", scheme, "--text", options.calibration if text == "the file" else text, "--effort", effort
@@ -73,7 +78,7 @@ def calibration(options, scorer, work):
         print_table([scheme, "text", "KL", *others, "target", "seconds", "of the peer's", "target"], rows)
 
 
-def run_peer(options, scheme, folder):
+def run_peer(options, scheme, folder, *observer):
     """On the rows of the file that we calibrate on."""
     tokenizer, config = AutoTokenizer.from_pretrained(options.model), AutoConfig.from_pretrained(options.model)
     rows = folder.with_suffix(".json")
@@ -82,9 +87,8 @@ def run_peer(options, scheme, folder):
             samples_of(read_text(options.calibration, 16, LENGTH), tokenizer, config, spread=True).tokens.tolist()
         )
     )
-    return run(
-        options.peer_python, Path(__file__).with_name("llm_compressor_gptq.py"), options.model, rows, scheme, folder
-    )[1]
+    script = Path(__file__).with_name("llm_compressor_gptq.py")
+    return run(options.peer_python, script, options.model, rows, scheme, folder, *observer)[1]
 
 
 def prediction(options, scorer, work):
@@ -164,6 +168,7 @@ if __name__ == "__main__":
     parser.add_argument("--scheme", action="append", choices=("mxfp4", "nvfp4"))
     parser.add_argument("--effort", action="append", choices=EFFORTS)
     parser.add_argument("--peer-python", help="a Python that has llm-compressor")
+    parser.add_argument("--peer", action="append", choices=("best", "default"), help="its observers")
     parser.add_argument("--only", action="append", choices=parts)
     options = parser.parse_args()
     print_machine()
