@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._kernels.arithmetic.vector import Vector
-from fewbits._kernels.cpu.simd import Pointer, concat, inlined, kernel, load, store
+from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, load, store, transposed
 
 _SIDE = 8
 #: How many rows ahead to prefetch. They lie too far apart for the processor to guess.
@@ -79,11 +79,5 @@ def _move_square(dtype: str, origin: _Lines, target: _Lines, row: Vector, column
     vectors = [load(_line(dtype, origin, row + index), column, _SIDE) for index in range(_SIDE)]
     for index in range(_SIDE):
         (_line(dtype, origin, row + index + _PREFETCH_ROWS) + column).prefetch(0)
-    # Three times: exchange the off-diagonal halves, quarters and eighths.
-    for half in (4, 2, 1):
-        first = [lane + (_SIDE - half if lane & half else 0) for lane in range(_SIDE)]
-        for index in (index for index in range(_SIDE) if not index & half):
-            pair = concat(vectors[index], vectors[index + half])
-            vectors[index], vectors[index + half] = pair[first], pair[[lane + half for lane in first]]
-    for index, vector in enumerate(vectors):
+    for index, vector in enumerate(transposed(vectors)):
         store(_line(dtype, target, column + index), row, vector)

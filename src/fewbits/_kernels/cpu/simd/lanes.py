@@ -47,6 +47,17 @@ def fold_each(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], Vec
     return vectors[0][[owners[0].index(index) for index in range(lanes)]]
 
 
+def transposed(rows: Sequence[Vector]) -> list[Vector]:
+    """The columns of a square. Its off-diagonal halves are exchanged, then quarters, and so on."""
+    vectors, side = [*rows], len(rows)
+    for half in (side >> step for step in range(1, side.bit_length())):
+        first = [lane + (side - half if lane & half else 0) for lane in range(side)]
+        for index in (index for index in range(side) if not index & half):
+            pair = concat(vectors[index], vectors[index + half])
+            vectors[index], vectors[index + half] = pair[first], pair[[lane + half for lane in first]]
+    return vectors
+
+
 def for_each_vector(count: Vector, lanes: int, body: Callable[[Vector, int], None]) -> None:
     """`body(index, lanes)` over `count` items: in whole vectors, and then one at a time."""
     whole = count & -lanes
