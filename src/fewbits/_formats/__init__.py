@@ -2,6 +2,7 @@
 
 from fewbits._formats.float_types import FLOAT_TYPES, FloatType
 from fewbits._formats.numbers import E4M3, E8M0, FLOAT16, FLOAT32, Codebook, Integer, Minifloat, PowerOfTwo
+from fewbits._formats.records import RECORDS
 from fewbits._formats.scheme import (
     ROUNDINGS,
     Scheme,
@@ -20,6 +21,7 @@ __all__ = [
     "FLOAT_TYPES",
     "FORMATS",
     "MX4_E3M0",
+    "RECORDS",
     "ROUNDINGS",
     "Codebook",
     "FloatType",

@@ -49,6 +49,8 @@ class Scheme:
 
         format = _with_block(format, options.get("block", format.block))
         rounding = one_of(options.get("rounding", format.default_rounding), ROUNDINGS, "rounding")
+        if format._is_ggml and rounding != format.default_rounding:
+            raise ValueError(f"{format.name} rounds to the nearest value, and takes no rounding={rounding}")
         scale = options.get("scale")
         if scale is None:
             scale = _rule_from_environment() if format.follows_fbgemm else _default_scale(format, rounding)
@@ -95,7 +97,9 @@ def as_scheme(scheme: str | Scheme | Format) -> Scheme:
 
 
 def scale_rules(format: Format) -> tuple[str, ...]:
-    return (*FBGEMM_RULES, "rceil", "search") if format.scale_type == E8M0 else (format.default_scale, "search")
+    if format.scale_type == E8M0:
+        return (*FBGEMM_RULES, "rceil", "search")
+    return ("search",) if format._is_ggml else (format.default_scale, "search")
 
 
 def _rule_from_environment() -> str:
@@ -145,6 +149,8 @@ def _table_row(format: Format) -> Format:
 
 def _with_block(format: Format, block: Any) -> Format:
     row = _table_row(format)
+    if row._is_ggml and str(block).strip() != str(row.block):
+        raise ValueError(f"block={block!r} does not suit {row.name}, whose blocks always have {row.block} values")
     multiple = row._whole_bytes
     if isinstance(block, str):
         digits = block.strip().lower()

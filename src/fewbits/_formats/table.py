@@ -1,5 +1,6 @@
 """The formats. A new minifloat format is a row here, not a kernel."""
 
+import math
 from dataclasses import dataclass, replace
 
 from fewbits._formats.numbers import (
@@ -38,10 +39,14 @@ class Format:
     default_rounding: str = "half_even"
     #: FBGEMM's conventions: its default scale rule and ties, and a negative zero that decodes to +0.
     follows_fbgemm: bool = False
+    #: For one of ggml's types: how many values share a scale. In a super-block that is fewer than `block`, and each
+    #: such scale is a `sub_scale_type` times the block's float16.
+    sub_block: int | None = None
+    sub_scale_type: Integer | None = None
 
     @property
     def has_zero_points(self) -> bool:
-        return isinstance(self.element, Integer) and not self.element.is_signed
+        return self._is_unsigned and not self._is_ggml
 
     @property
     def bits(self) -> float:
@@ -50,12 +55,24 @@ class Format:
 
     @property
     def _scale_bits(self) -> int:
-        return self.scale_type.bits + 8 * self.has_zero_points
+        if not self.sub_block:
+            return self.scale_type.bits + 8 * self.has_zero_points
+        sub_scales = self.sub_scale_type.bits * int(self.block) // self.sub_block if self.sub_scale_type else 0
+        return (self.scale_type.bits + sub_scales) * (1 + self._is_unsigned)
+
+    @property
+    def _is_ggml(self) -> bool:
+        """Its blocks are stored as ggml's records. With unsigned elements, each sub-block also has a minimum."""
+        return self.sub_block is not None
+
+    @property
+    def _is_unsigned(self) -> bool:
+        return isinstance(self.element, Integer) and not self.element.is_signed
 
     @property
     def _whole_bytes(self) -> int:
         """The fewest elements that fill whole bytes."""
-        return {4: 2, 6: 4, 8: 1}[self.element.bits]
+        return 8 // math.gcd(self.element.bits, 8)
 
     def _block_in(self, row: int) -> int:
         """The length of a block in rows of this length. With one scale for the tensor, a block is still a row."""
@@ -65,6 +82,19 @@ class Format:
         if isinstance(self.element, Integer) and self.scale_type != E8M0:
             return replace(self, block=block, scale_type=FLOAT32 if isinstance(block, str) else FLOAT16)
         return replace(self, block=block)
+
+
+def _signed(bits: int) -> Integer:
+    return Integer(f"int{bits}", bits)
+
+
+def _unsigned(bits: int) -> Integer:
+    return Integer(f"uint{bits}", bits, is_signed=False)
+
+
+def _ggml(name: str, element: Integer | Codebook, sub_block: int = 32, sub_scale: Integer | None = None) -> Format:
+    block = 256 if sub_scale else sub_block
+    return Format(name, element, block, FLOAT16, default_scale="search", sub_block=sub_block, sub_scale_type=sub_scale)
 
 
 _MX4 = Format("mx4", E2M1, 32, E8M0, default_scale="nearest", default_rounding="half_away", follows_fbgemm=True)
@@ -88,6 +118,17 @@ FORMATS = {
         Format("fp8_e5m2", E5M2, "row", FLOAT32, default_scale="absmax"),
         Format("nf4", NF4, 64, FLOAT32, default_scale="absmax"),
         Format("iq4_nl", IQ4_NL, 32, FLOAT16, default_scale="absmax"),
+        _ggml("q4_0", _signed(4)),
+        _ggml("q4_1", _unsigned(4)),
+        _ggml("q5_0", _signed(5)),
+        _ggml("q5_1", _unsigned(5)),
+        _ggml("q8_0", _signed(8)),
+        _ggml("q2_k", _unsigned(2), 16, _unsigned(4)),
+        _ggml("q3_k", _signed(3), 16, _signed(6)),
+        _ggml("q4_k", _unsigned(4), 32, _unsigned(6)),
+        _ggml("q5_k", _unsigned(5), 32, _unsigned(6)),
+        _ggml("q6_k", _signed(6), 16, _signed(8)),
+        _ggml("iq4_xs", IQ4_NL, 32, _signed(6)),
     )
 }
 ALIASES = {"mxfp8": "mxfp8_e4m3"}
