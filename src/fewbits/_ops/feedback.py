@@ -6,7 +6,7 @@ from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.feedback import PANEL
 from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.jobs import Panel
-from fewbits._ops.backends import backend_for
+from fewbits._ops.backends import able_to_run, backend_for
 
 __all__ = ["LANES", "PANEL", "Panel", "round_panel"]
 
@@ -19,7 +19,7 @@ def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: 
     After the first sweep, a block changes only if that lowers its loss.
     """
     _check(panel)
-    backend_for(*panel).round_panel(panel, scheme, tensor_scale, is_first)
+    able_to_run(backend_for(*panel), scheme).round_panel(panel, scheme, tensor_scale, is_first)
 
 
 def _check(panel: Panel) -> None:

@@ -50,6 +50,9 @@ def layout_of(shape: tuple[int, ...], axis: int, scheme: Scheme) -> PackedLayout
     format, rows, length = scheme.format, shape[:axis] + shape[axis + 1 :], shape[axis] if shape else 1
     block = format._block_in(length)
     blocks, block_bytes = -(-length // block), block * format.element.bits // 8
+    if format._is_ggml:  # The codes are whole records, which hold their scales.
+        block_bytes += format._scale_bits // 8
+        return PackedLayout((*rows, blocks * block_bytes), (*rows, 0), "float16", block_bytes, False)
     scales_shape = (1,) * (len(rows) + 1) if format.block == "tensor" else (*rows, blocks)
     scales_dtype = "uint8" if format.scale_type.bits == 8 else format.scale_type.name
     return PackedLayout((*rows, blocks * block_bytes), scales_shape, scales_dtype, block_bytes, format.has_zero_points)
@@ -110,12 +113,18 @@ class Quantized:
 
     @property
     def codes(self) -> Any:
-        """uint8, with the blocked axis last and each row padded to whole blocks."""
+        """uint8, with the blocked axis last and each row padded to whole blocks.
+
+        For one of ggml's types these are its blocks as GGUF stores them, scales included.
+        """
         return self._part(0)
 
     @property
     def scales(self) -> Any:
-        """One for each block, with the blocked axis last: uint8 bytes for E8M0 and E4M3, otherwise floats."""
+        """One for each block, with the blocked axis last: uint8 bytes for E8M0 and E4M3, otherwise floats.
+
+        For one of ggml's types this is empty.
+        """
         return self._part(1)
 
     @property

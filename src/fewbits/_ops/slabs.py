@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fewbits._arrays import Array, as_floats_or_widened, is_tensor
 from fewbits._formats import Scheme
 from fewbits._kernels import cpu
-from fewbits._ops.backends import CPU, Backend, backend_on, checked_device
+from fewbits._ops.backends import CPU, Backend, able_to_run, backend_on, checked_device
 from fewbits._ops.jobs import checked_job
 from fewbits._ops.options import axis_last, tensor_scale_for
 from fewbits._ops.quantized import Quantized, layout_of
@@ -31,6 +34,21 @@ class Slabs(NamedTuple):
         return ErrorStats._merged(self.each(lambda slab, _: compare(slab, slab)))
 
 
+class Importance(NamedTuple):
+    """What an error in each column of a matrix counts for. In a stack of experts' matrices, each has its own."""
+
+    #: [experts, columns], with one row for a plain matrix.
+    by_column: NDArray[np.float32]
+    rows_per_expert: int
+
+    def of_rows(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        """An array that broadcasts to these rows of the matrix."""
+        return self.by_column if len(self.by_column) == 1 else self.by_column[rows // self.rows_per_expert]
+
+    def of_slab(self, slab: Array, start: int) -> NDArray[np.float32]:
+        return self.of_rows(np.arange(start, start + len(slab.data)))
+
+
 def rows_together(schemes: Sequence[Scheme], axis: int) -> int | None:
     """Return what a slab's number of rows must be a multiple of, or None if the array must stay whole."""
     if axis:
@@ -42,19 +60,25 @@ def rows_together(schemes: Sequence[Scheme], axis: int) -> int | None:
 
 
 def measure_slabs(
-    slabs: Slabs, schemes: Sequence[Scheme], axis: int, seed: int, device: str | None
+    slabs: Slabs,
+    schemes: Sequence[Scheme],
+    axis: int,
+    seed: int,
+    device: str | None,
+    importance: Importance | None = None,
 ) -> list[ErrorStats]:
-    backend = _backend_named(device)
+    """`importance` guides those schemes that search for their scales."""
+    backend = _backend_named(device, *schemes)
     floats = slabs._replace(read=lambda start, stop: as_floats_or_widened(slabs.read(start, stop)))
     if len(slabs.bounds) == 1:
         whole = floats.read(*slabs.bounds[0])
-        return backend.measure_together([checked_job(CPU, whole, scheme, axis, None, None, seed) for scheme in schemes])
+        return backend.measure_together([_job(CPU, whole, 0, each, axis, None, seed, importance) for each in schemes])
     needs_largest = any(scheme.format.has_tensor_scale for scheme in schemes)
     largest = max(floats.each(_largest_finite)) if needs_largest else 0.0
     scales = [tensor_scale_for(largest, s.format) if s.format.has_tensor_scale else None for s in schemes]
 
     def job(index: int, slab: Array, start: int) -> cpu.Job:
-        return _job(CPU, slab, start, schemes[index], axis, scales[index], seed)
+        return _job(CPU, slab, start, schemes[index], axis, scales[index], seed, importance)
 
     def jobs(index: int) -> Callable[[], Iterator[cpu.Job]]:
         return lambda: (job(index, floats.read(*bounds), bounds[0]) for bounds in floats.bounds)
@@ -68,26 +92,40 @@ def measure_slabs(
 
 
 def quantize_slab(
-    slab: Array, start: int, scheme: Scheme, tensor_scale: float | None, seed: int, device: str | None
+    slab: Array,
+    start: int,
+    scheme: Scheme,
+    tensor_scale: float | None,
+    seed: int,
+    device: str | None,
+    importance: Importance | None = None,
 ) -> Quantized:
     """Quantize a slab that begins at row `start` of a matrix, with blocks along the rows."""
     slab, layout = as_floats_or_widened(slab), layout_of(slab.data.shape, 1, scheme)
-    backend = _backend_named(device)
+    backend = _backend_named(device, scheme)
     parts = layout.empty(backend)
-    backend.quantize(_job(backend, slab, start, scheme, 1, tensor_scale, seed), layout.packed(parts))
+    backend.quantize(_job(backend, slab, start, scheme, 1, tensor_scale, seed, importance), layout.packed(parts))
     parts = [part.cpu().numpy() if is_tensor(part) else part for part in parts]
     return Quantized(*parts, shape=slab.data.shape, scheme=scheme, tensor_scale=tensor_scale)
 
 
-def _backend_named(device: str | None) -> Backend:
+def _backend_named(device: str | None, *schemes: Scheme) -> Backend:
     """`device` is what `device_for_files` returned."""
-    return backend_on(None if device is None else checked_device(device))
+    return able_to_run(backend_on(None if device is None else checked_device(device)), *schemes)
 
 
 def _job(
-    backend: Backend, slab: Array, start: int, scheme: Scheme, axis: int, tensor_scale: float | None, seed: int
+    backend: Backend,
+    slab: Array,
+    start: int,
+    scheme: Scheme,
+    axis: int,
+    tensor_scale: float | None,
+    seed: int,
+    importance: Importance | None,
 ) -> cpu.Job:
-    job = checked_job(backend, slab, scheme, axis, None, tensor_scale, seed)
+    weights = importance.of_slab(slab, start) if importance is not None and scheme.scale == "search" else None
+    job = checked_job(backend, slab, scheme, axis, weights, tensor_scale, seed)
     *others, length = job.values.shape
     blocks_in_row = math.prod(others[1:]) * -(-length // scheme.format._block_in(length))
     return job._replace(first_block=start * blocks_in_row)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fewbits._arrays import as_floats, as_reals
 from fewbits._formats import Scheme, as_scheme
-from fewbits._ops.backends import CPU, backend_for
+from fewbits._ops.backends import CPU, able_to_run, backend_for
 from fewbits._ops.jobs import checked_job
 from fewbits._ops.options import checked_axis
 from fewbits._stats import ErrorStats
@@ -24,10 +24,10 @@ def measure(
     It equals `compare(x, dequantize(quantize(x, ...), dtype="float64"))`: decoded values are not narrowed to `x`'s
     dtype, and one NaN makes its whole block count as `nonfinite`.
     """
-    backend = backend_for(x, importance)
+    backend = able_to_run(backend_for(x, importance), scheme := as_scheme(scheme))
     array = as_floats(x, "x", backend.view)
     axis = checked_axis(axis, array.data.ndim)
-    return backend.measure(checked_job(backend, array, as_scheme(scheme), axis, importance, tensor_scale, seed))
+    return backend.measure(checked_job(backend, array, scheme, axis, importance, tensor_scale, seed))
 
 
 def compare(reference: Any, actual: Any) -> ErrorStats:

@@ -17,6 +17,7 @@ from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.recipe import Numbers, Recipe, recipe_for
 from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu import comparing, loops, pool
+from fewbits._kernels.cpu.ggml import quantizing as ggml
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece, fits_one_call
 from fewbits._kernels.jobs import Job, Packed, Shared
 from fewbits._stats import ErrorStats, Number
@@ -105,6 +106,8 @@ def _weighted_error(source: _Source) -> ErrorStats:
 
 
 def quantize(job: Job, packed: Packed) -> None:
+    if job.scheme.format.sub_block:
+        return ggml.quantize(job, packed.codes)
     (recipe, whole), codes = _begin(job), packed.codes
     kernel = loops.quantize[recipe.variant]
     if whole:
@@ -123,6 +126,8 @@ def quantize(job: Job, packed: Packed) -> None:
 
 
 def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray[Any], dtype: str) -> None:
+    if scheme.format.sub_block:
+        return ggml.dequantize(packed.codes, scheme.format, out, dtype)
     recipe, codes = recipe_for(scheme, dtype, out.shape[-1]), packed.codes
     kernel = loops.dequantize[recipe.decoding]
     if fits_one_call(out, recipe.block, recipe.span):
@@ -144,6 +149,8 @@ def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray
 
 
 def fake_quantize(job: Job, out: NDArray[Any]) -> None:
+    if job.scheme.format.sub_block:
+        return ggml.fake_quantize(job, out)
     recipe, whole = _begin(job)
     kernel = loops.fake_quantize[recipe.variant]
     if whole and fits_one_call(out, recipe.block, recipe.span):
@@ -160,13 +167,16 @@ def fake_quantize(job: Job, out: NDArray[Any]) -> None:
 
 
 def measure(job: Job) -> ErrorStats:
+    if job.scheme.format.sub_block:
+        return ggml.measure(job)
     recipe, whole = _begin(job)
     return _tally(recipe, whole, job.values) if whole else _measure_all([_Source(job, recipe)])[0]
 
 
 def measure_together(jobs: Sequence[Job]) -> list[ErrorStats]:
     """`measure` for each job, in one run of the pool: waking threads for each would cost as much as a small job."""
-    return _measure_all([_Source(job, _begin(job)[0]) for job in jobs])
+    others = iter(_measure_all([_Source(job, _begin(job)[0]) for job in jobs if not job.scheme.format.sub_block]))
+    return [ggml.measure(job) if job.scheme.format.sub_block else next(others) for job in jobs]
 
 
 def _measure_all(sources: list[_Source]) -> list[ErrorStats]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import is_tensor
-from fewbits._formats import one_of
+from fewbits._formats import Scheme, one_of
 from fewbits._ops.backends.cpu import CpuBackend
 from fewbits._ops.backends.protocol import Backend
 from fewbits._words import cause_of
@@ -16,6 +16,7 @@ from fewbits._words import cause_of
 __all__ = [
     "CPU",
     "Backend",
+    "able_to_run",
     "backend_for",
     "backend_on",
     "checked_device",
@@ -57,6 +58,15 @@ def backend_on(device: Any) -> Backend:
     from fewbits._ops.backends.copying import CopyingBackend
 
     return CopyingBackend(device)
+
+
+def able_to_run(backend: Backend, *schemes: Scheme) -> Backend:
+    """Return the backend, or one that goes through the CPU if it has no kernels for ggml's types among `schemes`."""
+    if backend.kernel_device is None or not any(scheme.format._is_ggml for scheme in schemes):
+        return backend
+    from fewbits._ops.backends.copying import CopyingBackend
+
+    return CopyingBackend(backend.device)
 
 
 def needs_device_backend(x: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fewbits._arrays import as_floats, float_name
 from fewbits._formats import Scheme, as_scheme
-from fewbits._ops.backends import backend_for
+from fewbits._ops.backends import able_to_run, backend_for
 from fewbits._ops.jobs import checked_job
 from fewbits._ops.options import axis_last, checked_axis
 from fewbits._ops.quantized import Quantized, layout_of
@@ -14,9 +14,8 @@ from fewbits._ops.quantized import Quantized, layout_of
 def quantize(
     x: Any, scheme: str | Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None, out: Quantized | None
 ) -> Quantized:
-    backend = backend_for(x, importance, out)
-    array, scheme = as_floats(x, "x", backend.view), as_scheme(scheme)
-    data, dtype, is_torch = array
+    backend = able_to_run(backend_for(x, importance, out), scheme := as_scheme(scheme))
+    data, dtype, is_torch = array = as_floats(x, "x", backend.view)
     shape, axis = tuple(data.shape), checked_axis(axis, data.ndim)
     layout = layout_of(shape, axis, scheme)
     if out is not None:
@@ -42,7 +41,7 @@ def quantize(
 
 
 def dequantize(q: Quantized, dtype: Any, out: Any) -> Any:
-    backend, scheme, is_torch = q._backend(out), q.scheme, q._is_torch
+    backend, is_torch = able_to_run(q._backend(out), scheme := q.scheme), q._is_torch
     layout = layout_of(q._shape, q._axis, scheme)
     packed = layout.packed(list(map(backend.dense, q._arrays(layout, backend.view))))
     if out is None:
@@ -58,9 +57,8 @@ def dequantize(q: Quantized, dtype: Any, out: Any) -> Any:
 def fake_quantize(
     x: Any, scheme: str | Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None, out: Any
 ) -> Any:
-    backend = backend_for(x, importance, out)
-    array, scheme = as_floats(x, "x", backend.view), as_scheme(scheme)
-    data, dtype, is_torch = array
+    backend = able_to_run(backend_for(x, importance, out), scheme := as_scheme(scheme))
+    data, dtype, is_torch = array = as_floats(x, "x", backend.view)
     axis = checked_axis(axis, data.ndim)
     needs_gradient = is_torch and x.requires_grad and sys.modules["torch"].is_grad_enabled()
     if out is None:

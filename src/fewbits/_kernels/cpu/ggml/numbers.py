@@ -1,0 +1,57 @@
+"""A tile's numbers before they are packed: an int32 vector for each code, each integer scale and each float16."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fewbits._formats import Format
+from fewbits._kernels.arithmetic.vector import LANES, Operand, Vector, full
+from fewbits._kernels.cpu.ggml.levels import Stored, float16_code, from_float16_code
+from fewbits._kernels.cpu.simd import Pointer, load, store
+
+#: The numbers that a sub-block has after the block's codes. Each has its own copy of the block's two float16s.
+SUB_BLOCK_NUMBERS = ("d", "dmin", "scale", "minimum")
+
+
+def sub_blocks(format: Format) -> int:
+    return int(format.block) // sub_block_size(format)
+
+
+def sub_block_size(format: Format) -> int:
+    assert format.sub_block is not None
+    return format.sub_block
+
+
+def numbers_in_block(format: Format) -> int:
+    return int(format.block) + len(SUB_BLOCK_NUMBERS) * sub_blocks(format)
+
+
+class Rows(NamedTuple):
+    """Vectors in memory, `stride` items apart."""
+
+    start: Pointer
+    stride: Operand = LANES
+
+    def read(self, index: Operand) -> Vector:
+        return load(self.start, full(1, index, np.int64) * self.stride, LANES)
+
+    def write(self, index: Operand, vector: Vector) -> None:
+        store(self.start, full(1, index, np.int64) * self.stride, vector)
+
+    def after(self, count: Operand) -> "Rows":
+        return Rows(self.start + full(1, count, np.int64) * self.stride, self.stride)
+
+
+def read_stored(format: Format, numbers: Rows) -> Stored:
+    """From a sub-block's four numbers."""
+    d, dmin = (from_float16_code(numbers.read(index)) for index in (0, 1))
+    if (integers := format.sub_scale_type) is None:
+        return Stored(d, dmin, full(LANES, 1, np.float32), full(LANES, -1, np.float32))
+    return Stored(d, dmin, *(numbers.read(index).astype(np.float32) + integers.min for index in (2, 3)))
+
+
+def write_stored(format: Format, numbers: Rows, stored: Stored) -> None:
+    lowest = format.sub_scale_type.min if format.sub_scale_type else 0
+    integers = ((each - lowest).astype(np.int32) for each in (stored.scale, stored.minimum))
+    for index, number in enumerate((float16_code(stored.d), float16_code(stored.dmin), *integers)):
+        numbers.write(index, number)

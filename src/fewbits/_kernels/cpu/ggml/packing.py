@@ -1,0 +1,107 @@
+"""Between tiles of numbers and records. One pair of kernels serves every type, from a table of its fields."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._formats import RECORDS, Format
+from fewbits._kernels.arithmetic.control import counting
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full
+from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS, Rows, numbers_in_block, sub_blocks
+from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, scratch
+
+#: Records are moved in words of 16 bits, and the largest has 105.
+_MOST_WORDS = 128
+
+
+class _Move(NamedTuple):
+    """Bits `low_bit` and up of one number, under `mask`, lie in a record's `word` from `shift` up."""
+
+    number: Any
+    low_bit: Any
+    mask: Any
+    flipped: Any
+    word: Any
+    shift: Any
+
+
+def record_bytes(format: Format) -> int:
+    return round(format.bits * int(format.block)) // 8
+
+
+def pack(format: Format, numbers: NDArray[np.int32], records: NDArray[np.uint8]) -> None:
+    """`records` has a row for each block, and may skip bytes between them."""
+    _move["pack"](*_arguments(format, records), numbers)
+
+
+def unpack(format: Format, records: NDArray[np.uint8]) -> NDArray[np.int32]:
+    """[tiles, numbers, LANES]."""
+    numbers = np.zeros((-(-len(records) // LANES), numbers_in_block(format), LANES), np.int32)
+    _move["unpack"](*_arguments(format, records), numbers)
+    return numbers
+
+
+def _arguments(format: Format, records: NDArray[np.uint8]) -> tuple[Any, ...]:
+    moves, sizes = _moves(format), (numbers_in_block(format), record_bytes(format) // 2)
+    return moves, len(moves), *sizes, len(records), records, records.strides[0]
+
+
+@cache
+def _moves(format: Format) -> NDArray[np.int32]:
+    block, moves = int(format.block), []
+    for field in RECORDS[format.name]:
+        for index in range(block if field.kind == "code" else sub_blocks(format)):
+            is_code, (byte, bit) = field.kind == "code", field.place(index)
+            number = index if is_code else block + len(SUB_BLOCK_NUMBERS) * index + SUB_BLOCK_NUMBERS.index(field.kind)
+            place = byte // 2, 8 * (byte % 2) + bit
+            moves.append(_Move(number, field.low_bit, (1 << field.bits) - 1, field.flipped, *place))
+    return np.array(moves, np.int32)
+
+
+@kernel
+def _move(
+    direction: str,
+    moves: Pointer,
+    move_count: int,
+    number_count: int,
+    word_count: int,
+    blocks: int,
+    records: Pointer,
+    stride: int,
+    numbers: Pointer,
+) -> None:
+    for first in range(0, blocks, LANES):
+        tile = numbers, first * number_count, records, first * stride
+        _move_tile(direction, moves, move_count, word_count, min(LANES, blocks - first), stride, tile)
+
+
+@inlined
+def _move_tile(
+    direction: str, moves: Pointer, move_count: Vector, word_count: Vector, blocks: Vector, stride: Vector, tile: Any
+) -> None:
+    numbers, records = Rows(tile[0].of(np.int32) + tile[1]), tile[2] + tile[3]
+    words = Rows(scratch(np.int32, _MOST_WORDS * LANES))
+    with counting(0, word_count) as word:
+        words.write(word, full(LANES, 0, np.int32))
+
+    def copy_words() -> None:
+        with counting(0, blocks) as block, counting(0, word_count) as word:
+            record = (records + block * stride).of(np.uint16)
+            if direction == "pack":
+                record[word] = words.start[word * LANES + block].astype(np.uint16)
+            else:
+                words.start[word * LANES + block] = record[word].astype(np.int32)
+
+    if direction == "unpack":
+        copy_words()
+    with counting(0, move_count) as index:
+        move = _Move(*(moves.of(np.int32)[index * len(_Move._fields) + n] for n in range(len(_Move._fields))))
+        number, word = numbers.read(move.number), words.read(move.word)
+        if direction == "pack":
+            words.write(move.word, word | (((number >> move.low_bit) & move.mask) ^ move.flipped) << move.shift)
+        else:
+            numbers.write(move.number, number | (((word >> move.shift) & move.mask) ^ move.flipped) << move.low_bit)
+    if direction == "pack":
+        copy_words()

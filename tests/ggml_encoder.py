@@ -1,0 +1,36 @@
+"""ggml's own encoder, from the llama.cpp on PATH."""
+
+import ctypes
+import shutil
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"]
+
+
+def kind_of(name):
+    return gguf.GGMLQuantizationType[name.upper()]
+
+
+@cache
+def library():
+    """None if llama.cpp is not installed."""
+    program = shutil.which("llama-quantize")
+    found = program and sorted(Path(program).resolve().parents[1].glob("lib/libggml-base.*"))
+    return ctypes.CDLL(str(found[0])) if found else None
+
+
+def ggml_round_trip(matrix, name, importance=None):
+    matrix, (block, size) = np.ascontiguousarray(matrix, np.float32), gguf.GGML_QUANT_SIZES[kind_of(name)]
+    records = np.empty((len(matrix), matrix.shape[1] // block * size), np.uint8)
+    importance = None if importance is None else np.ascontiguousarray(importance, np.float32)
+    source, destination, weights = (
+        None if array is None else ctypes.c_void_p(array.ctypes.data) for array in (matrix, records, importance)
+    )
+    library().ggml_quantize_chunk(
+        kind_of(name).value, source, destination, *map(ctypes.c_int64, (0, *matrix.shape)), weights
+    )
+    return gguf.dequantize(records, kind_of(name))
