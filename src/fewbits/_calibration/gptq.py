@@ -12,7 +12,7 @@ import torch
 from fewbits._calibration.hessian import Factored
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._formats import Scheme
-from fewbits._kernels.cpu import packed_codes
+from fewbits._kernels.cpu import packed_codes, sub_block_numbers, to_records
 from fewbits._ops import Quantized, dequantize, quantize
 from fewbits._ops.feedback import LANES, PANEL, Panel, round_panel
 from fewbits._ops.quantized import layout_of
@@ -29,7 +29,7 @@ class Rounding(NamedTuple):
 
 def rounding_block(scheme: Scheme, columns: int) -> int:
     """The scheme's own block if a panel holds it. Otherwise scales are chosen beforehand, and this divides it."""
-    length = scheme.format._block_in(columns)
+    length = scheme.format.sub_block or scheme.format._block_in(columns)
     return length if length <= PANEL else next(size for size in range(32, 0, -1) if not length % size)
 
 
@@ -49,8 +49,13 @@ def round_weight(
         moved = targets if across is None else targets + across.pull(number)
         found_codes, found_scales, errors = _round_rows(moved, hessian, how)
         places = group.cpu().numpy()
-        codes[places] = packed_codes(found_codes[column_places].T.contiguous().cpu().numpy(), format.element.bits)
-        scales[places] = found_scales[block_places][::blocks_in_scale].T.cpu().numpy().astype(words)
+        unpacked = found_codes[column_places].T.contiguous().cpu().numpy()
+        by_row = found_scales[block_places].movedim(-1, 0).cpu().numpy()
+        if format._is_ggml:
+            codes[places] = to_records(format, unpacked, by_row)
+        else:
+            codes[places] = packed_codes(unpacked, format.element.bits)
+            scales[places] = by_row[:, ::blocks_in_scale].astype(words)
         if across is not None:
             across.record(number, (targets - moved).add_(errors[column_places].T))
     parts = codes, scales.view(layout.scales_dtype)
@@ -74,17 +79,13 @@ def round_transposed(stored: torch.Tensor, hessian: Factored, how: Rounding) -> 
 def _round_rows(weight: torch.Tensor, hessian: Factored, how: Rounding) -> list[torch.Tensor]:
     """Codes, scale codes and errors, with a row for each column or block, in the Hessian's order."""
     (rows, columns), block, format = weight.shape, hessian.block, how.scheme.format
-    length, searching, padded = format._block_in(columns), Scheme(format, scale="search"), -rows % LANES + rows
+    padded, chooses_scales = -rows % LANES + rows, format._is_ggml or format._block_in(columns) == block
     weights, errors = torch.zeros(columns, padded), torch.zeros(columns, padded)
     weights[:, :rows] = weight.index_select(1, hessian.order).T
     codes = torch.zeros(columns, padded, dtype=torch.uint8)
-    scales = torch.zeros(columns // block, padded, dtype=torch.int32)
-    if length != block:
-        chosen = quantize(weight, searching, importance=hessian.importance, tensor_scale=how.tensor_scale).scales
-        words = chosen.view(getattr(torch, f"int{format.scale_type.bits}")).long() % (1 << format.scale_type.bits)
-        scales[:, :rows] = words.T[hessian.block_order // (length // block)]
+    scales = torch.nn.functional.pad(_first_scales(weight, hessian, how), (0, padded - rows)).contiguous()
 
-    step, scheme = PANEL // block * block, searching if length == block else Scheme(format)
+    step, scheme = PANEL // block * block, Scheme(format, scale="search" if chooses_scales else None)
     for sweep in range(1 + how.refinements):
         feedback, factors = hessian.sweep(sweep)
         for start in range(0, columns, step):
@@ -94,4 +95,17 @@ def _round_rows(weight: torch.Tensor, hessian: Factored, how: Rounding) -> list[
             own = feedback[part, part].contiguous()
             panel = Panel(weights[part], targets, own, factors[blocks], errors[part], codes[part], scales[blocks])
             round_panel(panel, scheme, how.tensor_scale or 1.0, is_first=not sweep)
-    return [each[:, :rows] for each in (codes, scales, errors)]
+    return [each[..., :rows] for each in (codes, scales, errors)]
+
+
+def _first_scales(weight: torch.Tensor, hessian: Factored, how: Rounding) -> torch.Tensor:
+    """A `Panel`'s scales for all columns. What several of its blocks share is chosen here, and stays."""
+    (rows, columns), format = weight.shape, how.scheme.format
+    blocks_in_scale, searching = format._block_in(columns) // hessian.block, Scheme(format, scale="search")
+    if blocks_in_scale == 1 and not format._is_ggml:
+        return torch.zeros(columns // hessian.block, rows, dtype=torch.int32)
+    chosen = quantize(weight, searching, importance=hessian.importance, tensor_scale=how.tensor_scale)
+    if format._is_ggml:
+        return torch.tensor(sub_block_numbers(format, chosen.codes.cpu().numpy())).movedim(0, -1)[hessian.block_order]
+    words = chosen.scales.view(getattr(torch, f"int{format.scale_type.bits}")).long() % (1 << format.scale_type.bits)
+    return torch.as_tensor(words.T[hessian.block_order // blocks_in_scale], dtype=torch.int32)

@@ -5,6 +5,7 @@ import torch
 from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.feedback import PANEL
 from fewbits._kernels.arithmetic.vector import LANES
+from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS
 from fewbits._kernels.jobs import Panel
 from fewbits._ops.backends import able_to_run, backend_for
 
@@ -18,11 +19,11 @@ def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: 
 
     After the first sweep, a block changes only if that lowers its loss.
     """
-    _check(panel)
+    _check(panel, scheme)
     able_to_run(backend_for(*panel), scheme).round_panel(panel, scheme, tensor_scale, is_first)
 
 
-def _check(panel: Panel) -> None:
+def _check(panel: Panel, scheme: Scheme) -> None:
     """The kernels take bare addresses, so a wrong tensor would corrupt memory."""
     (columns, rows), block, device = panel.weights.shape, panel.factors.shape[-1], panel.weights.device
     if not 0 < columns <= PANEL or columns % block or rows % LANES:
@@ -31,7 +32,10 @@ def _check(panel: Panel) -> None:
             f"not {columns} columns and {rows} rows"
         )
     whole, blocks = (columns, rows), columns // block
-    shapes = whole, whole, (columns, columns), (blocks, block, block), whole, whole, (blocks, rows)
+    if block != (scheme.format.sub_block or block):
+        raise ValueError(f"a panel of {scheme} holds blocks of {scheme.format.sub_block} columns, not of {block}")
+    scales = (blocks, len(SUB_BLOCK_NUMBERS), rows) if scheme.format._is_ggml else (blocks, rows)
+    shapes = whole, whole, (columns, columns), (blocks, block, block), whole, whole, scales
     for name, tensor, shape, dtype in zip(Panel._fields, panel, shapes, _DTYPES, strict=True):
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
             raise ValueError(

@@ -8,6 +8,7 @@ from fewbits._kernels.cpu.binary_search import KEYS_PER_TASK, arrange, search_sm
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
 from fewbits._kernels.cpu.feedback import packed_codes, round_panel
+from fewbits._kernels.cpu.ggml.packing import sub_block_numbers, to_records
 from fewbits._kernels.cpu.losses import MOST_QUICK, elementwise_loss, loss_gradients, quick_sum, reduced_loss
 from fewbits._kernels.cpu.pool import num_threads, run_large, set_num_threads
 from fewbits._kernels.cpu.quantizing import (
@@ -57,4 +58,6 @@ __all__ = [
     "searchsorted",
     "set_num_threads",
     "shared_scale",
+    "sub_block_numbers",
+    "to_records",
 ]

@@ -4,12 +4,14 @@ Arrays are transposed, with a row for each column of the weight, so a vector's l
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._formats import Scheme
+from fewbits._formats import Format, Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting, when
 from fewbits._kernels.arithmetic.feedback import PANEL, float32_scale, round_column
 from fewbits._kernels.arithmetic.recipe import Rules, Variant, recipe_for
@@ -17,11 +19,17 @@ from fewbits._kernels.arithmetic.scale_search import attempts, candidate_codes
 from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule, with_signs
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, multiply_add, where
 from fewbits._kernels.cpu import pool
+from fewbits._kernels.cpu.ggml.fitting import Best, SubBlock, offer_neighbours
+from fewbits._kernels.cpu.ggml.levels import Line, Stored, code_for, decoded, nearest_level
+from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS, read_stored, write_stored
+from fewbits._kernels.cpu.rows import Rows
 from fewbits._kernels.cpu.scales import load_rules
-from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, load, scratch, store
+from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
 from fewbits._kernels.jobs import Panel
 
 _MOST_ROWS_PER_TASK = 8 * LANES
+#: Rounds a column's targets under the chosen scales: the decoded values, and their codes.
+_Rounder = Callable[[Vector], tuple[Vector, Vector]]
 
 
 def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: bool) -> None:
@@ -30,15 +38,18 @@ def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: 
     After the first sweep, a block changes only if that lowers its loss.
     """
     (columns, rows), block = panel.weights.shape, panel.factors.shape[-1]
-    recipe = recipe_for(scheme, "float32", rows)
-    round_rows = _round[recipe.variant._replace(span=0)]
+    if scheme.format._is_ggml:
+        round_rows, numbers = _round[scheme.format], np.empty(0)
+    else:
+        recipe = recipe_for(scheme, "float32", rows)
+        round_rows, numbers = _round[recipe.variant._replace(span=0)], recipe.numbers
     # Every thread gets as many tasks as the others, and tasks differ by at most one vector of rows.
     vectors, threads = rows // LANES, pool.num_threads()
     tasks = min(vectors, threads * math.ceil(rows / (threads * _MOST_ROWS_PER_TASK)))
 
     def on_rows(task: int) -> None:
         first, stop = vectors * task // tasks * LANES, vectors * (task + 1) // tasks * LANES
-        round_rows(recipe.numbers, tensor_scale, is_first, columns, block, rows, first, stop, *panel)
+        round_rows(numbers, tensor_scale, is_first, columns, block, rows, first, stop, *panel)
 
     pool.run(on_rows, range(tasks))
 
@@ -50,7 +61,7 @@ def packed_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
 
 @kernel
 def _round(
-    variant: Variant,
+    variant: Variant | Format,
     numbers: Pointer,
     tensor_scale: float,
     is_first: int,
@@ -67,16 +78,14 @@ def _round(
     codes: Pointer,
     scales: Pointer,
 ) -> None:
-    rules = load_rules(variant, numbers, tensor_scale, 0, 0)
     for row in range(first, stop, LANES):
-        _round_rows(
-            rules, is_first, columns, block, rows, row, (weights, targets, feedback, factors, errors, codes, scales)
-        )
+        arrays = weights, targets, feedback, factors, errors, codes, scales
+        _round_rows((variant, numbers, tensor_scale), is_first, columns, block, rows, row, arrays)
 
 
 @inlined
 def _round_rows(
-    rules: Rules,
+    scheme: tuple[Variant | Format, Pointer, Vector],
     is_first: Vector,
     columns: Vector,
     size: Vector,
@@ -86,35 +95,33 @@ def _round_rows(
 ) -> None:
     dtypes = (*[np.float32] * 5, np.uint8, np.int32)
     panel = Panel(*(array.of(dtype) for array, dtype in zip(arrays, dtypes, strict=True)))
-    targets, number = _Columns(), Variable(full(1, 0, np.int64))
+    weights, given_targets, errors, codes, scales = (
+        Rows(array + row, rows) for array in (panel.weights, panel.targets, panel.errors, panel.codes, panel.scales)
+    )
+    if isinstance(variant := scheme[0], Format):
+        search = partial(_search_lines, variant)
+    else:
+        search = partial(_search_scales, load_rules(*scheme, 0, 0))
+    targets, number = Rows.on_stack(PANEL), Variable(full(1, 0, np.int64))
     with counting(0, columns) as column:
-        targets[column] = load(panel.targets, column * rows + row, LANES)
+        targets.write(column, given_targets.read(column))
     with counting(0, columns, size) as first:
-        block = _Block(rules, targets, first, size, panel.factors + first * size)
-
-        def place(column: Vector) -> Vector:
-            return (first + column) * rows + row
-
-        def weight_and_error(column: Vector) -> tuple[Vector, Vector]:
-            return load(panel.weights, place(column), LANES), load(panel.errors, place(column), LANES)
-
-        scale_codes = Variable(load(panel.scales, number.value * rows + row, LANES))
+        block = _Block(targets.after(first), size, panel.factors + first * size)
         least = Variable(full(LANES, np.inf, np.float32))
         with when(is_first == 0):
-            least.value = block.loss(lambda column, _: weight_and_error(column)[0] - weight_and_error(column)[1])
-        is_changed = block.search(scale_codes, least) | full(LANES, is_first != 0, bool)
-        store(panel.scales, number.value * rows + row, scale_codes.value)
-        scale = float32_scale(rules, scale_codes.value)
+            least.value = block.loss(lambda column, _: weights.read(first + column) - errors.read(first + column))
+        earlier, round_column = least.value, search(block, scales, number.value, least)
+        is_changed = (least.value < earlier) | full(LANES, is_first != 0, bool)
 
         def keep(column: Vector, target: Vector) -> Vector:
-            (weight, old), (decoded, code) = weight_and_error(column), round_column(rules, target, scale)
-            error = where(is_changed, weight - decoded, old)
-            store(panel.errors, place(column), error)
-            store(panel.codes, place(column), where(is_changed, code, load(panel.codes, place(column), LANES)))
+            column, (decoded, code) = first + column, round_column(target)
+            old = errors.read(column)
+            error = where(is_changed, weights.read(column) - decoded, old)
+            errors.write(column, error)
+            codes.write(column, where(is_changed, code, codes.read(column)))
             with counting(first + size, columns) as later:
-                targets[later] = multiply_add(
-                    error - old, panel.feedback[later * columns + first + column], targets[later]
-                )
+                share = panel.feedback[later * columns + column]
+                targets.write(later, multiply_add(error - old, share, targets.read(later)))
             return decoded
 
         with when(is_changed):
@@ -122,56 +129,62 @@ def _round_rows(
         number.value += 1
 
 
-class _Columns:
-    """A vector for each column of a panel."""
-
-    def __init__(self) -> None:
-        self._room = scratch(np.float32, PANEL * LANES)
-
-    def __getitem__(self, column: Vector) -> Vector:
-        return load(self._room, column * LANES, LANES)
-
-    def __setitem__(self, column: Vector, vector: Vector) -> None:
-        store(self._room, column * LANES, vector)
-
-
 class _Block(NamedTuple):
-    rules: Rules
-    targets: _Columns
-    first: Vector
+    targets: Rows
     size: Vector
     factors: Pointer
 
-    def loss(self, decode: Any) -> Vector:
+    def loss(self, decode: Callable[[Vector, Vector], Vector]) -> Vector:
         """Return the block's loss when each column decodes to `decode(column, its target after feedback)`."""
-        moved, total = _Columns(), Variable(full(LANES, 0, np.float32))
+        moved, total = Rows.on_stack(PANEL), Variable(full(LANES, 0, np.float32))
         with counting(0, self.size) as column:
-            moved[column] = self.targets[self.first + column]
+            moved.write(column, self.targets.read(column))
         with counting(0, self.size) as column:
-            factors, decoded = self.factors + column * self.size, decode(column, moved[column])
-            miss, error = (moved[column] - decoded) * factors[column], self.targets[self.first + column] - decoded
+            factors, decoded = self.factors + column * self.size, decode(column, moved.read(column))
+            miss, error = (moved.read(column) - decoded) * factors[column], self.targets.read(column) - decoded
             total.value = multiply_add(miss, miss, total.value)
             with counting(column + 1, self.size) as later:
-                moved[later] = multiply_add(error, factors[later], moved[later])
+                moved.write(later, multiply_add(error, factors[later], moved.read(later)))
         return total.value
 
-    def search(self, best: Variable, least: Variable) -> Vector:
-        """Move `best` to any scale code whose loss is below `least`. Returns where one was."""
-        rules, given, earlier = self.rules, best.value, least.value
-        above, below = (Variable(full(LANES, 0, np.float32)) for _ in range(2))
-        with counting(self.first, self.first + self.size) as column:
-            above.value = maximum(self.targets[column], above.value)
-            below.value = maximum(-self.targets[column], below.value)
-        extent = Extent(above.value, below.value)
-        default = codes_by_rule(rules, extent, self.first)
-        with counting(0, attempts(rules) if rules.variant.searches else 1) as attempt:
-            codes = given
-            if rules.variant.searches:
-                codes = with_signs(rules, extent, candidate_codes(rules, default, extent.largest, attempt))
-            scale = float32_scale(rules, codes)
-            loss = self.loss(lambda _, target: round_column(rules, target, scale)[0])
-            best.value, least.value = (
-                where(loss < least.value, codes, best.value),
-                where(loss < least.value, loss, least.value),
-            )
-        return least.value < earlier
+
+def _search_scales(rules: Rules, block: _Block, scales: Rows, number: Vector, least: Variable) -> _Rounder:
+    """Move block `number` to any scale whose loss is below `least`, which follows."""
+    given = scales.read(number)
+    best, above, below = Variable(given), *(Variable(full(LANES, 0, np.float32)) for _ in range(2))
+    with counting(0, block.size) as column:
+        above.value = maximum(block.targets.read(column), above.value)
+        below.value = maximum(-block.targets.read(column), below.value)
+    extent = Extent(above.value, below.value)
+    default = codes_by_rule(rules, extent, number)
+    with counting(0, attempts(rules) if rules.variant.searches else 1) as attempt:
+        codes = given
+        if rules.variant.searches:
+            codes = with_signs(rules, extent, candidate_codes(rules, default, extent.largest, attempt))
+        scale = float32_scale(rules, codes)
+        loss = block.loss(lambda _, target: round_column(rules, target, scale)[0])
+        is_better = loss < least.value
+        best.value, least.value = where(is_better, codes, best.value), where(is_better, loss, least.value)
+    scales.write(number, best.value)
+    return partial(round_column, rules, scale=float32_scale(rules, best.value))
+
+
+def _search_lines(format: Format, block: _Block, scales: Rows, number: Vector, least: Variable) -> _Rounder:
+    """Likewise for a sub-block of one of ggml's types. Its super-block's float16s stay as they are."""
+    numbers, weights = scales.after(number * len(SUB_BLOCK_NUMBERS)), Rows.on_stack(PANEL)
+    with counting(0, block.size) as column:
+        own = block.factors[column * block.size + column]
+        weights.write(column, full(LANES, own * own, np.float32))
+
+    def rounder(line: Line) -> _Rounder:
+        return lambda target: (decoded(format, code := code_for(format, target, line), line), code.astype(np.uint8))
+
+    def loss(line: Line) -> Vector:
+        level = nearest_level(format, line)
+        return block.loss(lambda _, target: level(target))
+
+    given = read_stored(format, numbers)
+    best, fitted = Best(least, [*map(Variable, given)]), SubBlock(format, block.targets, weights).fitted()
+    offer_neighbours(format, best, fitted, given, loss, 2 if format._is_unsigned else 6)
+    write_stored(format, numbers, chosen := best.result(Stored))
+    return rounder(chosen.line)

@@ -8,12 +8,12 @@ from fewbits._kernels.arithmetic.vector import Vector
 from fewbits._kernels.cpu.ggml.levels import decoded
 from fewbits._kernels.cpu.ggml.numbers import (
     SUB_BLOCK_NUMBERS,
-    Rows,
     numbers_in_block,
     read_stored,
     sub_block_size,
     sub_blocks,
 )
+from fewbits._kernels.cpu.rows import Rows
 from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
 
 

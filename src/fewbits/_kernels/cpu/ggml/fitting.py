@@ -15,8 +15,17 @@ import numpy as np
 from fewbits._formats import Codebook, Format
 from fewbits._kernels.arithmetic.control import Variable, counting
 from fewbits._kernels.arithmetic.vector import LANES, Vector, constant, copysign, full, maximum, minimum, where
-from fewbits._kernels.cpu.ggml.levels import Line, Stored, element_range, inverse, nearest_element, stored_like
-from fewbits._kernels.cpu.ggml.numbers import Rows, sub_block_size
+from fewbits._kernels.cpu.ggml.levels import (
+    Line,
+    Stored,
+    element_range,
+    inverse,
+    nearest_element,
+    nearest_level,
+    stored_like,
+)
+from fewbits._kernels.cpu.ggml.numbers import sub_block_size
+from fewbits._kernels.cpu.rows import Rows
 from fewbits._kernels.cpu.simd import spill
 
 Vectors = TypeVar("Vectors", Line, Stored)
@@ -33,8 +42,8 @@ class Best(NamedTuple):
     parts: list[Variable]
 
     @classmethod
-    def starting_with(cls, first: Line | Stored, loss: Vector | None = None) -> "Best":
-        return cls(Variable(full(LANES, np.inf, np.float32) if loss is None else loss), [*map(Variable, first)])
+    def starting_with(cls, first: Line | Stored) -> "Best":
+        return cls(Variable(full(LANES, np.inf, np.float32)), [*map(Variable, first)])
 
     def offer(self, candidate: Line | Stored, loss: Vector) -> None:
         is_better = loss < self.least.value
@@ -73,11 +82,10 @@ class SubBlock(NamedTuple):
         return best.result(Line)
 
     def error(self, line: Line) -> Vector:
-        factor = inverse(line.scale)
+        level = nearest_level(self.format, line)
 
         def terms(value: Vector, weight: Vector) -> list[Vector]:
-            value = value - line.offset if self.format._is_unsigned else value
-            error = value - nearest_element(self.format, value * factor) * line.scale
+            error = value - level(value)
             return [weight * error * error]
 
         return self._sums(terms, 1)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -56,6 +57,14 @@ def nearest_element(format: Format, scaled: Vector) -> Vector:
     for lower, upper in pairwise(format.element.values):
         nearest = where(scaled > (lower + upper) / 2, upper, nearest)
     return nearest
+
+
+def nearest_level(format: Format, line: Line) -> Callable[[Vector], Vector]:
+    """A function that rounds values to the line's levels. It multiplies where `code_for` divides, which is quicker."""
+    factor = inverse(line.scale)
+    if format._is_unsigned:
+        return lambda value: nearest_element(format, (value - line.offset) * factor) * line.scale + line.offset
+    return lambda value: nearest_element(format, value * factor) * line.scale
 
 
 def nearest_integer(values: Vector, lowest: float, highest: float) -> Vector:

@@ -1,13 +1,11 @@
 """A tile's numbers before they are packed: an int32 vector for each code, each integer scale and each float16."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from fewbits._formats import Format
-from fewbits._kernels.arithmetic.vector import LANES, Operand, Vector, full
+from fewbits._kernels.arithmetic.vector import LANES, full
 from fewbits._kernels.cpu.ggml.levels import Stored, float16_code, from_float16_code
-from fewbits._kernels.cpu.simd import Pointer, load, store
+from fewbits._kernels.cpu.rows import Rows
 
 #: The numbers that a sub-block has after the block's codes. Each has its own copy of the block's two float16s.
 SUB_BLOCK_NUMBERS = ("d", "dmin", "scale", "minimum")
@@ -24,22 +22,6 @@ def sub_block_size(format: Format) -> int:
 
 def numbers_in_block(format: Format) -> int:
     return int(format.block) + len(SUB_BLOCK_NUMBERS) * sub_blocks(format)
-
-
-class Rows(NamedTuple):
-    """Vectors in memory, `stride` items apart."""
-
-    start: Pointer
-    stride: Operand = LANES
-
-    def read(self, index: Operand) -> Vector:
-        return load(self.start, full(1, index, np.int64) * self.stride, LANES)
-
-    def write(self, index: Operand, vector: Vector) -> None:
-        store(self.start, full(1, index, np.int64) * self.stride, vector)
-
-    def after(self, count: Operand) -> "Rows":
-        return Rows(self.start + full(1, count, np.int64) * self.stride, self.stride)
 
 
 def read_stored(format: Format, numbers: Rows) -> Stored:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from fewbits._formats import RECORDS, Format
 from fewbits._kernels.arithmetic.control import counting
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full
-from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS, Rows, numbers_in_block, sub_blocks
-from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, scratch
+from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS, numbers_in_block, sub_blocks
+from fewbits._kernels.cpu.rows import Rows
+from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
 
 #: Records are moved in words of 16 bits, and the largest has 105.
 _MOST_WORDS = 128
@@ -41,6 +42,23 @@ def unpack(format: Format, records: NDArray[np.uint8]) -> NDArray[np.int32]:
     numbers = np.zeros((-(-len(records) // LANES), numbers_in_block(format), LANES), np.int32)
     _move["unpack"](*_arguments(format, records), numbers)
     return numbers
+
+
+def to_records(format: Format, codes: NDArray[np.uint8], sub_block_numbers: NDArray[np.int32]) -> NDArray[np.uint8]:
+    """From a matrix of codes, one to a byte, and [rows, sub-blocks in a row, 4] of the other numbers."""
+    block, count = int(format.block), codes.size // int(format.block)
+    numbers = np.zeros((count + -count % LANES, numbers_in_block(format)), np.int32)
+    numbers[:count, :block], numbers[:count, block:] = codes.reshape(count, -1), sub_block_numbers.reshape(count, -1)
+    records = np.empty((count, record_bytes(format)), np.uint8)
+    pack(format, numbers.reshape(-1, LANES, numbers.shape[1]).swapaxes(1, 2).copy(), records)
+    return records.reshape(len(codes), -1)
+
+
+def sub_block_numbers(format: Format, records: NDArray[np.uint8]) -> NDArray[np.int32]:
+    """Those that `to_records` takes, from a matrix's records."""
+    blocks = records.reshape(-1, record_bytes(format))
+    numbers = unpack(format, blocks)[:, int(format.block) :].swapaxes(1, 2)
+    return numbers.reshape(-1, numbers.shape[2])[: len(blocks)].reshape(len(records), -1, len(SUB_BLOCK_NUMBERS))
 
 
 def _arguments(format: Format, records: NDArray[np.uint8]) -> tuple[Any, ...]:
@@ -82,7 +100,7 @@ def _move_tile(
     direction: str, moves: Pointer, move_count: Vector, word_count: Vector, blocks: Vector, stride: Vector, tile: Any
 ) -> None:
     numbers, records = Rows(tile[0].of(np.int32) + tile[1]), tile[2] + tile[3]
-    words = Rows(scratch(np.int32, _MOST_WORDS * LANES))
+    words = Rows.on_stack(_MOST_WORDS, np.int32)
     with counting(0, word_count) as word:
         words.write(word, full(LANES, 0, np.int32))
 

@@ -13,13 +13,13 @@ from fewbits._kernels.cpu.ggml.fitting import Best, SubBlock, offer_neighbours
 from fewbits._kernels.cpu.ggml.levels import Line, Stored, as_float16, code_for
 from fewbits._kernels.cpu.ggml.numbers import (
     SUB_BLOCK_NUMBERS,
-    Rows,
     numbers_in_block,
     sub_block_size,
     sub_blocks,
     write_stored,
 )
-from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, scratch
+from fewbits._kernels.cpu.rows import Rows
+from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
 
 #: Beyond any type's reach, and low enough that squares do not overflow.
 _LARGEST = 2.0**30
@@ -44,7 +44,7 @@ def _search_tile(format: Format, tile: Vector, *arrays: Pointer) -> None:
     def sub_block(index: Vector) -> SubBlock:
         return SubBlock(format, values.after(index * size), weights.after(index * size))
 
-    scales, offsets = (Rows(scratch(np.float32, count * LANES)) for _ in range(2))
+    scales, offsets = (Rows.on_stack(count) for _ in range(2))
     extreme, lowest = (Variable(full(LANES, 0, np.float32)) for _ in range(2))
     with counting(0, count) as index:
         line = sub_block(index).fitted()
