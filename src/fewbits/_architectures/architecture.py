@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Literal, NamedTuple
 
 from fewbits._architectures.folds import USUAL_FOLDS, Fold, folds_by_layer
+from fewbits._architectures.in_gguf import InGguf
 
 
 class Role(Enum):
@@ -55,6 +56,17 @@ USUAL_FUSED = (
     ("w1", "w3"),
     ("ffn_gate", "ffn_up"),
 )
+#: Which of a layer's projections a weight is, under the names that families and GGUF give them. The first decides.
+_PARTS = {
+    "qkv": r"qkv|c_attn|query_key_value",
+    "q": r"q_proj|attn_q|\.wq\.|\.query\.",
+    "k": r"k_proj|attn_k\.|\.wk\.|\.key\.",
+    "v": r"v_proj|attn_v|\.wv\.|\.value\.",
+    "o": r"\.o_proj|attn_output|attn\.c_proj|out_proj|\.wo\.",
+    "gate_up": r"gate_up|input_linear",
+    "gate": r"gate|\.w1\.",
+    "down": r"down|\.w2\.|output_linear|c_proj|fc2",
+}
 _ONE_EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.(\w+)\.weight")
 
 
@@ -73,6 +85,10 @@ class Experts(NamedTuple):
     #: How transformers loads them in a quantized model. "merged": it decodes the parts into stacks. "modules": each
     #: part is a linear layer. "stacks": it reads only unquantized stacks. None: not known.
     loading: Literal["merged", "modules", "stacks"] | None = None
+    #: Whether the rows of a stack's parts alternate, and do not follow one another.
+    is_interleaved: bool = False
+    #: The ends of other names under which stacks are stored, and what transformers makes of them.
+    older_names: Mapping[str, str] = {}
 
     def parts_in(self, name: str) -> tuple[str, ...]:
         """The parts that the stack of this name holds. For any other tensor, none."""
@@ -87,17 +103,6 @@ class Experts(NamedTuple):
 
     def part_names(self, stack: str, expert: int) -> list[str]:
         return [f"{stack.rpartition('.')[0]}.{expert}.{part}.weight" for part in self.parts_in(stack)]
-
-
-class InGguf(NamedTuple):
-    #: llama.cpp's name for the architecture, which also selects gguf's map of tensor names.
-    architecture: str
-    #: Whether the rows of q and k are reordered, so that rotary pairs are neighbours.
-    permutes_rotary: bool = False
-    #: Whether fewbits writes this family, and does not only read it.
-    is_written: bool = False
-    #: The sliding window that the config has when it names none.
-    default_window: int | None = None
 
 
 class Module(NamedTuple):
@@ -136,6 +141,10 @@ class Architecture:
             return self.modules[name].role
         patterns = (*self.roles.items(), *_USUAL_ROLES.items())
         return next((role for role, pattern in patterns if re.search(pattern, name)), Role.LINEAR)
+
+    def part(self, name: str) -> str:
+        """Which projection of its layer this is. One that is not recognized counts as "up"."""
+        return next((part for part, pattern in _PARTS.items() if re.search(pattern, name)), "up")
 
     def module_name(self, name: str) -> str:
         """The name, in the loaded model, of the module that holds this weight."""
