@@ -1,0 +1,46 @@
+"""Running llama.cpp's programs on a GGUF, and reading one with gguf-py."""
+
+import json
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on PATH: run make test")
+PROMPT = "The object is called when an attribute of the class is assigned to a name in the body of a function, and the "
+
+
+def llama(*command):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def logits_in_llama_cpp(path):
+    """Of the last token, with the tokens that it made of the prompt."""
+    folder = path.with_suffix(".logits")
+    llama("llama-debug", "-m", path, "-p", PROMPT * 3, "-t", 1, "--save-logits", "--logits-output-dir", folder)
+    logits, tokens = (folder / f"llamacpp-{path.stem}{end}.bin" for end in ("", "-tokens"))
+    return torch.from_numpy(np.fromfile(logits, np.float32)), torch.from_numpy(np.fromfile(tokens, np.int32))[
+        None
+    ].long()
+
+
+def gap(first, second):
+    return ((first - second).norm() / second.norm()).item()
+
+
+def fields_of(path):
+    return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
+
+
+def types_of(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def ids_in_llama_cpp(path, text):
+    (prompt := path.with_suffix(".txt")).write_bytes(text.encode())
+    return json.loads(llama("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape", "--log-disable"))
