@@ -17,7 +17,7 @@ from fewbits._checkpoints.files import KINDS
 from fewbits._checkpoints.folder import USUAL, USUAL_ONNX, checkpoint_files, is_index, read_file, read_folder, shards_of
 from fewbits._checkpoints.model_folder import check_no_adapter_files
 from fewbits._checkpoints.side_files import choose_side_files
-from fewbits._file_names import CONFIG, is_weights
+from fewbits._file_names import CONFIG, MODEL_CARD, is_weights
 from fewbits._words import cause_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
@@ -39,6 +39,7 @@ class _Request(NamedTuple):
     revision: str | None
     file: str | None
     whole_model: bool
+    model_card: bool
 
 
 class _Listing(NamedTuple):
@@ -53,7 +54,7 @@ def is_hub_id(source: str) -> bool:
     return _HUB_ID.fullmatch(source) is not None and not source.lower().endswith(_FILE_SUFFIXES)
 
 
-def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
+def read_hub(source: str, whole_model: bool, model_card: bool) -> tuple[Checkpoint, Path]:
     """Return the checkpoint, and where it now is on this machine. `whole_model` fetches its side files too."""
     from huggingface_hub import errors
 
@@ -61,7 +62,7 @@ def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
     file = None
     if named := _HUB_FILE.fullmatch(source):
         repository, file, revision = named.groups("")
-    request = _Request(source, repository, revision or None, file, whole_model)
+    request = _Request(source, repository, revision or None, file, whole_model, model_card)
     cached = _cached_weights(request)
     with _quiet_retries():
         try:
@@ -103,7 +104,7 @@ def _listing(request: _Request, retries: int) -> _Listing:
 def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path]:
     from huggingface_hub import try_to_load_from_cache
 
-    source, repository, revision, file, whole_model = request
+    source, repository, revision, file, whole_model, model_card = request
     names = listing.sizes.keys()
     if whole_model and not file:
         check_no_adapter_files(names, source)
@@ -120,7 +121,7 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
     fetch = partial(_download, repository, folder.name)
     others = [*wanted[1:], *_named_by(first, wanted[0])]
     if not file:
-        others += [CONFIG] if CONFIG in names else []
+        others += [name for name in (CONFIG, *[MODEL_CARD] * model_card) if name in names]
         others += choose_side_files(listing.sizes, fetch) if whole_model else []
     for name in others:
         fetch(name)
@@ -138,7 +139,7 @@ def _named_by(path: Path, name: str) -> list[str]:
     """The other files that hold this one's tensors."""
     others: list[str] = [*shards_of(path)] if is_index(name) else []
     if name.endswith(".gguf"):
-        from fewbits._checkpoints.gguf.read import split_names
+        from fewbits._checkpoints.gguf.header import split_names
 
         others = [each for each in split_names(path.name) if each != path.name]
     elif name.endswith(".onnx"):

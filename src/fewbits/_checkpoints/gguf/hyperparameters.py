@@ -1,0 +1,161 @@
+"""A config.json as llama.cpp's keys, and as the tensors that llama.cpp then expects.
+
+Anything that llama.cpp would silently run differently is refused.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import gguf
+
+from fewbits._architectures import InGguf
+from fewbits._checkpoints.gguf.rope import describe_rope
+from fewbits._checkpoints.gguf.settings import Settings
+
+#: llama.cpp scales Gemma 3's attention by the head's size, but by the width over the heads if it has this many layers.
+_LAYERS_OF_GEMMA_27B = 62
+_MOST_LAYERS = 512
+
+
+class Hyperparameters:
+    def __init__(self, config: Mapping[str, Any], family: InGguf) -> None:
+        settings = self.settings = Settings.of_model(config, family)
+        self.family, self.notes = family, list[str]()
+        self.width, self.heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+        self.shared_heads, self.head = self.heads, self.width // self.heads
+        self.layers, self.vocabulary = settings.count("num_hidden_layers"), settings.count("vocab_size")
+        self.experts, self.shared_inner = map(
+            self._if_the_family_has, ("num_local_experts", "shared_intermediate_size")
+        )
+        if family.ropes is None:
+            self.inner = settings.count("n_inner", 4 * self.width)
+        else:
+            self.shared_heads = settings.count("num_key_value_heads", self.heads)
+            self.head = settings.count("head_dim", self.head)
+            self.inner = (not self.experts and self.shared_inner) or settings.count("intermediate_size")
+        self.expert_inner = self._if_the_family_has("moe_intermediate_size") or self.inner
+        is_optional = "position_embedding_type" in family.defaults
+        self.has_rope = not is_optional or settings.get("position_embedding_type") == "rope"
+        self.architecture = (not (self.experts and self.has_rope) and family.plain_architecture) or family.architecture
+
+    @property
+    def query_factor(self) -> float:
+        """What the queries must be multiplied by, for llama.cpp's fixed scale of attention to give the model's."""
+        if "query_pre_attn_scalar" not in self.family.defaults:
+            return 1.0
+        assumed = self.width // self.heads if self.layers == _LAYERS_OF_GEMMA_27B else self.head
+        return math.sqrt(assumed / self.settings.number("query_pre_attn_scalar"))
+
+    def describe(self, writer: gguf.GGUFWriter) -> dict[str, Any]:
+        """Returns the tensors that go with the keys."""
+        settings, family = self.settings, self.family
+        settings.require(family.fixed, self.architecture)
+        if self.layers > _MOST_LAYERS:
+            raise ValueError(f"config.json has {self.layers} layers, and llama.cpp takes up to {_MOST_LAYERS}")
+        if not family.has_free_head_size and self.head * self.heads != self.width:
+            raise ValueError(f"llama.cpp's {self.architecture} cannot hold config.json's head_dim={self.head}")
+        writer.add_context_length(self._describe_window(writer))
+        writer.add_vocab_size(self.vocabulary)
+        writer.add_embedding_length(self.width)
+        writer.add_block_count(self.layers)
+        writer.add_feed_forward_length(self.inner)
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.shared_heads)
+        writer.add_key_length(self.head)
+        writer.add_value_length(self.head)
+        if family.ropes is not None:
+            writer.add_layer_norm_rms_eps(settings.number("rms_norm_eps"))
+        for key, setting in family.keys.items():
+            if settings.get(setting) is not None:
+                writer.add_float32(f"{self.architecture}.{key}", settings.number(setting))
+        if self.experts:
+            writer.add_expert_count(self.experts)
+            writer.add_expert_used_count(settings.count("num_experts_per_tok"))
+            writer.add_expert_feed_forward_length(self.expert_inner)
+            if self.shared_inner:
+                writer.add_expert_shared_feed_forward_length(self.shared_inner)
+        if not self.has_rope:
+            writer.add_rope_scaling_finetuned(False)
+        return describe_rope(writer, settings, family, self.head, all(self._sliding_layers()), self.notes)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of every tensor that llama.cpp needs, in the order of the file. It does not always need the head."""
+        biased = {
+            stem for key, stems in self.family.biases.items() if key is None or self.settings.get(key) for stem in stems
+        }
+
+        def with_biases(prefix: str, stems: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+            shapes = {}
+            for stem, shape in stems.items():
+                shapes[f"{prefix}{stem}.weight"] = shape
+                shapes |= {f"{prefix}{stem}.bias": shape[:-1] or shape} if stem in biased else {}
+            return shapes
+
+        table, layer = (self.vocabulary, self.width), self._layer()
+        shapes = with_biases("", {"token_embd": table})
+        if self.family.ropes is None:
+            shapes["position_embd.weight"] = self.settings.count("max_position_embeddings"), self.width
+        for number in range(self.layers):
+            shapes |= with_biases(f"blk.{number}.", layer)
+        return shapes | with_biases("", {"output_norm": (self.width,), "output": table})
+
+    def _layer(self) -> dict[str, tuple[int, ...]]:
+        width, queries, keys = self.width, self.heads * self.head, self.shared_heads * self.head
+        known = {
+            **{"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)},
+            **{"attn_qkv": (queries + 2 * keys, width), "attn_output": (width, queries)},
+            **{"attn_q_norm": (self.head,), "attn_k_norm": (self.head,), "attn_sinks": (self.heads,)},
+        }
+        layer = {stem: known.get(stem, (width,)) for stem in self.family.layer}
+        if not self.experts:
+            return layer | self._mlp("", self.inner)
+        stacks = {stem: (self.experts, *shape) for stem, shape in self._mlp("_exps", self.expert_inner).items()}
+        shared = self._mlp("_shexp", self.shared_inner) if self.shared_inner else {}
+        return layer | {"ffn_gate_inp": (self.experts, width)} | stacks | shared
+
+    def _mlp(self, suffix: str, inner: int) -> dict[str, tuple[int, ...]]:
+        # A gated MLP without a tensor for its gate has that in the same matrix as up.
+        is_fused = "ffn_gate" not in self.family.mlp and "hidden_act" in self.family.fixed
+        rows = {"ffn_down": self.width, "ffn_up": inner * (1 + is_fused), "ffn_gate": inner}
+        return {stem + suffix: (rows[stem], inner if stem == "ffn_down" else self.width) for stem in self.family.mlp}
+
+    def _describe_window(self, writer: gguf.GGUFWriter) -> int:
+        """Returns the context within which llama.cpp attends to the same tokens as transformers."""
+        context, is_sliding = self.settings.count("max_position_embeddings"), self._sliding_layers()
+        if self.family.needs_window and len(set(is_sliding)) < 2:
+            raise ValueError(f"llama.cpp's {self.architecture} needs both kinds of layer in config.json's layer_types")
+        if not any(is_sliding):
+            return context
+        window = self.settings.count("sliding_window")
+        # llama.cpp's window needs layers of both kinds.
+        if self.family.window_period and not all(is_sliding):
+            period = is_sliding.index(False) + 1
+            if is_sliding != [number % period < period - 1 for number in range(self.layers)]:
+                raise ValueError(f"llama.cpp's {self.architecture} cannot hold config.json's irregular layer_types")
+            writer.add_sliding_window(window)
+            writer.add_uint32(f"{self.architecture}.attention.sliding_window_pattern", period)
+            return context
+        if window < context:
+            self.notes.append(
+                f"llama.cpp has no sliding window for this model, so the context is cut to {window} tokens."
+            )
+        return min(window, context)
+
+    def _sliding_layers(self) -> list[bool]:
+        settings, defaults, numbers = self.settings, self.family.defaults, range(self.layers)
+        is_switched_off = "use_sliding_window" in defaults and not settings.get("use_sliding_window")
+        if "sliding_window" not in defaults or not settings.get("sliding_window") or is_switched_off:
+            return [False] * self.layers
+        if not self.family.window_period and "max_window_layers" not in defaults:
+            return [True] * self.layers
+        if isinstance(kinds := settings.get("layer_types"), list):
+            return [kind == "sliding_attention" for kind in kinds]
+        if not self.family.window_period:
+            return [number >= settings.count_or_zero("max_window_layers") for number in numbers]
+        period = settings.count("sliding_window_pattern", self.family.window_period)
+        return [number % period < period - 1 for number in numbers]
+
+    def _if_the_family_has(self, key: str) -> int:
+        """transformers ignores a setting that a family does not have."""
+        return self.settings.count_or_zero(key) if key in self.family.defaults else 0

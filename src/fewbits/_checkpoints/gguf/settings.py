@@ -1,0 +1,44 @@
+"""A config.json as transformers reads it: with its family's defaults, and under the usual names."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fewbits._architectures import USUAL_DEFAULTS, InGguf
+
+
+class Settings:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    @classmethod
+    def of_model(cls, config: Mapping[str, Any], family: InGguf) -> "Settings":
+        """Those of its language part."""
+        if isinstance(text := config.get("text_config"), dict):
+            config = text | {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        renamed = {usual: config[own] for usual, own in family.aliases.items() if own in config}
+        return cls({**USUAL_DEFAULTS, **family.defaults, **renamed, **config})
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < 2**31:
+            raise ValueError(f"config.json needs a positive {key}, not {value!r}")
+        return float(value)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return math.ceil(self.number(key, default))
+
+    def count_or_zero(self, key: str) -> int:
+        return self.count(key) if self.get(key) else 0
+
+    def require(self, fixed: Mapping[str, tuple[Any, ...]], architecture: str) -> None:
+        """Refuse what llama.cpp would load, and then run differently."""
+        for key, values in fixed.items():
+            if self.get(key, values[0]) not in values:
+                raise ValueError(
+                    f"llama.cpp's {architecture} cannot hold config.json's {key}={self.get(key)!r}; "
+                    f"it always runs as with {values[0]!r}"
+                )
