@@ -1,0 +1,151 @@
+"""llama.cpp's importance files, in their GGUF form and their older one: the mean square of each input column."""
+
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.gguf.header import MAGIC
+from fewbits._checkpoints.gguf.placement import Placement, placements
+from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.matrices import as_matrices, matrices_of
+from fewbits._ops.slabs import Importance
+from fewbits._words import counted, first_few
+
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+#: Added to each column's importance, as a share of the mean. A column that one text leaves quiet is not on another.
+_FLOOR = 0.02
+
+
+class Imatrix(NamedTuple):
+    name: str
+    #: By GGUF name: the columns of each expert in turn. Those of an expert that saw no token are zero.
+    entries: dict[str, NDArray[np.float32]]
+    dataset: str
+    chunks: int
+
+    def for_tensors(self, checkpoint: Checkpoint, source: Checkpoint) -> tuple[dict[str, Importance], list[str]]:
+        """By the names of `checkpoint`, which is `source` or its matrices, with notes. Refuses another model's."""
+        stacks, found, unseen = _gguf_tensors(source), {}, 0
+        by_expert = {name: self._by_expert(name, stacks, source.label) for name in self.entries}
+        for name, (stack, expert) in _origins(checkpoint, source).items():
+            if stack not in by_expert:
+                continue
+            rows = by_expert[stack] if expert is None else by_expert[stack][expert : expert + 1]
+            means, shape = rows.mean(1, keepdims=True), checkpoint[name].shape
+            unseen += int((means == 0).sum())
+            rows = np.where(means > 0, rows + _FLOOR * means, 1).astype(np.float32)
+            if len(shape) == 2 and not source.architecture.is_transposed(name):
+                found[name] = Importance(rows, shape[0] // len(rows))
+            elif len(shape) == 2:
+                found[name] = Importance(rows.T, 1)
+            else:
+                found[name] = Importance(np.expand_dims(rows, 2 if source.architecture.is_transposed(name) else 1), 1)
+        notes = []
+        if unseen:
+            notes.append(f"{self.name} never saw {counted(unseen, 'expert weight')}, so their columns count equally.")
+        role = source.architecture.role
+        if lacking := [t.name for t in checkpoint.tensors if len(t.shape) > 1 and t.name not in found]:
+            lacking = [name for name in lacking if role(name).is_projection and not name.endswith("bias")]
+            notes += [f"{self.name} has nothing on {first_few(lacking, 1)}, so their columns count equally."] * bool(
+                lacking
+            )
+        return found, notes
+
+    def _by_expert(self, name: str, stacks: dict[str, tuple[int, int]], label: str) -> NDArray[np.float32]:
+        other, values = f"{self.name} is the imatrix of another model", self.entries[name]
+        if name not in stacks:
+            if name in ("output.weight", "token_embd.weight"):
+                return values[None]
+            raise ValueError(f"{other}: {label} has no {name}")
+        experts, columns = stacks[name]
+        if len(values) != experts * columns:
+            raise ValueError(f"{other}: it has {len(values)} columns for {name}, not {experts * columns}")
+        return values.reshape(experts, columns)
+
+
+def read_imatrix(name: str | os.PathLike[str]) -> Imatrix:
+    path = Path(os.path.expanduser(name))
+    with path.open("rb") as file:
+        is_gguf = file.read(len(MAGIC)) == MAGIC
+    imatrix = _read_gguf_form(path) if is_gguf else _read_older_form(path)
+    if not imatrix.entries:
+        raise ValueError(f"{path} is not an imatrix: it has no entries. Make one with llama-imatrix.")
+    for tensor, values in imatrix.entries.items():
+        if not (np.isfinite(values).all() and (values >= 0).all()):
+            raise ValueError(f"{path} is damaged: its entry for {tensor} is negative or not finite")
+    return imatrix
+
+
+def _read_gguf_form(path: Path) -> Imatrix:
+    stored, entries = read_gguf(path, str(path)), {}
+    for name in (name.removesuffix(_SUMS) for name in stored if name.endswith(_SUMS)):
+        if name + _COUNTS not in stored:
+            raise ValueError(f"{path} is damaged: it has no counts for {name}")
+        sums, counts = (stored[name + end].read().converted(np.float32).ravel() for end in (_SUMS, _COUNTS))
+        if not counts.size or sums.size % counts.size:
+            raise ValueError(f"{path} is damaged: the counts for {name} do not fit its sums")
+        entries[name] = (sums.reshape(len(counts), -1) / np.where(counts > 0, counts, np.inf)[:, None]).ravel()
+    datasets, chunks = (
+        stored.gguf.get(f"imatrix.{key}") if stored.gguf else None for key in ("datasets", "chunk_count")
+    )
+    dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else ""
+    return Imatrix(path.name, entries, dataset, chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0)
+
+
+def _read_older_form(path: Path) -> Imatrix:
+    entries, left = {}, path.stat().st_size
+    with path.open("rb") as file:
+
+        def take(size: int) -> bytes:
+            if not 0 <= size <= left - file.tell():
+                raise ValueError(f"{path} is not an imatrix, or is cut short. Make one with llama-imatrix.")
+            return file.read(size)
+
+        def count() -> int:
+            number: int = struct.unpack("<i", take(4))[0]
+            return number
+
+        for _ in range(count()):
+            name, calls = take(count()).decode(errors="replace"), count()
+            entries[name] = np.frombuffer(take(4 * count()), "<f4") / np.float32(max(calls, 1))
+        chunks = count() if file.tell() < left else 0
+        dataset = take(count()).decode(errors="replace") if file.tell() < left else ""
+    return Imatrix(path.name, entries, dataset, max(chunks, 0))
+
+
+def _gguf_tensors(source: Checkpoint) -> dict[str, tuple[int, int]]:
+    """The number of experts and of columns of each matrix that a GGUF of the model has."""
+    if source.gguf is not None:
+        return {t.name: (int(np.prod(t.shape[:-2])), t.shape[-1]) for t in source.tensors if len(t.shape) > 1}
+    matrices, found = as_matrices(source, source.architecture), {}
+    for name, placement in _placements(matrices, source).items():
+        rows, columns = matrices[name].shape[0], matrices[name].shape[-1]
+        found |= {
+            part.name: (max(found.get(part.name, (0,))[0], part.first // rows + 1), columns) for part in placement.parts
+        }
+    return found
+
+
+def _origins(checkpoint: Checkpoint, source: Checkpoint) -> dict[str, tuple[str, int | None]]:
+    """For each matrix or stack: the GGUF tensor with its inputs, and which expert of that it is, if only one."""
+    tensors = [tensor for tensor in checkpoint.tensors if len(tensor.shape) > 1]
+    if source.gguf is not None:
+        return {tensor.name: (tensor.name, None) for tensor in tensors}
+    architecture, found = source.architecture, {}
+    placements = _placements(as_matrices(source, architecture), source)
+    for tensor in tensors:
+        if placement := placements.get(matrices_of(tensor, architecture)[0]):
+            part, is_one_expert = placement.parts[0], architecture.experts.stack_of(tensor.name) is not None
+            found[tensor.name] = part.name, part.first // tensor.shape[0] if is_one_expert else None
+    return found
+
+
+def _placements(matrices: Checkpoint, source: Checkpoint) -> dict[str, Placement]:
+    if (family := source.architecture.gguf) is None:
+        raise ValueError(f"an imatrix has GGUF's names, and fewbits does not know those of {source.label}; use --text")
+    return placements(matrices, source.architecture, family, 0)
