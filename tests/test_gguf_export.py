@@ -1,48 +1,15 @@
 """GGUF exports, read by gguf-py and run by llama.cpp."""
 
-import json
-import shutil
-import subprocess
-
 import gguf
 import numpy as np
 import pytest
-import tokenizers
 import torch
-from tokenizers import normalizers, pre_tokenizers, processors
 
 from fewbits import Plan, export
 from language_models import SHORT, divergence, edit_json, edited_llama, original, random_model, simulated, tokens_of
+from llama_cpp import gap, llama, logits_in_llama_cpp, needs_llama_cpp
 from llama_logits import mean_kl
 from support import TINY_LLAMA
-
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on PATH: run make test")
-PROMPT = "The object is called when an attribute of the class is assigned to a name in the body of a function, and the "
-AWKWARD = "Hello,  world! I'M 12345 don't\n\n\tx = f(3.14); naïve 日本語 🙂 CamelCase a/b\r\n  end "
-
-
-def llama(*command):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", timeout=120)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
-
-
-def logits_in_llama_cpp(path):
-    """Of the last token, with the tokens that it made of the prompt."""
-    folder = path.with_suffix(".logits")
-    llama("llama-debug", "-m", path, "-p", PROMPT * 3, "-t", 1, "--save-logits", "--logits-output-dir", folder)
-    logits, tokens = (folder / f"llamacpp-{path.stem}{end}.bin" for end in ("", "-tokens"))
-    return torch.from_numpy(np.fromfile(logits, np.float32)), torch.from_numpy(np.fromfile(tokens, np.int32))[
-        None
-    ].long()
-
-
-def gap(first, second):
-    return ((first - second).norm() / second.norm()).item()
-
-
-def fields_of(path):
-    return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "iq4_nl", "int4", "int8"])
@@ -114,67 +81,6 @@ def test_calibration_shows_in_llama_cpps_own_score(tmp_path, text):
     assert 0 < calibrated < 0.6 * plain
 
 
-def words(digits):
-    pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
-    )
-    return pattern + r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}"
-    r"\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
-
-def with_tokenizer(folder, kind):
-    """A model whose tokenizer is trained on the awkward text, so that a wrong split would show."""
-    source, is_pieces = random_model(folder), kind == "default"
-    model = tokenizers.models.BPE(byte_fallback=is_pieces, ignore_merges=kind in ("llama-bpe", "tekken"))
-    tokenizer, as_bytes = tokenizers.Tokenizer(model), pre_tokenizers.ByteLevel(add_prefix_space=False)
-    patterns = {
-        "llama-bpe": words("{1,3}"),
-        "dbrx": words("{1,3}"),
-        "qwen2": words(""),
-        "tekken": TEKKEN,
-        "other": r"\w+",
-    }
-    if is_pieces:
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    elif kind in patterns:
-        split = pre_tokenizers.Split(tokenizers.Regex(patterns[kind]), "isolated")
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    else:
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.Digits(True)] * (kind == "smollm") + [as_bytes]
-        )
-    specials = ["<unk>", "<s>", "</s>", "<|done|>", *(f"<0x{byte:02X}>" for byte in range(256) if is_pieces)]
-    alphabet = [] if is_pieces else pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, special_tokens=specials, initial_alphabet=alphabet)
-    tokenizer.train_from_iterator([AWKWARD[:45], PROMPT] if is_pieces else [AWKWARD, PROMPT], trainer)
-    if is_pieces or kind == "llama-bpe":
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    described = json.loads(tokenizer.to_str())
-    (source / "tokenizer.json").write_text(json.dumps(described | {"added_tokens": described["added_tokens"][:4]}))
-    (source / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": "{{ messages }}"}))
-    edit_json(source / "config.json", bos_token_id=1, eos_token_id=2)
-    edit_json(source / "generation_config.json", bos_token_id=1, eos_token_id=[3, 2])
-    return source
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "default"])
-def test_llama_cpp_makes_the_tokenizers_ids(tmp_path, kind):
-    source, prompt = with_tokenizer(tmp_path / "source", kind), AWKWARD + PROMPT + "end"
-    path = export(source, "int8", tmp_path / "out.gguf", target="gguf").path
-    (tmp_path / "prompt.txt").write_bytes(prompt.encode())
-    ids = llama("llama-tokenize", "-m", path, "-f", tmp_path / "prompt.txt", "--ids", "--no-escape", "--log-disable")
-    assert json.loads(ids) == tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).encode(prompt).ids
-    fields = fields_of(path)
-    assert [fields[f"tokenizer.ggml.{key}"] for key in ("pre", "eos_token_id", "eot_token_id")] == [kind, 2, 3]
-    assert fields["tokenizer.chat_template"] == "{{ messages }}"
-
-
 def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
     written, model = (
         export(TINY_LLAMA, "int4", tmp_path / "out.gguf", target="gguf", text=text, eval_text=text, **SHORT),
@@ -194,12 +100,14 @@ def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda folder: random_model(folder, "qwen2"), "for the Llama architecture, and .* is qwen2"),
+        (
+            lambda folder: random_model(folder, "olmo"),
+            "is olmo, a family .* convert_hf_to_gguf.py .*; fewbits quantize",
+        ),
         (lambda folder: random_model(folder, hidden_size=96, intermediate_size=96), "multiple of 64 values for nvfp4"),
         (lambda folder: edited_llama(folder, rope_parameters={"rope_type": "longrope"}), "rope scaling 'longrope'"),
         (lambda folder: edited_llama(folder, hidden_act="gelu"), "hidden_act='gelu'"),
         (lambda folder: edited_llama(folder, num_hidden_layers=4), "calls for model.layers.3"),
-        (lambda folder: with_tokenizer(folder, "other"), "pre-tokenizer"),
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_refused(tmp_path, make, cause):

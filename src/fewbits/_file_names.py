@@ -3,6 +3,7 @@
 import re
 
 CONFIG, ADAPTER_CONFIG, SENTENCE_MODULES = "config.json", "adapter_config.json", "modules.json"
+MODEL_CARD = "README.md"
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|ggml|llamafile|onnx|onnx[._]data\w*|npy|npz|h5|keras|msgpack|ot|pb|tflite"

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fewbits._architectures import Architecture, architecture_of
+from fewbits._architectures import GGUF_FILE, Architecture, architecture_of
 from fewbits._checkpoints.tensor import Tensor
 
 
@@ -27,7 +27,7 @@ class Checkpoint(Mapping[str, Tensor]):
     #: The files that were opened for its tensors, the shard index first. Of a GGUF or ONNX model, only the named one.
     files: list[Path] = field(default_factory=list)
     is_quantized: bool = False
-    #: A GGUF file's metadata, without its arrays.
+    #: A GGUF file's metadata, without its long arrays.
     gguf: dict[str, Any] | None = None
     #: A function and its arguments, with which another process gets the same tensors.
     reopen: tuple[Any, ...] | None = None
@@ -62,6 +62,8 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def architecture(self) -> Architecture:
         """Its family's record, or a generic one from its names. This needs no torch."""
+        if self.gguf is not None:
+            return GGUF_FILE
         return architecture_of(self.config.get("model_type"), self.shapes)
 
     def view(self, make_tensors: Callable[..., list[Tensor]], *arguments: Any) -> "Checkpoint":

@@ -5,6 +5,7 @@ quantized tensors with every task would take quadratic time.
 """
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,46 +26,89 @@ class VerificationError(OSError):
     """What was written is not what was meant."""
 
 
+class Run(NamedTuple):
+    """A stretch of a file that holds rows of a tensor one after another."""
+
+    file: str
+    offset: int
+    #: Which rows, if not all.
+    rows: range | None = None
+
+
 class Slot(NamedTuple):
     """Where a tensor's bytes go. It can be sent to another machine."""
 
-    file: str
     #: `to_bytes` gives an array of whole rows for each of these.
-    offsets: Sequence[int]
+    runs: Sequence[Run]
     to_bytes: Callable[[Array | Quantized], Sequence[NDArray[Any]]]
-    #: Rows that `to_bytes` must be given together.
-    together: int = 1
+    #: Rows that `to_bytes` must be given together. None means all.
+    together: int | None = 1
+    #: False if `to_bytes` does arithmetic, which the reader can undo only to within rounding.
+    is_exact: bool = True
 
 
-def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> None:
+#: The CRC of each slab's codes, by its first row and the one after its last.
+Checksums = dict[tuple[int, int], int]
+
+
+def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | None:
+    """Returns checksums where the codes are ggml's records, which are too slow to search for twice."""
     tensor = quantized(tensor, encoding)
+    has_records = tensor.encoding is not None and tensor.encoding.scheme.format._is_ggml
 
-    def write_slab(bounds: tuple[int, int]) -> None:
-        arrays = slot.to_bytes((tensor.read_codes or tensor.rows)(*bounds))
-        with open(slot.file, "r+b") as file:
-            for offset, array in zip(slot.offsets, arrays, strict=True):
-                little = np.ascontiguousarray(array, array.dtype.newbyteorder("<") if array.itemsize > 1 else None)
-                file.seek(offset + bounds[0] * little[:1].nbytes)
+    def write_slab(bounds: tuple[int, int]) -> int:
+        rows = (tensor.read_codes or tensor.rows)(*bounds)
+        for run, array in zip(slot.runs, slot.to_bytes(rows), strict=True):
+            skipped, own = overlap(run.rows or range(bounds[0] + len(array)), bounds[0], bounds[0] + len(array))
+            order = array.dtype.newbyteorder("<") if array.itemsize > 1 else None
+            little = np.ascontiguousarray(array[own.start : own.stop : own.step], order)
+            with open(run.file, "r+b") as file:
+                file.seek(run.offset + skipped * array[:1].nbytes)
                 file.write(little.reshape(-1).view(np.uint8).data)
+        return _checksum(rows) if has_records else 0
 
-    run_large(write_slab, tensor.slabs(slot.together).bounds)
+    bounds = tensor.slabs(slot.together).bounds
+    checksums = run_large(write_slab, bounds)
+    return dict(zip(bounds, checksums, strict=True)) if has_records else None
 
 
-def verify(tensor: Tensor, written: Tensor | None, encoding: Encoding | None) -> None:
-    """`written` comes from the readers that `diff` uses."""
+def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:
+    """How many of `rows` come before `start`, and those from there to `stop`, counted from `start`."""
+    before, within = (len(range(rows.start, min(end, rows.stop), rows.step)) for end in (start, stop))
+    first = rows.start + before * rows.step - start
+    return before, range(first, first + (within - before) * rows.step, rows.step) or range(0)
+
+
+def verify(
+    tensor: Tensor, written: Tensor | None, encoding: Encoding | None, checksums: Checksums | None, is_exact: bool
+) -> None:
+    """`written` comes from the readers that `diff` uses, and `checksums` from `write`."""
     if written is None or written.shape != tensor.shape:
         raise VerificationError(f"{tensor.name} was not read back with its shape {tensor.shape}; nothing was written")
 
     def is_right(meant: Array, start: int) -> bool:
         found = written.rows_like(meant, start)
+        if not is_exact:
+            return np.allclose(meant.widened(), found.widened(), 2.0**-21, 2.0**-21)
         if encoding is None and meant.dtype == found.dtype:
             return np.array_equal(_bits(meant.data), _bits(found.data))
         stats = compare(meant, found)
         has_tensor_scale = encoding is not None and encoding.tensor_scale is not None
         return stats.exact or (has_tensor_scale and stats.sqnr > _ROUNDING_DECIBELS)
 
-    if not all(quantized(tensor, encoding).slabs().each(is_right)):
+    def has_its_codes(bounds: tuple[int, int]) -> bool:
+        assert checksums is not None and encoding is not None
+        found = written.read_codes and written.read_codes(*bounds)
+        return found is not None and (found.scheme, _checksum(found)) == (encoding.scheme, checksums[bounds])
+
+    if not all(
+        run_large(has_its_codes, [*checksums]) if checksums else quantized(tensor, encoding).slabs().each(is_right)
+    ):
         raise VerificationError(f"{tensor.name} reads back differently from what was meant; nothing was written")
+
+
+def _checksum(rows: Any) -> int:
+    return zlib.crc32(np.ascontiguousarray(rows.codes).data)
 
 
 def largest_magnitude(tensor: Tensor) -> float:

@@ -10,7 +10,7 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.folder import is_index, shards_of
 from fewbits._checkpoints.safetensors_file import read_safetensors
 from fewbits._checkpoints.side_files import choose_side_files, file_sizes
-from fewbits._file_names import ADAPTER_CONFIG, CONFIG, is_adapter_weights, is_loader_file, is_weights
+from fewbits._file_names import ADAPTER_CONFIG, CONFIG, MODEL_CARD, is_adapter_weights, is_loader_file, is_weights
 from fewbits._files import check_not_a_stand_in, read_json, read_json_object
 from fewbits._words import first_few
 
@@ -46,17 +46,29 @@ def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
     if source is None:
         return
     for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".json"):
-            # transformers cannot read JSON with a byte-order mark or in UTF-16. Plain UTF-8 keeps its bytes.
-            content = (source / name).read_bytes()
-            (folder / name).write_bytes(content.decode(json.detect_encoding(content)).encode())
-        else:
-            shutil.copyfile(source / name, folder / name)
-    used = {CONFIG, "README.md", *(name.partition("/")[0] for name in names), *(p.name for p in checkpoint.files)}
+        copy_file(source / name, folder / name)
+    used = {CONFIG, MODEL_CARD, *(name.partition("/")[0] for name in names), *(p.name for p in checkpoint.files)}
     left = sorted(path.name for path in source.iterdir() if path.name not in used and not path.name.startswith("."))
     if left and checkpoint.config:
         checkpoint.notes.append(f"Not copied from the model's folder: {first_few(left, 6)}.")
+
+
+def copy_file(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if source.suffix == ".json":
+        destination.write_bytes(_as_utf8(source))
+    else:
+        shutil.copyfile(source, destination)
+
+
+def copied_size(source: Path) -> int:
+    return len(_as_utf8(source)) if source.suffix == ".json" else source.stat().st_size
+
+
+def _as_utf8(json_file: Path) -> bytes:
+    """transformers cannot read JSON with a byte-order mark or in UTF-16. Plain UTF-8 keeps its bytes."""
+    content = json_file.read_bytes()
+    return content.decode(json.detect_encoding(content)).encode()
 
 
 def check_no_adapter_files(names: Collection[str], label: str) -> None:

@@ -1,12 +1,15 @@
-"""Views of tensors as they are once quantized."""
+"""Views of tensors as they are once quantized, or narrowed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fewbits._arrays import Array
-from fewbits._checkpoints.tensor import Encoding, Tensor
+from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.tensor import Encoding, Tensor, tensor_by_rows
+from fewbits._formats import FloatType
 from fewbits._ops import Quantized, dequantize
+from fewbits._ops.backends import CPU
 from fewbits._ops.slabs import quantize_slab
 
 
@@ -19,10 +22,31 @@ def quantized(tensor: Tensor, encoding: Encoding | None) -> Tensor:
         rows = tensor.rows(start, stop)
         if encoding.exponent:
             rows = Array(np.ldexp(rows.widened(), -encoding.exponent), "float64")
-        return quantize_slab(rows, start, encoding.scheme, encoding.tensor_scale, encoding.seed, encoding.device)
+        scheme, tensor_scale, _, seed, device, importance = encoding
+        return quantize_slab(rows, start, scheme, tensor_scale, seed, device, importance)
 
     view = tensor_of_codes(tensor.name, tensor.shape, encoding, read_codes)
     return view if tensor.can_be_cut else view._replace(read_rows=None)
+
+
+def converted(checkpoint: Checkpoint, dtypes: Mapping[str, FloatType]) -> Checkpoint:
+    """With the named tensors rounded to other floats. Reading one that overflows is an error."""
+    return checkpoint.view(_converted, dict(dtypes)) if dtypes else checkpoint
+
+
+def _converted(checkpoint: Checkpoint, dtypes: Mapping[str, FloatType]) -> list[Tensor]:
+    def narrowed(tensor: Tensor, to: FloatType) -> Tensor:
+        def read_rows(start: int, stop: int) -> Array:
+            data, dtype, _ = as_floats_or_widened(tensor.rows(start, stop))
+            words = CPU.empty(data.shape, to.name)
+            if CPU.cast(data, dtype, to, "raise", "half_even", 0, words.view(f"i{words.itemsize}")).overflow:
+                raise ValueError(f"{tensor.name} overflows {to.name}, whose largest value is {to.max:g}; use bf16")
+            return Array(words, to.name)
+
+        view = tensor_by_rows(tensor.name, tensor.shape, to.name, read_rows)
+        return view if tensor.can_be_cut else view._replace(read_rows=None)
+
+    return [narrowed(t, dtypes[t.name]) if t.name in dtypes else t for t in checkpoint.tensors]
 
 
 def tensor_of_codes(

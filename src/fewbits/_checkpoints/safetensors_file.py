@@ -75,8 +75,8 @@ def read_safetensors(path: Path) -> list[Tensor]:
     return tensors
 
 
-def begin_safetensors(path: Path, entries: list[Entry]) -> dict[str, int]:
-    """Write the header and the contents that are known, and leave room for the rest. Returns each entry's offset."""
+def header_of(entries: list[Entry]) -> tuple[bytes, dict[str, int]]:
+    """A file's bytes before its first tensor, and each entry's offset in the file."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     # The widest first, so that every tensor is aligned.
@@ -87,9 +87,15 @@ def begin_safetensors(path: Path, entries: list[Entry]) -> dict[str, int]:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     offsets = {entry.name: 8 + len(text) + header[entry.name]["data_offsets"][0] for entry in entries}
+    return len(text).to_bytes(8, "little") + text, offsets
+
+
+def begin_safetensors(path: Path, entries: list[Entry]) -> dict[str, int]:
+    """Write the header and the contents that are known, and leave room for the rest. Returns each entry's offset."""
+    header, offsets = header_of(entries)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+        file.write(header)
+        file.truncate(len(header) + sum(entry.size for entry in entries))
         for entry in entries:
             if entry.content is not None:
                 file.seek(offsets[entry.name])

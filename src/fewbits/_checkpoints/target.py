@@ -1,14 +1,17 @@
 """What an export asks of the runtime that it writes for. Each container implements this beside its reader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from fewbits._architectures import Architecture
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.contents import Slot
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import Scheme
+from fewbits._formats import FloatType, Scheme
+
+if TYPE_CHECKING:
+    from fewbits._checkpoints.gguf.imatrix import Imatrix
 
 #: In `Holds.blocks`: a block of any whole number of values.
 ANY_LENGTH = 0
@@ -28,30 +31,59 @@ class Loading(NamedTuple):
     detail: str
 
 
+class Output(NamedTuple):
+    """What the user asked of the files, apart from their tensors."""
+
+    #: The name of the file or folder.
+    name: str
+    #: The size of the largest file, if one was given.
+    shard_bytes: int | None = None
+    #: The type or preset that was named, and the importance file that was used.
+    label: str | None = None
+    imatrix: "Imatrix | None" = None
+
+
 class Writer(Protocol):
     """One export in the making. Creating it refuses a model that the target cannot hold."""
 
     notes: list[str]
 
-    def arrange(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> tuple[Checkpoint, dict[str, Scheme]]:
-        """The tensors that the runtime wants, as a view, and the schemes under their names there."""
+    def writes(self, name: str) -> bool:
+        """Whether the runtime wants this tensor of the source."""
+
+    def arrange(
+        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType]
+    ) -> tuple[Checkpoint, dict[str, Scheme]]:
+        """The tensors that the runtime wants, as a view, and the schemes under their names there.
+
+        `dtypes` has those to convert. All that follows is for the last call of this.
+        """
+
+    def holds_tensor_scale(self, name: str) -> bool:
+        """Whether the runtime would apply one to this arranged weight."""
 
     def nbytes(self, tensor: Tensor) -> int:
         """The size of one of those tensors in the file."""
 
+    def file_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
+        """The name and exact size of each file that would be written. A runtime is given the first."""
+
+    def preset_size(self, preset: str, names: Collection[str]) -> int:
+        """The size of the export if the named tensors of the source had the types of one of the target's presets."""
+
     def rehearse(self, checkpoint: Checkpoint) -> None:
         """Refuse, before the long work, tensors of these names and shapes if the runtime's loader would."""
 
-    def lay_out(self, checkpoint: Checkpoint, path: Path) -> dict[str, Slot]:
+    def lay_out(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Slot]:
         """Write all but the tensors' rows, and whatever `complete` adds."""
 
-    def read(self, path: Path) -> Checkpoint:
+    def read(self, folder: Path) -> Checkpoint:
         """What was written, decoded, under the names that `arrange` gave."""
 
-    def check_loading(self, path: Path) -> Loading:
+    def check_loading(self, folder: Path) -> Loading:
         """Raises VerificationError if the runtime's loader takes the source, but not the export."""
 
-    def complete(self, path: Path) -> None:
+    def complete(self, folder: Path) -> None:
         """Add the part without which no runtime loads the export."""
 
 
@@ -63,11 +95,24 @@ class Target(Protocol):
     formats: ClassVar[Mapping[str, Holds]]
     #: The schemes that `fewbits quantize --bits` chooses from.
     menu: ClassVar[tuple[str, ...]]
+    #: Names that stand for a size, and names that only convert the weights to another float.
+    presets: ClassVar[tuple[str, ...]]
+    conversions: ClassVar[Mapping[str, FloatType]]
     #: Whether it can store float32 scales for a format that has float16 ones.
     widens_scales: ClassVar[bool]
     architecture: Architecture
 
     def __init__(self, architecture: Architecture) -> None: ...
+
+    @staticmethod
+    def as_source(checkpoint: Checkpoint) -> Checkpoint:
+        """Refuses a source that is quantized in a way that cannot be copied or quantized again."""
+
+    def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
+        """What this weight gets when `wanted` is named for the whole model. None keeps it as it is."""
+
+    def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
+        """The schemes that `--size` chooses from for this weight, if there is no `objection` to them."""
 
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         """Why this weight cannot be stored in this scheme. It names no tensor, so that many can share it."""
@@ -81,7 +126,7 @@ class Target(Protocol):
     def format_group(self, name: str) -> str:
         """Weights with the same key get one format in a plan. Each is one or more fused groups."""
 
-    def writer(self, source: Checkpoint, shard_bytes: int) -> Writer: ...
+    def writer(self, source: Checkpoint, output: Output) -> Writer: ...
 
 
 def objection_to_scheme(target: type[Target] | Target, scheme: Scheme) -> str | None:

@@ -1,13 +1,13 @@
 """A named tensor whose values are read only when they are needed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fewbits._arrays import Array, item_bytes
 from fewbits._formats import Scheme
 from fewbits._ops import Quantized
-from fewbits._ops.slabs import Slabs
+from fewbits._ops.slabs import Importance, Slabs
 
 #: Values that a thread holds of a large tensor.
 SLAB = 1 << 20
@@ -22,6 +22,11 @@ class Encoding(NamedTuple):
     exponent: int = 0
     seed: int = 0
     device: str | None = None
+    importance: Importance | None = None
+
+
+#: From weights' largest magnitudes, which calibration's channel scales change, to their encodings.
+Encoder = Callable[[Mapping[str, float]], Mapping[str, Encoding]]
 
 
 class Tensor(NamedTuple):

@@ -6,10 +6,11 @@ from typing import ClassVar
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.config import is_merged_expert, misreads_experts
-from fewbits._checkpoints.compressed_tensors.write import CompressedTensorsWriter
+from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
-from fewbits._checkpoints.target import ANY_LENGTH, Holds, Writer, objection_to_rows, objection_to_scheme
-from fewbits._formats import Integer, Scheme
+from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
+from fewbits._checkpoints.unquantized import as_unquantized
+from fewbits._formats import FloatType, Integer, Scheme
 
 
 class CompressedTensorsTarget:
@@ -29,10 +30,22 @@ class CompressedTensorsTarget:
         *(f"int4:scale=search,block={length}" for length in (128, 64, 32)),
         "int8:block=row",
     )
+    presets: ClassVar[tuple[str, ...]] = ()
+    conversions: ClassVar[Mapping[str, FloatType]] = {}
     widens_scales: ClassVar[bool] = True
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
+
+    @staticmethod
+    def as_source(checkpoint: Checkpoint) -> Checkpoint:
+        return as_unquantized(checkpoint)
+
+    def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
+        return wanted
+
+    def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
+        return self.menu
 
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         if objection := objection_to_scheme(self, scheme):
@@ -62,8 +75,8 @@ class CompressedTensorsTarget:
         is_expert = self.architecture.role(name) is Role.EXPERT
         return f"{name.partition('experts.')[0]}(experts)" if is_expert else self.fused_group(name)
 
-    def writer(self, source: Checkpoint, shard_bytes: int) -> Writer:
-        return CompressedTensorsWriter(source, self.architecture, shard_bytes)
+    def writer(self, source: Checkpoint, output: Output) -> Writer:
+        return CompressedTensorsWriter(source, self.architecture, output.shard_bytes or SHARD_BYTES)
 
     def _objection_to_stack(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         experts = self.architecture.experts

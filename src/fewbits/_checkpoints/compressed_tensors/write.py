@@ -1,7 +1,7 @@
 """Writing a folder of safetensors files in compressed-tensors' layouts, with the model's config and side files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,31 +15,45 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.config import export_config, is_merged_expert, misreads_experts
 from fewbits._checkpoints.compressed_tensors.loading import check_loading
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
-from fewbits._checkpoints.contents import Slot, VerificationError
+from fewbits._checkpoints.contents import Run, Slot, VerificationError
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
-from fewbits._checkpoints.model_folder import copy_side_files
-from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors
+from fewbits._checkpoints.model_folder import copied_size, copy_side_files, side_files
+from fewbits._checkpoints.quantizing import converted
+from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors, header_of
 from fewbits._checkpoints.target import Loading
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG
-from fewbits._formats import Integer, Scheme
+from fewbits._formats import FloatType, Integer, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
+
+SHARD_BYTES = 5_000_000_000
+_INDEX = f"model{INDEX_SUFFIX}"
+#: No more than this stands in a header beside its entries, or in an entry beside its name.
+_HEADER_BYTES = 128
+
+#: By file, and then by tensor.
+_Shards = dict[str, dict[str, list[Entry]]]
 
 
 class CompressedTensorsWriter:
     def __init__(self, source: Checkpoint, architecture: Architecture, shard_bytes: int) -> None:
         self.source, self.architecture, self.shard_bytes = source, architecture, shard_bytes
-        self.notes = [] if source.config else ["The source has no config.json: add the model's fields to the export's."]
+        self.notes: list[str] = []
         self.config: dict[str, Any] = {}
         self.has_misread_experts = False
         if odd := next((t for t in source.tensors if t.dtype not in DTYPE_CODES or t.dtype.startswith("packed")), None):
             raise ValueError(f"{odd.name} has the dtype {odd.dtype}, which cannot be exported")
 
-    def arrange(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> tuple[Checkpoint, dict[str, Scheme]]:
+    def writes(self, name: str) -> bool:
+        return True
+
+    def arrange(
+        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType]
+    ) -> tuple[Checkpoint, dict[str, Scheme]]:
         """Quantized experts go one by one. Kept ones go in stacks where transformers would try to decode them."""
-        experts = self.architecture.experts
+        checkpoint, experts = converted(self.source, dtypes), self.architecture.experts
         stacks = [tensor for tensor in checkpoint.tensors if is_stack(tensor.shape, tensor.name, experts)]
         to_split = [stack.name for stack in stacks if stack.name in schemes or experts.loading == "modules"]
         checkpoint = split(checkpoint, experts, to_split)
@@ -51,8 +65,9 @@ class CompressedTensorsWriter:
         if experts.loading == "merged":
             checkpoint = stacked(checkpoint, experts, self._stacks_kept(checkpoint, schemes))
 
-        self.config, notes = export_config(checkpoint, self.architecture, schemes)
-        self.notes += notes
+        self.config, self.notes = export_config(checkpoint, self.architecture, schemes)
+        if not checkpoint.config:
+            self.notes.append("The source has no config.json: add the model's fields to the export's.")
         formats = {scheme.format for name, scheme in schemes.items() if is_merged_expert(self.architecture, name)}
         self.has_misread_experts = len(formats) > 1 or any(map(misreads_experts, formats))
         if self.has_misread_experts:
@@ -62,8 +77,22 @@ class CompressedTensorsWriter:
             )
         return checkpoint, dict(schemes)
 
+    def holds_tensor_scale(self, name: str) -> bool:
+        return True
+
     def nbytes(self, tensor: Tensor) -> int:
         return sum(entry.size for entry in _entries(tensor))
+
+    def file_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
+        shards, sizes = self._shards(checkpoint), {CONFIG: len(_json(self.config))}
+        for file, shard in shards.items():
+            entries = [entry for own in shard.values() for entry in own]
+            sizes[file] = len(header_of(entries)[0]) + sum(entry.size for entry in entries)
+        sizes |= {_INDEX: len(_index(shards))} if len(shards) > 1 else {}
+        return sizes | {name: copied_size(Path(self.source.folder or "", name)) for name in side_files(self.source)}
+
+    def preset_size(self, preset: str, names: Collection[str]) -> int:
+        raise ValueError(f"compressed-tensors has no preset {preset}")
 
     def rehearse(self, checkpoint: Checkpoint) -> None:
         if self.has_misread_experts:
@@ -74,38 +103,44 @@ class CompressedTensorsWriter:
         except VerificationError as error:
             raise ValueError(str(error)) from None
 
-    def lay_out(self, checkpoint: Checkpoint, path: Path) -> dict[str, Slot]:
-        shards: list[dict[str, list[Entry]]] = [{}]
-        room = self.shard_bytes
-        for tensor in checkpoint.tensors:
-            if (size := self.nbytes(tensor)) > room and shards[-1]:
-                shards.append({})
-                room = self.shard_bytes
-            shards[-1][tensor.name], room = _entries(tensor), room - size
-        files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-        slots, homes = {}, dict[str, str]()
-        for file, shard in zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-            offsets = begin_safetensors(path / file, [entry for entries in shard.values() for entry in entries])
-            homes |= dict.fromkeys(offsets, file)
+    def lay_out(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Slot]:
+        shards, slots = self._shards(checkpoint), {}
+        for file, shard in shards.items():
+            offsets = begin_safetensors(folder / file, [entry for entries in shard.values() for entry in entries])
             for name, entries in shard.items():
                 to_bytes = partial(_to_bytes, encoding.exponent if (encoding := checkpoint[name].encoding) else 0)
-                slots[name] = Slot(str(path / file), [offsets[e.name] for e in entries if e.content is None], to_bytes)
+                slots[name] = Slot(
+                    [Run(str(folder / file), offsets[e.name]) for e in entries if e.content is None], to_bytes
+                )
         if len(shards) > 1:
-            total = sum(map(self.nbytes, checkpoint.tensors))
-            _write_json(path / f"model{INDEX_SUFFIX}", {"metadata": {"total_size": total}, "weight_map": homes})
-        copy_side_files(self.source, path)
+            (folder / _INDEX).write_bytes(_index(shards))
+        copy_side_files(self.source, folder)
         return slots
 
-    def read(self, path: Path) -> Checkpoint:
-        return _read(path)
+    def read(self, folder: Path) -> Checkpoint:
+        return _read(folder)
 
-    def check_loading(self, path: Path) -> Loading:
+    def check_loading(self, folder: Path) -> Loading:
         if self.has_misread_experts:
             return Loading(False, "transformers misreads these experts, and vLLM was not tried")
-        return check_loading(self.source, path, self.config)
+        return check_loading(self.source, folder, self.config)
 
-    def complete(self, path: Path) -> None:
-        _write_json(path / CONFIG, self.config)
+    def complete(self, folder: Path) -> None:
+        (folder / CONFIG).write_bytes(_json(self.config))
+
+    def _shards(self, checkpoint: Checkpoint) -> _Shards:
+        shards: list[dict[str, list[Entry]]] = [{}]
+        used = _HEADER_BYTES
+        for tensor in checkpoint.tensors:
+            entries = _entries(tensor)
+            size = sum(entry.size + len(json.dumps(entry.name)) + _HEADER_BYTES for entry in entries)
+            if used + size > self.shard_bytes and shards[-1]:
+                shards.append({})
+                used = _HEADER_BYTES
+            shards[-1][tensor.name], used = entries, used + size
+        if len(shards) == 1:
+            return {"model.safetensors": shards[0]}
+        return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
 
     def _stacks_kept(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> set[str]:
         experts = self.architecture.experts
@@ -155,5 +190,11 @@ def _to_bytes(exponent: int, rows: Array | Quantized) -> list[NDArray[Any]]:
     return [codes, np.ldexp(rows.scales.astype(np.float32), exponent) if exponent else rows.scales]
 
 
-def _write_json(path: Path, document: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+def _index(shards: _Shards) -> bytes:
+    entries = [(entry, file) for file, shard in shards.items() for own in shard.values() for entry in own]
+    total = sum(entry.size for entry, _ in entries)
+    return _json({"metadata": {"total_size": total}, "weight_map": {entry.name: file for entry, file in entries}})
+
+
+def _json(document: Mapping[str, Any]) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits._formats import RECORDS
 from fewbits._ops import Quantized
 
 
@@ -23,19 +24,26 @@ class BlockType(NamedTuple):
         return self.blocks * np.dtype(self.scale_dtype).itemsize
 
 
-BLOCK_TYPES = {
+_BLOCK_TYPES = {
     "mxfp4": BlockType("MXFP4", 1, 16, "u1"),
     "nvfp4": BlockType("NVFP4", 4, 8, "u1"),
     "iq4_nl": BlockType("IQ4_NL", 1, 16, "<f2"),
     "int4": BlockType("Q4_0", 1, 16, "<f2", 0x88),
     "int8": BlockType("Q8_0", 1, 32, "<f2"),
 }
+#: For each format that GGUF holds, its type. The codes of ggml's own types are records already.
+TYPE_NAMES = {name: layout.type_name for name, layout in _BLOCK_TYPES.items()} | {
+    name: name.upper() for name in RECORDS
+}
+FORMAT_OF_TYPE = {type_name: format for format, type_name in TYPE_NAMES.items()}
 _LOW_NIBBLES = 0x0F0F0F0F0F0F0F0F
 
 
 def to_records(quantized: Quantized) -> NDArray[np.uint8]:
     """One row of records for each row of a matrix."""
-    layout, codes, rows = BLOCK_TYPES[quantized.scheme.format.name], quantized.codes, quantized.shape[0]
+    if quantized.scheme.format._is_ggml:
+        return quantized.codes  # type: ignore[no-any-return]
+    layout, codes, rows = _BLOCK_TYPES[quantized.scheme.format.name], quantized.codes, quantized.shape[0]
     if quantized.scheme.format.element.bits == 4:
         # Our byte j holds values 2j and 2j + 1. Theirs holds value j of each half of the block.
         halves = codes.view(f"<u{layout.block_bytes // 2}").reshape(-1, 2)
@@ -45,16 +53,18 @@ def to_records(quantized: Quantized) -> NDArray[np.uint8]:
     return np.concatenate([scales, codes.reshape(len(scales), -1)], axis=1).reshape(rows, -1)
 
 
-def from_records(records: NDArray[np.uint8], format: str, shape: tuple[int, ...], tensor_scale: Any) -> Quantized:
-    layout = BLOCK_TYPES[format]
+def from_records(records: NDArray[np.uint8], format: str, shape: tuple[int, ...]) -> Quantized:
+    """`format` is from `FORMAT_OF_TYPE`."""
+    if format in RECORDS:
+        return Quantized(records, np.empty((*shape[:-1], 0), np.float16), shape=shape, scheme=format)
+    layout = _BLOCK_TYPES[format]
     records = records.reshape(-1, layout.scale_bytes + layout.blocks * layout.block_bytes)
-    scales, codes = records[:, : layout.scale_bytes].copy(), records[:, layout.scale_bytes :] ^ layout.flipped_bits
-    if format != "int8":
-        pairs, word = codes.view("<u2").ravel(), f"<u{layout.block_bytes // 2}"
-        halves = _exchange_nibbles(pairs.astype(np.uint8).view(word), (pairs >> 8).astype(np.uint8).view(word))
-        codes = np.stack([half.view(word) for half in halves], axis=1).view(np.uint8)
+    scales, codes = records[:, : layout.scale_bytes].copy(), records[:, layout.scale_bytes :].copy()
+    pairs, word = codes.view("<u2").ravel(), f"<u{layout.block_bytes // 2}"
+    halves = _exchange_nibbles(pairs.astype(np.uint8).view(word), (pairs >> 8).astype(np.uint8).view(word))
+    codes = np.stack([half.view(word) for half in halves], axis=1).view(np.uint8)
     parts = codes.reshape(*shape[:-1], -1), scales.view(layout.scale_dtype).reshape(*shape[:-1], -1)
-    return Quantized(*parts, shape=shape, scheme=format, tensor_scale=tensor_scale)
+    return Quantized(*parts, shape=shape, scheme=format, tensor_scale=1.0 if format == "nvfp4" else None)
 
 
 def _exchange_nibbles(first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

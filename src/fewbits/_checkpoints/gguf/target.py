@@ -1,12 +1,18 @@
 """What llama.cpp can hold."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
-from fewbits._architectures import Architecture
+from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.target import Holds, Writer, objection_to_rows, objection_to_scheme
-from fewbits._formats import Scheme
+from fewbits._checkpoints.gguf.presets import FALLBACKS, PRESETS
+from fewbits._checkpoints.target import Holds, Output, Writer, objection_to_rows, objection_to_scheme
+from fewbits._checkpoints.unquantized import as_unquantized
+from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, FloatType, Scheme
+
+_SMALL_BLOCK = 32
 
 
 class GgufTarget:
@@ -18,33 +24,84 @@ class GgufTarget:
         "iq4_nl": Holds((32,)),
         "int4": Holds((32,)),
         "int8": Holds((32,)),
+        **{name: Holds((FORMATS[name].block,)) for name in RECORDS},
     }
     menu: ClassVar[tuple[str, ...]] = ("mxfp4:scale=search", "nvfp4:scale=search", "iq4_nl:scale=search", "int8")
+    presets: ClassVar[tuple[str, ...]] = PRESETS
+    conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
     widens_scales: ClassVar[bool] = False
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
 
+    @staticmethod
+    def as_source(checkpoint: Checkpoint) -> Checkpoint:
+        if checkpoint.gguf is None or not checkpoint.is_quantized:
+            return as_unquantized(checkpoint)
+        note = (
+            "The source is already quantized. Tensors of the wanted type were copied. The others were decoded and "
+            "quantized again, so the two errors add up: use the original model if there is one."
+        )
+        return replace(checkpoint, notes=[*checkpoint.notes, note])
+
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
-        if objection := objection_to_scheme(self, scheme):
+        if objection := objection_to_scheme(self, scheme) or self._objection_to_any(name, shape):
             return objection
-        if len(shape) != 2 or not name.endswith(".weight") or self.architecture.is_transposed(name):
-            return "it is not the weight of a linear layer"
         if scheme.format.has_tensor_scale and not self.architecture.role(name).is_projection:
             return f"gguf has no tensor scale for embeddings or the head, which {scheme.format.name} needs"
-        return objection_to_rows(self, shape[1], scheme)
+        return objection_to_rows(self, self._row_length(name, shape), scheme)
+
+    def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
+        """As in llama-quantize."""
+        if isinstance(wanted, Scheme) and not wanted.format._is_ggml:
+            return wanted
+        if self._objection_to_any(name, shape):
+            return None
+        if isinstance(wanted, FloatType):
+            return wanted
+        format, length = wanted.format.name, self._row_length(name, shape)
+        if self.architecture.role(name) in (Role.EMBEDDING, Role.HEAD) and format != "q8_0":
+            format = "q6_k"
+        if length % _SMALL_BLOCK:
+            return FLOAT_TYPES["float16"]
+        return Scheme(FALLBACKS[format] if length % int(FORMATS[format].block) else format, scale="search")
+
+    def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
+        """Each runs on the CPU, CUDA and Metal. MXFP4 is exact for releases in it, and the least for narrow rows."""
+        if self._row_length(name, shape) % 256:
+            return "mxfp4:scale=search", "iq4_nl:scale=search", "q4_1", "q5_0", "q5_1", "q8_0"
+        experts = ("mxfp4:scale=search",) * (self.architecture.role(name) is Role.EXPERT)
+        return "q2_k", "q3_k", "iq4_xs", *experts, "q4_k", "q5_k", "q6_k", "q8_0"
 
     def misreads(self, name: str, scheme: Scheme) -> bool:
         return False
 
     def fused_group(self, name: str) -> str:
-        return name
+        """A layer's experts are stacked."""
+        if self.architecture.experts.stack_of(name) is None:
+            return name
+        *layer, _, part, _ = name.split(".")
+        return ".".join([*layer, part])
 
     def format_group(self, name: str) -> str:
-        return self.architecture.fused_group(name)
+        return self.fused_group(name)
 
-    def writer(self, source: Checkpoint, shard_bytes: int) -> Writer:
+    def writer(self, source: Checkpoint, output: Output) -> Writer:
         # The gguf package is slow to import, and a plan does not need it.
         from fewbits._checkpoints.gguf.write import GgufWriter
 
-        return GgufWriter(source)
+        return GgufWriter(source, self.architecture, output)
+
+    def _objection_to_any(self, name: str, shape: Sequence[int]) -> str | None:
+        role = self.architecture.role(name)
+        is_weight = name.endswith(".weight") or (role is Role.EXPERT and len(shape) == 3)
+        if not is_weight or math.prod(shape[:-1]) < 2:
+            return "it is not the weight of a linear layer"
+        if role is Role.VISION:
+            return "a GGUF of a language model has no vision tower"
+        if role in (Role.ROUTER, Role.NORM, Role.OTHER) or name.endswith("wpe.weight"):
+            return "llama.cpp reads it only unquantized"
+        return None
+
+    def _row_length(self, name: str, shape: Sequence[int]) -> int:
+        return shape[-2 if len(shape) > 1 and self.architecture.is_transposed(name) else -1]

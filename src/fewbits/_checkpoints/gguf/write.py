@@ -1,132 +1,273 @@
-"""One GGUF file for llama.cpp's Llama architecture."""
+"""Writing a GGUF, whole or split."""
 
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Array, item_bytes
+from fewbits._architectures import GGUF_FILE, Architecture, Role
+from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.contents import Slot
+from fewbits._checkpoints.contents import Run, Slot
 from fewbits._checkpoints.gguf import blocks
-from fewbits._checkpoints.gguf.llama import Llama
-from fewbits._checkpoints.gguf.names import gguf_names, is_permuted, permuted, with_names_of
-from fewbits._checkpoints.gguf.read import read_gguf
-from fewbits._checkpoints.gguf.tokenizer import describe_tokenizer
-from fewbits._checkpoints.target import Loading
+from fewbits._checkpoints.gguf.gathering import gathered
+from fewbits._checkpoints.gguf.header import (
+    MAGIC,
+    Place,
+    header_bytes,
+    names_of_split,
+    packed_keys,
+    padded,
+    type_bytes,
+)
+from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
+from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
+from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
+from fewbits._checkpoints.gguf.sources import from_gguf, from_transformers
+from fewbits._checkpoints.matrices import matrices_of
+from fewbits._checkpoints.quantizing import converted
+from fewbits._checkpoints.target import Loading, Output
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import Scheme
+from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import stored_bytes
+from fewbits._words import counted, first_few
 
-_KEPT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-_MAGIC = b"GGUF"
+Value = TypeVar("Value")
+
+_TYPE_OF_DTYPE = {dtype: type_name for type_name, dtype in PLAIN_TYPES.items()}
+_FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
+
+
+class _File(NamedTuple):
+    name: str
+    header: bytes
+    #: The offsets count from the end of the header.
+    places: dict[str, Place]
+    size: int
 
 
 class GgufWriter:
-    def __init__(self, source: Checkpoint) -> None:
-        """Refuses whatever llama.cpp would not run as transformers does."""
-        self.llama = Llama(source)
-        self.notes, self.names = self.llama.notes, gguf_names(self.llama.family.architecture, self.llama.shapes)
-        if odd := next((source[name] for name in self.names if source[name].dtype not in _KEPT_TYPES), None):
-            raise ValueError(f"{odd.name} has the dtype {odd.dtype}; gguf takes {', '.join(_KEPT_TYPES)}")
-        self.writer = gguf.GGUFWriter(None, self.llama.family.architecture)
-        self.writer.add_name(Path(source.label).absolute().name)
-        self.llama.describe(self.writer)
-        describe_tokenizer(self.writer, source, self.llama.vocabulary)
+    def __init__(self, source: Checkpoint, architecture: Architecture, output: Output) -> None:
+        """Refuses whatever llama.cpp would not run as the source means."""
+        self.source, self.architecture, self.output = source, architecture, output
+        self.model = from_transformers(source, architecture) if source.gguf is None else from_gguf(source)
+        self.notes, self.file_names = [*self.model.notes], list[str]()
+        for tensor in self.model.matrices.tensors if source.gguf is None else ():
+            if tensor.dtype not in ("float32", "float16", "bfloat16"):
+                raise ValueError(
+                    f"{tensor.name} has the dtype {tensor.dtype}; gguf takes float32, float16 and bfloat16"
+                )
 
-    def arrange(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> tuple[Checkpoint, dict[str, Scheme]]:
-        """Without what llama.cpp would refuse: stored buffers, and a copy of a tied head."""
-        unwanted = frozenset(checkpoint.keys() - self.names.keys())
-        return checkpoint.view(_without, unwanted), {name: schemes[name] for name in schemes if name not in unwanted}
+    def writes(self, name: str) -> bool:
+        """Not buffers, a vision tower, or a copy of a tied head."""
+        return self._matrices_of(name)[0] in self.model.matrices
+
+    def arrange(
+        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType]
+    ) -> tuple[Checkpoint, dict[str, Scheme]]:
+        matrices, placements = self.model.matrices, self.model.placements
+        schemes = self._by_matrix(schemes)
+        stacks: dict[str, set[bool]] = {}
+        for name in matrices:
+            stacks.setdefault(placements[name].parts[0].name, set()).add(name in schemes)
+        if partly := [stack for stack, kinds in stacks.items() if len(kinds) > 1]:
+            raise ValueError(f"a layer's experts are one tensor, {partly[0]}, so all must be quantized, or none")
+        unscaled = [n for n, each in schemes.items() if each.format.has_tensor_scale and not self.holds_tensor_scale(n)]
+        self.notes = self.model.notes + bool(unscaled) * [
+            f"NVFP4 has no tensor scale in {first_few(unscaled, 1)}: not every llama.cpp applies one rightly there. "
+            "Small weights lose precision that way, and iq4_nl has the same size."
+        ]
+        decoded = frozenset(
+            name
+            for name, scheme in schemes.items()
+            if (own := matrices[name].encoding) and _type_of(own.scheme) != _type_of(scheme)
+        )
+        return converted(matrices.view(_without_codes, decoded), self._by_matrix(dtypes)), schemes
+
+    def holds_tensor_scale(self, name: str) -> bool:
+        """Other architectures ignore one, and some builds apply it after a bias."""
+        part, *others = self.model.placements[name].parts
+        is_plain = self.model.metadata["general.architecture"] == "llama" and len(self.model.shapes[part.name]) == 2
+        return is_plain and not others and part.name.removesuffix("weight") + "bias" not in self.model.shapes
 
     def nbytes(self, tensor: Tensor) -> int:
+        copies = sum(len(part.rows) == tensor.shape[0] for part in self.model.placements[tensor.name].parts)
         if tensor.encoding is not None:
-            return stored_bytes(tensor.shape, 1, tensor.encoding.scheme)
-        return int(math.prod(tensor.shape) * item_bytes(_kept_dtype(tensor)))
+            return stored_bytes(tensor.shape, 1, tensor.encoding.scheme) * max(1, copies)
+        return type_bytes(tensor.shape, self._type_of(tensor)) * max(1, copies)
+
+    def file_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
+        return {file.name: file.size for file in self._files(*self._contents(checkpoint)[:2])}
+
+    def preset_size(self, preset: str, names: Collection[str]) -> int:
+        shapes, types, _ = self._contents(self.model.matrices)
+        quantized = {
+            p.name for name in self._by_matrix(dict.fromkeys(names)) for p in self.model.placements[name].parts
+        }
+        for name, format in preset_formats(preset, quantized, self.model.metadata).items():
+            format = FALLBACKS.get(format, format) if shapes[name][-1] % 256 else format
+            types[name] = "F16" if shapes[name][-1] % int(FORMATS[format].block) else blocks.TYPE_NAMES[format]
+        return sum(file.size for file in self._files(shapes, types))
 
     def rehearse(self, checkpoint: Checkpoint) -> None:
-        """llama.cpp is no dependency, so its loader's rules are in `Llama`."""
+        """llama.cpp is no dependency, so its loader's rules are in `sources`."""
 
-    def lay_out(self, checkpoint: Checkpoint, path: Path) -> dict[str, Slot]:
-        writer, end, counts = self.writer, 0, Counter[str]()
+    def lay_out(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Slot]:
+        shapes, types, computed = self._contents(checkpoint)
+        files, places = self._files(shapes, types), dict[str, Place]()
+        for name, header, own, size in files:
+            places |= {n: at._replace(path=folder / name, offset=len(header) + at.offset) for n, at in own.items()}
+            with (folder / name).open("wb") as file:
+                file.write(header)
+                file.truncate(size)
+                for tensor in own.keys() & computed.keys():
+                    file.seek(places[tensor].offset)
+                    file.write(computed[tensor].astype("<f4").tobytes())
+        self.file_names = [file.name for file in files]
+        if oversized := [file for file in files if file.size > (self.output.shard_bytes or math.inf)]:
+            self.notes.append(
+                f"The shard size is exceeded in {counted(len(oversized), 'file')}: no tensor or vocabulary can be cut."
+            )
+        return {tensor.name: self._slot(tensor, places) for tensor in checkpoint.tensors}
 
-        def add(name: str, shape: tuple[int, ...], type_name: str) -> int:
-            nonlocal end
-            kind = gguf.GGMLQuantizationType[type_name]
-            block, record = gguf.GGML_QUANT_SIZES[kind]
-            offset, size = end, math.prod(shape) // block * record
-            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kind)
-            end += writer.ggml_pad(size, writer.data_alignment)
-            return offset
+    def read(self, folder: Path) -> Checkpoint:
+        wanted = {name: (self.model.matrices[name].shape, each) for name, each in self.model.placements.items()}
+        written = read_gguf(folder / self.file_names[0], "the export", True)
+        return gathered(written, wanted) if self.source.gguf is None else written
 
-        small = [(add(name, values.shape, "F32"), values) for name, values in self.llama.extra_tensors.items()]
-        offsets = {}
-        for tensor in checkpoint.tensors:
-            name, encoding = self.names[tensor.name], tensor.encoding
-            type_name = _KEPT_TYPES[_kept_dtype(tensor)]
-            if encoding is not None:
-                type_name = blocks.BLOCK_TYPES[encoding.scheme.format.name].type_name
-                counts[type_name] += math.prod(tensor.shape)
-            offsets[tensor.name] = add(name, tensor.shape, type_name)
-            if encoding is not None and encoding.tensor_scale is not None:
-                offset = add(f"{name.removesuffix('weight')}scale", (1,), "F32")
-                small.append((offset, np.array([encoding.tensor_scale])))
-        commonest = max(counts, key=counts.__getitem__, default="BF16")
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{commonest}{'_MOE' * (commonest == 'MXFP4')}"])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        try:
-            writer.write_header_to_file(path)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        finally:
-            writer.close()
-
-        start = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
-        with path.open("r+b") as file:
-            file.write(bytes(len(_MAGIC)))
-            file.truncate(start + end)
-            for offset, values in small:
-                file.seek(start + offset)
-                file.write(values.astype("<f4").tobytes())
-        heads = {name: self.llama.head * is_permuted(self.llama.family, self.names[name]) for name in offsets}
-        return {
-            name: Slot(str(path), [start + offset], partial(_to_bytes, heads[name]), heads[name] or 1)
-            for name, offset in offsets.items()
-        }
-
-    def read(self, path: Path) -> Checkpoint:
-        written = read_gguf(path, "the export")
-        written.reopen = (read_gguf, path, written.label)
-        return with_names_of(written, self.names)
-
-    def check_loading(self, path: Path) -> Loading:
+    def check_loading(self, folder: Path) -> Loading:
         return Loading(False, "fewbits does not run llama.cpp")
 
-    def complete(self, path: Path) -> None:
-        with path.open("r+b") as file:
-            file.write(_MAGIC)
+    def complete(self, folder: Path) -> None:
+        for name in reversed(self.file_names):
+            with (folder / name).open("r+b") as file:
+                file.write(MAGIC)
+
+    def _by_matrix(self, by_source: Mapping[str, Value]) -> dict[str, Value]:
+        return {part: by_source[name] for name in by_source if self.writes(name) for part in self._matrices_of(name)}
+
+    def _matrices_of(self, name: str) -> list[str]:
+        return matrices_of(self.source[name], self.architecture) if self.source.gguf is None else [name]
+
+    def _type_of(self, tensor: Tensor) -> str:
+        if tensor.encoding is not None:
+            return _type_of(tensor.encoding.scheme)
+        name = self.model.placements[tensor.name].parts[0].name
+        # What llama.cpp adds or multiplies elementwise must be float32, and it keeps routers so.
+        is_small = is_flat(name, tensor.shape) or GGUF_FILE.role(name) in (Role.ROUTER, Role.OTHER)
+        return "F32" if is_small and self.source.gguf is None else _TYPE_OF_DTYPE[tensor.dtype]
+
+    def _contents(
+        self, checkpoint: Checkpoint
+    ) -> tuple[dict[str, tuple[int, ...]], dict[str, str], dict[str, NDArray[Any]]]:
+        """The shape and type of each of the file's tensors, and the values of those that no slot fills."""
+        shapes, computed = {**self.model.shapes}, {**self.model.computed}
+        types = dict.fromkeys(computed, "F32")
+        for tensor in checkpoint.tensors:
+            for part in self.model.placements[tensor.name].parts:
+                if types.setdefault(part.name, self._type_of(tensor)) != self._type_of(tensor):
+                    raise ValueError(f"a layer's experts are one tensor, {part.name}, so they need one dtype")
+            if tensor.encoding and tensor.encoding.tensor_scale is not None and self.holds_tensor_scale(tensor.name):
+                scale = scale_name(part.name)
+                shapes[scale], types[scale], computed[scale] = (1,), "F32", np.array([tensor.encoding.tensor_scale])
+        return shapes, types, computed
+
+    def _keys(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> dict[str, bytes]:
+        writer, counts, (_, _, label, imatrix) = _key_writer(), Counter[str](), self.output
+        for name, shape in shapes.items():
+            counts[types[name]] += math.prod(shape) * (len(shape) > 1 and GGUF_FILE.role(name).is_projection)
+        label = (
+            label or max(counts, key=lambda name: (name not in PLAIN_TYPES and counts[name] > 0, counts[name]))
+        ).upper()
+        file_type = "ALL_F32" if label == "F32" else f"MOSTLY_{_FILE_TYPES.get(label, label)}"
+        writer.add_file_type(gguf.LlamaFileType.__members__.get(file_type, gguf.LlamaFileType.GUESSED))
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        if imatrix is not None:
+            writer.add_string("quantize.imatrix.file", imatrix.name)
+            writer.add_string("quantize.imatrix.dataset", imatrix.dataset)
+            writer.add_uint32("quantize.imatrix.entries_count", len(imatrix.entries))
+            if imatrix.chunks:
+                writer.add_uint32("quantize.imatrix.chunks_count", imatrix.chunks)
+        # Otherwise CUDA rounds these tensors' inputs to four bits too, on the GPUs that can.
+        fp4 = [name for name in shapes if types[name] in ("MXFP4", "NVFP4")]
+        writer.add_array("general.tensor_extra.name", fp4)
+        writer.add_array("general.tensor_extra.prec_a4", [False] * len(fp4))
+        return self.model.keys | packed_keys(writer)
+
+    def _files(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> list[_File]:
+        keys, limit = self._keys(shapes, types), self.output.shard_bytes or math.inf
+        places = {name: Place(Path(), 0, shape, types[name]) for name, shape in shapes.items()}
+        if (whole := _file(self.output.name, keys, places)).size <= limit:
+            return [whole]
+        shards: list[dict[str, Place]] = [{}]
+        size = len(header_bytes(keys | _split_keys(0, 1, 1), {}))
+        for name, place in places.items():
+            needed = len(header_bytes({}, {name: place})) + padded(type_bytes(place.shape, place.type_name))
+            if size + needed > limit and (shards[-1] or len(shards) == 1):
+                shards.append({})
+                size = len(header_bytes(_split_keys(0, 1, 1), {}))
+            shards[-1][name], size = place, size + needed
+        names = names_of_split(self.output.name.removesuffix(".gguf"), len(shards))
+        return [
+            _file(name, ({} if number else keys) | _split_keys(number, len(shards), len(places)), shard)
+            for number, (name, shard) in enumerate(zip(names, shards, strict=True))
+        ]
+
+    def _slot(self, tensor: Tensor, places: Mapping[str, Place]) -> Slot:
+        placement, runs, flat = self.model.placements[tensor.name], [], is_flat(tensor.name, tensor.shape)
+        flat = flat and tensor.encoding is None
+        for part in placement.parts:
+            path, offset, _, type_name = places[part.name]
+            first = type_bytes((part.first,) if flat else (part.first, tensor.shape[-1]), type_name)
+            runs.append(Run(str(path), offset + first, part.rows if len(placement.parts) > 1 else None))
+        to_bytes = partial(_to_bytes, placement, flat and len(runs) > 1, type_name == "F32")
+        is_exact = (placement.offset, placement.factor) == (0, 1)
+        return Slot(runs, to_bytes, None if flat else placement.head or 1, is_exact)
 
 
-def _without(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:
-    return [tensor for tensor in checkpoint.tensors if tensor.name not in names]
+def _type_of(scheme: Scheme) -> str:
+    return blocks.TYPE_NAMES[scheme.format.name]
 
 
-def _kept_dtype(tensor: Tensor) -> str:
-    """llama.cpp wants vectors in float32."""
-    return tensor.dtype if len(tensor.shape) > 1 else "float32"
+def _key_writer() -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, "")
+    writer.kv_data[0].clear()
+    return writer
 
 
-def _to_bytes(head: int, rows: Array | Quantized) -> list[NDArray[Any]]:
-    """`head` is the size of an attention head if the rows are to be permuted, and otherwise 0."""
+def _split_keys(number: int, count: int, tensors: int) -> dict[str, bytes]:
+    writer = _key_writer()
+    writer.add_uint16("split.no", number)
+    writer.add_uint16("split.count", count)
+    writer.add_int32("split.tensors.count", tensors)
+    return packed_keys(writer)
+
+
+def _file(name: str, keys: Mapping[str, bytes], places: Mapping[str, Place]) -> _File:
+    end, placed = 0, {}
+    for tensor, place in places.items():
+        placed[tensor] = place._replace(offset=end)
+        end += padded(type_bytes(place.shape, place.type_name))
+    header = header_bytes(keys, placed)
+    return _File(name, header, placed, len(header) + end)
+
+
+def _without_codes(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:
+    return [t._replace(encoding=None, read_codes=None) if t.name in names else t for t in checkpoint.tensors]
+
+
+def _to_bytes(placement: Placement, flattens: bool, widens: bool, rows: Array | Quantized) -> list[NDArray[Any]]:
     if isinstance(rows, Quantized):
         data: NDArray[Any] = blocks.to_records(rows)
     else:
-        data = rows.data if rows.data.ndim > 1 else rows.converted(np.float32)
-    return [permuted(data, head, to_gguf=True) if head else data]
+        data = rows.converted(np.float32) if widens else rows.data
+    if (placement.offset, placement.factor) != (0, 1):
+        data = (data + np.float32(placement.offset)) * np.float32(placement.factor)
+    return [permuted(data.reshape(-1) if flattens else data, placement.head, to_gguf=True)] * len(placement.parts)

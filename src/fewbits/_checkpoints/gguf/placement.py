@@ -1,0 +1,114 @@
+"""Where each of transformers' matrices and vectors lies in a GGUF. Most names come from the gguf package's own maps.
+
+A GGUF tensor's rows are counted through all its axes but the last. A vector's rows, and a bias's, are its values.
+"""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._architectures import Architecture, InGguf, Role
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.matrices import untransposed_name
+from fewbits._checkpoints.tensor import Tensor
+
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+_PREFIXES = re.compile(r"^((language_model|model|transformer)\.)*")
+_ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+
+
+class Part(NamedTuple):
+    """Some of a tensor's rows, which are the rows of a GGUF tensor from `first` on."""
+
+    name: str
+    first: int
+    rows: range
+
+
+class Placement(NamedTuple):
+    parts: tuple[Part, ...]
+    #: The size of an attention head, if rows are reordered within each. Otherwise 0.
+    head: int = 0
+    #: The GGUF holds (value + offset) * factor.
+    offset: float = 0
+    factor: float = 1
+
+
+def placements(
+    matrices: Checkpoint, architecture: Architecture, family: InGguf, head: int, query_factor: float = 1
+) -> dict[str, Placement]:
+    """For those tensors of an `as_matrices` view that llama.cpp has a name for."""
+    names, found = gguf.get_tensor_name_map(_ARCHITECTURES[family.architecture], 1), {}
+    shared = "_shexp" if any(map(architecture.experts.stack_of, matrices)) else ""
+    for tensor in matrices.tensors:
+        if architecture.role(tensor.name) in (Role.BUFFER, Role.VISION) or not tensor.shape:
+            continue
+        name, layer, rows = _PREFIXES.sub("", untransposed_name(tensor.name)), layer_of(tensor.name), row_count(tensor)
+        usual = _LAYER.sub("0", name if name.startswith("lm_head") else family.prefix + name, count=1)
+        if architecture.experts.stack_of(tensor.name):
+            parts = _parts_of_expert(tensor, architecture)
+        elif end := next((end for end in family.names if name.endswith(end)), None):
+            cuts = [f"blk.{layer}.{each.format(shared=shared)}" for each in family.names[end]]
+            is_interleaved = architecture.experts.is_interleaved
+            parts = [Part(cut, 0, _share(rows, n, len(cuts), is_interleaved)) for n, cut in enumerate(cuts)]
+        elif theirs := names.get_name(usual, (".weight", ".bias")):
+            parts = [Part(_LAYER.sub(layer, theirs, count=1), 0, range(rows))]
+        else:
+            continue
+        found[tensor.name] = Placement(
+            tuple(parts),
+            head * (family.permutes_rotary and re.search(r"\.attn_[qk]\.", parts[0].name) is not None),
+            family.norm_offset * parts[0].name.endswith("norm.weight"),
+            query_factor if parts[0].name.endswith("attn_q_norm.weight") else 1,
+        )
+    return found
+
+
+def is_flat(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) < 2 or name.endswith("bias")
+
+
+def row_count(tensor: Tensor) -> int:
+    return math.prod(tensor.shape if is_flat(tensor.name, tensor.shape) else tensor.shape[:-1])
+
+
+def layer_of(name: str) -> str:
+    return match[0] if (match := _LAYER.search(name)) else ""
+
+
+def in_layer(layer: str, name: str) -> str:
+    return _LAYER.sub(layer, name, count=1)
+
+
+def permuted(rows: NDArray[Any], head: int, *, to_gguf: bool) -> NDArray[Any]:
+    """A rotary pair is rows j and j + head / 2 in transformers, and neighbours in llama.cpp's Llama."""
+    if not head:
+        return rows
+    pairs = (2, head // 2) if to_gguf else (head // 2, 2)
+    return np.ascontiguousarray(rows.reshape(-1, *pairs, *rows.shape[1:]).swapaxes(1, 2)).reshape(rows.shape)
+
+
+def _share(rows: int, number: int, count: int, is_interleaved: bool) -> range:
+    return range(number, rows, count) if is_interleaved else range(rows * number // count, rows * (number + 1) // count)
+
+
+def _parts_of_expert(tensor: Tensor, architecture: Architecture) -> list[Part]:
+    experts, rows, expert = architecture.experts, tensor.shape[0], int(tensor.name.split(".")[-3])
+    siblings = experts.part_names(str(experts.stack_of(tensor.name)), expert)
+    stems = ("gate", "up") if len(siblings) == 2 else ("down",)
+    stacks, number = (
+        [f"blk.{layer_of(tensor.name)}.ffn_{stem}_exps.weight" for stem in stems],
+        siblings.index(tensor.name),
+    )
+    if not experts.is_interleaved or len(stacks) == 1:
+        return [Part(stacks[number], expert * rows, range(rows))]
+    # This is one half of an expert's rows, which are gate's and up's in turn.
+    before = number * rows
+    return [
+        Part(stack, expert * rows + len(range(turn, before, 2)), range((turn - before) % 2, rows, 2))
+        for turn, stack in enumerate(stacks)
+    ]

@@ -1,0 +1,135 @@
+"""The two kinds of model that a GGUF is written from: another GGUF, and a transformers checkpoint."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+
+from fewbits._architectures import Architecture, Role
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.gguf.header import packed_keys, read_header
+from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
+from fewbits._checkpoints.gguf.model_card import describe_origin
+from fewbits._checkpoints.gguf.placement import Part, Placement, in_layer, is_flat, layer_of, placements, row_count
+from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.gguf.tokenizer import describe_tokenizer
+from fewbits._checkpoints.matrices import as_matrices
+from fewbits._checkpoints.tensor import Tensor
+from fewbits._words import first_few
+
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+#: Keys that describe a file, and not its model.
+_OF_THE_FILE = (
+    *("split.", "quantize.imatrix.", "general.tensor_extra."),
+    *("general.alignment", "general.file_type", "general.quantization_version"),
+)
+
+
+class Model(NamedTuple):
+    """All that a GGUF of a model will hold, whatever its tensors' types."""
+
+    #: The tensors to write, as matrices and vectors, and where they go.
+    matrices: Checkpoint
+    placements: dict[str, Placement]
+    #: The file's tensors in order, and those of them that are made from the configuration.
+    shapes: dict[str, tuple[int, ...]]
+    computed: dict[str, Any]
+    keys: dict[str, bytes]
+    #: The values of those keys that are short.
+    metadata: dict[str, Any]
+    notes: list[str]
+
+
+def from_gguf(source: Checkpoint) -> Model:
+    metadata, keys, places = read_header(source.files[0], source.label)
+    if metadata.get("general.type", "model") in ("imatrix", "adapter") or "general.architecture" not in metadata:
+        kind = metadata.get("general.type", "file without an architecture")
+        raise ValueError(f"{source.label} is not a model: it is a GGUF {kind}")
+    matrices = read_gguf(source.files[0], source.label, True)
+    whole = {t.name: Placement((Part(t.name, 0, range(row_count(t))),)) for t in matrices.tensors}
+    kept = {name: content for name, content in keys.items() if not name.startswith(_OF_THE_FILE)}
+    return Model(matrices, whole, {name: places[name].shape for name in matrices}, {}, kept, metadata, [])
+
+
+def from_transformers(source: Checkpoint, architecture: Architecture) -> Model:
+    if (family := architecture.gguf) is None:
+        found = f"is {source.config.get('model_type')}" if source.config else "has no config.json"
+        raise _unsupported(source, f"{source.label} {found}, a family that fewbits does not convert to GGUF")
+    if any(".mamba." in name for name in source):
+        raise _unsupported(source, f"{source.label} has Mamba layers, which fewbits does not convert to GGUF")
+    model, matrices = Hyperparameters(source.config, family), as_matrices(source, architecture)
+    writer = gguf.GGUFWriter(None, model.architecture)
+    computed, shapes = model.describe(writer), model.shapes()
+    found = placements(matrices, architecture, family, model.head, model.query_factor)
+    if unknown := [n for n in matrices if n not in found and architecture.role(n) not in (Role.BUFFER, Role.VISION)]:
+        raise ValueError(f"config.json describes a model that has no place for {first_few(unknown)}")
+    if model.settings.get("tie_word_embeddings"):
+        _tie_head(matrices, found, shapes, family.ties_head)
+    _check_shapes(matrices, found, shapes)
+
+    safe_name, notes = describe_tokenizer(writer, source, model.vocabulary)
+    notes += describe_origin(writer, source, safe_name)
+    if any(architecture.role(name) is Role.VISION for name in source):
+        notes.append("The vision tower is left out: llama.cpp reads it from a file of its own, an mmproj.")
+    written = matrices.view(_only, frozenset(found))
+    shapes = {name: values.shape for name, values in computed.items()} | shapes
+    metadata = {key: each.value for key, each in writer.kv_data[0].items()}
+    return Model(written, found, shapes, computed, packed_keys(writer), metadata, model.notes + notes)
+
+
+def _unsupported(source: Checkpoint, cause: str) -> ValueError:
+    name = Path(source.label).absolute().name
+    return ValueError(
+        f"{cause}. Convert it with llama.cpp, and quantize that file: "
+        f"python convert_hf_to_gguf.py {source.folder or source.label} --outtype bf16 --outfile {name}-bf16.gguf; "
+        f"fewbits quantize {name}-bf16.gguf -f q4_k_m -o {name}.gguf"
+    )
+
+
+def _tie_head(matrices: Checkpoint, found: dict[str, Placement], shapes: dict[str, Any], can_tie: bool) -> None:
+    """As transformers does: either of the two stands for both, unless both are stored and differ."""
+    ends = [name for end in (_EMBEDDING, _HEAD) for name, each in found.items() if each.parts[0].name == end]
+    if not ends or (len(ends) == 2 and not _are_equal(*(matrices[name] for name in ends))):
+        return
+    rows = range(row_count(matrices[ends[0]]))
+    found[ends[0]] = Placement(tuple(Part(name, 0, rows) for name in (_EMBEDDING, _HEAD)[: 2 - can_tie]))
+    for name in ends[1:]:
+        del found[name]
+    if can_tie:
+        del shapes[_HEAD]
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    def is_equal(slab: Any, start: int) -> bool:
+        return np.array_equal(slab.converted(np.float32), second.rows_like(slab, start).converted(np.float32))
+
+    return first.shape == second.shape and all(first.slabs().each(is_equal))
+
+
+def _check_shapes(matrices: Checkpoint, found: dict[str, Placement], shapes: dict[str, tuple[int, ...]]) -> None:
+    """The tensors must fill exactly those that the configuration describes."""
+    filled, owners = Counter[str](), dict[str, str]()
+    for name, placement in found.items():
+        held = matrices[name].shape
+        for part in placement.parts:
+            if (shape := shapes.get(part.name)) is None:
+                raise ValueError(f"config.json describes a model that has no place for {name}")
+            row = 1 if is_flat(part.name, shape) else shape[-1]
+            is_too_long = (part.first + len(part.rows)) * row > math.prod(shape)
+            if is_too_long or (1 if is_flat(name, held) else held[-1]) != row or len(held) > 2:
+                raise ValueError(f"config.json calls for {part.name} of shape {shape}, but {name} has {held}")
+            filled[part.name] += len(part.rows) * row
+            owners[part.name] = name
+    for name, shape in shapes.items():
+        if filled[name] != math.prod(shape):
+            own = owners.get(name) or in_layer(layer_of(name), owners.get(in_layer("0", name), name))
+            held_now = f"{filled[name]:,} values for it" if filled[name] else "none"
+            raise ValueError(f"config.json calls for {own}, as {name} of shape {shape}; the checkpoint has {held_now}")
+
+
+def _only(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:
+    return [tensor for tensor in checkpoint.tensors if tensor.name in names]
