@@ -19,7 +19,7 @@ from fewbits._calibration.solving import Projection, solve
 from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.overlay import Overlay
-from fewbits._checkpoints.tensor import Encoding
+from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._llm.flow import Flow, Layer
 from fewbits._llm.opening import ModelOnText
 from fewbits._llm.products import exactly, quickly, running
@@ -29,8 +29,6 @@ from fewbits._llm.weights import Location
 from fewbits._ops import dequantize
 from fewbits._words import counted, first_few
 
-#: From weights' largest magnitudes to their encodings. Channel scales change those magnitudes.
-Encoder = Callable[[Mapping[str, float]], Mapping[str, Encoding]]
 #: Tokens on which a layer's structure is found, and its folds are checked.
 _PROBE = 32
 

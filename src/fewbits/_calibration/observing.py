@@ -11,19 +11,12 @@ from torch import nn
 
 from fewbits._calibration.repair import Observation
 from fewbits._calibration.structure import Branch, Structure, is_linear
+from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, with_sinks_raised
 from fewbits._llm.flow import Flow, Layer, Stop, first_tensor, forward_replaced
 from fewbits._llm.scratch import Activations, Scratch
 
-#: Keeps a token whose stream is nearly zero from outweighing all others.
-_HEAVIEST_TOKEN = 10
 #: Channel scales take a high root of the powers, so these need few tokens.
 _BATCHES_FOR_POWERS = 2
-
-
-def _token_weights(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    """What each token counts for. A norm divides by the stream's size, so error matters less where that is large."""
-    size = torch.maximum(before.norm(dim=-1), after.norm(dim=-1)).reshape(-1, 1)
-    return (size.median() / size).nan_to_num(1).clamp(max=_HEAVIEST_TOKEN)
 
 
 class Observer:
@@ -105,9 +98,9 @@ class Observer:
                 hooks.enter_context(module.register_forward_hook(keep_output))
             before, after = original.hidden[batch], original.run(self._layer, batch)
         original.hidden[batch] = after
-        weights = _token_weights(before, after)
+        weights = by_stream_size(before, after)
         if self._branches:
-            self._token_weights[batch] = weights
+            self._token_weights[batch] = with_sinks_raised(weights)
             self._drift[batch] = before.sub_(self._quantized.hidden[batch])
         # A sample's first token can be huge.
         weights[:: original.tokens[batch].shape[1]] = 0
@@ -124,7 +117,7 @@ class Observer:
             # Back through the norm. A channel that it all but shuts cannot make up for anything.
             size, gains = outputs.float().square().mean(1, keepdim=True).sqrt(), branch.gains
             change *= size * (gains / (gains.square() + 0.1 * gains.square().median()).clamp(min=1e-30))
-            weights = (weights * (size.median() / size).nan_to_num(1)).clamp(max=_HEAVIEST_TOKEN)
+            weights = (weights * (size.median() / size).nan_to_num(1)).clamp(max=HEAVIEST)
         bias = branch.writer._parameters.get("bias")
         return Observation(seen.inputs, weights, None, change.add_(outputs).sub_(0 if bias is None else bias))
 

@@ -9,6 +9,7 @@ from fewbits._calibration.gptq import Rounding, round_transposed, round_weight, 
 from fewbits._calibration.hessian import Factored, Moments, damping
 from fewbits._calibration.repair import Observation, Repair
 from fewbits._calibration.row_feedback import RowFeedback
+from fewbits._calibration.token_weights import capped
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._llm.products import exactly
 from fewbits._ops import Quantized
@@ -32,6 +33,7 @@ def solve(
     width, device = weights[0].shape[1], weights[0].device
     moments, repair = Moments(width), Repair(weights)
     for seen in observations:
+        seen = seen if seen.weights is None else seen._replace(weights=capped(seen.weights, seen.inputs))
         weighted = seen.inputs.float() if seen.weights is None else seen.inputs.float() * seen.weights
         repair.add(seen, weighted)
         # Products that are rounded to bfloat16 can leave a Hessian that is not positive definite.

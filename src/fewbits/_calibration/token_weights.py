@@ -1,0 +1,28 @@
+"""What each token counts for in a projection's Hessian.
+
+A few tokens, such as a sample's first, have a residual stream of many times the usual size, and all others attend to
+them: see "Massive Activations in Large Language Models" (Sun and others, 2024). Their error reaches every token.
+"""
+
+import torch
+
+#: The weight of such an attention sink, and the most that any token gets.
+HEAVIEST = 8
+#: A token whose stream is this many times the usual size is taken for a sink.
+_SINK_SIZE = 4
+
+
+def by_stream_size(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """[tokens, 1]. A norm divides by the residual stream's size, so error matters less where that is large."""
+    size = torch.maximum(before.norm(dim=-1), after.norm(dim=-1)).reshape(-1, 1)
+    return (size.median() / size).nan_to_num(1).clamp(max=HEAVIEST)
+
+
+def with_sinks_raised(weights: torch.Tensor) -> torch.Tensor:
+    return weights.where(weights > 1 / _SINK_SIZE, HEAVIEST)
+
+
+def capped(weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+    """A sink's input can be huge too, and would then be all that the Hessian holds."""
+    size = inputs.norm(dim=1, keepdim=True).float() * weights
+    return weights * (HEAVIEST * size.median() / size).nan_to_num(1).clamp(min=1e-6, max=1)
