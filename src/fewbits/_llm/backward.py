@@ -21,11 +21,12 @@ def backward_through(
     scratch: Scratch,
     progress: Callable[[int, int], object],
     saved_as: Path | None = None,
+    at_embedding: Callable[[torch.Tensor, torch.Tensor], None] | None = None,
 ) -> Iterator[tuple[Layer, Callable[[], None]]]:
     """Each loaded layer, last first, with a function that the caller must call once its own hooks are on the layer.
 
     The function runs each batch forward and backward through the layer. With `saved_as`, a later call leaves out the
-    layers that the caller has finished.
+    layers that the caller has finished. At the end, `at_embedding` gets each batch and its first layer's gradient.
     """
     flow, steps = stream.start(batches, scratch), 4 * len(stream)
     # These grow with the model's depth, so they all go to disk.
@@ -56,6 +57,11 @@ def backward_through(
 
         yield layer, run
         snapshot.save({"left": layer.number})
+
+    if at_embedding is not None:
+        with stream.embedding():
+            for batch in flow.batches:
+                at_embedding(batches[batch], gradients[batch])
 
 
 def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

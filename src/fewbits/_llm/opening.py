@@ -66,18 +66,23 @@ def text_named(name: str | os.PathLike[str] | None, samples: int, seq_len: int) 
     return None if name is None else read_text(name, samples, seq_len)
 
 
-def _runnable(checkpoint: Checkpoint) -> Checkpoint:
+def check_runnable(checkpoint: Checkpoint) -> None:
+    if checkpoint.gguf is not None:
+        raise ValueError(
+            f"{checkpoint.label} is a GGUF, which fewbits cannot run on text: give --imatrix a file from "
+            "llama-imatrix, or start from the original checkpoint"
+        )
     if checkpoint.folder is None or not checkpoint.config:
         raise ValueError(
             f"to run {checkpoint.label} on text, give the folder or hub id that has its config.json and tokenizer"
         )
-    return as_unquantized(checkpoint)
 
 
 def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> ModelOnText:
     """Too little text, memory or disk is refused before any weight is read."""
     check_whole_model(checkpoint)
-    checkpoint = _runnable(checkpoint)
+    check_runnable(checkpoint)
+    checkpoint = as_unquantized(checkpoint)
     try:
         import torch
         import transformers

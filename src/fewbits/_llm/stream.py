@@ -59,12 +59,28 @@ class LayerStream:
     def start(self, batches: Sequence[torch.Tensor], scratch: Scratch) -> Flow:
         """Embed the tokens."""
         hidden, calls = Activations(scratch), list[list[Call]]()
-        with self.weights.loaded(self._embedding_keys):
+        with self.embedding():
             for batch, tokens in enumerate(batches):
                 hidden[batch], layer_calls = self._embed(tokens.to(self.device))
                 _share_equal_tensors(layer_calls, calls[-1] if calls else [])
                 calls.append(layer_calls)
         return Flow(batches, hidden, calls)
+
+    @contextmanager
+    def embedding(self) -> Iterator[None]:
+        """Within this, `embedding_gradient` works."""
+        with self.weights.loaded(self._embedding_keys):
+            yield
+
+    def embedding_gradient(self, tokens: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """The embedding's, as a sparse tensor, from that at the first layer's input."""
+        table = self.model.get_input_embeddings()
+        table.sparse, table.padding_idx = True, None
+        with torch.enable_grad():
+            table.weight.requires_grad_()
+            found = torch.autograd.grad(self._embed(tokens.to(self.device))[0], table.weight, gradient)[0]
+        table.weight.requires_grad_(False)
+        return found
 
     def locations(self, layer: Layer, names: Iterable[str]) -> dict[str, Location]:
         """Those of the named tensors that this loaded layer holds just as they are stored."""
@@ -146,11 +162,14 @@ class LayerStream:
         self._embedding_keys, self._head_keys = (
             [f"{name}.weight" for name, module in modules.items() if module is end] for end in (embedding, head)
         )
-        stored = [tensor.name for key in self._head_keys for tensor in self.weights.sources.get(key, {}).values()]
-        #: The stored tensor that is the head. If it is tied, that is the embedding.
-        self.head_name = stored[0] if len(stored) == 1 else ""
+        #: The stored tensors that are the embedding and the head. If they are tied, these are the same.
+        self.embedding_name, self.head_name = map(self._stored_name, (self._embedding_keys, self._head_keys))
         later = {*self._embedding_keys, *self._head_keys, *(key for layer in self._layers for key in layer.keys)}
         self.weights.load([k for k in self.model.state_dict() if k not in later and not self.architecture.tower_of(k)])
+
+    def _stored_name(self, keys: list[str]) -> str:
+        stored = [tensor.name for key in keys for tensor in self.weights.sources.get(key, {}).values()]
+        return stored[0] if len(stored) == 1 else ""
 
     def _layers_run_apart(self) -> bool:
         """Whether each layer gets just the last one's output, and what it would get with stand-ins before it."""

@@ -15,6 +15,7 @@ from fewbits._architectures import Architecture, meta_model
 from fewbits._arrays import as_floats_or_widened
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import stacked, stacks_of_parts
+from fewbits._checkpoints.matrices import transposed_back, untransposed_name
 from fewbits._llm.memory import release_freed_memory
 from fewbits._words import first_few
 
@@ -30,7 +31,7 @@ class Location(NamedTuple):
     def within(self, whole: torch.Tensor) -> torch.Tensor:
         """A view of the parameter, or of its gradient, in the stored tensor's shape."""
         if self.expert is None:
-            return whole
+            return whole.T if self.is_transposed else whole
         return (whole[self.expert].T if self.is_transposed else whole[self.expert])[self.rows]
 
 
@@ -59,7 +60,7 @@ class Weights:
         self.model, self._given, self._experts = model, checkpoint, architecture.experts
         # Our view fills a stack an expert at a time, where transformers' merging holds it three times over.
         stacks = meta_model.destinations(model, stacks_of_parts(checkpoint, self._experts))
-        self._checkpoint = stacked(checkpoint, self._experts, stacks)
+        self._checkpoint = stacked(transposed_back(checkpoint), self._experts, stacks)
         self._destinations = meta_model.destinations(model, self._checkpoint)
         #: Set for a model that is held whole.
         self.keep_loaded = False
@@ -76,8 +77,8 @@ class Weights:
 
     def location(self, name: str) -> Location | None:
         """None if the model does not use the tensor."""
-        if name in self._destinations:
-            return Location(self._destinations[name].key)
+        if (own := untransposed_name(name)) in self._destinations:
+            return Location(self._destinations[own].key, is_transposed=own != name)
         if (stack := self._experts.stack_of(name)) is None or stack not in self._destinations:
             return None
         expert, rows = int(name.split(".")[-3]), self._given[name].shape[0]
@@ -86,9 +87,8 @@ class Weights:
 
     def is_converted(self, name: str) -> bool:
         """Whether transformers does more to this tensor, as it loads it, than rename it."""
-        return self._destinations[
-            name if name in self._destinations else str(self._experts.stack_of(name))
-        ].is_converted
+        own = untransposed_name(name)
+        return self._destinations[own if own in self._destinations else str(self._experts.stack_of(name))].is_converted
 
     def load(self, keys: Collection[str]) -> None:
         """Fill these parameters and stored buffers."""
