@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.kl import with_predicted_kl
@@ -18,6 +18,9 @@ from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._report import Report
 
+if TYPE_CHECKING:
+    from fewbits._checkpoints.gguf.imatrix import Imatrix
+
 #: From 4.25 to 8.25 bits a value.
 DEFAULT_SCHEMES = ("mxfp4", "mxfp4:scale=search", "nvfp4", "int4", "mxfp6_e2m3", "mxfp8_e4m3")
 
@@ -28,6 +31,7 @@ def analyze(
     *,
     inputs: Any = None,
     text: str | os.PathLike[str] | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
     include: Globs = None,
     exclude: Globs = None,
     seed: int = 0,
@@ -47,6 +51,8 @@ def analyze(
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
         text: for a language model's folder or hub id, a file of text, or "auto". Each projection's rows then get
             `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
+        imatrix: in place of `text`, an importance file from llama-imatrix. It guides schemes that search, and the rows
+            that it covers get `weighted_sqnr`. This needs no torch.
         include, exclude: globs on whole tensor names, or for a model on module names as well.
         seed: for stochastic schemes. Each tensor gets its own noise, from the seed and its name.
         executor: measures the tensors, one to a task. Its workers must see the same files.
@@ -58,7 +64,10 @@ def analyze(
     workers = Workers(executor, progress or (lambda done, total: None))
     options = Options(_distinct(schemes), *globs, checked_seed(seed), axis, workers, device_for_files(device))
     corpus = text_named(text, samples, seq_len)
+    importance = imatrix_named(imatrix, corpus)
     if is_module(source):
+        if importance is not None:
+            raise TypeError("an imatrix goes with a checkpoint: give the model's folder, hub id or GGUF")
         if corpus is not None:
             raise TypeError("text needs a tokenizer: give the model's folder or hub id, or else pass inputs")
         from fewbits._analysis.live_analyze import analyze_model
@@ -69,10 +78,23 @@ def analyze(
     checkpoint = open_source(source, whole_model=corpus is not None)
     tensors, skipped = select(checkpoint, *globs, {})
     chosen = list(zip(tensors, input_axes(checkpoint, tensors, axis), strict=True))
+    if importance is not None:
+        by_tensor, notes = importance.for_tensors(checkpoint, checkpoint)
+        options, checkpoint.notes = options._replace(importance=by_tensor), checkpoint.notes + notes
     run = Run(workers.progress, options.seed, options.device, goes_backward=True)
     model = None if corpus is None else open_on_text(checkpoint, corpus, run)
     report = measure_weights(checkpoint, chosen, skipped, options, {})
     return report if model is None else with_predicted_kl(report, model, options)
+
+
+def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix | None":
+    if name is None:
+        return None
+    if text is not None:
+        raise ValueError("--imatrix stands in place of --text: give one of them")
+    from fewbits._checkpoints.gguf.imatrix import read_imatrix
+
+    return read_imatrix(name)
 
 
 def _distinct(schemes: str | Scheme | Iterable[str | Scheme] | None) -> list[Scheme]:

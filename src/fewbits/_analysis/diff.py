@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,12 +106,14 @@ def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tup
     """Experts are stacked as the reference's are. A GGUF takes transformers' names, unless both have a GGUF's."""
     if (first.gguf is None) == (second.gguf is None):
         return first, stored_like(second, first, first.architecture.experts)
-    from fewbits._checkpoints.gguf.names import with_names_of
+    from fewbits._checkpoints.gguf.gathering import like_transformers
 
-    partners = {pairing.partner_of(name) for name in first}
-    if partners & second.keys():
+    if {pairing.partner_of(name) for name in first} & second.keys():
         return first, second
-    return (first, with_names_of(second, partners)) if first.gguf is None else (with_names_of(first, second), second)
+    if first.gguf is not None:
+        return like_transformers(first, second), second
+    partners = [tensor._replace(name=pairing.partner_of(tensor.name)) for tensor in first.tensors]
+    return first, like_transformers(second, replace(first, tensors=partners))
 
 
 def _diff_checkpoints(

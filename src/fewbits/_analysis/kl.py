@@ -19,10 +19,16 @@ def with_predicted_kl(report: Report, model: ModelOnText, options: Options, most
     if spoiled:
         raise ValueError(f"{first_few(sorted(spoiled), 1)} holds NaN or infinity, so no KL can be predicted")
     matrices = (row for row in report.rows if len(row["shape"]) > 1 and row["axis"] is not None)
-    weights = {row["name"]: AsAnalyzed(row["axis"], seed_for(row["name"], options.seed)) for row in matrices}
+    weights = {
+        row["name"]: AsAnalyzed(row["axis"], seed_for(row["name"], options.seed), options.schemes) for row in matrices
+    }
     stream, samples, scratch, _ = model
     progress = options.workers.progress
-    predicted = predicted_kl(stream, samples.tokens[:most], weights, options.schemes, options.seed, scratch, progress)
+    # An export in one of ggml's types quantizes the embedding and the head too.
+    with_ends = any(scheme.format._is_ggml for scheme in options.schemes)
+    predicted = predicted_kl(
+        stream, samples.tokens[:most], weights, options.seed, scratch, progress, with_ends=with_ends
+    )
     if not predicted:
         raise ValueError("none of the chosen tensors is a projection, so no KL can be predicted; go without --text")
     columns = {str(scheme): index for index, scheme in enumerate(options.schemes)}

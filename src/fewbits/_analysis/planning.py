@@ -1,50 +1,18 @@
-"""`plan`: from a report and a budget to a scheme for each tensor."""
+"""From a report, and a budget of bits or of KL, to a scheme for each tensor."""
 
 import math
 import numbers
 
-from fewbits._analysis.selection import FEW_DIMENSIONS, Globs, as_globs, reason_to_leave_out
+from fewbits._analysis.selection import FEW_DIMENSIONS, reason_to_leave_out
 from fewbits._architectures import Architecture
 from fewbits._arrays import item_bytes
 from fewbits._checkpoints.target import Target
-from fewbits._checkpoints.targets import target_named
 from fewbits._planning import Plan, knapsack
-from fewbits._planning.choices import Choice, architecture_in, choices_in
+from fewbits._planning.choices import Choice, choices_in
 from fewbits._report import Report
 
 #: So that a budget of exactly a scheme's bits is not lost to rounding.
 _TOLERANCE = 1 + 1e-12
-
-
-def plan(
-    report: Report,
-    *,
-    bits: float | None = None,
-    max_kl: float | None = None,
-    target: str | None = None,
-    include: Globs = None,
-    exclude: Globs = None,
-) -> Plan:
-    """Choose one of the report's schemes for each tensor, by predicted KL if it has that, else by SQNR.
-
-    Embeddings, the head and routers are kept as they are, and fused projections get one scheme.
-
-    Args:
-        bits: the most bits a value, scales counted, as a mean over the tensors that are quantized.
-        max_kl: instead, the smallest plan whose predicted KL is at most this. The prediction is without calibration.
-        target: "compressed-tensors" or "gguf", to choose only what that can hold.
-        include, exclude: globs on tensor names. Only what `include` matches is quantized, and an exact name there also
-            takes a tensor that is usually kept: `["*", "lm_head.weight"]` adds the head to the projections.
-    """
-    if not isinstance(report, Report):
-        raise TypeError(f"plan takes a Report, from analyze or Report.load, not {type(report).__name__}")
-    if (bits is None) == (max_kl is None):
-        raise ValueError("give either bits or max_kl")
-    check_budget(*(("bits", bits) if max_kl is None else ("max_kl", max_kl)))
-    architecture = architecture_in(report.rows, report.model_type)
-    runtime = None if target is None else target_named(target)(architecture)
-    globs = as_globs(include, "include"), as_globs(exclude, "exclude")
-    return plan_for(report, architecture, runtime, *globs, bits=bits, max_kl=max_kl)
 
 
 def plan_for(
@@ -57,7 +25,7 @@ def plan_for(
     bits: float | None = None,
     max_kl: float | None = None,
 ) -> Plan:
-    """`plan`, for arguments that are already checked."""
+    """The arguments are `fewbits.plan`'s, and are already checked."""
     groups = _groups(report, architecture, target, include, exclude)
     count = sum(row["count"] for group in groups for row in group[0].rows)
     has_kl = groups[0][0].rows[0].get("kl") is not None

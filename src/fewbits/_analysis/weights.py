@@ -2,15 +2,16 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fewbits._analysis.noise import relative_noise
 from fewbits._analysis.selection import Aliases, idle_globs
 from fewbits._analysis.workers import Workers
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._formats import Scheme
 from fewbits._ops.quantized import stored_bytes
-from fewbits._ops.slabs import measure_slabs, rows_together
+from fewbits._ops.slabs import Importance, measure_slabs, rows_together
 from fewbits._report import Report, Row, error_figures
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
@@ -27,6 +28,8 @@ class Options(NamedTuple):
     axis: int | None
     workers: Workers
     device: str | None
+    #: From an imatrix, by tensor.
+    importance: Mapping[str, Importance] = {}
 
 
 class _Outcome(NamedTuple):
@@ -35,6 +38,8 @@ class _Outcome(NamedTuple):
     stats: ErrorStats
     stored_bytes: int
     stored_nonfinite: int
+    #: With an imatrix: the squared error over the signal, each column weighted by it.
+    weighted_noise: float | None = None
 
 
 def measure_weights(
@@ -45,7 +50,10 @@ def measure_weights(
     aliases: Aliases,
 ) -> Report:
     """`chosen` has each tensor with its axis."""
-    tasks = [((tensor.name,), options.schemes, axis, options.seed, options.device) for tensor, axis in chosen]
+    tasks = [
+        ((tensor.name,), options.schemes, axis, options.seed, options.device, options.importance.get(tensor.name))
+        for tensor, axis in chosen
+    ]
     results = options.workers.run(_measure_tensor, [checkpoint], tasks)
     rows: list[Row] = []
     for (tensor, axis), result in zip(chosen, results, strict=True):
@@ -73,32 +81,42 @@ def seed_for(name: str, seed: int) -> int:
 
 
 def _measure_tensor(
-    tensor: Tensor, schemes: list[Scheme], axis: int | None, seed: int, device: str | None
+    tensor: Tensor,
+    schemes: list[Scheme],
+    axis: int | None,
+    seed: int,
+    device: str | None,
+    importance: Importance | None,
 ) -> list[_Outcome]:
     if axis is None:
-        tensor, axis = tensor.reshaped(tensor.shape[0], math.prod(tensor.shape[1:])), 1
+        tensor, axis, importance = tensor.reshaped(tensor.shape[0], math.prod(tensor.shape[1:])), 1, None
     shape = tensor.shape
     sizes = [stored_bytes(shape, axis, scheme) for scheme in schemes]
-    if tensor.is_mapped and axis == len(shape) - 1 and math.prod(shape[1:] or shape) > _SLAB:
+    if importance is None and tensor.is_mapped and axis == len(shape) - 1 and math.prod(shape[1:] or shape) > _SLAB:
         # The same blocks in shorter rows.
         block = math.lcm(*(scheme.format._block_in(shape[-1]) for scheme in schemes))
         length = shape[-1] if shape[-1] % block else block
         tensor, axis = tensor.reshaped(math.prod(shape) // length, length), 1
     slabs = tensor.slabs(rows_together(schemes, axis), _SLAB)
-    all_stats = measure_slabs(slabs, schemes, axis, seed_for(tensor.name, seed), device)
+    all_stats = measure_slabs(slabs, schemes, axis, seed_for(tensor.name, seed), device, importance)
     # `measure` counts the whole blocks that decode to NaN.
     nonfinite = slabs.extent().nonfinite if all_stats[0].nonfinite else 0
-    return [_Outcome(stats, size, nonfinite) for stats, size in zip(all_stats, sizes, strict=True)]
+    outcomes = [_Outcome(stats, size, nonfinite) for stats, size in zip(all_stats, sizes, strict=True)]
+    if importance is None or nonfinite:
+        return outcomes
+    noises = relative_noise(tensor, schemes, axis, importance)
+    return [outcome._replace(weighted_noise=noise) for outcome, noise in zip(outcomes, noises, strict=True)]
 
 
 def _pooled(outcomes: Sequence[_Outcome]) -> _Outcome:
-    stats, sizes, nonfinite = zip(*outcomes, strict=True)
+    stats, sizes, nonfinite, _ = zip(*outcomes, strict=True)
     return _Outcome(ErrorStats._merged(stats), sum(sizes), sum(nonfinite))
 
 
 def _row(outcome: _Outcome) -> Row:
-    stats, size, nonfinite = outcome
+    stats, size, nonfinite, noise = outcome
     row = {"bits": 8 * size / stats.count, "bytes": size} | error_figures(stats)
+    row |= {"weighted_sqnr": -10 * math.log10(noise)} if noise else {}
     return row | {"nonfinite": nonfinite, "decoded_nonfinite": stats.nonfinite} if nonfinite else row
 
 

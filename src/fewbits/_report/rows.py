@@ -13,6 +13,7 @@ Row = dict[str, Any]
 METRICS = {
     "kl": ("KL", "Predicted divergence from the model, in nats per token, if only this is quantized. Lower is better."),
     "sqnr": ("SQNR dB", "Signal to quantization noise ratio. Higher is better: 6 dB halves the error."),
+    "weighted_sqnr": ("weighted dB", "SQNR with each column weighted by the imatrix, on a sample of the rows."),
     "cosine": ("cosine", "How well the two point the same way. 1 is perfect."),
     "mse": ("MSE", "Mean squared error."),
     "max_error": ("max error", "The largest error in any one value."),
@@ -32,7 +33,9 @@ KINDS = {
 
 
 def error_figures(stats: ErrorStats) -> Row:
-    figures = {name: finite_or_none(getattr(stats, name)) for name in METRICS if name not in ("srmse", "kl")}
+    figures = {
+        name: finite_or_none(getattr(stats, name)) for name in METRICS if name not in ("srmse", "kl", "weighted_sqnr")
+    }
     row = {"count": stats.count, "nonfinite": stats.nonfinite, "exact": stats.exact, **figures}
     if stats.nonfinite:
         row["finite_sqnr"] = finite_or_none(stats.finite.sqnr)

@@ -1,0 +1,46 @@
+"""A weight's squared error over its own power, as its layer's output would see it, from a sample of its rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._checkpoints import Tensor
+from fewbits._formats import Scheme
+from fewbits._ops import fake_quantize
+from fewbits._ops.slabs import Importance
+
+#: Enough values for the ratio to be right to a few per cent, from this many places in the tensor.
+_SAMPLE, _PLACES = 1 << 17, 16
+
+
+def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importance: Importance | None) -> list[float]:
+    """For each scheme, with blocks along `axis`. Columns count by their `importance`, which also guides a search."""
+    values, weights = (np.concatenate(parts) for parts in zip(*_sample(tensor.held(), axis, importance), strict=True))
+
+    def power(matrix: NDArray[Any]) -> float:
+        return float(np.einsum("ij,ij,ij", matrix, matrix, weights, dtype=np.float64))
+
+    signal = power(values) or 1.0
+    return [
+        power(fake_quantize(values, scheme, importance=weights if scheme.scale == "search" else None, seed=0) - values)
+        / signal
+        for scheme in schemes
+    ]
+
+
+def _sample(tensor: Tensor, axis: int, importance: Importance | None) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Matrices whose rows run along `axis`, each with its values' weights."""
+    count, length = tensor.shape[0], tensor.shape[axis]
+    places = 1 if axis == 0 else min(count, _PLACES)
+    rows = max(1, _SAMPLE // (places * length))
+    run = count if axis == 0 else 1 if len(tensor.shape) > 2 else min(rows, count // places)
+    for start in (place * count // places for place in range(places)):
+        slab = tensor.rows(start, start + run)
+        weights = np.broadcast_to(
+            np.float32(1) if importance is None else importance.of_slab(slab, start), slab.data.shape
+        )
+        values, weights = (np.moveaxis(each, axis, -1).reshape(-1, length) for each in (slab.data, weights))
+        step = max(1, len(values) // rows)
+        yield slab._replace(data=values[::step]).converted(np.float32), weights[::step]
