@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from fewbits._version import __version__ as __version__
 
 if _TYPE_CHECKING:
-    from fewbits._analysis import analyze, diff, plan
-    from fewbits._export import export
+    from fewbits._analysis import analyze, diff
+    from fewbits._export import export, plan
     from fewbits._formats import Format, Scheme
     from fewbits._ops import (
         Quantized,
@@ -59,7 +59,7 @@ _HOMES = {
     "Report": "_report",
     "analyze": "_analysis",
     "diff": "_analysis",
-    "plan": "_analysis",
+    "plan": "_export",
     "Plan": "_planning",
     "export": "_export",
 }

@@ -1,6 +1,23 @@
 """Numbers and names as people should read them."""
 
+import numbers
+import re
 from collections.abc import Sequence
+
+
+def bytes_in(size: object, what: str) -> int:
+    """From a number of bytes, or words such as "4.5GB" and "700MiB"."""
+    from fractions import Fraction
+
+    if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
+        raise TypeError(f"the {what} is a number of bytes, or a string such as '4.5GB', not {type(size).__name__}")
+    match = re.fullmatch(
+        r"(\d{1,20}\.?\d{0,20}(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower(), re.ASCII
+    )
+    count = int(Fraction(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
+    if count < 1:
+        raise ValueError(f"the {what} must be positive, as in 4.5GB, 700MiB or 229000000, not {size!r}")
+    return count
 
 
 def size_in_words(size: float) -> str:

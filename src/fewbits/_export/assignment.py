@@ -7,31 +7,40 @@ from fewbits._analysis.selection import reason_to_leave_out, select
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.target import Target
-from fewbits._formats import Scheme, as_scheme
+from fewbits._formats import FloatType, Scheme, as_scheme
 from fewbits._planning import Plan
 from fewbits._words import first_few
 
 
 class Assignment(NamedTuple):
     schemes: dict[str, Scheme]
+    #: Weights that are only rounded to another float.
+    dtypes: dict[str, FloatType]
     #: The reason for each weight that stays as it is stored, where its role is not the reason.
     kept: dict[str, str]
 
 
-def candidates(checkpoint: Checkpoint, target: Target, include: list[str], exclude: list[str]) -> list[Tensor]:
-    """What is quantized when there is no plan: the projections, and whatever `include` gives by its exact name."""
+def candidates(
+    checkpoint: Checkpoint, target: Target, include: list[str], exclude: list[str], *, with_ends: bool = False
+) -> list[Tensor]:
+    """What is quantized when there is no plan: the projections, and whatever `include` gives by its exact name.
+
+    `with_ends` adds the embedding and the head.
+    """
     selected, role = select(checkpoint, include, exclude, {})[0], target.architecture.role
-    weights = [t for t in selected if t.name in include or _is_weight(t, role(t.name))]
-    chosen = [t for t in weights if t.name in include or role(t.name).is_projection]
+    weights = [t for t in selected if t.name in include or _is_weight(t, role(t.name), checkpoint.gguf is not None)]
+    ends = (Role.EMBEDDING, Role.HEAD) if with_ends else ()
+    chosen = [t for t in weights if t.name in include or role(t.name).is_projection or role(t.name) in ends]
     # A tower is kept for the sake of the language model. Where there is none, the tower is the model.
     return chosen or [tensor for tensor in weights if role(tensor.name) is Role.VISION and "embed" not in tensor.name]
 
 
 def assign(
-    checkpoint: Checkpoint, wanted: Scheme | Plan, target: Target, include: list[str], exclude: list[str]
+    checkpoint: Checkpoint, wanted: Scheme | FloatType | Plan, target: Target, include: list[str], exclude: list[str]
 ) -> Assignment:
     """What the target cannot hold is kept, unless it was asked for by name, as a plan asks."""
     kept = {name: reason for name in checkpoint if (reason := reason_to_leave_out(name, include, exclude))}
+    dtypes: dict[str, FloatType] = {}
     if isinstance(wanted, Plan):
         _check_plan(wanted, checkpoint, target)
         asked = {name: as_scheme(scheme) for name, scheme in wanted.schemes.items() if scheme and name not in kept}
@@ -39,7 +48,13 @@ def assign(
             t.name: _why_unplanned(t, target) for t in checkpoint.tensors if t.name not in asked and len(t.shape) > 1
         } | kept
     else:
-        asked = {tensor.name: wanted for tensor in candidates(checkpoint, target, include, exclude)}
+        asked, with_ends = {}, isinstance(wanted, FloatType) or wanted.format._is_ggml
+        for tensor in candidates(checkpoint, target, include, exclude, with_ends=with_ends):
+            adapted = target.adapted(tensor.name, tensor.shape, wanted) or wanted
+            if isinstance(adapted, Scheme):
+                asked[tensor.name] = adapted
+            elif target.adapted(tensor.name, tensor.shape, wanted):
+                dtypes[tensor.name], kept[tensor.name] = adapted, _why_converted(wanted, adapted)
     objections = {}
     for name, scheme in asked.items():
         tensor = checkpoint[name]
@@ -48,13 +63,17 @@ def assign(
         if objection := target.objection(name, tensor.shape, scheme):
             objections[name] = objection
     for name, objection in objections.items():
-        if isinstance(wanted, Plan) or name in include or len(objections) == len(asked):
+        if isinstance(wanted, Plan) or name in include or (len(objections) == len(asked) and not dtypes):
             raise ValueError(f"cannot quantize {name}: {objection}")
-    if not asked:
+    if not asked and not dtypes:
         raise ValueError(f"{checkpoint.label} has no linear layer's weight left to quantize")
     schemes = {name: scheme for name, scheme in asked.items() if name not in objections}
     _check_fused(schemes, target)
-    return Assignment(schemes, kept | objections)
+    return Assignment(schemes, dtypes, kept | objections)
+
+
+def _why_converted(wanted: Scheme | FloatType, dtype: FloatType) -> str:
+    return f"converted to {dtype.name}" + (", as the rows are not whole blocks" if isinstance(wanted, Scheme) else "")
 
 
 def _why_unplanned(tensor: Tensor, target: Target) -> str:
@@ -62,8 +81,9 @@ def _why_unplanned(tensor: Tensor, target: Target) -> str:
     return str(objections[-1]) if all(objections) else "the plan gives no scheme"
 
 
-def _is_weight(tensor: Tensor, role: Role) -> bool:
-    is_matrix = len(tensor.shape) == 2 and tensor.name.endswith(".weight")
+def _is_weight(tensor: Tensor, role: Role, is_in_gguf: bool) -> bool:
+    """In a GGUF, any stack of matrices is multiplied as one."""
+    is_matrix = len(tensor.shape) in (2, 2 + is_in_gguf) and tensor.name.endswith(".weight")
     return is_matrix or (len(tensor.shape) == 3 and role is Role.EXPERT)
 
 

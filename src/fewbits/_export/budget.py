@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.planning import check_budget, check_reachable, plan_for
@@ -11,15 +10,10 @@ from fewbits._analysis.weights import Options, measure_weights
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.target import Target
 from fewbits._export.assignment import candidates
+from fewbits._export.wanted import Budget
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
 from fewbits._report import Report
-
-
-class Budget(NamedTuple):
-    """In place of a scheme or a plan: the most bits a value."""
-
-    bits: float
 
 
 def plan_within(

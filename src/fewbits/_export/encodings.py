@@ -1,13 +1,14 @@
 """From each weight's scheme and largest magnitude to its encoding."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from fewbits._analysis.weights import seed_for
 from fewbits._checkpoints.target import Target
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._formats import FLOAT16, Scheme
 from fewbits._ops.options import tensor_scale_for
+from fewbits._ops.slabs import Importance
 
 #: Calibration moves weights, and tries block scales above absmax's. This leaves both room under the largest scale.
 _HEADROOM = 1.75
@@ -15,6 +16,7 @@ _HEADROOM = 1.75
 _LEAST_TENSOR_SCALE = 2.0**-126
 #: Below this, a float16 scale is a subnormal with fewer than eight bits.
 _LEAST_FLOAT16_SCALE = 2.0**-17
+_LEAST_E4M3_SCALE = 2.0**-8
 
 
 def encodings_for(
@@ -22,6 +24,8 @@ def encodings_for(
     largest: Mapping[str, float],
     *,
     target: Target,
+    holds_tensor_scale: Callable[[str], bool],
+    importance: Mapping[str, Importance],
     seed: int,
     device: str | None,
     calibrating: bool,
@@ -36,9 +40,22 @@ def encodings_for(
         tensor_scale = None
         if scheme.format.has_tensor_scale:
             tensor_scale = max(tensor_scale_for(peaks[target.fused_group(name)], scheme.format), _LEAST_TENSOR_SCALE)
+            tensor_scale = tensor_scale if holds_tensor_scale(name) else _no_tensor_scale(name, scheme, largest[name])
+        if name in importance:
+            scheme = Scheme(scheme.format, scale="search", rounding=scheme.rounding)
         exponent = _exponent(name, scheme, largest[name] * room, target)
-        encodings[name] = Encoding(scheme, tensor_scale, exponent, seed_for(name, seed), device)
+        encodings[name] = Encoding(scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name))
     return encodings
+
+
+def _no_tensor_scale(name: str, scheme: Scheme, largest: float) -> float:
+    """1, unless the block scales alone cannot follow the weight."""
+    if largest and not _LEAST_E4M3_SCALE <= largest / scheme.format.element.max <= scheme.format.scale_type.max:
+        raise ValueError(
+            f"{name} reaches {largest:.3g}, which {scheme.format.name} cannot follow without a tensor scale, and this "
+            "runtime would not apply one there. Use iq4_nl or mxfp4."
+        )
+    return 1.0
 
 
 def _exponent(name: str, scheme: Scheme, largest: float, target: Target) -> int:
@@ -49,7 +66,9 @@ def _exponent(name: str, scheme: Scheme, largest: float, target: Target) -> int:
     if target.widens_scales:
         # Loaders decode in the scales' dtype, so the values themselves must fit in a float16 too.
         return 0 if scale >= _LEAST_FLOAT16_SCALE and largest <= FLOAT16.max / 2 else math.frexp(largest)[1] - 10
-    if scale > FLOAT16.max or scale < _LEAST_FLOAT16_SCALE / 16:
+    # The minimum of a small block is itself a float16.
+    is_too_low = scheme.format._is_unsigned and not scheme.format.sub_scale_type and largest > FLOAT16.max
+    if is_too_low or scale > FLOAT16.max or scale < _LEAST_FLOAT16_SCALE / 16:
         raise ValueError(
             f"{name} reaches {largest:.3g}, which the float16 scales of {scheme.format.name} in {target.name} cannot "
             "follow. Leave it out with --exclude, or use mxfp4."

@@ -1,17 +1,22 @@
 """The stages of an export that run the model: writing its own text, calibrating, and scoring."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+import json
+import statistics
+from collections.abc import Mapping
 from functools import cached_property
 
+from fewbits._analysis.axes import input_axes
 from fewbits._analysis.kl import with_predicted_kl
-from fewbits._analysis.weights import Options
+from fewbits._analysis.weights import Options, seed_for
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.target import Target
-from fewbits._checkpoints.tensor import Encoding
-from fewbits._export.budget import Budget, plan_within
+from fewbits._export.budget import plan_within
+from fewbits._export.drafts import Draft
 from fewbits._export.resuming import KeptWork, identity_of
+from fewbits._export.sizing import Losses, Menus
+from fewbits._export.wanted import Budget
 from fewbits._files import write_atomically
 from fewbits._llm.opening import ModelOnText, OwnText, Run, open_on_text
 from fewbits._llm.score import Score
@@ -60,21 +65,40 @@ class OnText:
 
         return plan_within(budget, source, target, options, with_kl)
 
-    def calibrate(
-        self,
-        checkpoint: Checkpoint,
-        encodings: Mapping[str, Encoding],
-        encode: Callable[[Mapping[str, float]], Mapping[str, Encoding]],
-        export_size: int,
-    ) -> Checkpoint:
+    def losses(self, menus: Menus) -> Losses:
+        """The predicted KL of each of these tensors in each of its schemes."""
+        if not (path := self.work.stage("analysis", self.inputs, menus, self.text.samples) / "losses.json").exists():
+            from fewbits._llm.sensitivity import AsAnalyzed, predicted_kl
+
+            (stream, samples, scratch, _), tensors = self.model, [self.source[name] for name in menus]
+            axes = zip(menus, input_axes(self.source, tensors, None), strict=True)
+            weights = {name: AsAnalyzed(axis or 0, seed_for(name, self.run.seed), menus[name]) for name, axis in axes}
+            tokens = samples.tokens[: self.text.samples]
+            found = predicted_kl(stream, tokens, weights, self.run.seed, scratch, self.run.progress, with_ends=True)
+            write_atomically(path, json.dumps(found).encode())
+        found = json.loads(path.read_bytes())
+        # What the text never reached, such as an expert, is taken to be like the median of the others.
+        typical = {
+            scheme: statistics.median(
+                [kls[menus[n].index(scheme)] for n, kls in found.items() if scheme in menus[n]] or [0]
+            )
+            for scheme in {scheme for menu in menus.values() for scheme in menu}
+        }
+        return {
+            name: dict(zip(menu, found[name], strict=True)) if name in found else typical
+            for name, menu in menus.items()
+        }
+
+    def calibrate(self, draft: Draft) -> Checkpoint:
+        checkpoint, encodings = draft.arranged, draft.encodings
         # The disk must also hold the export, and calibration's own copy of its weights.
-        self.run = self.run._replace(more_disk=2 * export_size - self.work.nbytes)
+        self.run = self.run._replace(more_disk=2 * draft.nbytes - self.work.nbytes)
         model = self.model
         from fewbits._calibration.loop import Calibration
 
         folder = self.work.stage("calibration", self.inputs, self.effort, encodings)
         model = model._replace(stream=model.stream.of(checkpoint))
-        return Calibration(model, encodings, encode, self.effort, folder).run(self.run.seed, self.run.progress)
+        return Calibration(model, encodings, draft.encode, self.effort, folder).run(self.run.seed, self.run.progress)
 
     def score(self, checkpoint: Checkpoint, written: Mapping[str, Tensor]) -> Score | None:
         """Of `checkpoint` with the `written` tensors, against itself."""

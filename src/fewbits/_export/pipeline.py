@@ -6,38 +6,33 @@ import math
 import operator
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fewbits._analysis.selection import Globs, as_globs, idle_globs, natural_order
+from fewbits._analysis.analyze import imatrix_named
+from fewbits._analysis.selection import Globs, as_globs, idle_globs
 from fewbits._analysis.weights import Options
 from fewbits._analysis.workers import Workers
-from fewbits._architectures import Architecture, Role
-from fewbits._architectures.inspection import inspected
 from fewbits._calibration.effort import EFFORTS
-from fewbits._checkpoints import Checkpoint, Tensor, contents, open_source
-from fewbits._checkpoints.model_folder import check_whole_model
-from fewbits._checkpoints.quantizing import quantized
-from fewbits._checkpoints.target import Target, Writer, objection_to_scheme
-from fewbits._checkpoints.targets import target_named
-from fewbits._checkpoints.tensor import Encoding
-from fewbits._checkpoints.unquantized import as_unquantized
+from fewbits._checkpoints import Checkpoint, Tensor, contents
+from fewbits._checkpoints.matrices import matrices_of
+from fewbits._checkpoints.target import Output, Writer
 from fewbits._export import staging
-from fewbits._export.assignment import assign
-from fewbits._export.budget import Budget, plan_within
-from fewbits._export.encodings import encodings_for
+from fewbits._export.budget import plan_within
+from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.on_text import OnText
 from fewbits._export.resuming import kept_work
+from fewbits._export.sizing import losses_from_weights, plan_for_size
 from fewbits._export.summary import Exported, count_values, kept_weights
-from fewbits._formats import Scheme, as_scheme, one_of
-from fewbits._llm.opening import Run, text_named
+from fewbits._export.wanted import Budget, Size, Wanted, label_of, target_for, wanted_from
+from fewbits._formats import FloatType, Scheme, one_of
+from fewbits._llm.opening import Run, check_runnable, text_named
 from fewbits._llm.text import HELD_BACK, read_text
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
-from fewbits._words import first_few
+from fewbits._words import bytes_in, first_few
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -46,11 +41,14 @@ if TYPE_CHECKING:
 
 def export(
     source: Any,
-    scheme_or_plan: str | Scheme | Plan | Budget,
-    path: str | os.PathLike[str],
+    scheme_or_plan: str | Scheme | Plan | None = None,
+    path: str | os.PathLike[str] | None = None,
     *,
-    target: str,
+    target: str | None = None,
+    bits: float | None = None,
+    size: int | str | None = None,
     text: str | os.PathLike[str] | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
     effort: str = "default",
     eval_text: str | os.PathLike[str] | None = None,
     include: Globs = None,
@@ -60,87 +58,113 @@ def export(
     device: Any = None,
     samples: int = 16,
     seq_len: int = 512,
+    shard_size: int | str | None = None,
     shard_bytes: int = 5_000_000_000,
     progress: Callable[[int, int], object] | None = None,
 ) -> Exported:
-    """Quantize a model's projections, and write a checkpoint that a runtime loads. Activations are not quantized.
+    """Quantize a model's weights, and write a checkpoint that a runtime loads. Activations are not quantized.
 
     Args:
-        source: a model's folder or hub id, or another source of `analyze`. FP8 and MXFP4 releases are decoded.
+        source: a model's folder or hub id, a GGUF, or another source of `analyze`. A quantized one is decoded.
+        scheme_or_plan: for GGUF also a preset such as "q4_k_m", or "f16" or "bf16". None with `bits` or `size`.
         path: the folder or file to make. It must not exist, and gets its name only once it has been read back.
-        target: "compressed-tensors" or "gguf".
+        target: "compressed-tensors" or "gguf". By default gguf if the path ends so, else the plan's, else a folder.
+        bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
+        size: or with at most these bytes of output in all, such as "4.5GB". The embedding and head take part.
         text: a file to calibrate on, in `samples` samples of `seq_len` tokens: plain text, JSON Lines or Parquet. With
             "auto" the model writes its own. This needs torch. A run that is cut off goes on when it is called again.
+        imatrix: in place of `text`, an importance file from llama-imatrix. This needs no torch.
         effort: how long calibration may take: "fast", "default" or "max".
         eval_text: a file on which the written model is scored. It is never calibrated on.
         include, exclude: globs on tensor names. Only what `include` matches is quantized, and an exact name there also
             takes a tensor that is usually kept: `["*", "lm_head.weight"]` adds the head to the projections.
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
         device: a CUDA or ROCm device on which to quantize and calibrate.
-        shard_bytes: for compressed-tensors, the size at which another file is begun.
+        shard_size: the largest output file. A GGUF is split only if this is given.
+        shard_bytes: the same for a folder, where `shard_size` is not given.
         progress: called with the work done and the work in all, in each stage.
     """
-    kind, seed, progress = target_named(target), checked_seed(seed), progress or (lambda done, total: None)
-    globs = as_globs(include, "include"), as_globs(exclude, "exclude")
-    wanted = scheme_or_plan if isinstance(scheme_or_plan, Plan | Budget) else as_scheme(scheme_or_plan)
-    if isinstance(wanted, Scheme) and (objection := objection_to_scheme(kind, wanted)):
-        raise ValueError(objection)
+    if path is None:
+        raise TypeError("export needs the path to write to")
+    kind, progress = target_for(target, path, scheme_or_plan), progress or (lambda done, total: None)
+    wanted, globs = (
+        wanted_from(scheme_or_plan, bits, size, kind),
+        (as_globs(include, "include"), as_globs(exclude, "exclude")),
+    )
     if operator.index(shard_bytes) < 1:
         raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
-    device, workers = device_for_files(device), Workers(executor, progress)
+    largest_file = bytes_in(shard_size, "shard size") if shard_size is not None else shard_bytes * kind.is_folder
+    menu, workers = [Scheme(each) for each in kind.menu], Workers(executor, progress)
+    options = Options(menu, *globs, checked_seed(seed), None, workers, device_for_files(device))
     destination = staging.vacant(path, is_folder=kind.is_folder)
     corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
     if corpus is None and (eval_text is not None or effort != "default"):
         raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
+    if isinstance(wanted, FloatType) and (corpus is not None or imatrix is not None):
+        raise ValueError(f"{scheme_or_plan} only converts, so it takes neither --text nor --imatrix")
     evaluation = None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len)
 
-    original, architecture = open_model(source)
-    runtime = kind(architecture)
-    writer = runtime.writer(original, shard_bytes)
-    with ExitStack() as stack:
-        on_text = None
-        if corpus is not None:
-            run = Run(progress, seed, device, goes_backward=isinstance(wanted, Budget), evaluation=evaluation)
-            on_text = OnText(original, corpus, how_hard, run, stack.enter_context(kept_work(destination)))
-        plan = None
-        if isinstance(wanted, Budget):
-            options = Options([Scheme(each) for each in kind.menu], *globs, seed, None, workers, device)
-            wanted = plan = (on_text.plan_within if on_text else plan_within)(wanted, original, runtime, options)
-        assignment = assign(original, wanted, runtime, *globs)
+    output = Output(destination.name, largest_file or None, label_of(wanted), imatrix_named(imatrix, corpus))
+    drafter = Drafter(source, kind, output, options, calibrates=corpus is not None)
+    if corpus is None:
+        return _export(drafter, wanted, destination, None)
+    check_runnable(drafter.source)
+    goes_backward = isinstance(wanted, Budget | Size)
+    run = Run(progress, options.seed, options.device, goes_backward=goes_backward, evaluation=evaluation)
+    with kept_work(destination) as work:
+        return _export(drafter, wanted, destination, OnText(drafter.source, corpus, how_hard, run, work))
 
-        arranged, schemes = writer.arrange(original, assignment.schemes)
-        encode = partial(encodings_for, schemes, target=runtime, seed=seed, device=device, calibrating=bool(on_text))
-        encodings = encode(_largest_magnitudes(arranged, architecture, workers))
-        converted = _converted(arranged, encodings)
-        staging.check_room(destination, size := sum(map(writer.nbytes, converted.tensors)))
-        writer.rehearse(converted)
 
-        checkpoint = arranged if on_text is None else on_text.calibrate(arranged, encodings, encode, size)
-        converted = _converted(checkpoint, encodings)
-        with staging.staged(destination, is_folder=kind.is_folder) as stage:
-            slots, tasks = writer.lay_out(converted, stage), {t.name: t.encoding for t in converted.tensors}
-            workers.run(contents.write, [checkpoint], [((name,), each, slots[name]) for name, each in tasks.items()])
-            written = _read_back(writer, stage)
-            workers.run(contents.verify, [checkpoint, written], [((name, name), each) for name, each in tasks.items()])
-            loading = writer.check_loading(stage)
-            changed = {name: written[name] for name in converted if converted[name] is not arranged[name]}
-            score = None if on_text is None else on_text.score(arranged, changed)
-            # Not after: what is slow to reach the disk must be there before anything looks complete.
-            staging.flush(stage)
-            writer.complete(stage)
+def _export(drafter: Drafter, wanted: Wanted, destination: Path, on_text: OnText | None) -> Exported:
+    writer, workers, is_folder = drafter.writer, drafter.options.workers, drafter.target.is_folder
+    settled = _planned(wanted, drafter, on_text) if isinstance(wanted, Budget | Size) else wanted
+    draft = drafter.draft(settled)
+    files = None if is_folder else [*draft.file_sizes]
+    for name in files or ():
+        staging.vacant(destination.with_name(name), is_folder=False)
+    staging.check_room(destination, sum(map(writer.nbytes, draft.converted().tensors)))
+    writer.rehearse(draft.converted())
 
-    quantized_tensors, total = [t for t in converted.tensors if t.encoding], count_values(converted, architecture)
-    values = sum(math.prod(tensor.shape) for tensor in quantized_tensors)
-    notes = [*original.notes, *_notes(original, assignment.schemes, runtime, *globs), *writer.notes]
+    checkpoint = draft.arranged if on_text is None else on_text.calibrate(draft)
+    converted = draft.converted(checkpoint)
+    nbytes = sum(writer.file_sizes(converted).values())
+    if isinstance(wanted, Size) and isinstance(wanted.limit, int) and nbytes > wanted.limit:
+        raise contents.VerificationError(
+            f"calibration widened some scales, to {nbytes:,} bytes in all; give a larger size"
+        )
+
+    with staging.staged(destination, files) as stage:
+        slots, encodings = writer.lay_out(converted, stage), {t.name: t.encoding for t in converted.tensors}
+        sums = workers.run(
+            contents.write, [checkpoint], [((name,), encodings[name], slots[name]) for name in converted]
+        )
+        written = _read_back(writer, stage)
+        checks = [((n, n), encodings[n], own, slots[n].is_exact) for n, own in zip(converted, sums, strict=True)]
+        workers.run(contents.verify, [checkpoint, written], checks)
+        loading = writer.check_loading(stage)
+        changed = {name: written[name] for name in converted if converted[name] is not draft.arranged[name]}
+        score = None if on_text is None else on_text.score(draft.arranged, changed)
+        # Not after: what is slow to reach the disk must be there before anything looks complete.
+        staging.flush(stage)
+        writer.complete(stage)
+
+    architecture = drafter.target.architecture
+    quantized, total = (
+        [tensor for tensor in converted.tensors if tensor.encoding],
+        count_values(converted, architecture),
+    )
+    values = sum(math.prod(tensor.shape) for tensor in quantized)
+    overall_bits = 8 * sum(map(writer.nbytes, converted.tensors)) / total
+    notes = [*drafter.source.notes, *_notes(drafter, draft), *drafter.notes, *writer.notes]
     return Exported(
-        path=destination,
-        nbytes=sum(file.stat().st_size for file in (destination, *destination.rglob("*")) if file.is_file()),
-        tensors=len(schemes),
-        bits=8 * sum(map(_quantized_bytes, quantized_tensors)) / values,
+        path=destination.with_name(files[0]) if files else destination,
+        nbytes=nbytes,
+        tensors=len(quantized),
+        bits=8 * sum(map(_quantized_bytes, quantized)) / values if values else overall_bits,
         share=values / total,
-        overall_bits=8 * sum(map(writer.nbytes, converted.tensors)) / total,
-        kept=kept_weights(converted, architecture, assignment.kept),
-        plan=plan,
+        overall_bits=overall_bits,
+        kept=kept_weights(converted, architecture, _by_arranged_name(drafter, draft.assignment.kept)),
+        plan=settled if isinstance(settled, Plan) and settled is not wanted else None,
         loading=loading,
         score=score,
         scored_on=on_text.scored_on if on_text and score else None,
@@ -148,25 +172,19 @@ def export(
     )
 
 
-def open_model(source: Any) -> tuple[Checkpoint, Architecture]:
-    checkpoint = open_source(source, whole_model=True)
-    check_whole_model(checkpoint)
-    checkpoint = as_unquantized(checkpoint)
-    return checkpoint, inspected(checkpoint.architecture, checkpoint.config, checkpoint)
+def _planned(budget: Budget | Size, drafter: Drafter, on_text: OnText | None) -> Plan:
+    if isinstance(budget, Budget):
+        options = drafter.options._replace(importance=drafter.importance)
+        return (on_text.plan_within if on_text else plan_within)(budget, drafter.source, drafter.target, options)
+    losses = on_text.losses if on_text else partial(losses_from_weights, drafter)
+    return plan_for_size(budget, drafter, losses, is_kl=on_text is not None)
 
 
-def _largest_magnitudes(checkpoint: Checkpoint, architecture: Architecture, workers: Workers) -> dict[str, float]:
-    """Refuses NaN and infinity, except in buffers: a stored attention mask may hold minus infinity."""
-    names = [name for name in checkpoint if architecture.role(name) is not Role.BUFFER]
-    return dict(
-        zip(names, workers.run(contents.largest_magnitude, [checkpoint], [((n,),) for n in names]), strict=True)
-    )
-
-
-def _converted(checkpoint: Checkpoint, encodings: Mapping[str, Encoding]) -> Checkpoint:
-    """In the order of the file, with all that has an encoding quantized."""
-    tensors = sorted(checkpoint.tensors, key=natural_order)
-    return Checkpoint(checkpoint.label, [quantized(tensor, encodings.get(tensor.name)) for tensor in tensors])
+def _by_arranged_name(drafter: Drafter, reasons: Mapping[str, str]) -> dict[str, str]:
+    source, architecture = drafter.source, drafter.target.architecture
+    return {
+        part: reason for name, reason in reasons.items() for part in (name, *matrices_of(source[name], architecture))
+    }
 
 
 def _read_back(writer: Writer, stage: Path) -> Checkpoint:
@@ -184,13 +202,13 @@ def _quantized_bytes(tensor: Tensor) -> int:
     return stored_bytes(tensor.shape, 1, scheme) + widening
 
 
-def _notes(
-    source: Checkpoint, schemes: Mapping[str, Scheme], target: Target, include: list[str], exclude: list[str]
-) -> list[str]:
+def _notes(drafter: Drafter, draft: Draft) -> list[str]:
+    source, target, schemes = drafter.source, drafter.target, draft.assignment.schemes
+    include, exclude = drafter.options.include, drafter.options.exclude
     notes, groups = [], set(map(target.fused_group, schemes))
     if apart := [name for name in source if name not in schemes and target.fused_group(name) in groups]:
         notes.append(f"A runtime that fuses projections will refuse {first_few(apart, 1)} beside quantized ones.")
-    if all(name in include and not target.architecture.role(name).is_projection for name in schemes):
+    if schemes and all(name in include and not target.architecture.role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
     if idle := idle_globs(source, include + exclude, {}):
         notes.append(f"No tensor matches {first_few([repr(glob) for glob in idle])}.")

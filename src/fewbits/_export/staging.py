@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -31,29 +31,34 @@ def check_room(destination: Path, size: int) -> None:
 
 
 def flush(stage: Path) -> None:
-    for path in (path for path in (stage, *stage.rglob("*")) if path.is_file()):
+    for path in (path for path in stage.rglob("*") if path.is_file()):
         with path.open("r+b") as file:
             os.fsync(file.fileno())
 
 
 @contextmanager
-def staged(destination: Path, *, is_folder: bool) -> Iterator[Path]:
-    """The folder or file to fill. Only a kill leaves it behind."""
+def staged(destination: Path, files: Sequence[str] | None) -> Iterator[Path]:
+    """A folder to fill. It becomes the destination, or else these `files` of it move beside that, the first last.
+
+    Only a kill leaves it behind.
+    """
     stage = destination.with_name(f".fewbits-{os.urandom(8).hex()}.partial")
+    moves = (
+        [(stage, destination)] if files is None else [(stage / n, destination.with_name(n)) for n in reversed(files)]
+    )
     try:
-        if is_folder:
-            stage.mkdir()
+        stage.mkdir()
         yield stage
         flush(stage)
-        vacant(destination, is_folder=is_folder)
+        for _, place in moves:
+            vacant(place, is_folder=files is None)
         with suppress(FileNotFoundError):
             destination.rmdir()
-        stage.rename(destination)
+        for built, place in moves:
+            built.rename(place)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(error.errno, f"{error.strerror}; nothing was written", str(destination)) from None
         raise
     finally:
         shutil.rmtree(stage, ignore_errors=True)
-        with suppress(OSError):
-            stage.unlink()

@@ -31,6 +31,7 @@ class Kept(NamedTuple):
 class Exported:
     """What `export` wrote. `print` it for a summary."""
 
+    #: Of a split GGUF, the first file. `nbytes` counts them all.
     path: Path
     nbytes: int
     #: How many tensors were quantized, and their mean bits a value.
@@ -63,10 +64,11 @@ class Exported:
     def _lines(self) -> Iterator[str]:
         size, tensors = size_in_words(self.nbytes), counted(self.tensors, "tensor")
         yield f"Wrote {self.path.name}: {size}, {self.overall_bits:.2f} bits a value over the whole model."
-        yield f"Quantized {tensors}, {_percent(self.share)} of the values, to {self.bits:.2f} bits (weights only)."
-        if self.kept:
+        if self.tensors:
+            yield f"Quantized {tensors}, {_percent(self.share)} of the values, to {self.bits:.2f} bits (weights only)."
+        if self.kept and self.tensors:
             yield f"Kept as stored, {_percent(1 - self.share)} of the values:"
-        for reason, names, share in self.kept:
+        for reason, names, share in self.kept if self.tensors else ():
             yield f"{_percent(share):>7}  {reason}: {first_few(names, 1)}"
         yield "Read back: every tensor decodes to what was meant."
         yield (
@@ -102,7 +104,7 @@ def kept_weights(checkpoint: Checkpoint, architecture: Architecture, reasons: Ma
 
 def _reason(name: str, architecture: Architecture, reasons: Mapping[str, str]) -> str:
     role, experts = architecture.role(name), architecture.experts
-    if role in _KEPT_BY_ROLE:
+    if role in _KEPT_BY_ROLE and not reasons.get(name, "").startswith("converted"):
         return role.value
     # The export may have stacked or split these experts.
     aliases = (name, experts.stack_of(name) or name, *experts.part_names(name, 0))

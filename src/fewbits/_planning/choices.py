@@ -46,7 +46,7 @@ def choices_in(
         if target and (objection := _objection(row, target)):
             objections.setdefault(name, objection)
         else:
-            group = target.format_group(name) if target else architecture.fused_group(name)
+            group = architecture.fused_group(target.format_group(name) if target else name)
             groups.setdefault(group, {}).setdefault(row["scheme"], []).append(row)
     suited = {row["name"] for by_scheme in groups.values() for rows in by_scheme.values() for row in rows}
     for name, objection in objections.items():
@@ -71,7 +71,7 @@ def _choices(by_scheme: dict[str, list[Row]], target: Target | None, has_kl: boo
         Choice(
             rows,
             sum(row.get("bytes") or row["bits"] * row["count"] / 8 for row in rows),
-            sum(row["kl"] if has_kl else _noise(row) for row in rows),
+            sum(row["kl"] if has_kl else noise_of(row) for row in rows),
         )
         for rows in by_scheme.values()
         if len(rows) == len(names)
@@ -82,5 +82,6 @@ def _choices(by_scheme: dict[str, list[Row]], target: Target | None, has_kl: boo
     return safe or choices
 
 
-def _noise(row: Row) -> float:
-    return 0.0 if row["exact"] else float(10 ** (-max(row["sqnr"] or 0, -300) / 10))
+def noise_of(row: Row) -> float:
+    """Squared error over signal, weighted by an imatrix if the report had one."""
+    return 0.0 if row["exact"] else float(10 ** (-max(row.get("weighted_sqnr") or row["sqnr"] or 0, -300) / 10))

@@ -1,0 +1,80 @@
+"""An export before any value is rounded: which tensors it has, in which encodings, and in which files."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fewbits._analysis.selection import natural_order
+from fewbits._analysis.weights import Options
+from fewbits._architectures import Role
+from fewbits._architectures.inspection import inspected
+from fewbits._checkpoints import Checkpoint, contents, open_source
+from fewbits._checkpoints.model_folder import check_whole_model
+from fewbits._checkpoints.quantizing import quantized
+from fewbits._checkpoints.target import Output, Target
+from fewbits._checkpoints.tensor import Encoder, Encoding
+from fewbits._export.assignment import Assignment, assign
+from fewbits._export.encodings import encodings_for
+from fewbits._formats import FloatType, Scheme
+from fewbits._planning import Plan
+
+if TYPE_CHECKING:
+    from fewbits._checkpoints.gguf.imatrix import Imatrix
+
+
+class Draft(NamedTuple):
+    assignment: Assignment
+    #: The tensors that the runtime wants, and the encodings of those to quantize, by their names there.
+    arranged: Checkpoint
+    encodings: Mapping[str, Encoding]
+    #: Makes those again, for weights whose largest magnitudes have changed.
+    encode: Encoder
+    file_sizes: dict[str, int]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.file_sizes.values())
+
+    def converted(self, checkpoint: Checkpoint | None = None) -> Checkpoint:
+        """`arranged`, or a calibrated form of it: in the order of the file, and quantized as it is read."""
+        tensors = sorted((checkpoint or self.arranged).tensors, key=natural_order)
+        return Checkpoint(self.arranged.label, [quantized(each, self.encodings.get(each.name)) for each in tensors])
+
+
+class Drafter:
+    """Opens a model for one target. The writer is left ready for the last draft that was made."""
+
+    def __init__(self, source: Any, kind: type[Target], output: Output, options: Options, *, calibrates: bool) -> None:
+        checkpoint = open_source(source, whole_model=True, model_card=not kind.is_folder)
+        check_whole_model(checkpoint)
+        self.source = checkpoint = kind.as_source(checkpoint)
+        self.target = kind(inspected(checkpoint.architecture, checkpoint.config, checkpoint))
+        self.writer, self.options, self.calibrates = self.target.writer(checkpoint, output), options, calibrates
+        self._imatrix: Imatrix | None = output.imatrix
+        self._largest: dict[str, float] = {}
+        self.importance, self.notes = self._imatrix.for_tensors(checkpoint, checkpoint) if self._imatrix else ({}, [])
+
+    def draft(self, wanted: Scheme | FloatType | Plan) -> Draft:
+        options, writer = self.options, self.writer
+        assignment = assign(self.source, wanted, self.target, options.include, options.exclude)
+        arranged, schemes = writer.arrange(assignment.schemes, assignment.dtypes)
+        encode = partial(
+            encodings_for,
+            schemes,
+            target=self.target,
+            holds_tensor_scale=writer.holds_tensor_scale,
+            importance=self._imatrix.for_tensors(arranged, self.source)[0] if self._imatrix else {},
+            seed=options.seed,
+            device=options.device,
+            calibrating=self.calibrates,
+        )
+        draft = Draft(assignment, arranged, encode(self._largest_magnitudes(arranged)), encode, {})
+        return draft._replace(file_sizes=writer.file_sizes(draft.converted()))
+
+    def _largest_magnitudes(self, checkpoint: Checkpoint) -> dict[str, float]:
+        """Refuses NaN and infinity, except in buffers: a stored attention mask may hold minus infinity."""
+        names = [name for name in checkpoint if self.target.architecture.role(name) is not Role.BUFFER]
+        if new := [name for name in names if name not in self._largest]:
+            found = self.options.workers.run(contents.largest_magnitude, [checkpoint], [((name,),) for name in new])
+            self._largest.update(zip(new, found, strict=True))
+        return {name: self._largest[name] for name in names}

@@ -1,0 +1,66 @@
+"""What an export is asked for: a scheme, a conversion, a plan or a budget, and the target that is to hold it."""
+
+import os
+from typing import Any, NamedTuple
+
+from fewbits._checkpoints.target import Target, objection_to_scheme
+from fewbits._checkpoints.targets import TARGETS, target_named
+from fewbits._formats import FORMATS, FloatType, Scheme, as_scheme
+from fewbits._planning import Plan
+from fewbits._words import bytes_in
+
+
+class Budget(NamedTuple):
+    """The most bits a value, as a mean over the tensors that are quantized."""
+
+    bits: float
+
+
+class Size(NamedTuple):
+    """The most bytes of the whole output, or the name of a preset that stands for them."""
+
+    limit: int | str
+
+
+Wanted = Scheme | FloatType | Plan | Budget | Size
+
+
+def target_for(name: str | None, path: str | os.PathLike[str], scheme_or_plan: object) -> type[Target]:
+    if name is None and os.fspath(path).lower().endswith(".gguf"):
+        name = "gguf"
+    if name is None and isinstance(scheme_or_plan, Plan):
+        name = scheme_or_plan.target
+    return target_named("compressed-tensors" if name is None else name)
+
+
+def wanted_from(scheme_or_plan: Any, bits: float | None, size: int | str | None, kind: type[Target]) -> Wanted:
+    if sum(each is not None for each in (scheme_or_plan, bits, size)) != 1:
+        raise TypeError("export takes one of a scheme, a plan, bits= and size=")
+    if size is not None:
+        return Size(bytes_in(size, "size"))
+    if bits is not None or isinstance(scheme_or_plan, Plan):
+        return Budget(bits) if bits is not None else scheme_or_plan  # type: ignore[no-any-return]
+    if isinstance(scheme_or_plan, str) and (word := scheme_or_plan.strip().lower()).partition(":")[0] not in FORMATS:
+        if word in kind.presets or word in kind.conversions:
+            return Size(word) if word in kind.presets else kind.conversions[word]
+        if other := next((each for each in TARGETS.values() if word in (*each.presets, *each.conversions)), None):
+            raise ValueError(f"{word} is for {other.name}: give --target {other.name}, or an output that ends in .gguf")
+    try:
+        scheme = as_scheme(scheme_or_plan)
+    except ValueError as error:
+        if not kind.presets or not str(error).startswith("unknown format"):
+            raise
+        raise ValueError(
+            f"unknown format or preset {scheme_or_plan!r}; {kind.name} takes "
+            f"{', '.join((*kind.formats, *kind.conversions))}, and the presets {', '.join(kind.presets)}"
+        ) from None
+    if objection := objection_to_scheme(kind, scheme):
+        raise ValueError(objection)
+    return scheme
+
+
+def label_of(wanted: Wanted) -> str | None:
+    """The name that the user gave to the whole file, if llama-quantize has the same."""
+    if isinstance(wanted, Size) and isinstance(wanted.limit, str):
+        return wanted.limit
+    return wanted.format.name if isinstance(wanted, Scheme) and wanted.format._is_ggml else None
