@@ -10,7 +10,7 @@ from fewbits._report import check_destination
 
 def run(source: str, schemes: list[str] | None, outputs: list[str], scheduler: str | None, **options: Any) -> int:
     for output in outputs:
-        check_destination(output, source, options["text"])
+        check_destination(output, source, options["text"], options["imatrix"])
     with cluster(scheduler) as executor, progress_bar() as progress:
         report = analyze(source, schemes, executor=executor, progress=progress, **options)
     publish(report, outputs)

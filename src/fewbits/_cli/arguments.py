@@ -8,9 +8,10 @@ from fewbits._version import __version__
 VISQ_METRICS = ("mpeir", "mse", "tae", "srmse")
 _TARGETS = ("compressed-tensors", "gguf")
 _BITS = "the most bits a value, scales counted, as a mean over the tensors that are quantized"
+_SIZE = "the most bytes of the whole output, such as 4.5GB or 700MiB"
 _KEPT = (
-    "Embeddings, the head, routers and vision towers are kept as they are. To add one to the rest, give its exact "
-    "name: --include '*' --include NAME."
+    "Routers and vision towers are kept as they are. So are embeddings and the head, except with --size and GGUF's own "
+    "types. To add one to the rest, give its exact name: --include '*' --include NAME."
 )
 
 
@@ -53,6 +54,7 @@ def _analyze(command: ArgumentParser) -> None:
         help="such as mxfp4:scale=search (see 'fewbits formats'); repeatable; by default six from 4 to 8 bits",
     )
     _text(command, "predict each projection's KL on this text")
+    _imatrix(command)
     _outputs(command)
     _selection(command)
     command.add_argument("--axis", type=int, metavar="N", help="block along this axis, not each input dimension")
@@ -82,6 +84,7 @@ def _plan(command: ArgumentParser) -> None:
     command.add_argument("report", metavar="REPORT", help="a JSON report from analyze, best made with --text")
     budget = command.add_mutually_exclusive_group(required=True)
     budget.add_argument("--bits", type=float, metavar="N", help=_BITS)
+    budget.add_argument("--size", metavar="SIZE", help=_SIZE)
     summary = "the smallest plan within this predicted KL; the prediction is without calibration, which lowers it"
     budget.add_argument("--max-kl", type=float, metavar="X", help=summary)
     command.add_argument("--target", choices=_TARGETS, help="choose only what this can hold")
@@ -91,22 +94,25 @@ def _plan(command: ArgumentParser) -> None:
 
 def _quantize(command: ArgumentParser) -> None:
     command.epilog = f"Only weights are quantized, not activations. {_KEPT}"
-    command.add_argument("source", metavar="SOURCE", help="a model's folder or hub id")
+    command.add_argument("source", metavar="SOURCE", help="a model's folder or hub id, or a GGUF")
     wanted = command.add_mutually_exclusive_group(required=True)
-    summary = "one scheme for every projection"
+    summary = "one scheme for every projection; for GGUF also a preset such as Q4_K_M, or f16 or bf16"
     wanted.add_argument("-f", "--format", dest="schemes", action="append", metavar="SCHEME", help=summary)
     wanted.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
     wanted.add_argument("--bits", type=float, metavar="N", help=f"make the plan here: {_BITS}")
-    command.add_argument(
-        "--target", required=True, choices=_TARGETS, help="a folder for transformers, or a llama.cpp file"
-    )
+    wanted.add_argument("--size", metavar="SIZE", help=f"make the plan here: {_SIZE}")
+    summary = "a folder for transformers, or a llama.cpp file; by default gguf if OUT ends in .gguf"
+    command.add_argument("--target", choices=_TARGETS, help=summary)
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
     _text(command, "calibrate on this text, which is far more accurate")
+    _imatrix(command)
     summary = "how long calibration may take; max adds text of the model's own"
     command.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
     command.add_argument(
         "--eval-text", metavar="FILE", help="score the result on this text, which is never calibrated on"
     )
+    summary = "the largest output file (default: 5GB in a folder; a GGUF is not split)"
+    command.add_argument("--shard-size", metavar="SIZE", help=summary)
     _selection(command)
     _seed_and_device(command)
     _scheduler(command)
@@ -130,6 +136,10 @@ def _text(command: ArgumentParser, purpose: str) -> None:
     )
     command.add_argument("--samples", type=int, default=16, metavar="N", help="samples of the text (default: 16)")
     command.add_argument("--seq-len", type=int, default=512, metavar="N", help="tokens in a sample (default: 512)")
+
+
+def _imatrix(command: ArgumentParser) -> None:
+    command.add_argument("--imatrix", metavar="FILE", help="in place of --text: llama-imatrix's file; needs no torch")
 
 
 def _seed_and_device(command: ArgumentParser) -> None:

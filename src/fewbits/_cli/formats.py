@@ -9,8 +9,10 @@ def run() -> int:
     formats = table("format", "bits/value", "element", "block", "scale", "defaults", left=(0, 2, 4, 5))
     for name, format in FORMATS.items():
         scale = format.scale_type.name + (" x float32" if format.has_tensor_scale else "")
+        scale += f" x {format.sub_scale_type.name}" if format.sub_scale_type else ""
+        block = f"{format.block}/{format.sub_block}" if format.sub_scale_type else str(format.block)
         defaults = f"{format.default_scale}, {format.default_rounding}"
-        formats.add_row(name, f"{format.bits:.2f}", format.element.name, str(format.block), scale, defaults)
+        formats.add_row(name, f"{format.bits:.2f}", format.element.name, block, scale, defaults)
     power_rules = ", ".join(scale_rules(FORMATS["mxfp4"]))
     console = plain_console()
     console.print(formats)
@@ -20,6 +22,7 @@ def run() -> int:
         "             otherwise: the format's default, search\n"
         f"  rounding=  {', '.join(ROUNDINGS)}\n"
         "  block=     how many values share a scale; or row, or tensor\n"
+        "GGUF's own types, from q4_0 on, take no options.\n"
         f"{', '.join(f'{alias} means {name}' for alias, name in ALIASES.items())}. "
         "MX4_QUANT_ROUNDING_MODE sets mx4's default scale rule."
     )

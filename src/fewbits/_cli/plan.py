@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fewbits._analysis import plan
 from fewbits._cli.output import plain_console
+from fewbits._export import plan
 from fewbits._outputs import check_output
 from fewbits._report import Report
 from fewbits._words import printable

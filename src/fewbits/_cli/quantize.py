@@ -6,23 +6,16 @@ from typing import Any
 from fewbits._cli.cluster import cluster
 from fewbits._cli.output import plain_console, progress_bar
 from fewbits._export import VerificationError, export
-from fewbits._export.budget import Budget
 from fewbits._planning import Plan
 from fewbits._words import printable
 
 
 def run(
-    source: str,
-    schemes: list[str] | None,
-    plan: str | None,
-    bits: float | None,
-    output: str,
-    scheduler: str | None,
-    **options: Any,
+    source: str, schemes: list[str] | None, plan: str | None, output: str, scheduler: str | None, **options: Any
 ) -> int:
     if schemes and len(schemes) > 1:
-        raise ValueError("quantize takes one scheme; for a mix, use --bits or --plan")
-    wanted = Budget(bits) if bits is not None else schemes[0] if schemes else Plan.load(str(plan))
+        raise ValueError("quantize takes one scheme; for a mix, use --size, --bits or --plan")
+    wanted = schemes[0] if schemes else None if plan is None else Plan.load(plan)
     try:
         with cluster(scheduler) as executor, progress_bar("Quantizing") as progress:
             written = export(source, wanted, output, executor=executor, progress=progress, **options)
