@@ -14,16 +14,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 import fewbits
 from fewbits._analysis.analyze import DEFAULT_SCHEMES
-from fewbits._checkpoints import contents, open_source
-from fewbits._checkpoints.gguf.write import GgufWriter
 from fewbits._checkpoints.targets import TARGETS
 from fewbits._llm.samples import samples_of
 from fewbits._llm.text import read_text
-from scoring import LENGTH, SAMPLES, Scorer
+from scoring import LENGTH, Scorer
 from timing import against, print_machine, print_table
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from llama_logits import mean_kl
 
 CT, SMOLLM = "compressed-tensors", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -125,41 +120,8 @@ def plans(options, scorer, work):
     print_table(["schemes of", "bits", "predicted", "measured, plan from `kl`", "measured, plan from SQNR"], rows)
 
 
-def gguf(options, scorer, work):
-    def save_logits(model, path):
-        flags = "-f", options.evaluation, "-c", LENGTH, "--chunks", SAMPLES, "--kl-divergence-base", path
-        run("llama-perplexity", "-m", model, *flags)
-        return path
-
-    original, matrix = work / "bf16.gguf", work / "imatrix.gguf"
-    write_unquantized(options.model, original)
-    run("llama-imatrix", "-m", original, "-f", options.calibration, "-c", LENGTH, "--chunks", 16, "-o", matrix)
-    reference = save_logits(original, work / "reference.logits")
-    rows = []
-    for scheme in ("mxfp4", "nvfp4", "iq4_nl"):
-        ours, theirs = work / f"{scheme}.gguf", work / f"{scheme}-theirs.gguf"
-        fewbits.export(options.model, scheme, ours, target="gguf", text=options.calibration)
-        types = "--tensor-type", f"(attn|ffn)_={scheme}", "--token-embedding-type", "bf16"
-        run("llama-quantize", "--imatrix", matrix, *types, original, theirs, "Q8_0")
-        rows.append([scheme])
-        for path in (ours, theirs):
-            kl = mean_kl(reference, save_logits(path, work / "actual.logits"))
-            rows[-1] += [f"{kl:.3f}", f"{path.stat().st_size / 1e6:.1f}"]
-    print_table(["GGUF", "KL", "MB", "llama-quantize's KL", "its MB"], rows)
-
-
-def write_unquantized(source, path):
-    """llama-quantize starts from a GGUF, and llama.cpp's packages have no converter."""
-    checkpoint = open_source(source, whole_model=True)
-    writer = GgufWriter(checkpoint)
-    checkpoint = writer.arrange(checkpoint, {})[0]
-    for name, slot in writer.lay_out(checkpoint, path).items():
-        contents.write(checkpoint[name], None, slot)
-    writer.complete(path)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calibration, prediction, plans, gguf)}
+    parts = {part.__name__: part for part in (calibration, prediction, plans)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", help="a text file")
     parser.add_argument("evaluation", help="another, to score on")

@@ -1,0 +1,246 @@
+"""Our GGUF files against llama-quantize's: KL at equal size, error, speed and memory. docs/gguf.md gives the method."""
+
+import argparse
+import importlib
+import json
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+# This file's name hides the gguf package from every script beside it, so the package goes first.
+HERE = Path(__file__).resolve().parent
+sys.path[:] = [*(each for each in sys.path if Path(each).resolve() != HERE), str(HERE), str(HERE.parent / "tests")]
+if __name__ == "gguf":
+    del sys.modules["gguf"]
+    importlib.import_module("gguf")
+
+SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
+CELLS = {
+    GRANITE: ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"),
+    SMOLLM: ("Q4_K_M",),
+    "ibm-granite/granite-3.1-1b-a400m-instruct": ("Q4_K_M",),
+}
+LENGTH, SCORED_CHUNKS, IMATRIX_CHUNKS = 512, 6, 16
+FEWBITS = sys.executable, "-m", "fewbits", "quantize"
+
+
+def run(*command):
+    """Its output, and the seconds that it took."""
+    start = time.perf_counter()
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(done.stderr[-2000:])
+    return done.stdout, time.perf_counter() - start
+
+
+class Model:
+    """Each file is made when it is first asked for, and kept in the working folder."""
+
+    def __init__(self, name, options):
+        self.name, self.options, self.folder = name, options, options.work / name.partition("/")[2]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.bf16 = self.made("bf16.gguf", lambda out: (*FEWBITS, name, "-f", "bf16", "-o", out))
+        flags = "-f", options.calibration, "-c", LENGTH, "--chunks", IMATRIX_CHUNKS, "--process-output", "--no-ppl"
+        self.imatrix = self.made("imatrix.gguf", lambda out: ("llama-imatrix", "-m", self.bf16, *flags, "-o", out))
+
+    def made(self, file, command):
+        if not (path := self.folder / file).exists():
+            run(*command(path))
+        return path
+
+    def theirs(self, preset):
+        return self.made(
+            f"{preset}.gguf", lambda out: ("llama-quantize", "--imatrix", self.imatrix, self.bf16, out, preset)
+        )
+
+    def ours(self, preset, route):
+        size = "--size", self.theirs(preset).stat().st_size
+        inputs = {
+            "imatrix": (self.bf16, "--imatrix", self.imatrix),
+            "text": (self.name, "--text", self.options.calibration, "--effort", self.options.effort),
+        }
+        return self.made(f"{preset}-{route}.gguf", lambda out: (*FEWBITS, *inputs[route], *size, "-o", out))
+
+    def kl(self, path):
+        from llama_logits import mean_kl
+
+        if not (score := path.with_suffix(".kl")).exists():
+            reference, actual = self._logits(self.bf16), self._logits(path)
+            score.write_text(str(mean_kl(reference, actual)))
+            actual.unlink()
+        return float(score.read_text())
+
+    def _logits(self, path):
+        flags = "-f", self.options.evaluation, "-c", LENGTH, "--chunks", SCORED_CHUNKS, "--kl-divergence-base"
+        return self.made(f"{path.stem}.logits", lambda out: ("llama-perplexity", "-m", path, *flags, out))
+
+
+def cells(options):
+    for name in options.model or CELLS:
+        model = Model(name, options)
+        yield from ((model, preset) for preset in options.preset or CELLS[name])
+
+
+def kl(options):
+    rows, points, routes = [], {}, options.route or ("imatrix", "text")
+    for model, preset in cells(options):
+        files = [model.theirs(preset), *(model.ours(preset, route) for route in routes)]
+        megabytes, (theirs, *ours) = files[0].stat().st_size / 1e6, map(model.kl, files)
+        rows.append([model.folder.name, preset, f"{megabytes:.0f}", f"{theirs:.4f}"])
+        for route, found in zip(routes, ours, strict=True):
+            ratio = found / theirs
+            rows[-1] += [f"{found:.4f}", f"{ratio:.2f}", against(ratio, at_most=0.8 if route == "text" else 1)]
+        points.setdefault(model.name, []).append((preset, megabytes, theirs, *ours))
+        print(rows[-1], file=sys.stderr, flush=True)
+    columns = [heading for route in routes for heading in (f"ours, `--{route}`", "ratio", "target")]
+    print_table(["model", "preset", "MB", "its KL", *columns], rows)
+    if routes[-1] == "text":
+        mean = statistics.geometric_mean(point[-1] / point[2] for each in points.values() for point in each)
+        print(f"\nGeometric mean of the ratios with --text: {mean:.2f}, {against(mean, at_most=0.65)}")
+    if options.picture:
+        draw(points[GRANITE], routes, options.picture)
+
+
+def draw(points, routes, path):
+    import plotly.graph_objects as go
+    from playwright.sync_api import sync_playwright
+
+    presets, megabytes, *curves = zip(*points, strict=True)
+    figure = go.Figure()
+    names = "llama-quantize --imatrix", *(f"fewbits --size --{route}" for route in routes)
+    for name, curve, colour in zip(names, curves, ("#7f7f7f", "#56b4e9", "#0072b2"), strict=False):
+        labels = (
+            {"text": presets, "textposition": "top right", "mode": "lines+markers+text"} if name == names[0] else {}
+        )
+        figure.add_scatter(x=megabytes, y=curve, name=name, line_color=colour, **labels)
+    figure.update_layout(
+        template="simple_white",
+        title=f"{GRANITE.partition('/')[2]}: lower is better",
+        xaxis={"title": "file size, MB", "range": [min(megabytes) * 0.97, max(megabytes) * 1.06]},
+        yaxis={"title": "KL from the original, nats per token", "type": "log", "dtick": "D2", "showgrid": True},
+        legend={"x": 1, "xanchor": "right"},
+        margin={"t": 50, "r": 20},
+        font_size=15,
+    )
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_content(figure.to_html(default_width=760, default_height=440, config={"staticPlot": True}))
+        page.locator(".plotly-graph-div").screenshot(path=path)
+
+
+def error(options):
+    """On the first rows of every matrix of granite's, with its own imatrix."""
+    import numpy as np
+
+    import fewbits
+    from fewbits._checkpoints import open_source
+    from fewbits._checkpoints.gguf.imatrix import read_imatrix
+    from ggml_encoder import TYPES, ggml_round_trip
+
+    model = Model(GRANITE, options)
+    checkpoint, entries, rows = open_source(model.bf16), read_imatrix(model.imatrix).entries, []
+    for name in TYPES:
+        ratios = []
+        for tensor in (tensor for tensor in checkpoint.tensors if tensor.name in entries):
+            weight, importance = tensor.rows(0, 16).converted(np.float32), entries[tensor.name]
+            decoded = (
+                fewbits.fake_quantize(weight, name, importance=importance),
+                ggml_round_trip(weight, name, importance),
+            )
+            ours, theirs = (np.sum(np.square(each - weight, dtype=float) * importance) for each in decoded)
+            ratios.append(ours / theirs)
+        rows.append(
+            [name.upper(), f"{statistics.mean(ratios):.3f}", f"{max(ratios):.3f}", against(max(ratios), at_most=1)]
+        )
+    print_table(["type", "weighted error over ggml's", "in the worst matrix", "target"], rows)
+
+
+def speed(options):
+    model, rows = Model(GRANITE, options), []
+    for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"):
+        out, times = model.folder / "timed.gguf", []
+        ours = *FEWBITS, model.bf16, "--imatrix", model.imatrix, "-f", name, "-o", out
+        # Our first run compiles the kernels.
+        for command in (ours, ours, ("llama-quantize", "--pure", "--imatrix", model.imatrix, model.bf16, out, name)):
+            times.append(run(*command)[1])
+            out.unlink()
+        ratio = times[2] / times[1]
+        rows.append([name, f"{times[1]:.1f}", f"{times[2]:.1f}", f"{ratio:.1f}", against(ratio, at_least=3)])
+    print_table(["type", "our seconds", "llama-quantize's", "times as fast", "target"], rows)
+
+
+def memory(options):
+    """Random models of 2 and 20 layers, with an embedding that grows as much."""
+    import gguf
+    import numpy as np
+
+    from scale import PEAK
+
+    values, peaks = np.random.default_rng(0).normal(0, 0.02, (4096, 2048)).astype(np.float16), []
+    for factor in (1, 10):
+        source, out = options.work / "random.gguf", options.work / "random-q.gguf"
+        writer = gguf.GGUFWriter(source, "llama")
+        writer.add_tensor("token_embd.weight", np.tile(values, (factor, 1)))
+        for layer in range(2 * factor):
+            for name in ("ffn_gate", "ffn_up", "ffn_down"):
+                writer.add_tensor(f"blk.{layer}.{name}.weight", values)
+        for step in (
+            writer.write_header_to_file,
+            writer.write_kv_data_to_file,
+            writer.write_tensors_to_file,
+            writer.close,
+        ):
+            step()
+        output = run(sys.executable, "-c", PEAK, "quantize", source, "--size", source.stat().st_size // 3, "-o", out)[0]
+        peaks.append(int(re.search(r"VmHWM:\s*(\d+)", output)[1]) * 1024 / 1e6)
+        source.unlink(), out.unlink()
+    ratio = peaks[1] / peaks[0]
+    row = [
+        "`--size`, from 117 MB and 1.17 GB",
+        f"{peaks[0]:.0f}, {peaks[1]:.0f}",
+        f"{ratio:.2f}",
+        against(ratio, at_most=1.3),
+    ]
+    print_table(["work", "peak MB", "ratio", "target"], [row])
+
+
+def inference(options):
+    """llama-bench: a prompt of 256 tokens, and 32 generated ones. The best of three."""
+    rows = []
+    for model, preset in cells(options):
+        rates = []
+        for path in (model.theirs(preset), model.ours(preset, (options.route or ["text"])[-1])):
+            results = json.loads(run("llama-bench", "-m", path, "-p", 256, "-n", 32, "-r", 3, "-o", "json")[0])
+            rates.append([max(result["samples_ts"]) for result in results])
+        ratios = [ours / theirs for theirs, ours in zip(*rates, strict=True)]
+        rows.append([model.folder.name, preset, *(f"{r:.2f}" for r in ratios), against(min(ratios), at_least=0.9)])
+    print_table(["model", "preset", "prompt", "generation", "target"], rows)
+
+
+if __name__ == "__main__":
+    from timing import against, print_machine, print_table
+
+    parts = {part.__name__: part for part in (kl, error, speed, memory, inference)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration", help="a text file")
+    parser.add_argument("evaluation", help="another, to score on")
+    parser.add_argument("--only", action="append", choices=parts)
+    parser.add_argument("--model", action="append", choices=CELLS)
+    parser.add_argument("--preset", action="append")
+    parser.add_argument("--route", action="append", choices=("imatrix", "text"))
+    parser.add_argument("--effort", default="default")
+    parser.add_argument(
+        "--work", type=Path, help="a folder that keeps the files, so that a later run goes on from them"
+    )
+    parser.add_argument("--picture", help="a .png to draw granite's KL in")
+    options = parser.parse_args()
+    print_machine()
+    with tempfile.TemporaryDirectory() as temporary:
+        options.work = options.work or Path(temporary)
+        for name in options.only or parts:
+            parts[name](options)
