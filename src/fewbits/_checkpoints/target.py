@@ -114,6 +114,9 @@ class Target(Protocol):
     def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
         """The schemes that `--size` chooses from for this weight, if there is no `objection` to them."""
 
+    def mixes(self, source: Checkpoint, name: str) -> bool:
+        """Whether the runtime loads this weight quantized, beside weights in other formats."""
+
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         """Why this weight cannot be stored in this scheme. It names no tensor, so that many can share it."""
 

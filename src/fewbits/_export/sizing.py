@@ -40,6 +40,7 @@ def plan_for_size(
     """A size that cannot be reached is refused before `losses_for` is called, which may take long."""
     source, target, options = drafter.source, drafter.target, drafter.options
     tensors = candidates(source, target, options.include, options.exclude, with_ends=True)
+    tensors = [tensor for tensor in tensors if target.mixes(source, tensor.name)]
     groups = _groups(drafter, tensors, menu or (lambda tensor: target.size_menu(tensor.name, tensor.shape)))
     limit = size.limit
     if isinstance(limit, str):

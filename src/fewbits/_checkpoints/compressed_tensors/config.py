@@ -44,6 +44,10 @@ def misreads_experts(format: Format) -> bool:
     return format.name in ("nvfp4", "mxfp8_e4m3")
 
 
+def has_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> bool:
+    return bool(checkpoint.config.get("tie_word_embeddings", Role.HEAD not in map(architecture.role, checkpoint)))
+
+
 def export_config(
     checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme]
 ) -> tuple[dict[str, Any], list[str]]:
@@ -70,7 +74,7 @@ def _check_loadable(
     checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], dequantizes: bool
 ) -> None:
     roles = {architecture.role(name): name for name in schemes}
-    is_tied = checkpoint.config.get("tie_word_embeddings", Role.HEAD not in map(architecture.role, checkpoint))
+    is_tied = has_tied_head(checkpoint, architecture)
     if is_tied and Role.HEAD in roles:
         raise ValueError("the head is tied to the embedding, so compressed-tensors cannot hold it quantized")
     if not architecture.loads_packed and len({scheme.format for scheme in schemes.values()}) > 1:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors.config import is_merged_expert, misreads_experts
+from fewbits._checkpoints.compressed_tensors.config import has_tied_head, is_merged_expert, misreads_experts
 from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
 from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
@@ -46,6 +46,10 @@ class CompressedTensorsTarget:
 
     def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
         return self.menu
+
+    def mixes(self, source: Checkpoint, name: str) -> bool:
+        is_end = self.architecture.role(name) in (Role.EMBEDDING, Role.HEAD)
+        return not (is_end and has_tied_head(source, self.architecture))
 
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         if objection := objection_to_scheme(self, scheme):

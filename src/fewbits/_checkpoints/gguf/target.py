@@ -73,6 +73,9 @@ class GgufTarget:
         experts = ("mxfp4:scale=search",) * (self.architecture.role(name) is Role.EXPERT)
         return "q2_k", "q3_k", "iq4_xs", *experts, "q4_k", "q5_k", "q6_k", "q8_0"
 
+    def mixes(self, source: Checkpoint, name: str) -> bool:
+        return True
+
     def misreads(self, name: str, scheme: Scheme) -> bool:
         return False
 
