@@ -15,8 +15,10 @@ def bytes_in(size: object, what: str) -> int:
         r"(\d{1,20}\.?\d{0,20}(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower(), re.ASCII
     )
     count = int(Fraction(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
-    if count < 1:
+    if not match or count < 1:
         raise ValueError(f"the {what} must be positive, as in 4.5GB, 700MiB or 229000000, not {size!r}")
+    if isinstance(size, str) and not match[2] and count != Fraction(match[1]):
+        raise ValueError(f"the {what} {size!r} needs a unit, as in {match[1]}GB")
     return count
 
 
