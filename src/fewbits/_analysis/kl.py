@@ -11,7 +11,9 @@ from fewbits._report import Report, finite_or_none
 from fewbits._words import first_few
 
 
-def with_predicted_kl(report: Report, model: ModelOnText, options: Options, most: int | None = None) -> Report:
+def with_predicted_kl(
+    report: Report, model: ModelOnText, options: Options, most: int | None = None, *, will_calibrate: bool = False
+) -> Report:
     """From the first `most` samples."""
     from fewbits._llm.sensitivity import AsAnalyzed, predicted_kl
 
@@ -27,7 +29,14 @@ def with_predicted_kl(report: Report, model: ModelOnText, options: Options, most
     # An export in one of ggml's types quantizes the embedding and the head too.
     with_ends = any(scheme.format._is_ggml for scheme in options.schemes)
     predicted = predicted_kl(
-        stream, samples.tokens[:most], weights, options.seed, scratch, progress, with_ends=with_ends
+        stream,
+        samples.tokens[:most],
+        weights,
+        options.seed,
+        scratch,
+        progress,
+        with_ends=with_ends,
+        will_calibrate=will_calibrate,
     )
     if not predicted:
         raise ValueError("none of the chosen tensors is a projection, so no KL can be predicted; go without --text")

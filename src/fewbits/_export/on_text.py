@@ -59,7 +59,10 @@ class OnText:
             inputs = self.inputs, options.schemes, options.include, options.exclude, self.text.samples
             if not (path := self.work.stage("analysis", inputs) / "report.json").exists():
                 write_atomically(
-                    path, render(with_predicted_kl(report, self.model, options, self.text.samples)).encode()
+                    path,
+                    render(
+                        with_predicted_kl(report, self.model, options, self.text.samples, will_calibrate=True)
+                    ).encode(),
                 )
             return Report.load(path)
 
@@ -74,7 +77,9 @@ class OnText:
             axes = zip(menus, input_axes(self.source, tensors, None), strict=True)
             weights = {name: AsAnalyzed(axis or 0, seed_for(name, self.run.seed), menus[name]) for name, axis in axes}
             tokens = samples.tokens[: self.text.samples]
-            found = predicted_kl(stream, tokens, weights, self.run.seed, scratch, self.run.progress, with_ends=True)
+            found = predicted_kl(
+                stream, tokens, weights, self.run.seed, scratch, self.run.progress, with_ends=True, will_calibrate=True
+            )
             write_atomically(path, json.dumps(found).encode())
         found = json.loads(path.read_bytes())
         # What the text never reached, such as an expert, is taken to be like the median of the others.

@@ -1,10 +1,10 @@
 """Predicting the KL of quantizing each weight alone, from one backward pass.
 
-With G a sample's gradient of a weight and D the weight's error, the prediction is the sum of (G * D)^2 over the values
-and the samples, over twice the number of tokens. The squares of G are summed first, so each scheme is rounded once.
+With G a sample's gradient of a weight and D the weight's error, the KL is the mean over samples of the square of the
+sum of G * D, over twice a sample's length. Taken so it is noisy, and two steadier estimates stand in for it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -15,14 +15,16 @@ from torch import nn
 from fewbits._formats import Scheme
 from fewbits._llm.backward import backward_through
 from fewbits._llm.end_gradients import EmbeddingSquares, HeadSquares
-from fewbits._llm.flow import Layer
 from fewbits._llm.products import running
-from fewbits._llm.scratch import Scratch
+from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.stream import LayerStream
+from fewbits._llm.weights import Location
 from fewbits._ops import fake_quantize
 
 #: Values of the head that are rounded at a time.
 _CHUNK = 1 << 24
+#: Each sample is one draw of the estimate, so they are cut into pieces of at most this many tokens.
+_PIECE = 128
 
 
 class AsAnalyzed(NamedTuple):
@@ -32,13 +34,15 @@ class AsAnalyzed(NamedTuple):
     seed: int
     schemes: Sequence[Scheme]
 
+    def errors(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Each scheme's in turn, in one buffer."""
+        error = torch.empty(weight.shape)
+        for scheme in self.schemes:
+            yield fake_quantize(weight, scheme, axis=self.axis, seed=self.seed, out=error).sub_(weight)
+
     def losses(self, weight: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
         """For each scheme, the sum of the squared errors times the squared gradients."""
-        error, totals = torch.empty(weight.shape), []
-        for scheme in self.schemes:
-            fake_quantize(weight, scheme, axis=self.axis, seed=self.seed, out=error).sub_(weight)
-            totals.append(error.square_().mul_(squares).sum().double())
-        return torch.stack(totals)
+        return torch.stack([error.square_().mul_(squares).sum().double() for error in self.errors(weight)])
 
 
 def predicted_kl(
@@ -50,17 +54,25 @@ def predicted_kl(
     progress: Callable[[int, int], object],
     *,
     with_ends: bool,
+    will_calibrate: bool,
 ) -> dict[str, list[float]]:
     """For those named weights that the decoder's layers use. `with_ends` adds the embedding and the head."""
     sums: dict[str, torch.Tensor] = {}
+    pieces = tokens.split(1)
+    if not will_calibrate:
+        pieces = tuple(piece for row in pieces for piece in row.tensor_split(-(-tokens.shape[1] // _PIECE), 1))
     has_head, has_embedding = (with_ends and name in weights for name in (stream.head_name, stream.embedding_name))
     with running(stream.device), ExitStack() as hooks:
         head, embedding = HeadSquares(), EmbeddingSquares(stream, tokens)
         if has_head:
             hooks.enter_context(head.watching(stream))
         at_embedding = embedding.add if has_embedding else None
-        for layer, run in backward_through(stream, tokens.split(1), seed, scratch, progress, None, at_embedding):
-            sums |= _of_layer(stream, layer, weights, run)
+        for layer, run in backward_through(stream, pieces, seed, scratch, progress, None, at_embedding):
+            locations = stream.locations(layer, weights)
+            if will_calibrate:
+                sums |= _of_any_such_error(stream, locations, weights, run)
+            else:
+                sums |= _of_this_error(stream, locations, weights, run, Activations(scratch))
         if has_head:
             with stream.head():
                 table, step = stream.model.get_output_embeddings().weight, max(1, _CHUNK // len(head.by_column))
@@ -75,26 +87,69 @@ def predicted_kl(
     return {name: (sums[name] / (2 * tokens.numel())).tolist() for name in weights if name in sums}
 
 
-def _of_layer(
-    stream: LayerStream, layer: Layer, weights: Mapping[str, AsAnalyzed], run: Callable[[], None]
+def _of_this_error(
+    stream: LayerStream,
+    locations: Mapping[str, Location],
+    weights: Mapping[str, AsAnalyzed],
+    run: Callable[[], None],
+    errors: Activations,
 ) -> dict[str, torch.Tensor]:
-    locations, squares = stream.locations(layer, weights), dict[str, torch.Tensor]()
+    """The geometric mean of the true square, and of the squares of each output row's own sum."""
+    sums: dict[str, torch.Tensor] = {}
+    for name, at in locations.items():
+        for index, error in enumerate(weights[name].errors(_weight_at(stream, at))):
+            errors[name, index] = error.bfloat16()
 
-    def add(key: str, parameter: nn.Parameter) -> None:
+    def add(key: str, gradient: torch.Tensor) -> None:
+        for name, at in locations.items():
+            if at.parameter == key:
+                own, input_axis = at.within(gradient), -2 if stream.architecture.is_transposed(name) else -1
+                totals = sums.setdefault(name, torch.zeros(len(weights[name].schemes), 2).double())
+                for index, total in enumerate(totals):
+                    by_row = errors[name, index].float().mul_(own).sum(input_axis).double()
+                    total += torch.stack([by_row.sum().square(), by_row.square().sum()])
+
+    _with_gradients(stream, locations, add, run)
+    return {name: totals.prod(1).sqrt() for name, totals in sums.items()}
+
+
+def _of_any_such_error(
+    stream: LayerStream, locations: Mapping[str, Location], weights: Mapping[str, AsAnalyzed], run: Callable[[], None]
+) -> dict[str, torch.Tensor]:
+    """Calibration will leave other errors of about this size, so only the squares of G * D's own values count."""
+    squares: dict[str, torch.Tensor] = {}
+
+    def add(key: str, gradient: torch.Tensor) -> None:
+        squares[key] = squares[key].addcmul_(gradient, gradient) if key in squares else gradient.square_()
+
+    _with_gradients(stream, locations, add, run)
+    return {
+        name: weights[name].losses(_weight_at(stream, at), at.within(squares[at.parameter]))
+        for name, at in locations.items()
+        if at.parameter in squares
+    }
+
+
+def _with_gradients(
+    stream: LayerStream,
+    locations: Mapping[str, Location],
+    add: Callable[[str, torch.Tensor], None],
+    run: Callable[[], None],
+) -> None:
+    """`add` gets each parameter's name and gradient, for each sample."""
+
+    def take(key: str, parameter: nn.Parameter) -> None:
         assert parameter.grad is not None
         gradient, parameter.grad = parameter.grad, None
-        squares[key] = squares[key].addcmul_(gradient, gradient) if key in squares else gradient.square_()
+        add(key, gradient)
 
     with ExitStack() as hooks:
         for key in {location.parameter for location in locations.values()}:
             parameter = stream.model.get_parameter_or_buffer(key).requires_grad_()
             hooks.callback(parameter.requires_grad_, False)
-            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(add, key)))
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, key)))
         run()
-    return {
-        name: weights[name].losses(
-            *map(at.within, (stream.model.get_parameter_or_buffer(at.parameter), squares[at.parameter]))
-        )
-        for name, at in locations.items()
-        if at.parameter in squares
-    }
+
+
+def _weight_at(stream: LayerStream, at: Location) -> torch.Tensor:
+    return at.within(stream.model.get_parameter_or_buffer(at.parameter).detach())
