@@ -18,7 +18,7 @@ from fewbits._words import size_in_words
 #: torch, transformers and the logits of one chunk.
 _BASE = 0.8e9
 #: Activations beyond this go to disk, where the system still caches them if it has the room.
-_MOST_ACTIVATIONS = 512e6
+_MOST_ACTIVATIONS = 300e6
 _BATCH_TOKENS = 2048
 
 
