@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from families import save_family
+
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on PATH: run make test")
 PROMPT = "The object is called when an attribute of the class is assigned to a name in the body of a function, and the "
 
@@ -44,3 +46,15 @@ def types_of(path):
 def ids_in_llama_cpp(path, text):
     (prompt := path.with_suffix(".txt")).write_bytes(text.encode())
     return json.loads(llama("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape", "--log-disable"))
+
+
+def imatrix_of(path, text):
+    imatrix = path.with_suffix(".imatrix.gguf")
+    llama("llama-imatrix", "-m", path, "-f", text, "-c", 128, "--chunks", 4, "-t", 1, "--no-ppl", "-o", imatrix)
+    return imatrix
+
+
+def wide_model(folder, name, **settings):
+    """Its rows are whole super-blocks."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.03}
+    return save_family(folder, name, torch.bfloat16, **sizes | settings)
