@@ -15,11 +15,9 @@ from fewbits._calibration.hessian import Moments
 from fewbits._checkpoints.overlay import file_for
 from fewbits._files import write_atomically
 from fewbits._llm.backward import backward_through
+from fewbits._llm.memory import GRADIENT_BLOCK
 from fewbits._llm.opening import ModelOnText
 from fewbits._llm.samples import in_batches
-
-#: A whole matrix has the square of the output's width, so only blocks of at most this many rows are kept.
-_BLOCK = 2048
 
 
 class GradientMoments:
@@ -40,7 +38,9 @@ class GradientMoments:
             with ExitStack() as hooks:
                 for name, location in stream.locations(layer, names).items():
                     if isinstance(module := stream.module_at(location), nn.Linear):
-                        parts = torch.arange(module.out_features).tensor_split(-(-module.out_features // _BLOCK))
+                        parts = torch.arange(module.out_features).tensor_split(
+                            -(-module.out_features // GRADIENT_BLOCK)
+                        )
                         sums[name] = [Moments(len(part)) for part in parts]
                         hooks.enter_context(module.register_forward_hook(partial(_watch, sums[name])))
                 run()

@@ -19,7 +19,10 @@ from fewbits._words import size_in_words
 _BASE = 0.8e9
 #: Activations beyond this go to disk, where the system still caches them if it has the room.
 _MOST_ACTIVATIONS = 300e6
-_BATCH_TOKENS = 2048
+#: Fewer leave the matrix products short of their speed, and more only take memory.
+BATCH_TOKENS = 2048
+#: A gradient's second moments have the square of the output's width, so only blocks of this many rows are kept.
+GRADIENT_BLOCK = 2048
 
 
 class Needs(NamedTuple):
@@ -31,6 +34,10 @@ class Needs(NamedTuple):
     activations: float
     #: What always goes to disk: each layer's inputs for a backward pass, and what a resumed run starts from.
     disk: float
+
+    def disk_with(self, budget: float) -> float:
+        """With the activations that spill, if `budget` bytes of them may stay in memory."""
+        return max(0, self.disk + max(0, self.activations - budget))
 
 
 def needs_of(
@@ -51,10 +58,10 @@ def needs_of(
         elif layer and role not in (Role.VISION, Role.BUFFER) and len(shape) > 1:
             values[layer[1]] += math.prod(shape)
             widths[layer[1]] += 0 if role is Role.EXPERT else sum(shape)
-            rows += 0 if role is Role.EXPERT else shape[0] * min(shape[0], 2048)
+            rows += 0 if role is Role.EXPERT else shape[0] * min(shape[0], GRADIENT_BLOCK)
             widest, largest = max(widest, shape[-1]), max(largest, math.prod(shape[-2:] if calibrates else shape))
     layer_values, count = max(values.values(), default=0), math.prod(tokens)
-    batch = max(tokens[1], _BATCH_TOKENS) * max(widths.values(), default=0)
+    batch = max(tokens[1], BATCH_TOKENS) * max(widths.values(), default=0)
     work = max(2 * widest**2 + 3 * largest, 7 * largest) if calibrates else layer_values * goes_backward
     memory = _BASE + 4 * max(layer_values + max(work, batch * (1 + goes_backward)), 2 * ends)
     activations = 4 * count * (11 * hidden + widest if calibrates else 2 * hidden)
@@ -64,11 +71,11 @@ def needs_of(
     return Needs(memory, activations, disk)
 
 
-def activation_budget(needs: Needs, spill: Path, more_disk: float = 0, device: Any = None) -> float:
+def activation_budget(needs: Needs, spill: Path, device: Any = None) -> float:
     """The bytes of activations that may stay in memory. Refuses a run for which memory or disk is too small."""
     check_memory(needs.memory, device)
     budget = min(_MOST_ACTIVATIONS, (available_memory(device) - needs.memory) / 2)
-    disk, free = needs.disk + more_disk + max(0, needs.activations - budget), shutil.disk_usage(spill).free
+    disk, free = needs.disk_with(budget), shutil.disk_usage(spill).free
     if disk > free:
         cause = (
             f"this run needs about {size_in_words(disk)} of disk, and {size_in_words(free)} is free. Lower --samples."

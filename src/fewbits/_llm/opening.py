@@ -117,10 +117,10 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     device = torch.device(run.device or "cpu")
     shape, spill = (len(samples.tokens) + own, samples.tokens.shape[1]), run.spill or Path(tempfile.gettempdir())
     needs = needs_of(checkpoint.shapes, architecture, shape, calibrates=run.calibrates, goes_backward=run.goes_backward)
-    budget = activation_budget(needs, spill, run.more_disk, device)
+    needs = needs._replace(disk=needs.disk + run.more_disk)
+    budget = activation_budget(needs, spill, device)
     memory = needs.memory + min(budget, needs.activations)
-    disk = max(0, needs.disk + run.more_disk + max(0, needs.activations - budget))
-    sizes = f"{size_in_words(memory)} of memory and {size_in_words(disk)} of disk"
+    sizes = f"{size_in_words(memory)} of memory and {size_in_words(needs.disk_with(budget))} of disk"
     with meta_model.quietly(), _as_one_error(checkpoint.label):
         stream = LayerStream(checkpoint, architecture, config, device)
     logging.getLogger("fewbits").info(f"Running on {math.prod(shape):,} tokens, in about {sizes}.")

@@ -7,11 +7,9 @@ import numpy as np
 import torch
 
 from fewbits._llm.corpus import PIECE
+from fewbits._llm.memory import BATCH_TOKENS
 from fewbits._llm.packing import Packer
 from fewbits._llm.text import HELD_BACK, Text
-
-#: Fewer leave the matrix products short of their speed, and more only take memory.
-_BATCH_TOKENS = 2048
 
 
 class TokenSamples(NamedTuple):
@@ -49,7 +47,7 @@ def samples_of(text: Text, tokenizer: Any, config: Any, *, spread: bool, fewest:
 
 
 def in_batches(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return torch.split(tokens, max(1, _BATCH_TOKENS // tokens.shape[1]))
+    return torch.split(tokens, max(1, BATCH_TOKENS // tokens.shape[1]))
 
 
 def _spread(packer: Packer, size: int, count: int, length: int) -> Sequence[int]:
