@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from fewbits._llm.drawing import drawn_tokens
 from fewbits._llm.flow import Layer
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.snapshot import Snapshot
@@ -72,9 +73,8 @@ def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torc
         with torch.enable_grad():
             logits = stream.logits(chunk := chunk.detach().requires_grad_())
         probabilities = logits.detach().float().softmax(-1)
-        cumulative = probabilities.cumsum(-1)
-        draws = torch.rand(len(logits), 1, generator=generator, device="cpu").to(stream.device) * cumulative[:, -1:]
-        labels = torch.searchsorted(cumulative, draws, right=True).clamp_(max=cumulative.shape[1] - 1)
+        draws = torch.rand(len(logits), 1, generator=generator, device="cpu").to(stream.device)
+        labels = drawn_tokens(probabilities, draws)
         # The gradient of the cross-entropy.
         probabilities.scatter_add_(1, labels, torch.full_like(draws, -1))
         room.copy_(torch.autograd.grad(logits, chunk, probabilities.to(logits.dtype))[0])

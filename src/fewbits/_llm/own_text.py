@@ -17,6 +17,7 @@ import transformers
 
 from fewbits._architectures import Role, meta_model
 from fewbits._files import write_atomically
+from fewbits._llm.drawing import drawn_tokens
 from fewbits._llm.memory import available_memory, release_freed_memory
 from fewbits._llm.products import gains_from_bfloat16, quickly, running
 from fewbits._llm.stream import LayerStream
@@ -71,11 +72,10 @@ class _Sampler(transformers.LogitsProcessor):
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         self._on_step(input_ids.shape[1])
-        cumulative = scores.softmax(-1).cumsum_(-1)
-        if not cumulative[:, -1].isfinite().all():
+        probabilities = scores.softmax(-1)
+        if not probabilities.sum().isfinite():
             raise ValueError("the model gives NaN or infinity, so it cannot write its own text")
-        draws = torch.tensor(self._random.random((len(scores), 1), np.float32)) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, draws, right=True).clamp_(max=scores.shape[1] - 1)
+        tokens = drawn_tokens(probabilities, torch.tensor(self._random.random((len(scores), 1), np.float32)))
         return scores.zero_().scatter_(1, tokens, 1)
 
 
