@@ -1,13 +1,11 @@
 """Writing a GGUF, whole or split."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,16 +14,9 @@ from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.contents import Run, Slot
 from fewbits._checkpoints.gguf import blocks
+from fewbits._checkpoints.gguf.files import File, files_for
 from fewbits._checkpoints.gguf.gathering import gathered
-from fewbits._checkpoints.gguf.header import (
-    MAGIC,
-    Place,
-    header_bytes,
-    names_of_split,
-    packed_keys,
-    padded,
-    type_bytes,
-)
+from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
 from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
@@ -42,15 +33,6 @@ from fewbits._words import counted, first_few
 Value = TypeVar("Value")
 
 _TYPE_OF_DTYPE = {dtype: type_name for type_name, dtype in PLAIN_TYPES.items()}
-_FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
-
-
-class _File(NamedTuple):
-    name: str
-    header: bytes
-    #: The offsets count from the end of the header.
-    places: dict[str, Place]
-    size: int
 
 
 class GgufWriter:
@@ -179,46 +161,8 @@ class GgufWriter:
                 shapes[scale], types[scale], computed[scale] = (1,), "F32", np.array([tensor.encoding.tensor_scale])
         return shapes, types, computed
 
-    def _keys(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> dict[str, bytes]:
-        writer, counts, (_, _, label, imatrix) = _key_writer(), Counter[str](), self.output
-        for name, shape in shapes.items():
-            counts[types[name]] += math.prod(shape) * (len(shape) > 1 and GGUF_FILE.role(name).is_projection)
-        label = (
-            label or max(counts, key=lambda name: (name not in PLAIN_TYPES and counts[name] > 0, counts[name]))
-        ).upper()
-        file_type = "ALL_F32" if label == "F32" else f"MOSTLY_{_FILE_TYPES.get(label, label)}"
-        writer.add_file_type(gguf.LlamaFileType.__members__.get(file_type, gguf.LlamaFileType.GUESSED))
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        if imatrix is not None:
-            writer.add_string("quantize.imatrix.file", imatrix.name)
-            writer.add_string("quantize.imatrix.dataset", imatrix.dataset)
-            writer.add_uint32("quantize.imatrix.entries_count", len(imatrix.entries))
-            if imatrix.chunks:
-                writer.add_uint32("quantize.imatrix.chunks_count", imatrix.chunks)
-        # Otherwise CUDA rounds these tensors' inputs to four bits too, on the GPUs that can.
-        fp4 = [name for name in shapes if types[name] in ("MXFP4", "NVFP4")]
-        writer.add_array("general.tensor_extra.name", fp4)
-        writer.add_array("general.tensor_extra.prec_a4", [False] * len(fp4))
-        return self.model.keys | packed_keys(writer)
-
-    def _files(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> list[_File]:
-        keys, limit = self._keys(shapes, types), self.output.shard_bytes or math.inf
-        places = {name: Place(Path(), 0, shape, types[name]) for name, shape in shapes.items()}
-        if (whole := _file(self.output.name, keys, places)).size <= limit:
-            return [whole]
-        shards: list[dict[str, Place]] = [{}]
-        size = len(header_bytes(keys | _split_keys(0, 1, 1), {}))
-        for name, place in places.items():
-            needed = len(header_bytes({}, {name: place})) + padded(type_bytes(place.shape, place.type_name))
-            if size + needed > limit and (shards[-1] or len(shards) == 1):
-                shards.append({})
-                size = len(header_bytes(_split_keys(0, 1, 1), {}))
-            shards[-1][name], size = place, size + needed
-        names = names_of_split(self.output.name.removesuffix(".gguf"), len(shards))
-        return [
-            _file(name, ({} if number else keys) | _split_keys(number, len(shards), len(places)), shard)
-            for number, (name, shard) in enumerate(zip(names, shards, strict=True))
-        ]
+    def _files(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> list[File]:
+        return files_for(self.output, self.model.keys, shapes, types)
 
     def _slot(self, tensor: Tensor, places: Mapping[str, Place]) -> Slot:
         placement, runs, flat = self.model.placements[tensor.name], [], is_flat(tensor.name, tensor.shape)
@@ -234,29 +178,6 @@ class GgufWriter:
 
 def _type_of(scheme: Scheme) -> str:
     return blocks.TYPE_NAMES[scheme.format.name]
-
-
-def _key_writer() -> gguf.GGUFWriter:
-    writer = gguf.GGUFWriter(None, "")
-    writer.kv_data[0].clear()
-    return writer
-
-
-def _split_keys(number: int, count: int, tensors: int) -> dict[str, bytes]:
-    writer = _key_writer()
-    writer.add_uint16("split.no", number)
-    writer.add_uint16("split.count", count)
-    writer.add_int32("split.tensors.count", tensors)
-    return packed_keys(writer)
-
-
-def _file(name: str, keys: Mapping[str, bytes], places: Mapping[str, Place]) -> _File:
-    end, placed = 0, {}
-    for tensor, place in places.items():
-        placed[tensor] = place._replace(offset=end)
-        end += padded(type_bytes(place.shape, place.type_name))
-    header = header_bytes(keys, placed)
-    return _File(name, header, placed, len(header) + end)
 
 
 def _without_codes(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:

@@ -1,0 +1,95 @@
+"""The files of a GGUF whose tensors' types are settled: the keys that describe them, and where a split one is cut."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+
+from fewbits._architectures import GGUF_FILE
+from fewbits._checkpoints.gguf.header import Place, header_bytes, names_of_split, packed_keys, padded, type_bytes
+from fewbits._checkpoints.gguf.read import PLAIN_TYPES
+from fewbits._checkpoints.target import Output
+
+_FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
+
+
+class File(NamedTuple):
+    name: str
+    header: bytes
+    #: The offsets count from the end of the header.
+    places: dict[str, Place]
+    size: int
+
+
+def files_for(
+    output: Output, model_keys: Mapping[str, bytes], shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]
+) -> list[File]:
+    places = {name: Place(Path(), 0, shape, types[name]) for name, shape in shapes.items()}
+    keys, limit = {**model_keys, **_quantization_keys(output, places)}, output.shard_bytes or math.inf
+    if (whole := _file(output.name, keys, places)).size <= limit:
+        return [whole]
+    shards: list[dict[str, Place]] = [{}]
+    size = len(header_bytes(keys | _split_keys(0, 1, 1), {}))
+    for name, place in places.items():
+        needed = len(header_bytes({}, {name: place})) + padded(type_bytes(place.shape, place.type_name))
+        if size + needed > limit and (shards[-1] or len(shards) == 1):
+            shards.append({})
+            size = len(header_bytes(_split_keys(0, 1, 1), {}))
+        shards[-1][name], size = place, size + needed
+    names = names_of_split(output.name.removesuffix(".gguf"), len(shards))
+    return [
+        _file(name, ({} if number else keys) | _split_keys(number, len(shards), len(places)), shard)
+        for number, (name, shard) in enumerate(zip(names, shards, strict=True))
+    ]
+
+
+def _quantization_keys(output: Output, places: Mapping[str, Place]) -> dict[str, bytes]:
+    writer, label = _key_writer(), (output.label or _commonest_type(places)).upper()
+    file_type = "ALL_F32" if label == "F32" else f"MOSTLY_{_FILE_TYPES.get(label, label)}"
+    writer.add_file_type(gguf.LlamaFileType.__members__.get(file_type, gguf.LlamaFileType.GUESSED))
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    if (imatrix := output.imatrix) is not None:
+        writer.add_string("quantize.imatrix.file", imatrix.name)
+        writer.add_string("quantize.imatrix.dataset", imatrix.dataset)
+        writer.add_uint32("quantize.imatrix.entries_count", len(imatrix.entries))
+        if imatrix.chunks:
+            writer.add_uint32("quantize.imatrix.chunks_count", imatrix.chunks)
+    # Otherwise CUDA rounds these tensors' inputs to four bits too, on the GPUs that can.
+    fp4 = [name for name, place in places.items() if place.type_name in ("MXFP4", "NVFP4")]
+    writer.add_array("general.tensor_extra.name", fp4)
+    writer.add_array("general.tensor_extra.prec_a4", [False] * len(fp4))
+    return packed_keys(writer)
+
+
+def _commonest_type(places: Mapping[str, Place]) -> str:
+    """By the projections' values. A quantized type goes before any plain one."""
+    counts = Counter[str]()
+    for name, (_, _, shape, type_name) in places.items():
+        counts[type_name] += math.prod(shape) * (len(shape) > 1 and GGUF_FILE.role(name).is_projection)
+    return max(counts, key=lambda name: (name not in PLAIN_TYPES and counts[name] > 0, counts[name]))
+
+
+def _key_writer() -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, "")
+    writer.kv_data[0].clear()
+    return writer
+
+
+def _split_keys(number: int, count: int, tensors: int) -> dict[str, bytes]:
+    writer = _key_writer()
+    writer.add_uint16("split.no", number)
+    writer.add_uint16("split.count", count)
+    writer.add_int32("split.tensors.count", tensors)
+    return packed_keys(writer)
+
+
+def _file(name: str, keys: Mapping[str, bytes], places: Mapping[str, Place]) -> File:
+    end, placed = 0, {}
+    for tensor, place in places.items():
+        placed[tensor] = place._replace(offset=end)
+        end += padded(type_bytes(place.shape, place.type_name))
+    header = header_bytes(keys, placed)
+    return File(name, header, placed, len(header) + end)
