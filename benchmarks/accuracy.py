@@ -3,10 +3,8 @@
 import argparse
 import dataclasses
 import json
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from scipy.stats import spearmanr
@@ -18,18 +16,9 @@ from fewbits._checkpoints.targets import TARGETS
 from fewbits._llm.samples import samples_of
 from fewbits._llm.text import read_text
 from scoring import LENGTH, Scorer
-from timing import against, print_machine, print_table
+from timing import against, print_machine, print_table, run
 
 CT, SMOLLM = "compressed-tensors", "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def run(*command):
-    """Its output, and the seconds that it took."""
-    start = time.perf_counter()
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(done.stderr[-2000:])
-    return done.stdout + done.stderr, time.perf_counter() - start
 
 
 #: For each effort: its text, the most KL for MXFP4 and NVFP4 on SmolLM2-135M, and the most time over the peer's.

@@ -2,17 +2,15 @@
 
 import argparse
 import re
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 import transformers
 
 from scale import PEAK
-from timing import against, print_machine, print_table
+from timing import against, print_machine, print_table, run
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -21,14 +19,10 @@ LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_hea
 def calibrated(model, options, work, *flags):
     """Seconds, peak GB, and the printed KL."""
     command = "quantize", model, "-f", "mxfp4", "--target", "compressed-tensors", "-o", tempfile.mkdtemp(dir=work)
-    texts, start = ("--text", options.calibration, "--eval-text", options.evaluation), time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", PEAK, *map(str, (*command, *texts, *flags))], capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(done.stderr[-2000:])
-    peak = int(re.search(r"VmHWM:\s*(\d+)", done.stdout)[1]) * 1024 / 1e9
-    return time.perf_counter() - start, peak, re.search(r"KL (\S+) nats", done.stdout)[1]
+    texts = "--text", options.calibration, "--eval-text", options.evaluation
+    output, seconds = run(sys.executable, "-c", PEAK, *command, *texts, *flags)
+    peak = int(re.search(r"VmHWM:\s*(\d+)", output)[1]) * 1024 / 1e9
+    return seconds, peak, re.search(r"KL (\S+) nats", output)[1]
 
 
 def random_llama(work, **sizes):

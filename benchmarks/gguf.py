@@ -6,10 +6,8 @@ import json
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 # This file's name hides the gguf package from every script beside it, so the package goes first.
@@ -19,6 +17,8 @@ if __name__ == "gguf":
     del sys.modules["gguf"]
     importlib.import_module("gguf")
 
+from timing import against, print_machine, print_table, run  # noqa: E402
+
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 CELLS = {
     GRANITE: ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"),
@@ -27,15 +27,6 @@ CELLS = {
 }
 LENGTH, SCORED_CHUNKS, IMATRIX_CHUNKS = 512, 6, 16
 FEWBITS = sys.executable, "-m", "fewbits", "quantize"
-
-
-def run(*command):
-    """Its output, and the seconds that it took."""
-    start = time.perf_counter()
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(done.stderr[-2000:])
-    return done.stdout, time.perf_counter() - start
 
 
 class Model:
@@ -223,8 +214,6 @@ def inference(options):
 
 
 if __name__ == "__main__":
-    from timing import against, print_machine, print_table
-
     parts = {part.__name__: part for part in (kl, error, speed, memory, inference)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", help="a text file")

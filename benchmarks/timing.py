@@ -1,6 +1,8 @@
 """What the benchmarks share: alternating runs, and Markdown tables."""
 
 import platform
+import subprocess
+import sys
 import time
 
 from fewbits._kernels import cpu
@@ -18,6 +20,15 @@ def best_times(cases, rounds=15, calls=1):
                 case()
             best[name] = min(best[name], (time.perf_counter() - start) / calls)
     return best
+
+
+def run(*command):
+    """Its output, and the seconds that it took."""
+    start = time.perf_counter()
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(done.stderr[-2000:])
+    return done.stdout, time.perf_counter() - start
 
 
 def against(figure, *, at_most=None, at_least=None):
