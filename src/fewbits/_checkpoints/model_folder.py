@@ -1,18 +1,15 @@
-"""Check that a checkpoint is a whole model with sound side files, and copy those files into an export."""
+"""Check that a checkpoint is a whole model with sound side files."""
 
-import json
 import re
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.copying import side_files
 from fewbits._checkpoints.folder import is_index, shards_of
 from fewbits._checkpoints.safetensors_file import read_safetensors
-from fewbits._checkpoints.side_files import choose_side_files, file_sizes
-from fewbits._file_names import ADAPTER_CONFIG, CONFIG, MODEL_CARD, is_adapter_weights, is_loader_file, is_weights
+from fewbits._file_names import ADAPTER_CONFIG, CONFIG, is_adapter_weights, is_loader_file, is_weights
 from fewbits._files import check_not_a_stand_in, read_json, read_json_object
-from fewbits._words import first_few
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(safetensors|bin)")
 _LORA_WEIGHT = re.compile(r"(.*)\.lora[._](A|B|down|up)(\.\w+)?\.weight")
@@ -32,43 +29,6 @@ def check_whole_model(checkpoint: Checkpoint) -> None:
         check_no_adapter_files([path.name for path in folder.iterdir()], checkpoint.label)
         for name in side_files(checkpoint):
             _check_side_file(folder, name)
-
-
-def side_files(checkpoint: Checkpoint) -> list[str]:
-    """The files to copy into an export, relative to `checkpoint.folder`. The export writes its own config.json."""
-    folder = checkpoint.folder
-    return choose_side_files(file_sizes(folder), folder.joinpath) if folder else []
-
-
-def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
-    """Copy them unchanged, and add a note to the checkpoint that names what stays behind."""
-    source, names = checkpoint.folder, side_files(checkpoint)
-    if source is None:
-        return
-    for name in names:
-        copy_file(source / name, folder / name)
-    used = {CONFIG, MODEL_CARD, *(name.partition("/")[0] for name in names), *(p.name for p in checkpoint.files)}
-    left = sorted(path.name for path in source.iterdir() if path.name not in used and not path.name.startswith("."))
-    if left and checkpoint.config:
-        checkpoint.notes.append(f"Not copied from the model's folder: {first_few(left, 6)}.")
-
-
-def copy_file(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    if source.suffix == ".json":
-        destination.write_bytes(_as_utf8(source))
-    else:
-        shutil.copyfile(source, destination)
-
-
-def copied_size(source: Path) -> int:
-    return len(_as_utf8(source)) if source.suffix == ".json" else source.stat().st_size
-
-
-def _as_utf8(json_file: Path) -> bytes:
-    """transformers cannot read JSON with a byte-order mark or in UTF-16. Plain UTF-8 keeps its bytes."""
-    content = json_file.read_bytes()
-    return content.decode(json.detect_encoding(content)).encode()
 
 
 def check_no_adapter_files(names: Collection[str], label: str) -> None:

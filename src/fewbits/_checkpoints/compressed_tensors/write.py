@@ -16,9 +16,9 @@ from fewbits._checkpoints.compressed_tensors.config import export_config, is_mer
 from fewbits._checkpoints.compressed_tensors.loading import check_loading
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
 from fewbits._checkpoints.contents import Run, Slot, VerificationError
+from fewbits._checkpoints.copying import copied_size, copy_side_files, side_files
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
-from fewbits._checkpoints.model_folder import copied_size, copy_side_files, side_files
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors, header_of
 from fewbits._checkpoints.target import Loading

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.model_folder import copy_file, side_files
+from fewbits._checkpoints.copying import copy_file, side_files
 from fewbits._file_names import is_loader_file
 from fewbits._files import read_json_object
 from fewbits._words import cause_of
