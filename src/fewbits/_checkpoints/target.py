@@ -105,8 +105,8 @@ class Target(Protocol):
     def __init__(self, architecture: Architecture) -> None: ...
 
     @staticmethod
-    def as_source(checkpoint: Checkpoint) -> Checkpoint:
-        """Refuses a source that is quantized in a way that cannot be copied or quantized again."""
+    def copies_codes_of(checkpoint: Checkpoint) -> bool:
+        """Whether this source's quantized tensors can go into an export as they are."""
 
     def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
         """What this weight gets when `wanted` is named for the whole model. None keeps it as it is."""

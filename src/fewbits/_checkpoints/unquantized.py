@@ -6,13 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fewbits._architectures import Role
 from fewbits._arrays import FLOATS, Array, as_array, numpy_dtype
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.read import may_be_codes, options_in, without_options
 from fewbits._checkpoints.non_weights import RUNTIME_SCALE
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
-from fewbits._words import size_in_words
 
 _RUNTIME_ZERO_POINT = re.compile(r"\.(output|[qkv])_zero_point$")
 
@@ -34,14 +32,6 @@ def as_unquantized(checkpoint: Checkpoint) -> Checkpoint:
         f"The source's weights were decoded to {dtype} and are quantized again, so the two errors add up. "
         "Use the original model if there is one.",
     ]
-    architecture = plain.architecture
-    experts = [t for t in checkpoint.tensors if _is_decoded(t) and architecture.role(t.name) is Role.EXPERT]
-    if experts and architecture.experts.loading == "stacks":
-        size = size_in_words(sum(plain[tensor.name].nbytes for tensor in experts))
-        notes.append(
-            f"The export is larger than its source: compressed-tensors cannot hold {architecture.name}'s experts "
-            f"quantized, so they take {size} in {dtype}."
-        )
     return replace(plain, config=without_options(checkpoint.config), notes=notes, is_quantized=False)
 
 

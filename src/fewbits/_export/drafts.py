@@ -13,6 +13,7 @@ from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.target import Output, Target
 from fewbits._checkpoints.tensor import Encoder, Encoding
+from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export.assignment import Assignment, assign
 from fewbits._export.encodings import encodings_for
 from fewbits._formats import FloatType, Scheme
@@ -47,7 +48,16 @@ class Drafter:
     def __init__(self, source: Any, kind: type[Target], output: Output, options: Options, *, calibrates: bool) -> None:
         checkpoint = open_source(source, whole_model=True, model_card=not kind.is_folder)
         check_whole_model(checkpoint)
-        self.source = checkpoint = kind.as_source(checkpoint)
+        #: The bytes of a source that is already quantized.
+        self.quantized_bytes = sum(file.stat().st_size for file in checkpoint.files) * checkpoint.is_quantized
+        if checkpoint.is_quantized and kind.copies_codes_of(checkpoint):
+            checkpoint.notes.append(
+                "The source is already quantized. Tensors of the wanted type were copied. The others were decoded and "
+                "quantized again, so the two errors add up: use the original model if there is one."
+            )
+        else:
+            checkpoint = as_unquantized(checkpoint)
+        self.source = checkpoint
         self.target = kind(inspected(checkpoint.architecture, checkpoint.config, checkpoint))
         self.writer, self.options, self.calibrates = self.target.writer(checkpoint, output), options, calibrates
         self._imatrix: Imatrix | None = output.imatrix

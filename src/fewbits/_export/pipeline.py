@@ -32,7 +32,7 @@ from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
-from fewbits._words import bytes_in, first_few
+from fewbits._words import bytes_in, first_few, size_in_words
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -210,6 +210,8 @@ def _notes(drafter: Drafter, draft: Draft) -> list[str]:
         notes.append(f"A runtime that fuses projections will refuse {first_few(apart, 1)} beside quantized ones.")
     if schemes and all(name in include and not target.architecture.role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
+    if 0 < drafter.quantized_bytes < draft.nbytes:
+        notes.append(f"The export is larger than its source, which has {size_in_words(drafter.quantized_bytes)}.")
     if idle := idle_globs(source, include + exclude, {}):
         notes.append(f"No tensor matches {first_few([repr(glob) for glob in idle])}.")
     return notes

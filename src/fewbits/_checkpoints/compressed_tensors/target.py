@@ -9,7 +9,6 @@ from fewbits._checkpoints.compressed_tensors.config import has_tied_head, is_mer
 from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
 from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
-from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._formats import FloatType, Integer, Scheme
 
 
@@ -38,8 +37,8 @@ class CompressedTensorsTarget:
         self.architecture = architecture
 
     @staticmethod
-    def as_source(checkpoint: Checkpoint) -> Checkpoint:
-        return as_unquantized(checkpoint)
+    def copies_codes_of(checkpoint: Checkpoint) -> bool:
+        return False
 
     def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
         return wanted

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import ClassVar
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.presets import FALLBACKS, PRESETS
 from fewbits._checkpoints.target import Holds, Output, Writer, objection_to_rows, objection_to_scheme
-from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, FloatType, Scheme
 
 _SMALL_BLOCK = 32
@@ -35,14 +33,8 @@ class GgufTarget:
         self.architecture = architecture
 
     @staticmethod
-    def as_source(checkpoint: Checkpoint) -> Checkpoint:
-        if checkpoint.gguf is None or not checkpoint.is_quantized:
-            return as_unquantized(checkpoint)
-        note = (
-            "The source is already quantized. Tensors of the wanted type were copied. The others were decoded and "
-            "quantized again, so the two errors add up: use the original model if there is one."
-        )
-        return replace(checkpoint, notes=[*checkpoint.notes, note])
+    def copies_codes_of(checkpoint: Checkpoint) -> bool:
+        return checkpoint.gguf is not None
 
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         if objection := objection_to_scheme(self, scheme) or self._objection_to_any(name, shape):
