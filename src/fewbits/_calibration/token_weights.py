@@ -24,5 +24,5 @@ def with_sinks_raised(weights: torch.Tensor) -> torch.Tensor:
 
 def capped(weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     """A sink's input can be huge too, and would then be all that the Hessian holds."""
-    size = inputs.norm(dim=1, keepdim=True).float() * weights
+    size: torch.Tensor = inputs.norm(dim=1, keepdim=True).float() * weights
     return weights * (HEAVIEST * size.median() / size).nan_to_num(1).clamp(min=1e-6, max=1)

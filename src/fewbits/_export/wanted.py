@@ -39,7 +39,7 @@ def wanted_from(scheme_or_plan: Any, bits: float | None, size: int | str | None,
     if size is not None:
         return Size(bytes_in(size, "size"))
     if bits is not None or isinstance(scheme_or_plan, Plan):
-        return Budget(bits) if bits is not None else scheme_or_plan  # type: ignore[no-any-return]
+        return Budget(bits) if bits is not None else scheme_or_plan
     if isinstance(scheme_or_plan, str) and (word := scheme_or_plan.strip().lower()).partition(":")[0] not in FORMATS:
         if word in kind.presets or word in kind.conversions:
             return Size(word) if word in kind.presets else kind.conversions[word]

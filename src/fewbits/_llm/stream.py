@@ -78,7 +78,7 @@ class LayerStream:
         table.sparse, table.padding_idx = True, None
         with torch.enable_grad():
             table.weight.requires_grad_()
-            found = torch.autograd.grad(self._embed(tokens.to(self.device))[0], table.weight, gradient)[0]
+            found: torch.Tensor = torch.autograd.grad(self._embed(tokens.to(self.device))[0], table.weight, gradient)[0]
         table.weight.requires_grad_(False)
         return found
 

@@ -49,11 +49,9 @@ class Imatrix(NamedTuple):
         if unseen:
             notes.append(f"{self.name} never saw {counted(unseen, 'expert weight')}, so their columns count equally.")
         role = source.architecture.role
-        if lacking := [t.name for t in checkpoint.tensors if len(t.shape) > 1 and t.name not in found]:
-            lacking = [name for name in lacking if role(name).is_projection and not name.endswith("bias")]
-            notes += [f"{self.name} has nothing on {first_few(lacking, 1)}, so their columns count equally."] * bool(
-                lacking
-            )
+        matrices = [t.name for t in checkpoint.tensors if len(t.shape) > 1 and not t.name.endswith("bias")]
+        if lacking := [name for name in matrices if name not in found and role(name).is_projection]:
+            notes.append(f"{self.name} has nothing on {first_few(lacking, 1)}, so their columns count equally.")
         return found, notes
 
     def _by_expert(self, name: str, stacks: dict[str, tuple[int, int]], label: str) -> NDArray[np.float32]:
@@ -122,7 +120,7 @@ def _gguf_tensors(source: Checkpoint) -> dict[str, tuple[int, int]]:
     """The number of experts and of columns of each matrix that a GGUF of the model has."""
     if source.gguf is not None:
         return {t.name: (int(np.prod(t.shape[:-2])), t.shape[-1]) for t in source.tensors if len(t.shape) > 1}
-    matrices, found = as_matrices(source, source.architecture), {}
+    matrices, found = as_matrices(source, source.architecture), dict[str, tuple[int, int]]()
     for name, placement in _placements(matrices, source).items():
         rows, columns = matrices[name].shape[0], matrices[name].shape[-1]
         found |= {

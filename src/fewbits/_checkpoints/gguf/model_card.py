@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gguf
 import yaml
@@ -14,7 +15,8 @@ _FIELDS = ("license", "license_name", "license_link")
 
 def describe_origin(writer: gguf.GGUFWriter, source: Checkpoint, safe_name: Callable[[str], str]) -> list[str]:
     """Returns notes. A model from the hub is itself the first of its GGUF's base models."""
-    label, notes, card = source.label.partition("@")[0] if source.revision else source.label, [], {}
+    label, notes = source.label.partition("@")[0] if source.revision else source.label, []
+    card: Any = {}
     try:
         text = (Path(source.folder or "") / MODEL_CARD).read_text(encoding="utf-8-sig")
         card = yaml.safe_load(text.split("\n---")[0]) if text.startswith("---") else {}

@@ -57,8 +57,8 @@ def from_gguf(source: Checkpoint) -> Model:
 
 def from_transformers(source: Checkpoint, architecture: Architecture) -> Model:
     if (family := architecture.gguf) is None:
-        found = f"is {source.config.get('model_type')}" if source.config else "has no config.json"
-        raise _unsupported(source, f"{source.label} {found}, a family that fewbits does not convert to GGUF")
+        kind = f"is {source.config.get('model_type')}" if source.config else "has no config.json"
+        raise _unsupported(source, f"{source.label} {kind}, a family that fewbits does not convert to GGUF")
     if any(".mamba." in name for name in source):
         raise _unsupported(source, f"{source.label} has Mamba layers, which fewbits does not convert to GGUF")
     model, matrices = Hyperparameters(source.config, family), as_matrices(source, architecture)

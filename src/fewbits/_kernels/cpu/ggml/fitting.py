@@ -5,7 +5,7 @@ The fit is made to the rounding errors and not to the values, which keeps float3
 are a million times the others.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple, TypeVar
@@ -150,7 +150,7 @@ def offer_neighbours(
 
 
 @contextmanager
-def each_of(pairs: list[tuple[float, float]] | list[tuple[int, int]]) -> Iterator[tuple[Vector, Vector]]:
+def each_of(pairs: Sequence[tuple[float, float]]) -> Iterator[tuple[Vector, Vector]]:
     """Run the body for each pair of constants."""
     table = spill(constant([number for pair in pairs for number in pair], np.float32))
     with counting(0, 2 * len(pairs), 2) as index:
