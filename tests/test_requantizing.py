@@ -14,6 +14,7 @@ from fewbits import analyze, diff, export
 from fewbits._checkpoints import open_source
 from fewbits._checkpoints.unquantized import as_unquantized
 from language_models import CT, edit_json
+from llama_cpp import types_of
 
 FEW = {"samples": 2, "seq_len": 32}
 
@@ -78,6 +79,15 @@ def test_an_export_equals_that_of_the_decoded_model(tmp_path, text, kind, calibr
     assert ours.loading.is_checked and logits_of(load_family(ours.path, RELEASES[kind][0])).isfinite().all()
     notes, is_larger = " ".join(ours.notes), ours.nbytes > sum(file.stat().st_size for file in sources[0].iterdir())
     assert "quantized again" in notes and ("larger than its source" in notes) == is_larger == (kind == "mxfp4")
+
+
+@pytest.mark.parametrize("wanted", [{"scheme_or_plan": "mxfp4"}, {"size": "1GB"}])
+def test_a_gguf_keeps_the_values_of_mxfp4_experts(tmp_path, wanted):
+    source, twin = release(tmp_path, "mxfp4")
+    written = export(source, path=tmp_path / "out.gguf", **wanted)
+    experts = [row for row in diff(twin, written.path).rows if row["name"].endswith(("gate_up_proj", "down_proj"))]
+    assert experts and all(row["exact"] for row in experts)
+    assert {kind for name, kind in types_of(written.path).items() if name.endswith("exps.weight")} == {"MXFP4"}
 
 
 @pytest.mark.parametrize("kind", ["fp8-experts", "mxfp4"])
