@@ -155,6 +155,11 @@ def test_a_split_export_runs_and_merges_into_the_whole_one(tmp_path, source):
     assert_same_tensors(tmp_path / "merged.gguf", whole.path)
 
 
+def test_a_split_source_has_the_size_of_all_its_parts(tmp_path, source):
+    first = export(source, "q8_0", tmp_path / "split.gguf", shard_size="500kB").path
+    assert "larger than its source" not in str(export(first, "q6_k", tmp_path / "out.gguf"))
+
+
 def test_a_split_source_must_be_whole(tmp_path, source):
     llama("llama-gguf-split", "--split-max-tensors", 9, source, tmp_path / "in")
     first, second, *_ = sorted(tmp_path.glob("in-*"))

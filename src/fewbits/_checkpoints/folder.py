@@ -28,7 +28,8 @@ _LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 def read_file(path: Path, label: str) -> Checkpoint:
     if is_index(path.name):
         return _with_config(_read_indexed(path, label), path.parent)
-    checkpoint = replace(read_one(path, label), files=[path])
+    checkpoint = read_one(path, label)
+    checkpoint = replace(checkpoint, files=checkpoint.files or [path])
     if path.suffix != ".safetensors" and path.name not in USUAL:
         return checkpoint
     # transformers would load the folder's own model, not a file that only lies in it.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf import blocks
-from fewbits._checkpoints.gguf.header import Place, read_header, type_bytes
+from fewbits._checkpoints.gguf.header import Place, read_header, split_names, type_bytes
 from fewbits._checkpoints.mapping import map_array, stored_tensor
 from fewbits._checkpoints.tensor import Encoding, Tensor, tensor_by_rows
 from fewbits._formats import Scheme
@@ -35,8 +35,8 @@ def read_gguf(path: Path, label: str, as_matrices: bool = False) -> Checkpoint:
         if name not in dropped
     ]
     is_quantized = any(place.type_name not in PLAIN_TYPES for place in places.values())
-    reopen = read_gguf, path.absolute(), label, as_matrices
-    return Checkpoint(label, tensors, gguf=metadata, files=[path], is_quantized=is_quantized, reopen=reopen)
+    reopen, files = (read_gguf, path.absolute(), label, as_matrices), [*map(path.with_name, split_names(path.name))]
+    return Checkpoint(label, tensors, gguf=metadata, files=files, is_quantized=is_quantized, reopen=reopen)
 
 
 def scale_name(weight: str) -> str:
