@@ -38,6 +38,11 @@ def test_a_size_is_used_and_never_exceeded(tmp_path, name):
         assert {"F32"} < {*types_of(written.path).values()} <= {"F32", *SMALL_BLOCKS}
 
 
+def test_a_size_beyond_the_largest_mix_gives_that_and_says_so(tmp_path):
+    written = export(TINY_LLAMA, None, tmp_path / "out.gguf", size="1GB")
+    assert {*types_of(written.path).values()} == {"F32", "Q8_0"} and "well below 1 GB" in str(written)
+
+
 @pytest.mark.parametrize("name", ["out.gguf", "out"])
 def test_text_gives_a_better_file_of_the_same_size(tmp_path, text, other_text, name):
     size = int(1.15 * reachable(tmp_path, name))
@@ -92,6 +97,7 @@ def test_a_preset_is_no_larger_than_llama_quantizes(tmp_path, name, settings):
     [
         (["-f", "q4_k_x"], "unknown format or preset 'q4_k_x'.*q4_k, .*q4_k_m"),
         (["-f", "q4_k_m", "--target", "compressed-tensors"], "q4_k_m is for gguf"),
+        (["-f", "q4_k", "--target", "compressed-tensors"], "cannot hold q4_k.*ends in .gguf"),
         (["--size", "big"], "size.*'big'"),
         (["--size", "4.5"], "size.*4.5"),
         (["--size", "1MB", "--imatrix", "absent.gguf"], "absent.gguf"),

@@ -156,6 +156,8 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, on_text: OnText
     values = sum(math.prod(tensor.shape) for tensor in quantized)
     overall_bits = 8 * sum(map(writer.nbytes, converted.tensors)) / total
     notes = [*drafter.source.notes, *_notes(drafter, draft), *drafter.notes, *writer.notes]
+    if isinstance(wanted, Size) and isinstance(wanted.limit, int) and nbytes < 0.9 * wanted.limit:
+        notes.append(f"That is well below {size_in_words(wanted.limit)}: no better mix of types fits in between.")
     return Exported(
         path=destination.with_name(files[0]) if files else destination,
         nbytes=nbytes,

@@ -55,7 +55,8 @@ def wanted_from(scheme_or_plan: Any, bits: float | None, size: int | str | None,
             f"{', '.join((*kind.formats, *kind.conversions))}, and the presets {', '.join(kind.presets)}"
         ) from None
     if objection := objection_to_scheme(kind, scheme):
-        raise ValueError(objection)
+        hint = ". For GGUF, give an output that ends in .gguf" if scheme.format._is_ggml else ""
+        raise ValueError(objection + hint)
     return scheme
 
 
