@@ -13,14 +13,18 @@ from fewbits._ops.slabs import Importance
 
 #: Enough values for the ratio to be right to a few per cent, from this many places in the tensor.
 _SAMPLE, _PLACES = 1 << 17, 16
+#: The most that a column counts for, in medians. An attention sink's input can outweigh all others a thousandfold. The
+#: search then fits that column almost exactly, which would hide the error that every other token gets.
+_HEAVIEST = 30
 
 
 def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importance: Importance | None) -> list[float]:
     """For each scheme, with blocks along `axis`. Columns count by their `importance`, which also guides a search."""
     values, weights = (np.concatenate(parts) for parts in zip(*_sample(tensor.held(), axis, importance), strict=True))
+    counted = _capped(weights)
 
     def power(matrix: NDArray[Any]) -> float:
-        return float(np.einsum("ij,ij,ij", matrix, matrix, weights, dtype=np.float64))
+        return float(np.einsum("ij,ij,ij", matrix, matrix, counted, dtype=np.float64))
 
     signal = power(values) or 1.0
     return [
@@ -28,6 +32,18 @@ def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importa
         / signal
         for scheme in schemes
     ]
+
+
+def outlier_ratio(importance: Importance | None) -> float:
+    """The inputs' power over what is left of it without their outliers."""
+    columns = np.ones((1, 1)) if importance is None else importance.by_column.reshape(1, -1)
+    return float(columns.mean(dtype=np.float64) / _capped(columns).mean(dtype=np.float64))
+
+
+def _capped(weights: NDArray[Any]) -> NDArray[Any]:
+    most = _HEAVIEST * np.median(weights, 1, keepdims=True)
+    capped: NDArray[Any] = np.minimum(weights, np.where(most > 0, most, np.inf))
+    return capped
 
 
 def _sample(tensor: Tensor, axis: int, importance: Importance | None) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:

@@ -17,7 +17,7 @@ from fewbits._ops.slabs import Importance
 from fewbits._words import counted, first_few
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
-#: Added to each column's importance, as a share of the mean. A column that one text leaves quiet is not on another.
+#: Added to each column's importance, as a share of the median. A column that one text leaves quiet is not on another.
 _FLOOR = 0.02
 
 
@@ -38,7 +38,7 @@ class Imatrix(NamedTuple):
             rows = by_expert[stack] if expert is None else by_expert[stack][expert : expert + 1]
             means, shape = rows.mean(1, keepdims=True), checkpoint[name].shape
             unseen += int((means == 0).sum())
-            rows = np.where(means > 0, rows + _FLOOR * means, 1).astype(np.float32)
+            rows = np.where(means > 0, rows + _FLOOR * np.median(rows, 1, keepdims=True), 1).astype(np.float32)
             if len(shape) == 2 and not source.architecture.is_transposed(name):
                 found[name] = Importance(rows, shape[0] // len(rows))
             elif len(shape) == 2:
