@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fewbits._analysis.axes import input_axes
-from fewbits._analysis.noise import relative_noise
+from fewbits._analysis.noise import outlier_ratio, relative_noise
 from fewbits._checkpoints import Tensor
 from fewbits._export.assignment import candidates
 from fewbits._export.drafts import Drafter
@@ -14,7 +14,7 @@ from fewbits._export.wanted import Size
 from fewbits._formats import Scheme, as_scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan, knapsack
-from fewbits._planning.priors import sensitivities
+from fewbits._planning.priors import for_outliers, sensitivities
 from fewbits._words import size_in_words
 
 #: By tensor: the schemes that it may get, and the loss under each.
@@ -98,6 +98,8 @@ def losses_from_weights(drafter: Drafter, menus: Menus) -> Losses:
     weights = sensitivities(
         {name: source[name].shape for name in source if drafter.writer.writes(name)}, drafter.target.architecture
     )
+    for name in menus:
+        weights[name] *= for_outliers(outlier_ratio(drafter.importance.get(name)))
     return {
         name: {scheme: weights[name] * noise for scheme, noise in zip(menus[name], found, strict=True)}
         for name, found in zip(menus, noises, strict=True)
