@@ -11,7 +11,7 @@ from torch import nn
 
 from fewbits._calibration.repair import Observation
 from fewbits._calibration.structure import Branch, Structure, is_linear
-from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, with_sinks_raised
+from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, capped, with_sinks_raised
 from fewbits._llm.flow import Flow, Layer, Stop, first_tensor, forward_replaced
 from fewbits._llm.scratch import Activations, Scratch
 
@@ -112,6 +112,8 @@ class Observer:
     def _with_wanted_outputs(self, seen: Observation, branch: Branch, batch: int) -> Observation:
         assert branch.writer is not None and seen.weights is not None
         change, weights = self._drift[batch].flatten(0, -2).div_(branch.multiplier), seen.weights
+        # An attention sink's drift is as huge as its stream, and making up for that would spoil every other token.
+        change *= capped(weights, change) / weights
         outputs = self._outputs[branch.module if branch.gains is None else branch.writer, batch].flatten(0, -2)
         if branch.gains is not None:
             # Back through the norm. A channel that it all but shuts cannot make up for anything.
