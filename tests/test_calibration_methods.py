@@ -10,14 +10,14 @@ from scipy.stats import chisquare
 
 import fewbits
 from families import DEEPSEEK, load_family, save_family
-from fewbits import analyze, export
+from fewbits import analyze, diff, export
 from fewbits._calibration.gptq import Rounding, round_weight
 from fewbits._calibration.hessian import Factored
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._checkpoints import open_source
 from fewbits._llm.attention import plain_attention
 from fewbits._llm.opening import OwnText, Run, open_on_text
-from language_models import CT, divergence, loaded, original, random_model, tokens_of
+from language_models import CT, SHORT, divergence, edited_llama, loaded, original, random_model, tokens_of
 from support import TINY_LLAMA, gaussian
 from test_calibration import correlated
 
@@ -219,3 +219,22 @@ def test_a_norm_with_a_reader_that_no_fold_lists_is_left_alone(tmp_path, text):
     before, after = (original(folder).model.layers[0] for folder in (source, written.path))
     assert torch.equal(before.input_layernorm.weight, after.input_layernorm.weight)
     assert not torch.equal(before.post_attention_layernorm.weight, after.post_attention_layernorm.weight)
+
+
+def test_an_attention_sink_does_not_spoil_the_other_tokens(tmp_path, text, other_text):
+    counts = tokens_of(TINY_LLAMA, text, count=32).flatten().bincount()
+    sink = int(counts.argsort(descending=True)[30])
+
+    def plant(weights):
+        """Only the sink has anything in channel 0, which the first MLP makes a thousand times the usual stream."""
+        table, first = weights["model.embed_tokens.weight"], "model.layers.0."
+        weights["lm_head.weight"] = table.clone()
+        table[:, 0] = weights[f"{first}self_attn.o_proj.weight"][0] = 0
+        table[sink, 0] = 10
+        for name in ("gate_proj", "up_proj"):
+            weights[f"{first}mlp.{name}.weight"][0] = 10 * torch.eye(128)[0]
+
+    source = edited_llama(tmp_path / "source", plant, tie_word_embeddings=False)
+    written = export(source, "mxfp4", tmp_path / "out", text=text, eval_text=other_text, effort="fast", **SHORT)
+    plain = export(source, "mxfp4", tmp_path / "plain").path
+    assert written.kl < 0.75 * diff(source, plain, text=other_text, samples=4, seq_len=64).kl
