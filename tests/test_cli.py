@@ -85,7 +85,7 @@ def test_bad_input_gets_one_line_and_status_2(capsys, tmp_path, arguments, cause
 def test_formats(capsys):
     assert run(["formats"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines[1:17]] == [
+    assert [line.split()[0] for line in lines[1:28]] == [
         *FORMATS,
         "uint4",
         "uint8",
@@ -93,8 +93,9 @@ def test_formats(capsys):
         "fp8_e5m2",
         "nf4",
         "iq4_nl",
+        *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
     ]
-    assert len(lines) <= 23 and max(map(len, lines)) <= 80
+    assert len(lines) <= 35 and max(map(len, lines)) <= 80
 
 
 def test_doctor_passes_and_can_fail(capsys, monkeypatch):
