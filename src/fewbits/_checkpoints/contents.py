@@ -58,7 +58,7 @@ def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | 
 
     def write_slab(bounds: tuple[int, int]) -> int:
         rows = (tensor.read_codes or tensor.rows)(*bounds)
-        for run, array in zip(slot.runs, slot.to_bytes(rows), strict=True):
+        for run, array in zip(slot.runs, map(np.atleast_1d, slot.to_bytes(rows)), strict=True):
             skipped, own = overlap(run.rows or range(bounds[0] + len(array)), bounds[0], bounds[0] + len(array))
             order = array.dtype.newbyteorder("<") if array.itemsize > 1 else None
             little = np.ascontiguousarray(array[own.start : own.stop : own.step], order)
