@@ -1,4 +1,4 @@
-"""Our GGUF files against llama-quantize's: KL at equal size, error, speed and memory. docs/gguf.md gives the method."""
+"""Our GGUF files against llama-quantize's: KL at equal size, error, speed and memory. See docs/performance.md."""
 
 import argparse
 import importlib
