@@ -109,11 +109,12 @@ def draw(points, routes, path):
             {"text": presets, "textposition": "top right", "mode": "lines+markers+text"} if name == names[0] else {}
         )
         figure.add_scatter(x=megabytes, y=curve, name=name, line_color=colour, **labels)
+    ticks = [digit / 10**power for power in range(4) for digit in (1, 2, 5)]
     figure.update_layout(
         template="simple_white",
         title=f"{GRANITE.partition('/')[2]}: lower is better",
         xaxis={"title": "file size, MB", "range": [min(megabytes) * 0.97, max(megabytes) * 1.06]},
-        yaxis={"title": "KL from the original, nats per token", "type": "log", "dtick": "D2", "showgrid": True},
+        yaxis={"title": "KL from the original, nats per token", "type": "log", "tickvals": ticks, "showgrid": True},
         legend={"x": 1, "xanchor": "right"},
         margin={"t": 50, "r": 20},
         font_size=15,
