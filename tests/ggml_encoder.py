@@ -17,9 +17,9 @@ def kind_of(name):
 
 @cache
 def library():
-    """None if llama.cpp is not installed."""
+    """None without llama.cpp. An installation has it in lib/, and a build folder in bin/."""
     program = shutil.which("llama-quantize")
-    found = program and sorted(Path(program).resolve().parents[1].glob("lib/libggml-base.*"))
+    found = program and sorted(Path(program).resolve().parents[1].glob("*/libggml-base.*"))
     return ctypes.CDLL(str(found[0])) if found else None
 
 
