@@ -88,7 +88,7 @@ class SubBlock(NamedTuple):
             error = value - level(value)
             return [weight * error * error]
 
-        return self._sums(terms, 1)[0]
+        return self.sums(terms, 1)[0]
 
     def _extremes(self) -> tuple[Vector, Vector]:
         low, high = Variable(self.values.read(0)), Variable(self.values.read(0))
@@ -108,7 +108,7 @@ class SubBlock(NamedTuple):
             misses, elements = weight * miss, weight * element
             return [misses * miss, misses * element, elements * element, *[misses, elements, weight] * has_offset]
 
-        squares, products, spread, *firsts = self._sums(terms, 6 if has_offset else 3)
+        squares, products, spread, *firsts = self.sums(terms, 6 if has_offset else 3)
         mean_miss = mean_element = full(LANES, 0, np.float32)
         if has_offset:
             mean_miss, mean_element = firsts[0] / firsts[2], firsts[1] / firsts[2]
@@ -123,7 +123,7 @@ class SubBlock(NamedTuple):
             gain = where(is_usable, gain, 0.0)
         return refitted, (squares - gain) * line.scale * line.scale
 
-    def _sums(self, terms: Callable[[Vector, Vector], list[Vector]], count: int) -> list[Vector]:
+    def sums(self, terms: Callable[[Vector, Vector], list[Vector]], count: int) -> list[Vector]:
         sums = [Variable(full(LANES, 0, np.float32)) for _ in range(count)]
         with counting(0, sub_block_size(self.format)) as index:
             for total, term in zip(sums, terms(self.values.read(index), self.weights.read(index)), strict=True):

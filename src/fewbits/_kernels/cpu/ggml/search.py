@@ -2,6 +2,7 @@
 
 Each sub-block's line is fitted, and the extremes of these give the block's two float16s. Then each sub-block tries the
 integers around its own line, by the error that its values would really have. ggml only rounds to the nearest ones.
+Last, the float16s are refitted to those integers.
 """
 
 import numpy as np
@@ -18,6 +19,7 @@ from fewbits._kernels.cpu.ggml.numbers import (
     sub_blocks,
     write_stored,
 )
+from fewbits._kernels.cpu.ggml.refitting import NormalEquations
 from fewbits._kernels.cpu.rows import Rows
 from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
 
@@ -55,10 +57,19 @@ def _search_tile(format: Format, tile: Vector, *arrays: Pointer) -> None:
 
     like = _super_block(format, Line(extreme.value, lowest.value))
     reach = 0 if format.sub_scale_type is None else 1 if format._is_unsigned else 2
+    chosen, equations = [Rows.on_stack(count) for _ in Stored._fields], NormalEquations.empty()
     with counting(0, count) as index:
         best, wanted = Best.starting_with(like), Line(scales.read(index), offsets.read(index))
         offer_neighbours(format, best, wanted, like, sub_block(index).error, reach)
-        stored = best.result(Stored)
+        for rows, part in zip(chosen, best.result(Stored), strict=True):
+            rows.write(index, part)
+        if format.sub_scale_type:
+            equations.add(sub_block(index), best.result(Stored))
+
+    refitted = equations.solved(like) if format.sub_scale_type else None
+    with counting(0, count) as index:
+        stored = Stored(*(rows.read(index) for rows in chosen))
+        stored = stored._replace(d=refitted.d, dmin=refitted.dmin) if refitted else stored
         with counting(index * size, (index + 1) * size) as place:
             numbers.write(place, code_for(format, values.read(place), stored.line))
         marked = stored._replace(d=where(is_finite, stored.d, np.nan))
