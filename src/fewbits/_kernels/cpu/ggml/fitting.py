@@ -31,7 +31,8 @@ from fewbits._kernels.cpu.simd import spill
 Vectors = TypeVar("Vectors", Line, Stored)
 
 #: How far past the end of the elements' range each try puts the extreme value, in steps. Past it, a value is clipped.
-_SIGNED_TRIES = [(1, 0.15 * n) for n in range(-7, 8)] + [(-1, 0.25 * n) for n in range(-2, 4)]
+#: 21 tries give 0.4 to 1.8% less error than these 12, and take half as long again.
+_SIGNED_TRIES = [(1, 0.25 * n) for n in range(-4, 5)] + [(-1, 0.35 * n) for n in range(-1, 2)]
 _UNSIGNED_TRIES = [*product((-0.45, -0.15, 0.15, 0.45), (-0.6, -0.3, 0, 0.3, 0.6)), (0, 0)]
 
 
