@@ -1,6 +1,7 @@
 """Our GGUF files against llama-quantize's: KL at equal size, error, speed and memory. See docs/performance.md."""
 
 import argparse
+import compileall
 import importlib
 import json
 import re
@@ -153,16 +154,19 @@ def error(options):
 
 
 def speed(options):
+    """With bytecode, as pip installs it. The best of three, taken in turn."""
+    compileall.compile_dir(HERE.parent / "src", quiet=1)
     model, rows = Model(GRANITE, options), []
     for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"):
         out, times = model.folder / "timed.gguf", []
         ours = *FEWBITS, model.bf16, "--imatrix", model.imatrix, "-f", name, "-o", out
-        # Our first run compiles the kernels.
-        for command in (ours, ours, ("llama-quantize", "--pure", "--imatrix", model.imatrix, model.bf16, out, name)):
+        theirs = "llama-quantize", "--pure", "--imatrix", model.imatrix, model.bf16, out, name
+        for command in (ours, theirs) * 3:
             times.append(run(*command)[1])
             out.unlink()
-        ratio = times[2] / times[1]
-        rows.append([name, f"{times[1]:.1f}", f"{times[2]:.1f}", f"{ratio:.1f}", against(ratio, at_least=3)])
+        best = min(times[::2]), min(times[1::2])
+        ratio = best[1] / best[0]
+        rows.append([name, *(f"{each:.1f}" for each in (*best, ratio)), against(ratio, at_least=3)])
     print_table(["type", "our seconds", "llama-quantize's", "times as fast", "target"], rows)
 
 
