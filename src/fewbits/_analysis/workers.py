@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.tensor import SLAB
+from fewbits._kernels.cpu import num_threads, run_large
 
 #: A name for each checkpoint, and then the function's other arguments.
 Task = tuple[Any, ...]
@@ -18,6 +21,7 @@ Task = tuple[Any, ...]
 _opened: dict[bytes, list[Checkpoint]] = {}
 _RUNS_KEPT = 4
 _lock = threading.Lock()
+_SMALL = 4 * SLAB
 
 
 class Workers(NamedTuple):
@@ -27,13 +31,19 @@ class Workers(NamedTuple):
     def run(self, function: Callable[..., Any], checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]) -> list[Any]:
         """`function(*tensors, *arguments)` for each task, in order. A task may be run twice if its worker dies."""
         sizes = [math.prod(checkpoints[0][names[0]].shape) for names, *_ in tasks]
-        results, done, total = [], 0, sum(sizes)
+        results: list[Any] = []
+        done, total = 0, sum(sizes)
         futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tasks)
+
+        def result(number: int) -> Any:
+            return futures[number].result() if futures else _call(function, checkpoints, *tasks[number])
+
         try:
             self.progress(done, total)
-            for number, task in enumerate(tasks):
-                results.append(futures[number].result() if futures else _call(function, checkpoints, *task))
-                self.progress(done := done + sizes[number], total)
+            for batch in ([number] for number in range(len(tasks))) if futures else _batches(sizes):
+                results += run_large(result, batch)
+                for number in batch:
+                    self.progress(done := done + sizes[number], total)
         finally:
             for future in futures[len(results) :]:
                 future.cancel()
@@ -53,6 +63,14 @@ class Workers(NamedTuple):
         # A new mark for each run keeps a worker, and Dask's scheduler, from reusing what they have of an earlier one.
         run, openers = os.urandom(16), [checkpoint.reopening() for checkpoint in checkpoints]
         return [executor.submit(_Remote(run, openers, function, task).call) for task in tasks]
+
+
+def _batches(sizes: Sequence[int]) -> Iterator[Sequence[int]]:
+    """Runs of small tensors, which threads take whole: sharing each one would leave them waiting for each other."""
+    longest = 16 * num_threads()
+    for is_small, run in groupby(range(len(sizes)), lambda number: sizes[number] <= _SMALL):
+        numbers, step = [*run], longest if is_small else 1
+        yield from (numbers[start : start + step] for start in range(0, len(numbers), step))
 
 
 class _Remote(NamedTuple):
