@@ -1,4 +1,4 @@
-"""Refitting a super-block's two float16s by least squares, once its integers are chosen.
+"""Refitting a block's two float16s by least squares, once its integers are chosen.
 
 They are first set from the extremes, so an integer scale can be half a step from the one that was wanted. Where one
 column's importance is nearly all, as at an attention sink, that half step is nearly all of the error.

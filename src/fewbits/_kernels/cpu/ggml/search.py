@@ -63,13 +63,11 @@ def _search_tile(format: Format, tile: Vector, *arrays: Pointer) -> None:
         offer_neighbours(format, best, wanted, like, sub_block(index).error, reach)
         for rows, part in zip(chosen, best.result(Stored), strict=True):
             rows.write(index, part)
-        if format.sub_scale_type:
-            equations.add(sub_block(index), best.result(Stored))
+        equations.add(sub_block(index), best.result(Stored))
 
-    refitted = equations.solved(like) if format.sub_scale_type else None
+    refitted = equations.solved(Stored(*(rows.read(0) for rows in chosen)))
     with counting(0, count) as index:
-        stored = Stored(*(rows.read(index) for rows in chosen))
-        stored = stored._replace(d=refitted.d, dmin=refitted.dmin) if refitted else stored
+        stored = Stored(*(rows.read(index) for rows in chosen))._replace(d=refitted.d, dmin=refitted.dmin)
         with counting(index * size, (index + 1) * size) as place:
             numbers.write(place, code_for(format, values.read(place), stored.line))
         marked = stored._replace(d=where(is_finite, stored.d, np.nan))
