@@ -178,7 +178,7 @@ def memory(options):
     from scale import PEAK
 
     values, peaks = np.random.default_rng(0).normal(0, 0.02, (4096, 2048)).astype(np.float16), []
-    for factor in (1, 10):
+    for factor in (1, 1, 10):  # The first run may compile kernels.
         source, out = options.work / "random.gguf", options.work / "random-q.gguf"
         writer = gguf.GGUFWriter(source, "llama")
         writer.add_tensor("token_embd.weight", np.tile(values, (factor, 1)))
@@ -195,10 +195,10 @@ def memory(options):
         output = run(sys.executable, "-c", PEAK, "quantize", source, "--size", source.stat().st_size // 3, "-o", out)[0]
         peaks.append(int(re.search(r"VmHWM:\s*(\d+)", output)[1]) * 1024 / 1e6)
         source.unlink(), out.unlink()
-    ratio = peaks[1] / peaks[0]
+    ratio = peaks[2] / peaks[1]
     row = [
         "`--size`, from 117 MB and 1.17 GB",
-        f"{peaks[0]:.0f}, {peaks[1]:.0f}",
+        f"{peaks[1]:.0f}, {peaks[2]:.0f}",
         f"{ratio:.2f}",
         against(ratio, at_most=1.3),
     ]
