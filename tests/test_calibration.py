@@ -60,6 +60,16 @@ def test_rounding_in_every_format(scheme):
         assert least < loss(weight, fewbits.dequantize(rounded), moments) / loss(weight, nearest, moments) < most
 
 
+@pytest.mark.parametrize("scheme", ["q2_k", "q4_k"])
+def test_feedback_beats_importance_alone_when_one_input_is_huge(scheme):
+    weight, scheme = torch.from_numpy(gaussian(128, 256)), fewbits.Scheme(scheme)
+    moments = torch.eye(256)
+    moments[77, 77] = 1e6
+    weighted = fewbits.fake_quantize(weight, scheme, importance=moments.diagonal().clone())
+    rounded = round_weight(weight, Factored(moments.clone(), rounding_block(scheme, 256)), Rounding(scheme, None, 0))
+    assert loss(weight, fewbits.dequantize(rounded), moments) <= loss(weight, weighted, moments)
+
+
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
 def test_calibration_halves_the_kl_that_transformers_measures(tmp_path, text, other_text, scheme):
     options = {"text": text, "eval_text": other_text, "samples": 32, "seq_len": 64}
