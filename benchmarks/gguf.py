@@ -206,13 +206,17 @@ def memory(options):
 
 
 def inference(options):
-    """llama-bench: a prompt of 256 tokens, and 32 generated ones. The best of three."""
+    """llama-bench: a prompt of 256 tokens, and 32 generated ones. The best of four rounds, taken in turn."""
+
+    def tokens_per_second(path):
+        results = json.loads(run("llama-bench", "-m", path, "-p", 256, "-n", 32, "-r", 2, "-o", "json")[0])
+        return [max(result["samples_ts"]) for result in results]
+
     rows = []
     for model, preset in cells(options):
-        rates = []
-        for path in (model.theirs(preset), model.ours(preset, (options.route or ["text"])[-1])):
-            results = json.loads(run("llama-bench", "-m", path, "-p", 256, "-n", 32, "-r", 3, "-o", "json")[0])
-            rates.append([max(result["samples_ts"]) for result in results])
+        files = model.theirs(preset), model.ours(preset, (options.route or ["text"])[-1])
+        rounds = [[*map(tokens_per_second, files)] for _ in range(4)]
+        rates = [[*map(max, *of_file)] for of_file in zip(*rounds, strict=True)]
         ratios = [ours / theirs for theirs, ours in zip(*rates, strict=True)]
         rows.append([model.folder.name, preset, *(f"{r:.2f}" for r in ratios), against(min(ratios), at_least=0.9)])
     print_table(["model", "preset", "prompt", "generation", "target"], rows)
