@@ -38,6 +38,12 @@ def test_a_size_is_used_and_never_exceeded(tmp_path, name):
         assert {"F32"} < {*types_of(written.path).values()} <= {"F32", *SMALL_BLOCKS}
 
 
+def test_a_mix_of_four_bits_prefers_the_type_that_cpus_repack(tmp_path):
+    source = wide_model(tmp_path / "model", "llama", num_hidden_layers=8)
+    types = [*types_of(export(source, "Q4_K_M", tmp_path / "out.gguf").path).values()]
+    assert types.count("Q4_K") > 2 * types.count("IQ4_XS")
+
+
 def test_a_size_beyond_the_largest_mix_gives_that_and_says_so(tmp_path):
     written = export(TINY_LLAMA, None, tmp_path / "out.gguf", size="1GB")
     assert {*types_of(written.path).values()} == {"F32", "Q8_0"} and "well below 1 GB" in str(written)

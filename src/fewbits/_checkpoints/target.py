@@ -100,6 +100,8 @@ class Target(Protocol):
     conversions: ClassVar[Mapping[str, FloatType]]
     #: Whether it can store float32 scales for a format that has float16 ones.
     widens_scales: ClassVar[bool]
+    #: For formats that the runtime is slow in: how many times their loss counts in the choices of `--size`.
+    handicaps: ClassVar[Mapping[str, float]]
     architecture: Architecture
 
     def __init__(self, architecture: Architecture) -> None: ...

@@ -70,8 +70,12 @@ def plan_for_size(
         )
 
     losses = losses_for({name: [*group.sizes] for group in groups for name in group.names})
+
+    def loss(group: _Group, scheme: Scheme) -> float:
+        return sum(losses[name][scheme] for name in group.names)
+
     priced = [
-        [(cost, sum(losses[name][scheme] for name in group.names)) for scheme, cost in group.sizes.items()]
+        [(cost, loss(group, each) * target.handicaps.get(each.format.name, 1)) for each, cost in group.sizes.items()]
         for group in groups
     ]
     # Headers and padding depend a little on the choice, so the room for the tensors is lowered until all fits.
@@ -80,9 +84,7 @@ def plan_for_size(
         picks = knapsack.choose(priced, room)
         plan = plan_of(best := [[*group.sizes][pick] for group, pick in zip(groups, picks, strict=True)])
         if (excess := (plan.nbytes or 0) - limit) <= 0:
-            return replace(
-                plan, kl=sum(each[pick][1] for each, pick in zip(priced, picks, strict=True)) if is_kl else None
-            )
+            return replace(plan, kl=sum(map(loss, groups, best)) if is_kl else None)
         if (room := bytes_of(best) - excess) < fewest:
             return plan_of(chosen)
 

@@ -32,6 +32,7 @@ class CompressedTensorsTarget:
     presets: ClassVar[tuple[str, ...]] = ()
     conversions: ClassVar[Mapping[str, FloatType]] = {}
     widens_scales: ClassVar[bool] = True
+    handicaps: ClassVar[Mapping[str, float]] = {}
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
