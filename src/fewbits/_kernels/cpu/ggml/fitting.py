@@ -34,6 +34,9 @@ Vectors = TypeVar("Vectors", Line, Stored)
 #: 21 tries give 0.4 to 1.8% less error than these 12, and take half as long again.
 _SIGNED_TRIES = [(1, 0.25 * n) for n in range(-4, 5)] + [(-1, 0.35 * n) for n in range(-1, 2)]
 _UNSIGNED_TRIES = [*product((-0.45, -0.15, 0.15, 0.45), (-0.6, -0.3, 0, 0.3, 0.6)), (0, 0)]
+#: A factor on a least-squares fit's diagonal. If one value has nearly all the weight, the fit is close to singular, and
+#: would follow rounding noise.
+RIDGE = 1 + 2.0**-12
 
 
 class Best(NamedTuple):
@@ -113,8 +116,7 @@ class SubBlock(NamedTuple):
         mean_miss = mean_element = full(LANES, 0, np.float32)
         if has_offset:
             mean_miss, mean_element = firsts[0] / firsts[2], firsts[1] / firsts[2]
-            # Where one weight is nearly all, the spread about the mean is rounding noise, and must not be fitted.
-            products, spread = products - mean_miss * firsts[1], spread * (1 + 2.0**-12) - mean_element * firsts[1]
+            products, spread = products - mean_miss * firsts[1], spread * RIDGE - mean_element * firsts[1]
         slope = where(spread > 0, products / spread, 0.0)
         gain = slope * products + (mean_miss * firsts[0] if has_offset else 0.0)
         refitted = Line(line.scale * (1 + slope), line.offset + line.scale * (mean_miss - slope * mean_element))

@@ -1,7 +1,7 @@
 """Refitting a block's two float16s by least squares, once its integers are chosen.
 
 They are first set from the extremes, so an integer scale can be half a step from the one that was wanted. Where one
-column's importance is nearly all, as at an attention sink, that half step is nearly all of the error.
+column has nearly all the importance, as at an attention sink, that half step causes most of the error.
 """
 
 from typing import NamedTuple
@@ -10,11 +10,8 @@ import numpy as np
 
 from fewbits._kernels.arithmetic.control import Variable
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, where
-from fewbits._kernels.cpu.ggml.fitting import SubBlock
+from fewbits._kernels.cpu.ggml.fitting import RIDGE, SubBlock
 from fewbits._kernels.cpu.ggml.levels import Stored, as_float16, inverse, nearest_element
-
-#: Where one weight is nearly all, the two equations are one, up to rounding noise that must not be fitted.
-_RIDGE = 1 + 2.0**-12
 
 
 class NormalEquations(NamedTuple):
@@ -43,10 +40,10 @@ class NormalEquations(NamedTuple):
             total.value += term
 
     def solved(self, old: Stored) -> Stored:
-        """With the new float16s, where they lower the error after being rounded."""
+        """`old` with `d` and `dmin` refitted, in the lanes where that still lowers the error once they are float16."""
         aa, ab, bb, a_miss, b_miss = (total.value for total in self)
-        per_bb = inverse(bb * _RIDGE)
-        d = as_float16(old.d + (a_miss - ab * b_miss * per_bb) * inverse(aa * _RIDGE - ab * ab * per_bb))
+        per_bb = inverse(bb * RIDGE)
+        d = as_float16(old.d + (a_miss - ab * b_miss * per_bb) * inverse(aa * RIDGE - ab * ab * per_bb))
         d_step = d - old.d
         # This makes up for the rounding of d too.
         dmin = as_float16(old.dmin + (b_miss - ab * d_step) * per_bb)
