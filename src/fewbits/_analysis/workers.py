@@ -21,6 +21,7 @@ Task = tuple[Any, ...]
 _opened: dict[bytes, list[Checkpoint]] = {}
 _RUNS_KEPT = 4
 _lock = threading.Lock()
+#: A tensor of at most this many values goes to one thread. A larger one is shared between them.
 _SMALL = 4 * SLAB
 
 
@@ -34,13 +35,14 @@ class Workers(NamedTuple):
         results: list[Any] = []
         done, total = 0, sum(sizes)
         futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tasks)
+        batches = [[number] for number in range(len(tasks))] if futures else _batches(sizes)
 
         def result(number: int) -> Any:
             return futures[number].result() if futures else _call(function, checkpoints, *tasks[number])
 
         try:
             self.progress(done, total)
-            for batch in ([number] for number in range(len(tasks))) if futures else _batches(sizes):
+            for batch in batches:
                 results += run_large(result, batch)
                 for number in batch:
                     self.progress(done := done + sizes[number], total)
@@ -66,7 +68,8 @@ class Workers(NamedTuple):
 
 
 def _batches(sizes: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Runs of small tensors, which threads take whole: sharing each one would leave them waiting for each other."""
+    """Task numbers in order: each large tensor alone, and small ones together, so that threads wait less."""
+    # Progress is reported between batches, so they are kept short.
     longest = 16 * num_threads()
     for is_small, run in groupby(range(len(sizes)), lambda number: sizes[number] <= _SMALL):
         numbers, step = [*run], longest if is_small else 1
