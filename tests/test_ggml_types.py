@@ -50,7 +50,7 @@ def test_the_error_is_at_most_ggmls(name, is_weighted):
 @pytest.mark.skipif(library() is None, reason="llama.cpp is not on PATH: run make test")
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])
 @pytest.mark.parametrize("size", [0.03, 1])
-def test_so_it_is_when_one_column_has_nearly_all_the_importance(name, size):
+def test_the_error_is_below_ggmls_when_one_column_has_nearly_all_the_importance(name, size):
     random = np.random.default_rng(0)
     x, importance = random.standard_t(5, (256, 512)).astype(np.float32) / 50, np.ones(512, np.float32)
     x[:, 77], importance[77] = x[:, 77] * size, 1e6

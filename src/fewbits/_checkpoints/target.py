@@ -100,7 +100,7 @@ class Target(Protocol):
     conversions: ClassVar[Mapping[str, FloatType]]
     #: Whether it can store float32 scales for a format that has float16 ones.
     widens_scales: ClassVar[bool]
-    #: For formats that the runtime is slow in: how many times their loss counts in the choices of `--size`.
+    #: By format: a factor on its loss, so that `--size` is less ready to choose one that runs slowly.
     handicaps: ClassVar[Mapping[str, float]]
     architecture: Architecture
 

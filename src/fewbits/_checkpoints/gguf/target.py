@@ -28,7 +28,7 @@ class GgufTarget:
     presets: ClassVar[tuple[str, ...]] = PRESETS
     conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
     widens_scales: ClassVar[bool] = False
-    #: CPUs repack Q4_K and not IQ4_XS. By error alone, Q4_K would hardly ever be chosen.
+    #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. By error alone, Q4_K would hardly ever be chosen.
     handicaps: ClassVar[Mapping[str, float]] = {"iq4_xs": 1.3}
 
     def __init__(self, architecture: Architecture) -> None:

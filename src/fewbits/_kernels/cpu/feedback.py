@@ -185,7 +185,7 @@ def _search_lines(format: Format, block: _Block, scales: Rows, number: Vector, l
 
     given = read_stored(format, numbers)
     best, fitted = Best(least, [*map(Variable, given)]), SubBlock(format, block.targets, weights).fitted()
-    # The float16s were refitted to the given integers, which no neighbour matches where one column is nearly all.
+    # `d` and `dmin` were fitted to the given integers. If one column dominates the loss, no others do as well.
     best.offer(given, loss(given.line))
     offer_neighbours(format, best, fitted, given, loss, 2 if format._is_unsigned else 6)
     write_stored(format, numbers, chosen := best.result(Stored))
