@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import importlib
+import itertools
 import json
 import re
 import shutil
@@ -18,7 +19,7 @@ if __name__ == "gguf":
     del sys.modules["gguf"]
     importlib.import_module("gguf")
 
-from timing import against, print_machine, print_table, run  # noqa: E402
+from timing import against, best_times, print_machine, print_table, run  # noqa: E402
 
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 CELLS = {
@@ -153,20 +154,24 @@ def error(options):
     print_table(["type", "weighted error over ggml's", "in the worst matrix", "target"], rows)
 
 
+def seconds_to_write(model, name):
+    """Ours and llama-quantize's. Each run writes a new file, so that deleting the last one is not timed."""
+    with tempfile.TemporaryDirectory(dir=model.folder) as folder:
+        outs, imatrix = (Path(folder, f"{number}.gguf") for number in itertools.count()), ("--imatrix", model.imatrix)
+        cases = {
+            "ours": lambda: run(*FEWBITS, model.bf16, *imatrix, "-f", name, "-o", next(outs)),
+            "theirs": lambda: run("llama-quantize", "--pure", *imatrix, model.bf16, next(outs), name),
+        }
+        return best_times(cases, rounds=3).values()
+
+
 def speed(options):
-    """With bytecode, as pip installs it. The best of three, taken in turn."""
+    """With bytecode, as pip installs it."""
     compileall.compile_dir(HERE.parent / "src", quiet=1)
     model, rows = Model(GRANITE, options), []
     for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"):
-        out, times = model.folder / "timed.gguf", []
-        ours = *FEWBITS, model.bf16, "--imatrix", model.imatrix, "-f", name, "-o", out
-        theirs = "llama-quantize", "--pure", "--imatrix", model.imatrix, model.bf16, out, name
-        for command in (ours, theirs) * 3:
-            times.append(run(*command)[1])
-            out.unlink()
-        best = min(times[::2]), min(times[1::2])
-        ratio = best[1] / best[0]
-        rows.append([name, *(f"{each:.1f}" for each in (*best, ratio)), against(ratio, at_least=3)])
+        ours, theirs = seconds_to_write(model, name)
+        rows.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", against(theirs / ours, at_least=3)])
     print_table(["type", "our seconds", "llama-quantize's", "times as fast", "target"], rows)
 
 
