@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._checkpoints.bit_fields import unpacked
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 from fewbits._ops import Quantized, dequantize
 
@@ -97,9 +98,7 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
         if "weight_shape" not in parts:
             raise ValueError("it is packed into int32, but has no weight_shape")
         shape = tuple(int(length) for length in parts["weight_shape"].read().data.ravel()[:8])
-        bits = 32 * codes.shape[-1] // max(shape[-1], 1) if shape[:-1] == codes.shape[:-1] else 0
-        if bits not in (2, 4, 8):
-            raise ValueError(f"{shape} values in {codes.shape} words are not of 2, 4 or 8 bits")
+        bits = _width(shape, codes.shape, options)
     grid = (*scales.shape, *[1] * len(shape))[: len(shape)]
     tile = _tile(shape, grid, options)
     zero_points, groups = parts.get("weight_zero_point"), parts.get("weight_g_idx")
@@ -138,13 +137,32 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
     return shape, decode
 
 
+def _width(shape: tuple[int, ...], words: tuple[int, ...], options: dict[str, Any]) -> int:
+    """The bits of each packed integer. In a short row, whose last word is mostly padding, only the config can tell."""
+    fitting = [bits for bits in range(1, 9) if shape and words == (*shape[:-1], -(-shape[-1] * bits // 32))]
+    if len(fitting) > 1:
+        fitting = [bits for bits in fitting if any(each.get("num_bits") == bits for each in _stated(options))]
+    if len(fitting) != 1:
+        raise ValueError(f"{shape} values in {words} words are not densely packed integers of a known width")
+    return fitting[0]
+
+
+def _stated(options: dict[str, Any]) -> list[dict[str, Any]]:
+    """What each of the config's groups says of its weights."""
+    groups = options.get("config_groups")
+    found = (
+        [group.get("weights") for group in groups.values() if isinstance(group, dict)]
+        if isinstance(groups, dict)
+        else []
+    )
+    return [weights for weights in found if isinstance(weights, dict)]
+
+
 def _tile(shape: tuple[int, ...], grid: tuple[int, ...], options: dict[str, Any]) -> list[int]:
     """Return how many values share a scale along each axis. If the last tile is short, only the config can tell."""
     stated = [options.get("weight_block_size")]
-    groups = options.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        weights = group.get("weights") if isinstance(group, dict) else None
-        stated += [weights.get("block_structure"), [1, weights.get("group_size")]] if isinstance(weights, dict) else []
+    for weights in _stated(options):
+        stated += [weights.get("block_structure"), [1, weights.get("group_size")]]
     even = [max(1, -(-length // max(count, 1))) for length, count in zip(shape, grid, strict=True)]
     is_even = all(length == count * size for length, count, size in zip(shape, grid, even, strict=True))
     for size in [*stated, *([] if is_even else [[128, 128]])]:
@@ -160,9 +178,7 @@ def _tile(shape: tuple[int, ...], grid: tuple[int, ...], options: dict[str, Any]
 def _numbers(array: Array, bits: int = 0, length: int = 0) -> NDArray[Any]:
     """Return codes as numbers. With `bits`, unpack `length` integers from each row; code 0 is the most negative."""
     if bits:
-        packed = np.ascontiguousarray(array.data).view(np.uint8)
-        fields = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=-1)
-        return fields.reshape(*packed.shape[:-1], -1)[..., :length].astype(np.int16) - (1 << bits - 1)
+        return unpacked(array.data, bits, length).astype(np.int16) - (1 << bits - 1)
     if array.dtype.startswith("float8"):
         return as_floats_or_widened(array).data
     return array.widened() if array.dtype == "bfloat16" else array.data
