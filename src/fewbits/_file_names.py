@@ -4,6 +4,8 @@ import re
 
 CONFIG, ADAPTER_CONFIG, SENTENCE_MODULES = "config.json", "adapter_config.json", "modules.json"
 MODEL_CARD = "README.md"
+#: Where some quantizers keep their settings, if not in config.json, and the `quant_method` that each file stands for.
+QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|ggml|llamafile|onnx|onnx[._]data\w*|npy|npz|h5|keras|msgpack|ot|pb|tflite"

@@ -7,7 +7,7 @@ from fewbits._checkpoints.non_weights import is_weight
 from fewbits._ops import compare
 from fewbits._report import Report, Row
 
-NOT_NUMBERS = "not plain real numbers"
+NOT_NUMBERS, _UNKNOWN_METHOD = "not plain real numbers", "quantized by a method that fewbits does not know"
 _TIED, _NOT_A_WEIGHT = "tied to a tensor that both have", "not a weight"
 
 
@@ -26,7 +26,10 @@ def with_harmless_gaps_named(
                 return entry | {"reason": f"{entry['reason']}, and {_TIED}"}
         return entry
 
-    return [explained(entry) for entry in skipped]
+    # Such a runtime may do more to a weight than its tensors say.
+    unknown = [side.unknown_method for side in (reference, actual) if side.unknown_method]
+    methods = [{"name": method, "reason": _UNKNOWN_METHOD} for method in unknown if method not in pairing.exclude]
+    return [*map(explained, skipped), *methods]
 
 
 def are_codes_and_values(first: Tensor, second: Tensor) -> bool:
@@ -43,6 +46,10 @@ def uncompared_weights(report: Report) -> dict[str, list[str]]:
         "stored as integers with no known scale": [row["name"] for row in report.rows if row.get("raw_codes")],
     }
     return {cause: names for cause, names in causes.items() if names}
+
+
+def unknown_methods(report: Report) -> list[str]:
+    return sorted({entry["name"] for entry in report.skipped if entry["reason"] == _UNKNOWN_METHOD})
 
 
 def _is_tied(tensor: Tensor, others: list[Tensor], architecture: Architecture) -> bool:

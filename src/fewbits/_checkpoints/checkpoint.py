@@ -27,6 +27,9 @@ class Checkpoint(Mapping[str, Tensor]):
     #: The files that were opened for its tensors, the shard index first. Of a GGUF or ONNX model, only the named one.
     files: list[Path] = field(default_factory=list)
     is_quantized: bool = False
+    #: The weights that were stored as codes and scales, and the config's `quant_method` if fewbits does not know it.
+    decoded: list[str] = field(default_factory=list)
+    unknown_method: str | None = None
     #: A GGUF file's metadata, without its long arrays.
     gguf: dict[str, Any] | None = None
     #: A function and its arguments, with which another process gets the same tensors.

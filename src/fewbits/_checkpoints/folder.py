@@ -9,7 +9,7 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files import KINDS, read_one
 from fewbits._checkpoints.mapping import check_count, check_inside
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._file_names import CONFIG, is_adapter_weights, is_training_state
+from fewbits._file_names import CONFIG, QUANTIZER_CONFIGS, is_adapter_weights, is_training_state
 from fewbits._files import read_json_object
 from fewbits._words import first_few
 
@@ -145,9 +145,13 @@ def _read_indexed(index: Path, label: str) -> Checkpoint:
 
 def _with_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     checkpoint.folder = folder
-    if (folder / CONFIG).is_file():
-        try:
+    try:
+        if (folder / CONFIG).is_file():
             checkpoint.config = read_json_object(folder / CONFIG, CONFIG)
-        except (OSError, ValueError) as error:
-            checkpoint.notes.append(f"Went on without the model's configuration: {str(error).removesuffix('.')}.")
+        for name, method in QUANTIZER_CONFIGS.items():
+            if checkpoint.config and not checkpoint.config.get("quantization_config") and (folder / name).is_file():
+                settings = read_json_object(folder / name, name)
+                checkpoint.config["quantization_config"] = {"quant_method": method} | settings
+    except (OSError, ValueError) as error:
+        checkpoint.notes.append(f"Went on without the model's configuration: {str(error).removesuffix('.')}.")
     return checkpoint

@@ -17,7 +17,7 @@ from fewbits._checkpoints.files import KINDS
 from fewbits._checkpoints.folder import USUAL, USUAL_ONNX, checkpoint_files, is_index, read_file, read_folder, shards_of
 from fewbits._checkpoints.model_folder import check_no_adapter_files
 from fewbits._checkpoints.side_files import choose_side_files
-from fewbits._file_names import CONFIG, MODEL_CARD, is_weights
+from fewbits._file_names import CONFIG, MODEL_CARD, QUANTIZER_CONFIGS, is_weights
 from fewbits._words import cause_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
@@ -121,7 +121,7 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
     fetch = partial(_download, repository, folder.name)
     others = [*wanted[1:], *_named_by(first, wanted[0])]
     if not file:
-        others += [name for name in (CONFIG, *[MODEL_CARD] * model_card) if name in names]
+        others += [name for name in (CONFIG, *QUANTIZER_CONFIGS, *[MODEL_CARD] * model_card) if name in names]
         others += choose_side_files(listing.sizes, fetch) if whole_model else []
     for name in others:
         fetch(name)

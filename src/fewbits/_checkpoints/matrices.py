@@ -39,6 +39,14 @@ def as_stored(matrices: Checkpoint, stored: Checkpoint, architecture: Architectu
     return stacked(transposed_back(matrices), architecture.experts, stacks).view(_renamed, usual)
 
 
+def transposed(tensor: Tensor) -> Tensor:
+    def read_rows(start: int, stop: int) -> Array:
+        whole = tensor.read()
+        return whole._replace(data=whole.data.T[start:stop])
+
+    return tensor_by_rows(tensor.name, tensor.shape[::-1], tensor.dtype, read_rows)
+
+
 def transposed_back(checkpoint: Checkpoint) -> Checkpoint:
     names = frozenset(name for name in checkpoint if name.endswith(TRANSPOSED))
     return checkpoint.view(_transposed, names) if names else checkpoint
@@ -67,11 +75,4 @@ def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> list[Tensor]:
 
 
 def _transposed(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:
-    def turned(tensor: Tensor) -> Tensor:
-        def read_rows(start: int, stop: int) -> Array:
-            whole = tensor.read()
-            return whole._replace(data=whole.data.T[start:stop])
-
-        return tensor_by_rows(_other_way(tensor.name), tensor.shape[::-1], tensor.dtype, read_rows)
-
-    return [turned(tensor) if tensor.name in names else tensor for tensor in checkpoint.tensors]
+    return [transposed(t)._replace(name=_other_way(t.name)) if t.name in names else t for t in checkpoint.tensors]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._analysis import diff
-from fewbits._analysis.gaps import uncompared_weights
+from fewbits._analysis.gaps import uncompared_weights, unknown_methods
 from fewbits._checkpoints.dumps import is_dump, missing_scale
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.cluster import cluster
@@ -57,11 +57,14 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _covers_all_weights(report: Report) -> bool:
-    gaps = uncompared_weights(report)
+    gaps, methods = uncompared_weights(report), unknown_methods(report)
+    for method in map(printable, methods):
+        way_out = f"To judge by the tensors alone, give --exclude {method}"
+        print(f"failed: fewbits does not know the quantization method {method}. {way_out}.", file=sys.stderr)
     for cause, names in gaps.items():
         listed = f"{counted(len(names), 'weight')} {cause}: {printable(first_few(names, 2))}"
         print(f"failed: {listed}. To judge the rest without them, use --exclude.", file=sys.stderr)
-    return not gaps
+    return not (gaps or methods)
 
 
 def _is_within(kl: float | None, max_kl: float) -> bool:

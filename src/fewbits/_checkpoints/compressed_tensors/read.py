@@ -9,14 +9,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from fewbits._checkpoints import bitsandbytes, gptq_awq
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.decode import Parts, decoded_gpt_oss_experts, decoded_weight
+from fewbits._checkpoints.matrices import transposed
 from fewbits._checkpoints.non_weights import RUNTIME_SCALE, is_weight
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._words import counted
 
 _OPTIONS = "quantization_config"
-#: A weight's codes, scales or zero points, in the layouts that we decode and in GPTQ, AWQ, bitsandbytes and torchao.
+#: Those whose tensors say all that their runtimes do to a weight. Others may rotate it, or scale its inputs.
+_METHODS = re.compile(r"compressed[-_]tensors|(fbgemm_)?fp8|mxfp[48]|modelopt\w*|gptq|awq|bitsandbytes\w*")
+#: A weight's codes, scales or zero points, in the layouts that we decode and in torchao's.
 _PART = re.compile(
     r"(^|\.)(_?weight_(packed|qdata|shape|g_idx|\w*scale\w*|zero_point)|\w+_scale_inv|pre_quant_scale"
     r"|qweight|qzeros|g_idx|SCB|weight\.(absmax|quant_\w+|nested_\w+).*)$"
@@ -34,13 +38,13 @@ def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
     """Parts that cannot be decoded stay, with "packed" before their dtype, so that nothing takes them for weights."""
     label, options = checkpoint.label, options_in(checkpoint.config)
     tensors = dict(checkpoint)
-    decoded = 0
+    decoded = []
     for module, parts in _by_module(tensors).items():
-        for weight, used in _weights_in(module, parts, options, label):
+        for weight, used in _weights_in(module, parts, options, checkpoint):
             for part in used:
                 del tensors[module + part]
             tensors[weight.name] = weight
-            decoded += 1
+            decoded.append(weight.name)
 
     undecoded = _undecoded(tensors)
     listed = [
@@ -50,15 +54,21 @@ def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
     # Integers or FP8 with no scale that we know are codes only if the configuration says that there are some.
     has_codes = bool(undecoded or (options and any(map(may_be_codes, tensors.values()))))
     config, notes = checkpoint.config, list(checkpoint.notes)
+    method = options.get("quant_method")
+    unknown = str(method) if method is not None and not _METHODS.fullmatch(str(method)) else None
+    if unknown:
+        notes.append(f"{label} names the quantization method {unknown}, which fewbits does not know.")
     if decoded:
-        notes.append(f"Decoded {counted(decoded, 'quantized tensor')} of {label}.")
+        notes.append(f"Decoded {counted(len(decoded), 'quantized tensor')} of {label}.")
     elif has_codes:
-        notes.append(f"{label} is already quantized, in a layout that fewbits cannot decode.")
+        layout = f" ({named})" if (named := gptq_awq.layout_in(options) or method) else ""
+        notes.append(f"{label} is already quantized, in a layout{layout} that fewbits cannot decode.")
     elif options:
         config = without_options(config)
         notes.append(f"Ignored the {_OPTIONS} of {label}: its weights are not quantized.")
     is_quantized = bool(decoded or has_codes or checkpoint.is_quantized)
-    return replace(checkpoint, tensors=listed, config=config, notes=notes, is_quantized=is_quantized)
+    found = replace(checkpoint, tensors=listed, config=config, notes=notes, is_quantized=is_quantized)
+    return replace(found, decoded=decoded, unknown_method=unknown)
 
 
 def options_in(config: dict[str, Any]) -> dict[str, Any]:
@@ -75,21 +85,27 @@ def without_options(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """Group tensors by their name up to and including its last dot."""
+    """Group tensors by their name up to and including its last dot, or that before a `.weight.`."""
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        module, dot, part = name.rpartition(".")
-        modules.setdefault(module + dot, {})[part] = tensor
+        start = name.rfind(".weight." if ".weight." in name else ".") + 1
+        modules.setdefault(name[:start], {})[name[start:]] = tensor
     return modules
 
 
-def _weights_in(module: str, parts: Parts, options: dict[str, Any], label: str) -> list[_Found]:
-    found: list[_Found] = []
-    for name in parts:
-        try:
+def _weights_in(module: str, parts: Parts, options: dict[str, Any], checkpoint: Checkpoint) -> list[_Found]:
+    found, name = list[_Found](), "weight"
+    try:
+        if weight := gptq_awq.decoded_weight(module + name, parts, options) or bitsandbytes.decoded_weight(
+            module + name, parts
+        ):
+            # These libraries turn GPT-2's Conv1D into a linear layer.
+            weight = transposed(weight) if checkpoint.architecture.is_transposed(weight.name) else weight
+            return [(weight, [part for part in parts if part in (*gptq_awq.PARTS, *bitsandbytes.PARTS)])]
+        for name in parts:
             found += _weight_with_codes(name, module, parts, options)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{label}: cannot decode {module}{name.removesuffix('_packed')}: {error}") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{checkpoint.label}: cannot decode {module}{name.removesuffix('_packed')}: {error}") from None
     return found
 
 
