@@ -73,7 +73,10 @@ def loaded(folder):
 
 
 def simulated(folder, schemes, fuses=False):
-    """The model with `fake_quantize` applied to its projections. `schemes` is one, or a mapping by name."""
+    """The model with `fake_quantize` applied to its projections. `schemes` is one, or a mapping by name.
+
+    With `fuses`, as in a compressed-tensors export.
+    """
     model = original(folder)
     weights = {name: weight for name, weight in model.named_parameters() if name.endswith("_proj.weight")}
     largest = {name: weight.abs().max().item() for name, weight in weights.items()}
@@ -82,6 +85,8 @@ def simulated(folder, schemes, fuses=False):
             parent, part, _ = name.rsplit(".", 2)
             group = next((g for g in (["q", "k", "v"], ["gate", "up"]) if fuses and part[:-5] in g), [part[:-5]])
             peak = max(largest[f"{parent}.{each}_proj.weight"] for each in group)
+            if fuses and "int" in scheme:
+                scheme += ",:"[":" not in scheme] + "scale_fits=bfloat16"
             fewbits.fake_quantize(weight, scheme, tensor_scale=peak / 2688 if "nvfp4" in scheme else None, out=weight)
     return model
 

@@ -47,7 +47,7 @@ def test_integers_of_several_widths_and_blocks_load(tmp_path):
     by_part = {"self_attn": "int4:block=128", "o_proj": "int8:block=row", "mlp": "int4"}
     schemes = {name: [scheme for part, scheme in by_part.items() if part in name][-1] for name in PROJECTIONS}
     folder = export(TINY_LLAMA, Plan(schemes=schemes), tmp_path / "out", target=CT).path
-    assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes), 2**-6)
+    assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes, fuses=True), 2**-6)
 
 
 def test_experts_get_one_format_that_transformers_reads(tmp_path):
@@ -64,6 +64,15 @@ def test_experts_get_one_format_that_transformers_reads(tmp_path):
     stacks = (model.model.layers[1].mlp.experts.down_proj for model in (original(source), loaded(written.path)))
     assert fewbits.compare(*stacks).sqnr > 19 and "Warning" not in str(written)
     assert "loads experts wrongly" in str(export(source, "nvfp4", tmp_path / "warned", target=CT))
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int4:scale=search", "int8", "int8:block=row,scale=search"])
+def test_a_bfloat16_holds_the_scales_of_integers_at_little_cost(tmp_path, scheme):
+    weight = gaussian(64, 128) * np.logspace(-4, 2, 64, dtype=np.float32)[:, None]
+    folder = export({"a.weight": weight}, scheme, tmp_path / "out").path
+    scales = load_file(folder / "model.safetensors")["a.weight_scale"].float()
+    assert torch.equal(scales, scales.bfloat16().float())
+    assert fewbits.diff({"a.weight": weight}, folder).rows[0]["sqnr"] > fewbits.measure(weight, scheme).sqnr - 0.3
 
 
 def test_fixed_bytes(tmp_path):

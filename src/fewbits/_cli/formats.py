@@ -22,6 +22,7 @@ def run() -> int:
         "             otherwise: the format's default, search\n"
         f"  rounding=  {', '.join(ROUNDINGS)}\n"
         "  block=     how many values share a scale; or row, or tensor\n"
+        "  scale_fits=bfloat16, for integers: only scales that a bfloat16 holds too\n"
         "GGUF's own types, from q4_0 on, take no options.\n"
         f"{', '.join(f'{alias} means {name}' for alias, name in ALIASES.items())}. "
         "MX4_QUANT_ROUNDING_MODE sets mx4's default scale rule."

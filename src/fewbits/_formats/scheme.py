@@ -3,16 +3,16 @@
 import operator
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from fewbits._formats.numbers import E8M0
+from fewbits._formats.numbers import E8M0, Integer
 from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, Format
 
 FBGEMM_RULES = ("nearest", "floor", "even", "stochastic", "ceil")
 ROUNDINGS = ("half_even", "half_away", "half_zero", "stochastic")
-_OPTIONS = ("scale", "rounding", "block")
+_OPTIONS = ("scale", "rounding", "block", "scale_fits")
 _LONGEST_BLOCK = 1 << 16
 _MX4_VARIABLE = "MX4_QUANT_ROUNDING_MODE"
 _MX4_KEY = _MX4_VARIABLE if os.name == "nt" else _MX4_VARIABLE.encode()
@@ -48,6 +48,8 @@ class Scheme:
                 _set_option(options, key, value)
 
         format = _with_block(format, options.get("block", format.block))
+        if "scale_fits" in options:
+            format = _with_scales_that_fit(format, options["scale_fits"])
         rounding = one_of(options.get("rounding", format.default_rounding), ROUNDINGS, "rounding")
         if format._is_ggml and rounding != format.default_rounding:
             raise ValueError(f"{format.name} rounds to the nearest value, and takes no rounding={rounding}")
@@ -142,13 +144,20 @@ def one_of(word: object, valid: Collection[str], what: str) -> str:
 
 def _table_row(format: Format) -> Format:
     row = MX4_E3M0 if format.name == MX4_E3M0.name else FORMATS[one_of(format.name, FORMATS, "format")]
-    if format._with_block(row.block) != row:
+    if replace(format, scales_fit_bfloat16=False)._with_block(row.block) != row:
         raise ValueError(f"this Format differs from {row.name} in more than its block, so no scheme can name it")
     return row
 
 
+def _with_scales_that_fit(format: Format, dtype: str) -> Format:
+    one_of(dtype, ("bfloat16",), "scale_fits")
+    if not isinstance(format.element, Integer) or format.scale_type == E8M0 or format._is_ggml:
+        raise ValueError(f"scale_fits is for int4, int8, uint4 and uint8, not for {format.name}")
+    return replace(format, scales_fit_bfloat16=True)
+
+
 def _with_block(format: Format, block: Any) -> Format:
-    row = _table_row(format)
+    row = replace(_table_row(format), scales_fit_bfloat16=format.scales_fit_bfloat16)
     if row._is_ggml and str(block).strip() != str(row.block):
         raise ValueError(f"block={block!r} does not suit {row.name}, whose blocks always have {row.block} values")
     multiple = row._whole_bytes
@@ -183,4 +192,6 @@ def _spell(format: Format, scale: str, rounding: str) -> str:
         options.append(f"rounding={rounding}")
     if format.block != _table_row(format).block:
         options.append(f"block={format.block}")
+    if format.scales_fit_bfloat16:
+        options.append("scale_fits=bfloat16")
     return f"{format.name}:{','.join(options)}" if options else format.name

@@ -43,6 +43,8 @@ class Format:
     #: such scale is a `sub_scale_type` times the block's float16.
     sub_block: int | None = None
     sub_scale_type: Integer | None = None
+    #: For integers: whether scales are chosen among those that a bfloat16 holds too. They keep their own type.
+    scales_fit_bfloat16: bool = False
 
     @property
     def has_zero_points(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,7 @@ class CompressedTensorsWriter:
                 "Warning: transformers 5.27 loads experts wrongly, and silently, in nvfp4, mxfp8 or a mix of formats. "
                 "For transformers, give them all mxfp4, int4, int8 or fp8_e4m3."
             )
-        return checkpoint, dict(schemes)
+        return checkpoint, {name: _as_written(scheme) for name, scheme in schemes.items()}
 
     def holds_tensor_scale(self, name: str) -> bool:
         return True
@@ -150,6 +151,13 @@ class CompressedTensorsWriter:
                 f"transformers merges a layer's experts into {partly[0]}, so all of them must be quantized, or none"
             )
         return kept
+
+
+def _as_written(scheme: Scheme) -> Scheme:
+    """Runtimes cast the scales of integers to the model's dtype, which must not change them."""
+    if not isinstance(scheme.format.element, Integer):
+        return scheme
+    return Scheme(replace(scheme.format, scales_fit_bfloat16=True), scale=scheme.scale, rounding=scheme.rounding)
 
 
 def _read(folder: Path) -> Checkpoint:

@@ -10,7 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._formats import E4M3, E8M0, FLOAT16, FLOAT32, Codebook, Format, Integer, Minifloat, PowerOfTwo, Scheme
+from fewbits._formats import (
+    E4M3,
+    E8M0,
+    FLOAT16,
+    FLOAT32,
+    FLOAT_TYPES,
+    Codebook,
+    Format,
+    Integer,
+    Minifloat,
+    PowerOfTwo,
+    Scheme,
+)
 from fewbits._kernels.arithmetic.floats import widened
 from fewbits._kernels.arithmetic.grid import Grid
 from fewbits._kernels.arithmetic.streams import Noise
@@ -89,6 +101,8 @@ class Numbers(NamedTuple):
     headroom: Any
     #: The largest scale byte under which every element is a finite float32.
     top_byte: Any
+    #: For integers: every scale's code is a multiple of this power of two.
+    scale_unit: Any
     search_from: Any
     search_to: Any
     search_step: Any
@@ -166,8 +180,14 @@ def _numbers(scheme: Scheme, span: int) -> Numbers:
         _carry(format, scheme._first_rule),
         headroom,
         252 if format.follows_fbgemm else 254 - headroom,
+        _scale_unit(format),
         *_search_range(format),
     )
+
+
+def _scale_unit(format: Format) -> int:
+    spare_bits = getattr(format.scale_type, "mantissa_bits", 0) - FLOAT_TYPES["bfloat16"].mantissa_bits
+    return 1 << spare_bits if format.scales_fit_bfloat16 else 1
 
 
 def _top(value: float) -> int:
@@ -201,4 +221,5 @@ def _search_range(format: Format) -> tuple[int, int, int]:
     element = format.element
     share = 1 / ((4 if element.is_signed else 2) * element.max) if isinstance(element, Integer) else 1 / 32
     assert isinstance(format.scale_type, Minifloat)
-    return -6, 6, round(share * 2**format.scale_type.mantissa_bits / (2 if isinstance(element, Minifloat) else 1))
+    step = share * 2**format.scale_type.mantissa_bits / (2 if isinstance(element, Minifloat) else 1)
+    return -6, 6, max(1, round(step / _scale_unit(format))) * _scale_unit(format)

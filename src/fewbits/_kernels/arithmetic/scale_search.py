@@ -15,6 +15,7 @@ from fewbits._kernels.arithmetic.grid import power_of_two_below
 from fewbits._kernels.arithmetic.recipe import Rules
 from fewbits._kernels.arithmetic.scales import (
     Extent,
+    code_unit,
     exponent_codes,
     largest_code,
     scale_values,
@@ -75,7 +76,7 @@ def candidate_codes(rules: Rules, default: Vector, maxima: Vector, attempt: Vect
         floor = exponent_codes(rules, maxima, 0)
         codes = maximum(where(codes > floor + 1, floor - 1, codes), 0)
     else:
-        codes = maximum(codes, 1)
+        codes = maximum(codes, code_unit(rules))
     codes = minimum(codes, largest_code(rules, maxima))
     return where(attempt == 0, default, where((maxima > 0) & (maxima < np.inf), codes, default))
 

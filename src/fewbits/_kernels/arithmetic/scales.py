@@ -56,10 +56,16 @@ def exponent_codes(rules: Rules, maxima: Vector, carry: Vector | int) -> Vector:
 def largest_code(rules: Rules, maxima: Vector) -> Vector:
     scale_type = rules.variant.scale_type
     if isinstance(scale_type, Minifloat):
-        return encode_magnitude(full(1, scale_type.max, np.float64), grid_of(scale_type)).astype(np.int32)
+        code = encode_magnitude(full(1, scale_type.max, np.float64), grid_of(scale_type)).astype(np.int32)
+        return code & -code_unit(rules)
     # Rounding up must not carry a float32 out of range, but a float64 that is already beyond it may use every byte.
     top_byte = full(LANES, rules.numbers.top_byte, np.int32)
     return where(maxima < 2.0**128, top_byte, 254) if maxima.dtype == np.float64 else top_byte
+
+
+def code_unit(rules: Rules) -> Vector:
+    """The gap between the codes of neighbouring scales, and the least code but zero."""
+    return full(1, rules.numbers.scale_unit if rules.variant.is_integer else 1, np.int32)
 
 
 def _float_codes(rules: Rules, extent: Extent) -> Vector:
@@ -76,8 +82,11 @@ def _float_codes(rules: Rules, extent: Extent) -> Vector:
         needed = maximum(needed, minimum(above, below) * (variant.codebook.max / variant.codebook.values[-1]))
 
     ideal = minimum(needed / (largest * rules.tensor_scale), variant.scale_type.max)
+    unit, codes = code_unit(rules), encode_magnitude(ideal, grid_of(variant.scale_type)).astype(np.int32)
+    if variant.is_integer:
+        codes = minimum((codes + (unit >> 1)) & -unit, largest_code(rules, needed))
     # A scale that underflowed would wipe out its block.
-    codes = where(needed > 0, maximum(encode_magnitude(ideal, grid_of(variant.scale_type)).astype(np.int32), 1), 0)
+    codes = where(needed > 0, maximum(codes, unit), 0)
     if not (must_hold or variant.is_integer):
         return codes
     scale = scale_values(rules, codes).astype(np.float64)
@@ -88,7 +97,7 @@ def _float_codes(rules: Rules, extent: Extent) -> Vector:
         clips = (scale * (largest + 0.5) < extent.largest.astype(np.float64)) | (
             scale * (largest + 0.5 - offset) < above
         )
-    return minimum(codes + clips.astype(np.int32), largest_code(rules, needed))
+    return minimum(where(clips, codes + unit, codes), largest_code(rules, needed))
 
 
 def zero_points_for(rules: Rules, extent: Extent, codes: Vector) -> Vector:
