@@ -79,7 +79,7 @@ def check_both_sweeps(device, spec, block, blocks, rows=LANES):
         actual.targets.copy_(expected.targets)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8", "fp8_e4m3", "int4", "int8", "iq4_nl"])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8", "fp8_e4m3", "int4", "uint4", "int8", "iq4_nl"])
 @pytest.mark.parametrize("option", ["", ",scale=search"])
 def test_triton_equals_the_cpu(fused, format, option):
     check_both_sweeps(fused.device, f"{format}:block=4{option}", 4, 2)

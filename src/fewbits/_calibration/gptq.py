@@ -14,8 +14,8 @@ from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._formats import Scheme
 from fewbits._kernels.cpu import packed_codes, sub_block_numbers, to_records
 from fewbits._ops import Quantized, dequantize, quantize
-from fewbits._ops.feedback import LANES, PANEL, Panel, round_panel
-from fewbits._ops.quantized import layout_of
+from fewbits._ops.feedback import LANES, PANEL, ZERO_POINT_SHIFT, Panel, round_panel
+from fewbits._ops.quantized import layout_of, matrix_from
 
 #: Values rounded at a time, where rows do not depend on each other.
 _CHUNK = 1 << 24
@@ -39,7 +39,7 @@ def round_weight(
     """`weight` is [out, in]."""
     (rows, columns), format = weight.shape, how.scheme.format
     layout, words = layout_of((rows, columns), 1, how.scheme), f"u{format.scale_type.bits // 8}"
-    codes, scales = np.empty(layout.codes_shape, np.uint8), np.empty(layout.scales_shape, words)
+    codes, scales = np.empty(layout.codes_shape, np.uint8), np.empty(layout.scales_shape, np.int32)
     column_places, block_places = hessian.order.argsort(), hessian.block_order.argsort()
     blocks_in_scale = format._block_in(columns) // hessian.block
     for number, group in enumerate(
@@ -55,11 +55,12 @@ def round_weight(
             codes[places] = to_records(format, unpacked, by_row)
         else:
             codes[places] = packed_codes(unpacked, format.element.bits)
-            scales[places] = by_row[:, ::blocks_in_scale].astype(words)
+            scales[places] = by_row[:, ::blocks_in_scale]
         if across is not None:
             across.record(number, (targets - moved).add_(errors[column_places].T))
-    parts = codes, scales.view(layout.scales_dtype)
-    return Quantized(*parts, shape=(rows, columns), scheme=how.scheme, tensor_scale=how.tensor_scale)
+    parts = [codes, scales.astype(words).view(layout.scales_dtype)]
+    parts += [(scales >> ZERO_POINT_SHIFT).astype(np.uint8)] if format.has_zero_points else []
+    return matrix_from(parts, (rows, columns), how.scheme, how.tensor_scale)
 
 
 def round_transposed(stored: torch.Tensor, hessian: Factored, how: Rounding) -> Quantized:
@@ -70,10 +71,8 @@ def round_transposed(stored: torch.Tensor, hessian: Factored, how: Rounding) -> 
         target = stored[row : row + 1] + feedback[place : place + 1, :place] @ errors[:place]
         rounded[row] = quantize(target.cpu().numpy(), scheme, tensor_scale=how.tensor_scale)
         errors[place] = stored[row] - torch.tensor(dequantize(rounded[row])[0])
-    codes, scales = (
-        np.concatenate([getattr(rounded[row], part) for row in sorted(rounded)]) for part in ("codes", "scales")
-    )
-    return Quantized(codes, scales, shape=stored.shape, scheme=how.scheme, tensor_scale=how.tensor_scale)
+    parts = [np.concatenate(part) for part in zip(*(rounded[row]._parts for row in sorted(rounded)), strict=True)]
+    return matrix_from(parts, stored.shape, how.scheme, how.tensor_scale)
 
 
 def _round_rows(weight: torch.Tensor, hessian: Factored, how: Rounding) -> list[torch.Tensor]:
@@ -108,4 +107,6 @@ def _first_scales(weight: torch.Tensor, hessian: Factored, how: Rounding) -> tor
     if format._is_ggml:
         return torch.tensor(sub_block_numbers(format, chosen.codes.cpu().numpy())).movedim(0, -1)[hessian.block_order]
     words = chosen.scales.view(getattr(torch, f"int{format.scale_type.bits}")).long() % (1 << format.scale_type.bits)
+    if format.has_zero_points:
+        words |= chosen.zero_points.long() << ZERO_POINT_SHIFT
     return torch.as_tensor(words.T[hessian.block_order // blocks_in_scale], dtype=torch.int32)

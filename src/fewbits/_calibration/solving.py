@@ -1,6 +1,7 @@
 """From what a group of projections was seen to get, to their quantized weights."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -74,11 +75,5 @@ def _round_together(
         return [(first, round_transposed(whole.T.contiguous(), hessian, how))]
     blocks = [block for each in projections for block in each.gradient_moments or ()]
     result = round_weight(whole, hessian, how, RowFeedback(blocks, whole.shape[1]) if blocks else None)
-    parts, start = [], 0
-    for each in projections:
-        rows, start = slice(start, start + len(each.weight)), start + len(each.weight)
-        codes, scales = result.codes[rows], result.scales[rows]
-        parts.append(
-            (each, Quantized(codes, scales, shape=each.weight.shape, scheme=how.scheme, tensor_scale=how.tensor_scale))
-        )
-    return parts
+    bounds = pairwise(accumulate(map(len, weights), initial=0))
+    return [(each, result._rows(*rows)) for each, rows in zip(projections, bounds, strict=True)]

@@ -15,6 +15,9 @@ from fewbits._checkpoints.tensor import Encoding, Tensor
 from fewbits._files import write_atomically
 from fewbits._formats import Scheme
 from fewbits._ops import Quantized
+from fewbits._ops.quantized import matrix_from
+
+_PARTS = ("codes", "scales", "zero_points")
 
 
 class Overlay:
@@ -25,8 +28,8 @@ class Overlay:
 
     def put(self, name: str, result: Quantized, encoding: Encoding) -> None:
         described = json.dumps([str(encoding.scheme), encoding.tensor_scale, encoding.exponent]).encode()
-        content = io.BytesIO()
-        np.savez(content, codes=result.codes, scales=result.scales, encoding=np.frombuffer(described, np.uint8))
+        content, parts = io.BytesIO(), dict(zip(_PARTS, result._parts, strict=False))
+        np.savez(content, encoding=np.frombuffer(described, np.uint8), **parts)
         write_atomically(file_for(self.folder, name), content.getvalue())
 
     def put_values(self, name: str, values: Array) -> None:
@@ -61,8 +64,7 @@ def _read(original: Tensor, path: Path) -> Tensor:
 
     def read_codes(start: int, stop: int) -> Quantized:
         # Copied, since a zip archive does not align its members.
-        codes, scales = (stored[part].rows(start, stop).data.copy() for part in ("codes", "scales"))
-        shape = (stop - start, original.shape[1])
-        return Quantized(codes, scales, shape=shape, scheme=encoding.scheme, tensor_scale=tensor_scale)
+        parts = [stored[part].rows(start, stop).data.copy() for part in _PARTS if part in stored]
+        return matrix_from(parts, (stop - start, original.shape[1]), encoding.scheme, tensor_scale)
 
     return tensor_of_codes(original.name, original.shape, encoding, read_codes)

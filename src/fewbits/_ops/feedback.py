@@ -3,13 +3,13 @@
 import torch
 
 from fewbits._formats import Scheme
-from fewbits._kernels.arithmetic.feedback import PANEL
+from fewbits._kernels.arithmetic.feedback import PANEL, ZERO_POINT_SHIFT
 from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS
 from fewbits._kernels.jobs import Panel
 from fewbits._ops.backends import able_to_run, backend_for
 
-__all__ = ["LANES", "PANEL", "Panel", "round_panel"]
+__all__ = ["LANES", "PANEL", "ZERO_POINT_SHIFT", "Panel", "round_panel"]
 
 _DTYPES = (*[torch.float32] * 5, torch.uint8, torch.int32)
 

@@ -197,6 +197,13 @@ class Quantized:
         self._axis, self._dtype, self._scheme, self._is_torch = axis, dtype, scheme, is_torch
         return self
 
+    def _rows(self, start: int, stop: int) -> "Quantized":
+        """Of a matrix whose blocks run along its rows."""
+        parts, shape = [part[start:stop] for part in self._parts], (stop - start, self._shape[1])
+        return Quantized.__new__(Quantized)._fill(
+            parts, self._tensor_scale, shape, 1, self._dtype, self._scheme, self._is_torch
+        )
+
     def _backend(self, out: Any) -> Backend:
         codes = self._parts[0]
         if self._is_torch and type(codes) is np.ndarray and forces_triton():
@@ -230,6 +237,12 @@ class Quantized:
                 f"of {self._shape} needs {shape}"
             )
         return array.data
+
+
+def matrix_from(parts: Sequence[Any], shape: Sequence[int], scheme: Scheme, tensor_scale: float | None) -> Quantized:
+    """`parts` are the codes, the scales, and any zero points."""
+    codes, scales, zero_points = (*parts, None)[:3]
+    return Quantized(codes, scales, shape=shape, scheme=scheme, zero_points=zero_points, tensor_scale=tensor_scale)
 
 
 def _rebuild(codes: Any, scales: Any, described: dict[str, Any]) -> Quantized:

@@ -13,7 +13,7 @@ from fewbits._kernels import cpu
 from fewbits._ops.backends import CPU, Backend, able_to_run, backend_on, checked_device
 from fewbits._ops.jobs import checked_job
 from fewbits._ops.options import axis_last, tensor_scale_for
-from fewbits._ops.quantized import Quantized, layout_of
+from fewbits._ops.quantized import Quantized, layout_of, matrix_from
 from fewbits._ops.statistics import compare
 from fewbits._stats import ErrorStats
 
@@ -106,7 +106,7 @@ def quantize_slab(
     parts = layout.empty(backend)
     backend.quantize(_job(backend, slab, start, scheme, 1, tensor_scale, seed, importance), layout.packed(parts))
     parts = [part.cpu().numpy() if is_tensor(part) else part for part in parts]
-    return Quantized(*parts, shape=slab.data.shape, scheme=scheme, tensor_scale=tensor_scale)
+    return matrix_from(parts, slab.data.shape, scheme, tensor_scale)
 
 
 def _backend_named(device: str | None, *schemes: Scheme) -> Backend:

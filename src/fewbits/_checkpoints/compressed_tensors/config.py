@@ -17,6 +17,7 @@ _STORAGE_FORMATS = {
     "nvfp4": "nvfp4-pack-quantized",
     "mxfp8_e4m3": "mxfp8-quantized",
     "int4": "pack-quantized",
+    "uint4": "pack-quantized",
     "int8": "pack-quantized",
     "fp8_e4m3": "float-quantized",
 }
@@ -40,8 +41,8 @@ def is_merged_expert(architecture: Architecture, name: str) -> bool:
 
 
 def misreads_experts(format: Format) -> bool:
-    """As it merges experts, transformers drops NVFP4's global scale, and takes MXFP8's exponents for scales."""
-    return format.name in ("nvfp4", "mxfp8_e4m3")
+    """As it merges experts, transformers drops global scales and zero points, and takes MXFP8's exponents for scales."""
+    return format.name in ("nvfp4", "mxfp8_e4m3", "uint4")
 
 
 def has_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> bool:
@@ -129,7 +130,12 @@ def _without_experts(target: str) -> str:
 
 def _arguments(format: Format) -> Mapping[str, Any]:
     kind = "int" if isinstance(format.element, Integer) else "float"
-    arguments = {"type": kind, "num_bits": format.element.bits, "symmetric": True, "dynamic": False}
+    arguments = {
+        "type": kind,
+        "num_bits": format.element.bits,
+        "symmetric": not format.has_zero_points,
+        "dynamic": False,
+    }
     if format.block == "row":
         return arguments | {"strategy": "channel"}
     if format.has_tensor_scale:

@@ -9,7 +9,7 @@ from fewbits._checkpoints.compressed_tensors.config import has_tied_head, is_mer
 from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
 from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
-from fewbits._formats import FloatType, Integer, Scheme
+from fewbits._formats import FloatType, Scheme
 
 
 class CompressedTensorsTarget:
@@ -20,6 +20,7 @@ class CompressedTensorsTarget:
         "nvfp4": Holds((16,)),
         "mxfp8_e4m3": Holds((32,)),
         "int4": Holds((ANY_LENGTH, "row"), 8),
+        "uint4": Holds((ANY_LENGTH,), 8),
         "int8": Holds((ANY_LENGTH, "row"), 4),
         "fp8_e4m3": Holds(("row",)),
     }
@@ -59,7 +60,7 @@ class CompressedTensorsTarget:
             return self._objection_to_stack(name, shape, scheme)
         if len(shape) != 2 or not name.endswith(".weight"):
             return "it is not the weight of a linear layer"
-        if role is Role.EMBEDDING and not isinstance(scheme.format.element, Integer):
+        if role is Role.EMBEDDING and scheme.format.name not in ("int4", "int8"):
             return "it is not the weight of a linear layer, and an embedding takes only int4 or int8"
         # Blocks run along the stored rows, which for a transposed weight are its outputs.
         return objection_to_rows(self, shape[1], scheme)

@@ -1,7 +1,7 @@
 """Writing a folder of safetensors files in compressed-tensors' layouts, with the model's config and side files."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,7 @@ SHARD_BYTES = 5_000_000_000
 _INDEX = f"model{INDEX_SUFFIX}"
 #: No more than this stands in a header beside its entries, or in an entry beside its name.
 _HEADER_BYTES = 128
+_ZERO_POINTS_IN_WORD = 8
 
 #: By file, and then by tensor.
 _Shards = dict[str, dict[str, list[Entry]]]
@@ -73,7 +74,7 @@ class CompressedTensorsWriter:
         self.has_misread_experts = len(formats) > 1 or any(map(misreads_experts, formats))
         if self.has_misread_experts:
             self.notes.append(
-                "Warning: transformers 5.27 loads experts wrongly, and silently, in nvfp4, mxfp8 or a mix of formats. "
+                "Warning: transformers 5.27 loads experts wrongly, and silently, in nvfp4, mxfp8, uint4 or a mix of formats. "
                 "For transformers, give them all mxfp4, int4, int8 or fp8_e4m3."
             )
         return checkpoint, {name: _as_written(scheme) for name, scheme in schemes.items()}
@@ -109,10 +110,7 @@ class CompressedTensorsWriter:
         for file, shard in shards.items():
             offsets = begin_safetensors(folder / file, [entry for entries in shard.values() for entry in entries])
             for name, entries in shard.items():
-                to_bytes = partial(_to_bytes, encoding.exponent if (encoding := checkpoint[name].encoding) else 0)
-                slots[name] = Slot(
-                    [Run(str(folder / file), offsets[e.name]) for e in entries if e.content is None], to_bytes
-                )
+                slots[name] = _slot(checkpoint[name], str(folder / file), [offsets[e.name] for e in entries])
         if len(shards) > 1:
             (folder / _INDEX).write_bytes(_index(shards))
         copy_side_files(self.source, folder)
@@ -179,7 +177,9 @@ def _entries(tensor: Tensor) -> list[Entry]:
     if isinstance(format.element, Integer):
         rows, row_bytes = layout.codes_shape
         shape = Entry(f"{name}_shape", "I64", (2,), np.array(tensor.shape, "<i8").tobytes())
-        return [Entry(f"{name}_packed", "I32", (rows, row_bytes // 4)), scales, shape]
+        zero_points = Entry(f"{name}_zero_point", "I32", (-(-rows // _ZERO_POINTS_IN_WORD), scales.shape[1]))
+        codes = Entry(f"{name}_packed", "I32", (rows, row_bytes // 4))
+        return [codes, scales, *[zero_points] * format.has_zero_points, shape]
     if format.element.bits == 8:
         return [Entry(name, "F8_E4M3", tensor.shape), scales]
     entries = [Entry(f"{name}_packed", "U8", layout.codes_shape), scales]
@@ -189,13 +189,35 @@ def _entries(tensor: Tensor) -> list[Entry]:
     return entries
 
 
+def _slot(tensor: Tensor, file: str, offsets: Sequence[int]) -> Slot:
+    """`offsets` are those of its entries."""
+    if tensor.encoding is None:
+        return Slot([Run(file, offsets[0])], partial(_to_bytes, 0))
+    runs, to_bytes = [Run(file, offsets[0]), Run(file, offsets[1])], partial(_to_bytes, tensor.encoding.exponent)
+    if tensor.encoding.scheme.format.has_zero_points:
+        zero_points = Run(file, offsets[2], range(0, tensor.shape[0], _ZERO_POINTS_IN_WORD))
+        return Slot([*runs, zero_points], to_bytes, _ZERO_POINTS_IN_WORD)
+    return Slot(runs, to_bytes)
+
+
 def _to_bytes(exponent: int, rows: Array | Quantized) -> list[NDArray[Any]]:
     if isinstance(rows, Array):
         return [rows.data]
     element = rows.scheme.format.element
     # Their integers count up from the most negative.
-    codes = rows.codes ^ (0x88 if element.bits == 4 else 0x80) if isinstance(element, Integer) else rows.codes
-    return [codes, np.ldexp(rows.scales.astype(np.float32), exponent) if exponent else rows.scales]
+    is_signed = isinstance(element, Integer) and element.is_signed
+    codes = rows.codes ^ (0x88 if element.bits == 4 else 0x80) if is_signed else rows.codes
+    arrays = [codes, np.ldexp(rows.scales.astype(np.float32), exponent) if exponent else rows.scales]
+    return arrays if rows.zero_points is None else [*arrays, _packed_down_columns(rows.zero_points)]
+
+
+def _packed_down_columns(zero_points: NDArray[np.uint8]) -> NDArray[Any]:
+    """Each row gets the words that hold its zero points, so that every eighth is to be stored."""
+    count = _ZERO_POINTS_IN_WORD
+    padded = np.pad(zero_points.astype(np.uint32), [(0, -len(zero_points) % count), (0, 0)])
+    shifted = padded.reshape(-1, count, padded.shape[1]) << np.arange(0, 32, 4, np.uint32)[:, None]
+    words: NDArray[Any] = np.bitwise_or.reduce(shifted, axis=1)
+    return words.repeat(count, 0)[: len(zero_points)]
 
 
 def _index(shards: _Shards) -> bytes:

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from fewbits._formats import Format, Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting, when
-from fewbits._kernels.arithmetic.feedback import PANEL, float32_scale, round_column
+from fewbits._kernels.arithmetic.feedback import PANEL, candidate, float32_scale, round_column
 from fewbits._kernels.arithmetic.recipe import Rules, Variant, recipe_for
-from fewbits._kernels.arithmetic.scale_search import attempts, candidate_codes
-from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule, with_signs
+from fewbits._kernels.arithmetic.scale_search import attempts
+from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, multiply_add, where
 from fewbits._kernels.cpu import pool
 from fewbits._kernels.cpu.ggml.fitting import Best, SubBlock, offer_neighbours
@@ -158,9 +158,7 @@ def _search_scales(rules: Rules, block: _Block, scales: Rows, number: Vector, le
     extent = Extent(above.value, below.value)
     default = codes_by_rule(rules, extent, number)
     with counting(0, attempts(rules) if rules.variant.searches else 1) as attempt:
-        codes = given
-        if rules.variant.searches:
-            codes = with_signs(rules, extent, candidate_codes(rules, default, extent.largest, attempt))
+        codes = candidate(rules, default, extent, attempt) if rules.variant.searches else given
         scale = float32_scale(rules, codes)
         loss = block.loss(lambda _, target: round_column(rules, target, scale)[0])
         is_better = loss < least.value

@@ -11,10 +11,10 @@ import numpy as np
 
 from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting, when
-from fewbits._kernels.arithmetic.feedback import float32_scale, round_column
+from fewbits._kernels.arithmetic.feedback import candidate, float32_scale, round_column
 from fewbits._kernels.arithmetic.recipe import Numbers, Rules, recipe_for
-from fewbits._kernels.arithmetic.scale_search import attempts, candidate_codes
-from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule, with_signs
+from fewbits._kernels.arithmetic.scale_search import attempts
+from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, minimum, multiply_add, where
 from fewbits._kernels.jobs import Panel
 from fewbits._kernels.triton.launching import IS_INTERPRETED, Kernel, Word
@@ -133,8 +133,7 @@ class _Block(NamedTuple):
             extent = Extent(*(reduced("max", maximum(side, 0), _COLUMNS) for side in (self.targets, -self.targets)))
             default = codes_by_rule(rules, extent, self.first)
             # The padding repeats the last candidate.
-            codes = candidate_codes(rules, default, extent.largest, weak(minimum(attempt, attempts(rules) - 1)))
-            codes = with_signs(rules, extent, codes)
+            codes = candidate(rules, default, extent, weak(minimum(attempt, attempts(rules) - 1)))
         scale = float32_scale(rules, codes)
         losses = minimum(self.loss(lambda _, target: round_column(rules, target, scale)[0], shape.candidates), np.inf)
         lowest = reduced("min", losses, _CANDIDATES)
