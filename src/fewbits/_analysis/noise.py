@@ -30,7 +30,7 @@ def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importa
     return [
         power(fake_quantize(values, scheme, importance=weights if scheme.scale == "search" else None, seed=0) - values)
         / signal
-        for scheme in schemes
+        for scheme in (each._untiled for each in schemes)
     ]
 
 

@@ -9,9 +9,9 @@ from fewbits._analysis.noise import relative_noise
 from fewbits._analysis.selection import Aliases, idle_globs
 from fewbits._analysis.workers import Workers
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._formats import Scheme
+from fewbits._formats import TILE, TILED, Scheme
 from fewbits._ops.quantized import stored_bytes
-from fewbits._ops.slabs import Importance, measure_slabs, rows_together
+from fewbits._ops.slabs import Importance, measure_slabs, measure_tiles, rows_together
 from fewbits._report import Report, Row, error_figures
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
@@ -90,8 +90,24 @@ def _measure_tensor(
 ) -> list[_Outcome]:
     if axis is None:
         tensor, axis, importance = tensor.reshaped(tensor.shape[0], math.prod(tensor.shape[1:])), 1, None
+    sizes = [stored_bytes(tensor.shape, axis, scheme) for scheme in schemes]
+    along_rows = [scheme for scheme in schemes if scheme.format.block != TILED]
+    found = _measure_along_rows(tensor, along_rows, axis, seed, device, importance) if along_rows else {}
+    for scheme in (scheme for scheme in schemes if scheme not in found):
+        found[scheme] = measure_tiles(tensor.slabs(TILE if len(tensor.shape) == 2 else 1, _SLAB), scheme, device)
+    # `measure` counts the whole blocks that decode to NaN.
+    nonfinite = tensor.slabs(1, _SLAB).extent().nonfinite if found[schemes[0]].nonfinite else 0
+    outcomes = [_Outcome(found[scheme], size, nonfinite) for scheme, size in zip(schemes, sizes, strict=True)]
+    if importance is None or nonfinite:
+        return outcomes
+    noises = relative_noise(tensor, schemes, axis, importance)
+    return [outcome._replace(weighted_noise=noise) for outcome, noise in zip(outcomes, noises, strict=True)]
+
+
+def _measure_along_rows(
+    tensor: Tensor, schemes: list[Scheme], axis: int, seed: int, device: str | None, importance: Importance | None
+) -> dict[Scheme, ErrorStats]:
     shape = tensor.shape
-    sizes = [stored_bytes(shape, axis, scheme) for scheme in schemes]
     if importance is None and tensor.is_mapped and axis == len(shape) - 1 and math.prod(shape[1:] or shape) > _SLAB:
         # The same blocks in shorter rows.
         block = math.lcm(*(scheme.format._block_in(shape[-1]) for scheme in schemes))
@@ -99,13 +115,7 @@ def _measure_tensor(
         tensor, axis = tensor.reshaped(math.prod(shape) // length, length), 1
     slabs = tensor.slabs(rows_together(schemes, axis), _SLAB)
     all_stats = measure_slabs(slabs, schemes, axis, seed_for(tensor.name, seed), device, importance)
-    # `measure` counts the whole blocks that decode to NaN.
-    nonfinite = slabs.extent().nonfinite if all_stats[0].nonfinite else 0
-    outcomes = [_Outcome(stats, size, nonfinite) for stats, size in zip(all_stats, sizes, strict=True)]
-    if importance is None or nonfinite:
-        return outcomes
-    noises = relative_noise(tensor, schemes, axis, importance)
-    return [outcome._replace(weighted_noise=noise) for outcome, noise in zip(outcomes, noises, strict=True)]
+    return dict(zip(schemes, all_stats, strict=True))
 
 
 def _pooled(outcomes: Sequence[_Outcome]) -> _Outcome:

@@ -25,12 +25,16 @@ class Rounding(NamedTuple):
     scheme: Scheme
     tensor_scale: float | None
     refinements: int
+    #: Where rows share their scales, those are chosen beforehand: their codes, as [rows, blocks].
+    scales: torch.Tensor | None = None
 
 
 def rounding_block(scheme: Scheme, columns: int) -> int:
     """The scheme's own block if a panel holds it. Otherwise scales are chosen beforehand, and this divides it."""
-    length = scheme.format.sub_block or scheme.format._block_in(columns)
-    return length if length <= PANEL else next(size for size in range(32, 0, -1) if not length % size)
+    length = scheme.format.sub_block or scheme._by_rows.format._block_in(columns)
+    if length <= PANEL and scheme._by_rows == scheme:
+        return length
+    return next(size for size in range(32, 0, -1) if not length % size)
 
 
 def round_weight(
@@ -47,7 +51,9 @@ def round_weight(
     ):
         targets = weight[group]
         moved = targets if across is None else targets + across.pull(number)
-        found_codes, found_scales, errors = _round_rows(moved, hessian, how)
+        found_codes, found_scales, errors = _round_rows(
+            moved, hessian, how if how.scales is None else how._replace(scales=how.scales[group])
+        )
         places = group.cpu().numpy()
         unpacked = found_codes[column_places].T.contiguous().cpu().numpy()
         by_row = found_scales[block_places].movedim(-1, 0).cpu().numpy()
@@ -78,7 +84,8 @@ def round_transposed(stored: torch.Tensor, hessian: Factored, how: Rounding) -> 
 def _round_rows(weight: torch.Tensor, hessian: Factored, how: Rounding) -> list[torch.Tensor]:
     """Codes, scale codes and errors, with a row for each column or block, in the Hessian's order."""
     (rows, columns), block, format = weight.shape, hessian.block, how.scheme.format
-    padded, chooses_scales = -rows % LANES + rows, format._is_ggml or format._block_in(columns) == block
+    padded = -rows % LANES + rows
+    chooses_scales = how.scales is None and (format._is_ggml or format._block_in(columns) == block)
     weights, errors = torch.zeros(columns, padded), torch.zeros(columns, padded)
     weights[:, :rows] = weight.index_select(1, hessian.order).T
     codes = torch.zeros(columns, padded, dtype=torch.uint8)
@@ -101,6 +108,8 @@ def _first_scales(weight: torch.Tensor, hessian: Factored, how: Rounding) -> tor
     """A `Panel`'s scales for all columns. What several of its blocks share is chosen here, and stays."""
     (rows, columns), format = weight.shape, how.scheme.format
     blocks_in_scale, searching = format._block_in(columns) // hessian.block, Scheme(format, scale="search")
+    if how.scales is not None:
+        return how.scales.T[hessian.block_order // blocks_in_scale]
     if blocks_in_scale == 1 and not format._is_ggml:
         return torch.zeros(columns // hessian.block, rows, dtype=torch.int32)
     chosen = quantize(weight, searching, importance=hessian.importance, tensor_scale=how.tensor_scale)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fewbits._arrays import as_array
 from fewbits._calibration.gptq import Rounding, round_transposed, round_weight, rounding_block
 from fewbits._calibration.hessian import Factored, Moments, damping
 from fewbits._calibration.repair import Observation, Repair
@@ -14,6 +15,7 @@ from fewbits._calibration.token_weights import capped
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._llm.products import exactly
 from fewbits._ops import Quantized
+from fewbits._ops.slabs import quantize_slab
 
 
 class Projection(NamedTuple):
@@ -69,7 +71,9 @@ def _round_together(
 ) -> list[tuple[Projection, Quantized]]:
     """As one matrix, since feedback across rows leaves few rows to round at a time."""
     first, whole = projections[0], torch.cat(weights) if len(weights) > 1 else weights[0]
-    how = Rounding(first.encoding.scheme, first.encoding.tensor_scale, refinements)
+    how = Rounding(first.encoding.scheme._by_rows, first.encoding.tensor_scale, refinements)
+    if how.scheme != first.encoding.scheme:
+        how = how._replace(scales=torch.cat([*map(_shared_scales, weights, (each.encoding for each in projections))]))
     whole = whole * 2.0**-first.encoding.exponent if first.encoding.exponent else whole
     if first.is_transposed:
         return [(first, round_transposed(whole.T.contiguous(), hessian, how))]
@@ -77,3 +81,9 @@ def _round_together(
     result = round_weight(whole, hessian, how, RowFeedback(blocks, whole.shape[1]) if blocks else None)
     bounds = pairwise(accumulate(map(len, weights), initial=0))
     return [(each, result._rows(*rows)) for each, rows in zip(projections, bounds, strict=True)]
+
+
+def _shared_scales(weight: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """The bits of the float32 scales that plain rounding gives."""
+    plain = quantize_slab(as_array(weight.cpu(), "weight"), 0, encoding.scheme, None, 0, None, None, encoding.largest)
+    return torch.tensor(plain.scales).view(torch.int32)

@@ -65,6 +65,6 @@ def _read(original: Tensor, path: Path) -> Tensor:
     def read_codes(start: int, stop: int) -> Quantized:
         # Copied, since a zip archive does not align its members.
         parts = [stored[part].rows(start, stop).data.copy() for part in _PARTS if part in stored]
-        return matrix_from(parts, (stop - start, original.shape[1]), encoding.scheme, tensor_scale)
+        return matrix_from(parts, (stop - start, original.shape[1]), encoding.scheme._by_rows, tensor_scale)
 
     return tensor_of_codes(original.name, original.shape, encoding, read_codes)

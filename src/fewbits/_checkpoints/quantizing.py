@@ -19,11 +19,14 @@ def quantized(tensor: Tensor, encoding: Encoding | None) -> Tensor:
         return tensor
 
     def read_codes(start: int, stop: int) -> Quantized:
-        rows = tensor.rows(start, stop)
+        run = encoding.rows_together
+        first = start - start % run
+        rows = tensor.rows(first, min(stop + -stop % run, tensor.shape[0]))
         if encoding.exponent:
             rows = Array(np.ldexp(rows.widened(), -encoding.exponent), "float64")
-        scheme, tensor_scale, _, seed, device, importance = encoding
-        return quantize_slab(rows, start, scheme, tensor_scale, seed, device, importance)
+        scheme, tensor_scale, _, seed, device, importance, largest = encoding
+        result = quantize_slab(rows, first, scheme, tensor_scale, seed, device, importance, largest)
+        return result._rows(start - first, stop - first)
 
     view = tensor_of_codes(tensor.name, tensor.shape, encoding, read_codes)
     return view if tensor.can_be_cut else view._replace(read_rows=None)

@@ -146,7 +146,7 @@ def objection_to_scheme(target: type[Target] | Target, scheme: Scheme) -> str | 
 
 
 def objection_to_rows(target: Target, length: int, scheme: Scheme) -> str | None:
-    for multiple in (target.formats[scheme.format.name].row_multiple, scheme.format.block):
+    for multiple in (target.formats[scheme.format.name].row_multiple, scheme._by_rows.format.block):
         if isinstance(multiple, int) and length % multiple:
             return f"{target.name} needs rows of a multiple of {multiple} values for {scheme}, not of {length}"
     return None

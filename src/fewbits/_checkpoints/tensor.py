@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fewbits._arrays import Array, item_bytes
-from fewbits._formats import Scheme
+from fewbits._formats import TILE, TILED, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.slabs import Importance, Slabs
 
@@ -23,6 +23,13 @@ class Encoding(NamedTuple):
     seed: int = 0
     device: str | None = None
     importance: Importance | None = None
+    #: With `block=tensor`: the largest magnitude that the scale must hold.
+    largest: float | None = None
+
+    @property
+    def rows_together(self) -> int:
+        """Rows are quantized in runs of this many."""
+        return TILE if self.scheme.format.block == TILED else 1
 
 
 #: From weights' largest magnitudes, which calibration's channel scales change, to their encodings.
@@ -76,6 +83,7 @@ class Tensor(NamedTuple):
         count = self.shape[0] if self.shape else 1
         if together is None or not self.can_be_cut or math.prod(self.shape) <= values:
             return Slabs(self.rows, [(0, count)])
+        together = math.lcm(together, self.encoding.rows_together if self.encoding else 1)
         step = max(1, values // (math.prod(self.shape[1:]) * together)) * together
         return Slabs(self.rows, [(start, min(start + step, count)) for start in range(0, count, step)])
 

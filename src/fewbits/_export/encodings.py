@@ -44,7 +44,10 @@ def encodings_for(
         if name in importance:
             scheme = Scheme(scheme.format, scale="search", rounding=scheme.rounding)
         exponent = _exponent(name, scheme, largest[name] * room, target)
-        encodings[name] = Encoding(scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name))
+        shared = (peaks[target.fused_group(name)] or 1.0) if scheme.format.block == "tensor" else None
+        encodings[name] = Encoding(
+            scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name), shared
+        )
     return encodings
 
 

@@ -10,7 +10,7 @@ from fewbits._formats.scheme import (
     one_of,
     scale_rules,
 )
-from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, Format
+from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, TILE, TILED, Format
 
 __all__ = [
     "ALIASES",
@@ -23,6 +23,8 @@ __all__ = [
     "MX4_E3M0",
     "RECORDS",
     "ROUNDINGS",
+    "TILE",
+    "TILED",
     "Codebook",
     "FloatType",
     "Format",

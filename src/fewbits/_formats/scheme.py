@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from fewbits._formats.numbers import E8M0, Integer
-from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, Format
+from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, TILE, TILED, Format
 
 FBGEMM_RULES = ("nearest", "floor", "even", "stochastic", "ceil")
 ROUNDINGS = ("half_even", "half_away", "half_zero", "stochastic")
@@ -51,6 +51,8 @@ class Scheme:
         if "scale_fits" in options:
             format = _with_scales_that_fit(format, options["scale_fits"])
         rounding = one_of(options.get("rounding", format.default_rounding), ROUNDINGS, "rounding")
+        if format.block == TILED and rounding == "stochastic":
+            raise ValueError(f"block={TILED} takes no rounding=stochastic")
         if format._is_ggml and rounding != format.default_rounding:
             raise ValueError(f"{format.name} rounds to the nearest value, and takes no rounding={rounding}")
         scale = options.get("scale")
@@ -79,6 +81,17 @@ class Scheme:
     @property
     def _is_random(self) -> bool:
         return "stochastic" in (self.scale, self.rounding)
+
+    @property
+    def _by_rows(self) -> "Scheme":
+        """Where rows of a matrix share scales: the scheme that holds the same codes, with a copy in each row."""
+        block = {TILED: str(TILE), "tensor": "row"}.get(str(self.format.block))
+        return self if block is None else Scheme(self.format, scale=self.scale, rounding=self.rounding, block=block)
+
+    @property
+    def _untiled(self) -> "Scheme":
+        """For estimates: the error of FP8 hardly depends on which values share a scale."""
+        return self._by_rows if self.format.block == TILED else self
 
     @property
     def _first_rule(self) -> str:
@@ -163,7 +176,7 @@ def _with_block(format: Format, block: Any) -> Format:
     multiple = row._whole_bytes
     if isinstance(block, str):
         digits = block.strip().lower()
-        if digits in ("row", "tensor"):
+        if digits in ("row", "tensor") or (digits == TILED and row.name == "fp8_e4m3"):
             return row._with_block(digits)
         length = int(digits) if digits.isdecimal() and len(digits) < 10 else 0
     else:

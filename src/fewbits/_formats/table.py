@@ -21,6 +21,9 @@ from fewbits._formats.numbers import (
     PowerOfTwo,
 )
 
+#: The side of a square of a matrix that shares one scale, and how a block of that kind is spelled.
+TILE, TILED = 128, "128x128"
+
 
 @dataclass(frozen=True)
 class Format:
@@ -31,7 +34,7 @@ class Format:
 
     name: str
     element: Minifloat | Integer | Codebook
-    #: A number of values, "row" or "tensor".
+    #: A number of values, "row", "tensor" or "128x128".
     block: int | str
     scale_type: Minifloat | PowerOfTwo
     has_tensor_scale: bool = False
@@ -78,6 +81,8 @@ class Format:
 
     def _block_in(self, row: int) -> int:
         """The length of a block in rows of this length. With one scale for the tensor, a block is still a row."""
+        if self.block == TILED:
+            raise ValueError(f"block={TILED} is for the weights of a checkpoint; for an array, use block={TILE}")
         return self.block if isinstance(self.block, int) else -(-max(1, row) // self._whole_bytes) * self._whole_bytes
 
     def _with_block(self, block: int | str) -> "Format":

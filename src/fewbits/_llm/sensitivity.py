@@ -38,7 +38,7 @@ class AsAnalyzed(NamedTuple):
         """Each scheme's in turn, in one buffer."""
         error = torch.empty(weight.shape)
         for scheme in self.schemes:
-            yield fake_quantize(weight, scheme, axis=self.axis, seed=self.seed, out=error).sub_(weight)
+            yield fake_quantize(weight, scheme._untiled, axis=self.axis, seed=self.seed, out=error).sub_(weight)
 
     def losses(self, weight: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
         """For each scheme, the sum of the squared errors times the squared gradients."""

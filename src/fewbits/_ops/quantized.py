@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Viewer, as_array, caller_dtype, float_name, for_caller, is_tensor, new_tuple, outline
-from fewbits._formats import Scheme, as_scheme
+from fewbits._formats import TILE, TILED, Scheme, as_scheme
 from fewbits._kernels.jobs import Packed
 from fewbits._ops.backends import CPU, Backend, backend_for, common_device, forces_triton
 from fewbits._ops.options import checked_axis, checked_tensor_scale
@@ -59,6 +59,8 @@ def layout_of(shape: tuple[int, ...], axis: int, scheme: Scheme) -> PackedLayout
 
 
 def stored_bytes(shape: tuple[int, ...], axis: int, scheme: Scheme) -> int:
+    if scheme.format.block == TILED:
+        return math.prod(shape) + 4 * math.prod([*shape[:-2], *(-(-length // TILE) for length in shape[-2:])])
     format, layout = scheme.format, layout_of(shape, axis, scheme)
     scales = math.prod(layout.scales_shape) * format._scale_bits // 8
     return math.prod(layout.codes_shape) + scales + 4 * format.has_tensor_scale

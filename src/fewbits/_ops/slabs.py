@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array, as_floats_or_widened, is_tensor
-from fewbits._formats import Scheme
+from fewbits._formats import TILED, Scheme
 from fewbits._kernels import cpu
+from fewbits._kernels.jobs import Shared
 from fewbits._ops.backends import CPU, Backend, able_to_run, backend_on, checked_device
 from fewbits._ops.jobs import checked_job
 from fewbits._ops.options import axis_last, tensor_scale_for
 from fewbits._ops.quantized import Quantized, layout_of, matrix_from
 from fewbits._ops.statistics import compare
+from fewbits._ops.tiles import for_tiles_as_rows, quantize_tiles, tiles_as_rows
 from fewbits._stats import ErrorStats
 
 Result = TypeVar("Result")
@@ -91,6 +93,17 @@ def measure_slabs(
     return [ErrorStats._merged(parts) for parts in zip(*floats.each(measure), strict=True)]
 
 
+def measure_tiles(slabs: Slabs, scheme: Scheme, device: str | None) -> ErrorStats:
+    """Slabs of a matrix must be whole tiles high."""
+    by_row, backend = for_tiles_as_rows(scheme), _backend_named(device, scheme)
+
+    def measure(slab: Array, _: int) -> list[ErrorStats]:
+        parts = tiles_as_rows(as_floats_or_widened(slab))
+        return [backend.measure_together([_job(CPU, rows, 0, by_row, 1, None, 0, None)])[0] for rows in parts]
+
+    return ErrorStats._merged([stats for parts in slabs.each(measure) for stats in parts])
+
+
 def quantize_slab(
     slab: Array,
     start: int,
@@ -99,14 +112,23 @@ def quantize_slab(
     seed: int,
     device: str | None,
     importance: Importance | None = None,
+    largest: float | None = None,
 ) -> Quantized:
-    """Quantize a slab that begins at row `start` of a matrix, with blocks along the rows."""
+    """Quantize a slab that begins at row `start` of a matrix, with blocks along the rows.
+
+    With `block=tensor`, the one scale is that for values up to `largest`. The result is in `scheme._by_rows`.
+    """
+    if scheme.format.block == TILED:
+        return quantize_tiles(slab, scheme, lambda rows, by_row: quantize_slab(rows, 0, by_row, None, seed, device))
     slab, layout = as_floats_or_widened(slab), layout_of(slab.data.shape, 1, scheme)
     backend = _backend_named(device, scheme)
     parts = layout.empty(backend)
-    backend.quantize(_job(backend, slab, start, scheme, 1, tensor_scale, seed, importance), layout.packed(parts))
+    job = _job(backend, slab, start, scheme, 1, tensor_scale, seed, importance)
+    backend.quantize(job if largest is None else job._replace(shared=Shared(largest, largest)), layout.packed(parts))
     parts = [part.cpu().numpy() if is_tensor(part) else part for part in parts]
-    return matrix_from(parts, slab.data.shape, scheme, tensor_scale)
+    if scheme.format.block == "tensor":
+        parts[1:] = [part.repeat(len(slab.data), 0) for part in parts[1:]]
+    return matrix_from(parts, slab.data.shape, scheme._by_rows, tensor_scale)
 
 
 def _backend_named(device: str | None, *schemes: Scheme) -> Backend:

@@ -10,7 +10,7 @@ from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.patterns import patterns_for
-from fewbits._formats import E8M0, Format, Integer, Scheme
+from fewbits._formats import E8M0, TILE, TILED, Format, Integer, Scheme
 
 _STORAGE_FORMATS = {
     "mxfp4": "mxfp4-pack-quantized",
@@ -136,8 +136,10 @@ def _arguments(format: Format) -> Mapping[str, Any]:
         "symmetric": not format.has_zero_points,
         "dynamic": False,
     }
-    if format.block == "row":
-        return arguments | {"strategy": "channel"}
+    if format.block == TILED:
+        return arguments | {"strategy": "block", "block_structure": [TILE, TILE]}
+    if isinstance(format.block, str):
+        return arguments | {"strategy": "channel" if format.block == "row" else "tensor"}
     if format.has_tensor_scale:
         scale = {"scale_dtype": "torch.float8_e4m3fn"}
         return arguments | {"strategy": "tensor_group", "group_size": format.block, **scale}

@@ -9,7 +9,7 @@ from fewbits._checkpoints.compressed_tensors.config import has_tied_head, is_mer
 from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
 from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
-from fewbits._formats import FloatType, Scheme
+from fewbits._formats import TILED, FloatType, Scheme
 
 
 class CompressedTensorsTarget:
@@ -22,7 +22,7 @@ class CompressedTensorsTarget:
         "int4": Holds((ANY_LENGTH, "row"), 8),
         "uint4": Holds((ANY_LENGTH,), 8),
         "int8": Holds((ANY_LENGTH, "row"), 4),
-        "fp8_e4m3": Holds(("row",)),
+        "fp8_e4m3": Holds(("row", "tensor", TILED)),
     }
     menu: ClassVar[tuple[str, ...]] = (
         "mxfp4:scale=search",
@@ -62,6 +62,8 @@ class CompressedTensorsTarget:
             return "it is not the weight of a linear layer"
         if role is Role.EMBEDDING and scheme.format.name not in ("int4", "int8"):
             return "it is not the weight of a linear layer, and an embedding takes only int4 or int8"
+        if self.architecture.is_transposed(name) and scheme._by_rows != scheme:
+            return f"a weight that is stored transposed takes no block={scheme.format.block}"
         # Blocks run along the stored rows, which for a transposed weight are its outputs.
         return objection_to_rows(self, shape[1], scheme)
 

@@ -169,11 +169,12 @@ def _entries(tensor: Tensor) -> list[Entry]:
     name, encoding = tensor.name, tensor.encoding
     if encoding is None:
         return [Entry(name, DTYPE_CODES[tensor.dtype], tensor.shape)]
-    format, layout = encoding.scheme.format, layout_of(tensor.shape, 1, encoding.scheme)
+    format, layout = encoding.scheme.format, layout_of(tensor.shape, 1, encoding.scheme._by_rows)
     scale_code = (
         "F8_E4M3" if format.has_tensor_scale else "F32" if encoding.exponent else DTYPE_CODES[layout.scales_dtype]
     )
-    scales = Entry(f"{name}_scale", scale_code, layout.scales_shape)
+    scales_shape = (1,) if format.block == "tensor" else (len(_rows_with_scales(tensor)), layout.scales_shape[1])
+    scales = Entry(f"{name}_scale", scale_code, scales_shape)
     if isinstance(format.element, Integer):
         rows, row_bytes = layout.codes_shape
         shape = Entry(f"{name}_shape", "I64", (2,), np.array(tensor.shape, "<i8").tobytes())
@@ -189,11 +190,19 @@ def _entries(tensor: Tensor) -> list[Entry]:
     return entries
 
 
+def _rows_with_scales(tensor: Tensor) -> range:
+    """The other rows hold copies of these rows' scales."""
+    assert tensor.encoding is not None
+    is_one = tensor.encoding.scheme.format.block == "tensor"
+    return range(0, 1 if is_one else tensor.shape[0], tensor.encoding.rows_together)
+
+
 def _slot(tensor: Tensor, file: str, offsets: Sequence[int]) -> Slot:
     """`offsets` are those of its entries."""
     if tensor.encoding is None:
         return Slot([Run(file, offsets[0])], partial(_to_bytes, 0))
-    runs, to_bytes = [Run(file, offsets[0]), Run(file, offsets[1])], partial(_to_bytes, tensor.encoding.exponent)
+    runs = [Run(file, offsets[0]), Run(file, offsets[1], _rows_with_scales(tensor))]
+    to_bytes = partial(_to_bytes, tensor.encoding.exponent)
     if tensor.encoding.scheme.format.has_zero_points:
         zero_points = Run(file, offsets[2], range(0, tensor.shape[0], _ZERO_POINTS_IN_WORD))
         return Slot([*runs, zero_points], to_bytes, _ZERO_POINTS_IN_WORD)
