@@ -1,22 +1,18 @@
 """Writing a folder of safetensors files in compressed-tensors' layouts, with the model's config and side files."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fewbits._architectures import Architecture
-from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.config import export_config, is_merged_expert, misreads_experts
+from fewbits._checkpoints.compressed_tensors.layouts import entries_of, slot_of
 from fewbits._checkpoints.compressed_tensors.loading import check_loading
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
-from fewbits._checkpoints.contents import Run, Slot, VerificationError
+from fewbits._checkpoints.contents import Slot, VerificationError
 from fewbits._checkpoints.copying import copied_size, copy_side_files, side_files
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
@@ -26,14 +22,11 @@ from fewbits._checkpoints.target import Loading
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG
 from fewbits._formats import FloatType, Integer, Scheme
-from fewbits._ops import Quantized
-from fewbits._ops.quantized import layout_of
 
 SHARD_BYTES = 5_000_000_000
 _INDEX = f"model{INDEX_SUFFIX}"
 #: No more than this stands in a header beside its entries, or in an entry beside its name.
 _HEADER_BYTES = 128
-_ZERO_POINTS_IN_WORD = 8
 
 #: By file, and then by tensor.
 _Shards = dict[str, dict[str, list[Entry]]]
@@ -83,7 +76,7 @@ class CompressedTensorsWriter:
         return True
 
     def nbytes(self, tensor: Tensor) -> int:
-        return sum(entry.size for entry in _entries(tensor))
+        return sum(entry.size for entry in entries_of(tensor))
 
     def file_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
         shards, sizes = self._shards(checkpoint), {CONFIG: len(_json(self.config))}
@@ -99,7 +92,7 @@ class CompressedTensorsWriter:
     def rehearse(self, checkpoint: Checkpoint) -> None:
         if self.has_misread_experts:
             return
-        entries = (entry for tensor in checkpoint.tensors for entry in _entries(tensor))
+        entries = (entry for tensor in checkpoint.tensors for entry in entries_of(tensor))
         try:
             check_loading(self.source, {e.name: (e.shape, DTYPES[e.code][0]) for e in entries}, self.config)
         except VerificationError as error:
@@ -110,7 +103,7 @@ class CompressedTensorsWriter:
         for file, shard in shards.items():
             offsets = begin_safetensors(folder / file, [entry for entries in shard.values() for entry in entries])
             for name, entries in shard.items():
-                slots[name] = _slot(checkpoint[name], str(folder / file), [offsets[e.name] for e in entries])
+                slots[name] = slot_of(checkpoint[name], str(folder / file), [offsets[e.name] for e in entries])
         if len(shards) > 1:
             (folder / _INDEX).write_bytes(_index(shards))
         copy_side_files(self.source, folder)
@@ -131,7 +124,7 @@ class CompressedTensorsWriter:
         shards: list[dict[str, list[Entry]]] = [{}]
         used = _HEADER_BYTES
         for tensor in checkpoint.tensors:
-            entries = _entries(tensor)
+            entries = entries_of(tensor)
             size = sum(entry.size + len(json.dumps(entry.name)) + _HEADER_BYTES for entry in entries)
             if used + size > self.shard_bytes and shards[-1]:
                 shards.append({})
@@ -162,71 +155,6 @@ def _read(folder: Path) -> Checkpoint:
     written = with_weights_decoded(read_folder(folder, "the export"))
     written.reopen = (_read, folder)
     return written
-
-
-def _entries(tensor: Tensor) -> list[Entry]:
-    """What stands in the file for one tensor."""
-    name, encoding = tensor.name, tensor.encoding
-    if encoding is None:
-        return [Entry(name, DTYPE_CODES[tensor.dtype], tensor.shape)]
-    format, layout = encoding.scheme.format, layout_of(tensor.shape, 1, encoding.scheme._by_rows)
-    scale_code = (
-        "F8_E4M3" if format.has_tensor_scale else "F32" if encoding.exponent else DTYPE_CODES[layout.scales_dtype]
-    )
-    scales_shape = (1,) if format.block == "tensor" else (len(_rows_with_scales(tensor)), layout.scales_shape[1])
-    scales = Entry(f"{name}_scale", scale_code, scales_shape)
-    if isinstance(format.element, Integer):
-        rows, row_bytes = layout.codes_shape
-        shape = Entry(f"{name}_shape", "I64", (2,), np.array(tensor.shape, "<i8").tobytes())
-        zero_points = Entry(f"{name}_zero_point", "I32", (-(-rows // _ZERO_POINTS_IN_WORD), scales.shape[1]))
-        codes = Entry(f"{name}_packed", "I32", (rows, row_bytes // 4))
-        return [codes, scales, *[zero_points] * format.has_zero_points, shape]
-    if format.element.bits == 8:
-        return [Entry(name, "F8_E4M3", tensor.shape), scales]
-    entries = [Entry(f"{name}_packed", "U8", layout.codes_shape), scales]
-    if encoding.tensor_scale is not None:
-        divisor = np.array(1 / encoding.tensor_scale, "<f4").tobytes()
-        entries.append(Entry(f"{name}_global_scale", "F32", (1,), divisor))
-    return entries
-
-
-def _rows_with_scales(tensor: Tensor) -> range:
-    """The other rows hold copies of these rows' scales."""
-    assert tensor.encoding is not None
-    is_one = tensor.encoding.scheme.format.block == "tensor"
-    return range(0, 1 if is_one else tensor.shape[0], tensor.encoding.rows_together)
-
-
-def _slot(tensor: Tensor, file: str, offsets: Sequence[int]) -> Slot:
-    """`offsets` are those of its entries."""
-    if tensor.encoding is None:
-        return Slot([Run(file, offsets[0])], partial(_to_bytes, 0))
-    runs = [Run(file, offsets[0]), Run(file, offsets[1], _rows_with_scales(tensor))]
-    to_bytes = partial(_to_bytes, tensor.encoding.exponent)
-    if tensor.encoding.scheme.format.has_zero_points:
-        zero_points = Run(file, offsets[2], range(0, tensor.shape[0], _ZERO_POINTS_IN_WORD))
-        return Slot([*runs, zero_points], to_bytes, _ZERO_POINTS_IN_WORD)
-    return Slot(runs, to_bytes)
-
-
-def _to_bytes(exponent: int, rows: Array | Quantized) -> list[NDArray[Any]]:
-    if isinstance(rows, Array):
-        return [rows.data]
-    element = rows.scheme.format.element
-    # Their integers count up from the most negative.
-    is_signed = isinstance(element, Integer) and element.is_signed
-    codes = rows.codes ^ (0x88 if element.bits == 4 else 0x80) if is_signed else rows.codes
-    arrays = [codes, np.ldexp(rows.scales.astype(np.float32), exponent) if exponent else rows.scales]
-    return arrays if rows.zero_points is None else [*arrays, _packed_down_columns(rows.zero_points)]
-
-
-def _packed_down_columns(zero_points: NDArray[np.uint8]) -> NDArray[Any]:
-    """Each row gets the words that hold its zero points, so that every eighth is to be stored."""
-    count = _ZERO_POINTS_IN_WORD
-    padded = np.pad(zero_points.astype(np.uint32), [(0, -len(zero_points) % count), (0, 0)])
-    shifted = padded.reshape(-1, count, padded.shape[1]) << np.arange(0, 32, 4, np.uint32)[:, None]
-    words: NDArray[Any] = np.bitwise_or.reduce(shifted, axis=1)
-    return words.repeat(count, 0)[: len(zero_points)]
 
 
 def _index(shards: _Shards) -> bytes:
