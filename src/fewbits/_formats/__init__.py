@@ -1,5 +1,6 @@
 """Formats and schemes: plain values that say what the bits mean."""
 
+from fewbits._formats.activations import ACTIVATIONS, FP8_CACHE, ActivationScheme, activations_named, check_pair
 from fewbits._formats.float_types import FLOAT_TYPES, FloatType
 from fewbits._formats.numbers import E4M3, E8M0, FLOAT16, FLOAT32, Codebook, Integer, Minifloat, PowerOfTwo
 from fewbits._formats.records import RECORDS
@@ -13,6 +14,7 @@ from fewbits._formats.scheme import (
 from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, TILE, TILED, Format
 
 __all__ = [
+    "ACTIVATIONS",
     "ALIASES",
     "E4M3",
     "E8M0",
@@ -20,11 +22,13 @@ __all__ = [
     "FLOAT32",
     "FLOAT_TYPES",
     "FORMATS",
+    "FP8_CACHE",
     "MX4_E3M0",
     "RECORDS",
     "ROUNDINGS",
     "TILE",
     "TILED",
+    "ActivationScheme",
     "Codebook",
     "FloatType",
     "Format",
@@ -32,7 +36,9 @@ __all__ = [
     "Minifloat",
     "PowerOfTwo",
     "Scheme",
+    "activations_named",
     "as_scheme",
+    "check_pair",
     "one_of",
     "scale_rules",
 ]
