@@ -62,7 +62,7 @@ def with_measured_kl(
 
     changed = {row["name"]: actual[row.get("actual_name") or row["name"]] for row in report.rows if not row["exact"]}
     weights = model.stream.checkpoint.with_tensors(changed)
-    found = score(model.stream, weights, model.samples.tokens, model.scratch, progress) if changed else None
+    found = score(model.stream, weights, model.samples.tokens, model.scratch, progress, {}) if changed else None
     kl, notes = finite_or_none(found.kl) if found else 0.0, report.notes + model.notes
     if found:
         notes.append("The KL is not finite." if kl is None else f"On {found.tokens:,} tokens of {label}: {found}.")

@@ -47,13 +47,16 @@ _USUAL_ROLES = {
     Role.MLP: r"mlp|feed_forward|ffn",
 }
 #: Projections that runtimes multiply by as one matrix, under the names that families and GGUF give them.
-USUAL_FUSED = (
+_USUAL_FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("wq", "wk", "wv"),
     ("query", "key", "value"),
     ("attn_q", "attn_k", "attn_v"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
     ("ffn_gate", "ffn_up"),
 )
 #: Which of a layer's projections a weight is, under the names that families and GGUF give them. The first decides.
@@ -122,7 +125,7 @@ class Architecture:
     model_types: tuple[str, ...] = ()
     #: Patterns that are tried before the usual ones.
     roles: Mapping[Role, str] = field(default_factory=dict)
-    fused: tuple[tuple[str, ...], ...] = USUAL_FUSED
+    fused: tuple[tuple[str, ...], ...] = _USUAL_FUSED
     #: From names on disk to the names of transformers' modules: patterns and their replacements, applied in order.
     renames: Mapping[str, str] = field(default_factory=dict)
     #: The linear layers that are stored [in, out], as transformers' Conv1D stores them.
@@ -132,6 +135,9 @@ class Architecture:
     folds: Mapping[str, str] = field(default_factory=lambda: USUAL_FOLDS)
     #: Whether transformers can build this model with its weights still packed, which a mix of formats needs.
     loads_packed: bool = True
+    #: Whether its exports are tested in vLLM's loader, and a pattern for the weights that vLLM never builds quantized.
+    is_tried_in_vllm: bool = True
+    plain_in_vllm: str = r"indexer\.(wk|weights_proj)\."
     gguf: InGguf | None = None
     #: For a family without a record: what transformers' own model says of each tensor. It overrules the patterns.
     modules: Mapping[str, Module] = field(default_factory=dict)
@@ -159,10 +165,17 @@ class Architecture:
         match = re.search(_USUAL_ROLES[Role.VISION], name)
         return match[2] if match else None
 
+    def is_plain_in_vllm(self, name: str) -> bool:
+        return re.search(self.plain_in_vllm, name) is not None
+
     def fused_group(self, name: str) -> str:
         """A key that fused projections share. Any other tensor's key is its own name."""
         parent, dot, projection = name.removesuffix(".weight").rpartition(".")
         return next((f"{parent}{dot}({group[0]})" for group in self.fused if projection in group), name)
+
+    def is_followed_when_fused(self, name: str) -> bool:
+        """Whether another projection's rows come after this one's in the fused matrix."""
+        return any(name.removesuffix(".weight").rpartition(".")[2] in group[:-1] for group in self.fused)
 
     def folds_by_layer(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, list[Fold]]:
         """Those that these tensors allow, by the start of their names. No consumer is stored transposed."""

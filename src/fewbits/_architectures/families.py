@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fewbits._architectures import gguf_layouts as gguf
-from fewbits._architectures.architecture import USUAL_FUSED, Architecture, Experts, Role
+from fewbits._architectures.architecture import Architecture, Experts, Role
 
 CONV1D = r"(?:^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$"
 NUMBERED_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
@@ -65,7 +65,6 @@ FAMILIES = (
         "DeepSeek-V3",
         ("deepseek_v3",),
         roles={Role.HEAD: r"shared_head\.head"},
-        fused=(*USUAL_FUSED, ("q_a_proj", "kv_a_proj_with_mqa")),
         experts=Experts(loading="merged"),
     ),
     Architecture("GPT-NeoX", ("gpt_neox",), renames={r"^embed_out": "lm_head"}),

@@ -18,6 +18,7 @@ def architecture_of(model_type: object, shapes: Shapes) -> Architecture:
         model_type if isinstance(model_type, str) else "an unknown family",
         transposed=CONV1D if has_conv1d else None,
         experts=_experts(shapes),
+        is_tried_in_vllm=False,
         # `generate` calls the encoder directly, which skips the hook that unpacks the weights.
         loads_packed=not has_conv1d and not _is_encoder_decoder(shapes),
     )

@@ -1,6 +1,6 @@
 """What each expert of a stack gets: the tokens that the quantized model routes to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,15 +8,19 @@ from torch import nn
 
 from fewbits._calibration.observing import Observer
 from fewbits._calibration.repair import Observation
+from fewbits._llm.experts import Change, activated, first_stack
 from fewbits._llm.scratch import Activations, Scratch
+from fewbits._llm.taps import Tap
 
 
 class RoutedTokens:
-    def __init__(self, module: nn.Module, observer: Observer, scratch: Scratch) -> None:
+    def __init__(self, module: nn.Module, observer: Observer, scratch: Scratch, rounders: Mapping[Tap, Change]) -> None:
+        at_input, self._at_down = (rounders.get(Tap(module, stack)) for stack in (first_stack(module), "down_proj"))
         self._module, self._rows, self._batches = module, Activations(scratch), list[int]()
         count = len(module.get_parameter("down_proj"))
         for batch, arguments, seen in observer.calls(module):
             self._batches.append(batch)
+            seen = seen._replace(inputs=at_input(seen.inputs)) if at_input else seen
             for expert, routed in enumerate(_by_expert(count, arguments[1:], seen)):
                 for field, rows in enumerate(routed):
                     if rows is not None and len(rows):
@@ -29,17 +33,9 @@ class RoutedTokens:
     def after_activation(self, expert: int, original: torch.Tensor, quantized: torch.Tensor) -> Iterator[Observation]:
         """What its down projection gets. The two weights are its gate and up projections together, as [out, in]."""
         for inputs, weights, original_inputs, _ in self.at_input(expert):
-            before = None if original_inputs is None else self._activated(original_inputs @ original.T)
-            yield Observation(self._activated(inputs @ quantized.T), weights, before)
-
-    def _activated(self, outputs: torch.Tensor) -> Any:
-        module: Any = self._module
-        if not hasattr(module, "gate_up_proj"):
-            return module.act_fn(outputs)
-        if hasattr(module, "_apply_gate"):
-            return module._apply_gate(outputs)
-        gate, up = outputs.chunk(2, dim=-1)
-        return module.act_fn(gate) * up
+            before = None if original_inputs is None else activated(self._module, original_inputs @ original.T)
+            after = activated(self._module, inputs @ quantized.T)
+            yield Observation(self._at_down(after) if self._at_down else after, weights, before)
 
 
 def _by_expert(count: int, routing: tuple[Any, ...], seen: Observation) -> Iterator[Observation]:

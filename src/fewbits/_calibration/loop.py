@@ -16,15 +16,19 @@ from fewbits._calibration.gradients import GradientMoments
 from fewbits._calibration.observing import Observer
 from fewbits._calibration.repair import Observation
 from fewbits._calibration.solving import Projection, solve
+from fewbits._calibration.static_scales import StaticScales
 from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.overlay import Overlay
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Encoder, Encoding
+from fewbits._llm.experts import first_stack
 from fewbits._llm.flow import Flow, Layer
 from fewbits._llm.opening import ModelOnText
 from fewbits._llm.products import exactly, quickly, running
 from fewbits._llm.samples import in_batches
 from fewbits._llm.snapshot import Snapshot
+from fewbits._llm.taps import changed
 from fewbits._llm.weights import Location
 from fewbits._ops import dequantize
 from fewbits._words import counted, first_few
@@ -37,11 +41,18 @@ class Calibration:
     """Its results, and all that a later run needs to go on from the last finished layer, are kept in `folder`."""
 
     def __init__(
-        self, model: ModelOnText, encodings: Mapping[str, Encoding], encode: Encoder, effort: Effort, folder: Path
+        self,
+        model: ModelOnText,
+        encodings: Mapping[str, Encoding],
+        encode: Encoder,
+        rounding: RuntimeRounding,
+        effort: Effort,
+        folder: Path,
     ) -> None:
         self.model, self.stream, self.effort = model, model.stream, effort
         self.encodings, self.encode = encodings, encode
         self.folder, self.overlay = folder, Overlay(folder / "weights")
+        self.rounding, self.static_scales = rounding, StaticScales(self.stream, rounding, self.overlay)
         self.gradients = GradientMoments(folder / "gradients")
         for name in ("weights", "gradients"):
             (folder / name).mkdir(exist_ok=True)
@@ -68,6 +79,10 @@ class Calibration:
                     snapshot.save(state := {"layers": layer.number + 1, "unrepaired": unrepaired})
                 self._head(original, quantized)
 
+        if unreached := self.static_scales.fill_unreached(self.overlay.over(stream.checkpoint)):
+            self.model.notes.append(
+                f"Given the widest static scale, as no text reaches them: {first_few(unreached, 2)}."
+            )
         calibrated = self.overlay.over(stream.checkpoint)
         if state["unrepaired"]:
             self.model.notes.append(
@@ -109,28 +124,29 @@ class Calibration:
                 name, weights[name].T if is_transposed else weights[name], encodings[name], is_transposed, moments
             )
 
-        for group in structure.groups:
-            names = [name for module in group for name in by_module.get(module, ())]
-            if names and holds_experts(group[0]):
-                self._experts(group[0], observer, {name: locations[name] for name in names}, projection)
-            elif names:
-                self._replace([projection(name) for name in names], observer.observe(group))
-        observer.finish()
+        # From here on the layer gets rounded inputs, so that its weights can make up for them.
+        with changed(stream, rounders := self.static_scales.rounders_for(layer, quantized)):
+            for group in structure.groups:
+                names = [name for module in group for name in by_module.get(module, ())]
+                if names and holds_experts(group[0]):
+                    routed = RoutedTokens(group[0], observer, self.model.scratch, rounders)
+                    self._experts(group[0], routed, {name: locations[name] for name in names}, projection)
+                elif names:
+                    self._replace([projection(name) for name in names], observer.observe(group))
+            observer.finish()
         return not structure.branches and bool(locations)
 
     def _experts(
         self,
         module: nn.Module,
-        observer: Observer,
+        routed: RoutedTokens,
         locations: Mapping[str, Location],
         projection: Callable[[str], Projection],
     ) -> None:
-        routed = RoutedTokens(module, observer, self.model.scratch)
-        first_stack = module.get_parameter("gate_up_proj" if hasattr(module, "gate_up_proj") else "up_proj")
         parts: dict[tuple[int | None, bool], list[str]] = {}
         for name, location in locations.items():
             parts.setdefault((location.expert, location.parameter.endswith("down_proj")), []).append(name)
-        for expert, matrix in enumerate(first_stack):
+        for expert, matrix in enumerate(module.get_parameter(first_stack(module))):
             gate_up = matrix.T if self.stream.architecture.experts.is_transposed else matrix
             before = gate_up.clone()
             self._replace([*map(projection, parts.get((expert, False), ()))], routed.at_input(expert))

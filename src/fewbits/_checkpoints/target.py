@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 from fewbits._architectures import Architecture
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.contents import Slot
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import FloatType, Scheme
+from fewbits._formats import ActivationScheme, FloatType, Scheme
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.gguf.imatrix import Imatrix
@@ -31,6 +32,14 @@ class Loading(NamedTuple):
     detail: str
 
 
+class Serving(NamedTuple):
+    """The command that serves an export once its path is added, and the GPU for that. Or None, and why not."""
+
+    command: str | None
+    detail: str
+    cautions: tuple[str, ...] = ()
+
+
 class Output(NamedTuple):
     """What the user asked of the files, apart from their tensors."""
 
@@ -47,12 +56,15 @@ class Writer(Protocol):
     """One export in the making. Creating it refuses a model that the target cannot hold."""
 
     notes: list[str]
+    #: For the last call of `arrange`: what the runtime will round, by the names that it gave, and how to serve that.
+    rounding: RuntimeRounding
+    serving: Serving
 
     def writes(self, name: str) -> bool:
         """Whether the runtime wants this tensor of the source."""
 
     def arrange(
-        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType]
+        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType], rounding: RuntimeRounding
     ) -> tuple[Checkpoint, dict[str, Scheme]]:
         """The tensors that the runtime wants, as a view, and the schemes under their names there.
 
@@ -100,11 +112,13 @@ class Target(Protocol):
     conversions: ClassVar[Mapping[str, FloatType]]
     #: Whether it can store float32 scales for a format that has float16 ones.
     widens_scales: ClassVar[bool]
+    #: Whether it can tell the runtime to round activations and the KV cache.
+    holds_rounding: ClassVar[bool]
     #: By format: a factor on its loss, so that `--size` is less ready to choose one that runs slowly.
     handicaps: ClassVar[Mapping[str, float]]
     architecture: Architecture
 
-    def __init__(self, architecture: Architecture) -> None: ...
+    def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None: ...
 
     @staticmethod
     def copies_codes_of(checkpoint: Checkpoint) -> bool:
@@ -122,8 +136,8 @@ class Target(Protocol):
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         """Why this weight cannot be stored in this scheme. It names no tensor, so that many can share it."""
 
-    def misreads(self, name: str, scheme: Scheme) -> bool:
-        """Whether some runtime would load this weight wrongly, though another reads it. Plans avoid these."""
+    def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
+        """Whether some runtime would refuse this weight or load it wrongly, though another reads it. Plans avoid it."""
 
     def fused_group(self, name: str) -> str:
         """Weights with the same key are one matrix to the runtime: they need one format and one tensor scale."""

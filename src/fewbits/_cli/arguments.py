@@ -93,7 +93,7 @@ def _plan(command: ArgumentParser) -> None:
 
 
 def _quantize(command: ArgumentParser) -> None:
-    command.epilog = f"Only weights are quantized, not activations. {_KEPT}"
+    command.epilog = _KEPT
     command.add_argument("source", metavar="SOURCE", help="a model's folder or hub id, or a GGUF")
     wanted = command.add_mutually_exclusive_group(required=True)
     summary = "one scheme for every projection; for GGUF also a preset such as Q4_K_M, or f16 or bf16"
@@ -101,11 +101,13 @@ def _quantize(command: ArgumentParser) -> None:
     wanted.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
     wanted.add_argument("--bits", type=float, metavar="N", help=f"make the plan here: {_BITS}")
     wanted.add_argument("--size", metavar="SIZE", help=f"make the plan here: {_SIZE}")
-    summary = "a folder for transformers, or a llama.cpp file; by default gguf if OUT ends in .gguf"
+    summary = "a folder for vLLM and transformers, or a llama.cpp file; by default gguf if OUT ends in .gguf"
     command.add_argument("--target", choices=_TARGETS, help=summary)
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
     _text(command, "calibrate on this text, which is far more accurate")
     _imatrix(command)
+    _activations(command, "have the runtime round each projection's inputs")
+    command.add_argument("--kv-cache", metavar="fp8", help="have it round its keys and values too; needs --text")
     summary = "how long calibration may take; max adds text of the model's own"
     command.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
     command.add_argument(
@@ -136,6 +138,11 @@ def _text(command: ArgumentParser, purpose: str) -> None:
     )
     command.add_argument("--samples", type=int, default=16, metavar="N", help="samples of the text (default: 16)")
     command.add_argument("--seq-len", type=int, default=512, metavar="N", help="tokens in a sample (default: 512)")
+
+
+def _activations(command: ArgumentParser, purpose: str) -> None:
+    schemes = "fp8_e4m3 or int8 (by token; static with :block=tensor), fp8_e4m3:block=128, nvfp4, mxfp4 or mxfp8"
+    command.add_argument("--activations", metavar="SCHEME", help=f"{purpose}: {schemes}")
 
 
 def _imatrix(command: ArgumentParser) -> None:

@@ -67,6 +67,10 @@ def assign(
             raise ValueError(f"cannot quantize {name}: {objection}")
     if not asked and not dtypes:
         raise ValueError(f"{checkpoint.label} has no linear layer's weight left to quantize")
+    # A runtime would refuse a fused matrix of which only a part is quantized.
+    spoiled = {target.fused_group(name): objection for name, objection in objections.items()}
+    if any(target.fused_group(name) not in spoiled for name in asked):
+        objections = {name: spoiled[group] for name in asked if (group := target.fused_group(name)) in spoiled}
     schemes = {name: scheme for name, scheme in asked.items() if name not in objections}
     _check_fused(schemes, target)
     return Assignment(schemes, dtypes, kept | objections)

@@ -11,11 +11,13 @@ from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint, contents, open_source
 from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.quantizing import quantized
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.target import Output, Target
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export.assignment import Assignment, assign
 from fewbits._export.encodings import encodings_for
+from fewbits._export.rounding import AskedRounding
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
 
@@ -30,6 +32,7 @@ class Draft(NamedTuple):
     encodings: Mapping[str, Encoding]
     #: Makes those again, for weights whose largest magnitudes have changed.
     encode: Encoder
+    rounding: RuntimeRounding
     file_sizes: dict[str, int]
 
     @property
@@ -45,7 +48,16 @@ class Draft(NamedTuple):
 class Drafter:
     """Opens a model for one target. The writer is left ready for the last draft that was made."""
 
-    def __init__(self, source: Any, kind: type[Target], output: Output, options: Options, *, calibrates: bool) -> None:
+    def __init__(
+        self,
+        source: Any,
+        kind: type[Target],
+        output: Output,
+        options: Options,
+        asked: AskedRounding,
+        *,
+        calibrates: bool,
+    ) -> None:
         checkpoint = open_source(source, whole_model=True, model_card=not kind.is_folder)
         check_whole_model(checkpoint)
         #: The bytes of a source that is already quantized.
@@ -58,7 +70,8 @@ class Drafter:
         else:
             checkpoint = as_unquantized(checkpoint)
         self.source = checkpoint
-        self.target = kind(inspected(checkpoint.architecture, checkpoint.config, checkpoint))
+        architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
+        self.target, self.asked = kind(architecture, rounds_inputs=bool(asked.input_schemes)), asked
         self.writer, self.options, self.calibrates = self.target.writer(checkpoint, output), options, calibrates
         self._imatrix: Imatrix | None = output.imatrix
         self._largest: dict[str, float] = {}
@@ -67,7 +80,8 @@ class Drafter:
     def draft(self, wanted: Scheme | FloatType | Plan) -> Draft:
         options, writer = self.options, self.writer
         assignment = assign(self.source, wanted, self.target, options.include, options.exclude)
-        arranged, schemes = writer.arrange(assignment.schemes, assignment.dtypes)
+        sites = self.asked.sites(self.source, assignment.schemes, self.target)
+        arranged, schemes = writer.arrange(assignment.schemes, assignment.dtypes, sites)
         encode = partial(
             encodings_for,
             schemes,
@@ -78,7 +92,7 @@ class Drafter:
             device=options.device,
             calibrating=self.calibrates,
         )
-        draft = Draft(assignment, arranged, encode(self._largest_magnitudes(arranged)), encode, {})
+        draft = Draft(assignment, arranged, encode(self._largest_magnitudes(arranged)), encode, writer.rounding, {})
         return draft._replace(file_sizes=writer.file_sizes(draft.converted()))
 
     def _largest_magnitudes(self, checkpoint: Checkpoint) -> dict[str, float]:

@@ -11,6 +11,7 @@ from fewbits._analysis.kl import with_predicted_kl
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.target import Target
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft
@@ -101,12 +102,13 @@ class OnText:
         model = self.model
         from fewbits._calibration.loop import Calibration
 
-        folder = self.work.stage("calibration", self.inputs, self.effort, encodings)
+        folder = self.work.stage("calibration", self.inputs, self.effort, encodings, draft.rounding)
         model = model._replace(stream=model.stream.of(checkpoint))
-        return Calibration(model, encodings, draft.encode, self.effort, folder).run(self.run.seed, self.run.progress)
+        calibration = Calibration(model, encodings, draft.encode, draft.rounding, self.effort, folder)
+        return calibration.run(self.run.seed, self.run.progress)
 
-    def score(self, checkpoint: Checkpoint, written: Mapping[str, Tensor]) -> Score | None:
-        """Of `checkpoint` with the `written` tensors, against itself."""
+    def score(self, draft: Draft, written: Mapping[str, Tensor]) -> Score | None:
+        """Of the draft's model with the `written` tensors, as a runtime rounds while it runs, against itself."""
         from fewbits._llm.divergence import score
 
         stream, samples, scratch, notes = self.model
@@ -115,6 +117,5 @@ class OnText:
             return None
         if self.run.evaluation is None:
             notes.append("Text like the calibration text flatters the KL. To score on other text, give --eval-text.")
-        return score(
-            stream.of(checkpoint), checkpoint.with_tensors(written), samples.held_back, scratch, self.run.progress
-        )
+        actual, rounding = draft.arranged.with_tensors(written), with_scales_read(draft.rounding, written)
+        return score(stream.of(draft.arranged), actual, samples.held_back, scratch, self.run.progress, rounding)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,16 +17,18 @@ from fewbits._analysis.workers import Workers
 from fewbits._calibration.effort import EFFORTS
 from fewbits._checkpoints import Checkpoint, Tensor, contents
 from fewbits._checkpoints.matrices import matrices_of
+from fewbits._checkpoints.runtime_rounding import is_cache
 from fewbits._checkpoints.target import Output, Writer
 from fewbits._export import staging
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.on_text import OnText
 from fewbits._export.resuming import kept_work
+from fewbits._export.rounding import asked_rounding
 from fewbits._export.sizing import losses_from_weights, plan_for_size
 from fewbits._export.summary import Exported, count_values, kept_weights
 from fewbits._export.wanted import Budget, Size, Wanted, label_of, target_for, wanted_from
-from fewbits._formats import FloatType, Scheme, one_of
+from fewbits._formats import FloatType, Scheme, activations_named, one_of
 from fewbits._llm.opening import Run, check_runnable, text_named
 from fewbits._llm.text import HELD_BACK, read_text
 from fewbits._ops.backends import device_for_files
@@ -51,6 +54,8 @@ def export(
     imatrix: str | os.PathLike[str] | None = None,
     effort: str = "default",
     eval_text: str | os.PathLike[str] | None = None,
+    activations: str | Scheme | None = None,
+    kv_cache: str | None = None,
     include: Globs = None,
     exclude: Globs = None,
     seed: int = 0,
@@ -62,7 +67,7 @@ def export(
     shard_bytes: int = 5_000_000_000,
     progress: Callable[[int, int], object] | None = None,
 ) -> Exported:
-    """Quantize a model's weights, and write a checkpoint that a runtime loads. Activations are not quantized.
+    """Quantize a model's weights, and write a checkpoint that a runtime loads.
 
     Args:
         source: a model's folder or hub id, a GGUF, or another source of `analyze`. A quantized one is decoded.
@@ -76,6 +81,9 @@ def export(
         imatrix: in place of `text`, an importance file from llama-imatrix. This needs no torch.
         effort: how long calibration may take: "fast", "default" or "max".
         eval_text: a file on which the written model is scored. It is never calibrated on.
+        activations: what the runtime rounds each projection's inputs to: "fp8_e4m3" or "int8" by token, either with
+            ":block=tensor" for a static scale, "fp8_e4m3:block=128", "nvfp4", "mxfp4" or "mxfp8".
+        kv_cache: "fp8". Like static scales and nvfp4 activations, it needs `text`.
         include, exclude: globs on tensor names. Only what `include` matches is quantized, and an exact name there also
             takes a tensor that is usually kept: `["*", "lm_head.weight"]` adds the head to the projections.
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
@@ -87,6 +95,8 @@ def export(
     if path is None:
         raise TypeError("export needs the path to write to")
     kind, progress = target_for(target, path, scheme_or_plan), progress or (lambda done, total: None)
+    if activations is not None and kind.holds_rounding and isinstance(scheme_or_plan, str | Scheme):
+        scheme_or_plan = activations_named(activations).weight_scheme(scheme_or_plan)
     wanted, globs = (
         wanted_from(scheme_or_plan, bits, size, kind),
         (as_globs(include, "include"), as_globs(exclude, "exclude")),
@@ -94,7 +104,8 @@ def export(
     if operator.index(shard_bytes) < 1:
         raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
     largest_file = bytes_in(shard_size, "shard size") if shard_size is not None else shard_bytes * kind.is_folder
-    menu, workers = [Scheme(each) for each in kind.menu], Workers(executor, progress)
+    asked = asked_rounding(activations, kv_cache, wanted, kind, has_text=text is not None)
+    menu, workers = asked.menu(kind.menu), Workers(executor, progress)
     options = Options(menu, *globs, checked_seed(seed), None, workers, device_for_files(device))
     destination = staging.vacant(path, is_folder=kind.is_folder)
     corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
@@ -105,7 +116,7 @@ def export(
     evaluation = None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len)
 
     output = Output(destination.name, largest_file or None, label_of(wanted), imatrix_named(imatrix, corpus))
-    drafter = Drafter(source, kind, output, options, calibrates=corpus is not None)
+    drafter = Drafter(source, kind, output, options, asked, calibrates=corpus is not None)
     if corpus is None:
         return _export(drafter, wanted, destination, None)
     check_runnable(drafter.source)
@@ -143,7 +154,7 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, on_text: OnText
         workers.run(contents.verify, [checkpoint, written], checks)
         loading = writer.check_loading(stage)
         changed = {name: written[name] for name in converted if converted[name] is not draft.arranged[name]}
-        score = None if on_text is None else on_text.score(draft.arranged, changed)
+        score = None if on_text is None else on_text.score(draft, changed)
         # Not after: what is slow to reach the disk must be there before anything looks complete.
         staging.flush(stage)
         writer.complete(stage)
@@ -167,7 +178,10 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, on_text: OnText
         overall_bits=overall_bits,
         kept=kept_weights(converted, architecture, _by_arranged_name(drafter, draft.assignment.kept)),
         plan=settled if isinstance(settled, Plan) and settled is not wanted else None,
+        activations=dict(Counter(each.name for site, each in draft.rounding.items() if not is_cache(site))),
+        kv_cache="fp8" if any(map(is_cache, draft.rounding)) else None,
         loading=loading,
+        serving=writer.serving,
         score=score,
         scored_on=on_text.scored_on if on_text and score else None,
         notes=notes + (on_text.model.notes + on_text.work.notes if on_text else []),
@@ -207,9 +221,7 @@ def _quantized_bytes(tensor: Tensor) -> int:
 def _notes(drafter: Drafter, draft: Draft) -> list[str]:
     source, target, schemes = drafter.source, drafter.target, draft.assignment.schemes
     include, exclude = drafter.options.include, drafter.options.exclude
-    notes, groups = [], set(map(target.fused_group, schemes))
-    if apart := [name for name in source if name not in schemes and target.fused_group(name) in groups]:
-        notes.append(f"A runtime that fuses projections will refuse {first_few(apart, 1)} beside quantized ones.")
+    notes = []
     if schemes and all(name in include and not target.architecture.role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
     if 0 < drafter.quantized_bytes < draft.nbytes:

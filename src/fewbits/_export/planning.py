@@ -9,6 +9,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._checkpoints.target import Output, Target, objection_to_scheme
 from fewbits._checkpoints.targets import TARGETS, target_named
 from fewbits._export.drafts import Drafter
+from fewbits._export.rounding import AskedRounding
 from fewbits._export.sizing import plan_for_size
 from fewbits._export.wanted import Size
 from fewbits._formats import Scheme
@@ -68,7 +69,9 @@ def _plan_for_size(
     kind = kind or max(TARGETS.values(), key=lambda each: sum(not objection_to_scheme(each, s) for s in schemes))
     options = Options([], include, exclude, 0, None, Workers(None, lambda done, total: None), None)
     try:
-        drafter = Drafter(report.source, kind, Output(Path(report.source).name), options, calibrates=False)
+        drafter = Drafter(
+            report.source, kind, Output(Path(report.source).name), options, AskedRounding(), calibrates=False
+        )
     except OSError as error:
         raise ValueError(
             f"a size counts the tokenizer and the headers too, so the plan needs the model: {error}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from fewbits._analysis.axes import input_axes
@@ -41,7 +42,7 @@ def plan_for_size(
     source, target, options = drafter.source, drafter.target, drafter.options
     tensors = candidates(source, target, options.include, options.exclude, with_ends=True)
     tensors = [tensor for tensor in tensors if target.mixes(source, tensor.name)]
-    groups = _groups(drafter, tensors, menu or (lambda tensor: target.size_menu(tensor.name, tensor.shape)))
+    groups = _groups(drafter, tensors, menu or partial(_usual_menu, drafter))
     limit = size.limit
     if isinstance(limit, str):
         limit = drafter.writer.preset_size(
@@ -106,6 +107,11 @@ def losses_from_weights(drafter: Drafter, menus: Menus) -> Losses:
         name: {scheme: weights[name] * noise for scheme, noise in zip(menus[name], found, strict=True)}
         for name, found in zip(menus, noises, strict=True)
     }
+
+
+def _usual_menu(drafter: Drafter, tensor: Tensor) -> Iterable[str]:
+    menu = drafter.target.size_menu(tensor.name, tensor.shape)
+    return map(str, drafter.asked.menu(menu)) if drafter.target.architecture.role(tensor.name).is_projection else menu
 
 
 def _groups(drafter: Drafter, tensors: list[Tensor], menu: Callable[[Tensor], Iterable[str]]) -> list[_Group]:

@@ -1,6 +1,8 @@
 """What an export wrote, and which claims about it were checked."""
 
 import math
+import os
+import shlex
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,13 +11,18 @@ from typing import NamedTuple
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.target import Loading
+from fewbits._checkpoints.target import Loading, Serving
+from fewbits._formats import ACTIVATIONS
 from fewbits._llm.score import Score
 from fewbits._planning import Plan
 from fewbits._words import counted, first_few, printable, size_in_words
 
 #: Tensors of these roles are kept for that reason, whatever else holds of them.
 _KEPT_BY_ROLE = (Role.EMBEDDING, Role.HEAD, Role.ROUTER, Role.VISION, Role.OTHER)
+
+
+class _Command(str):
+    """A line to be copied, which must not be wrapped."""
 
 
 class Kept(NamedTuple):
@@ -41,7 +48,11 @@ class Exported:
     share: float
     overall_bits: float
     kept: list[Kept] = field(default_factory=list)
+    #: For each scheme that the runtime rounds inputs to, how many tensors have it. And "fp8" if it rounds the cache.
+    activations: dict[str, int] = field(default_factory=dict)
+    kv_cache: str | None = None
     loading: Loading
+    serving: Serving | None = None
     #: With text: how far the written model is from the original, and on which text. Calibration did not see it.
     score: Score | None
     scored_on: str | None
@@ -57,7 +68,9 @@ class Exported:
     def __str__(self) -> str:
         options = {"break_long_words": False, "break_on_hyphens": False}
         return "\n".join(
-            textwrap.fill(printable(line), 80, subsequent_indent=" " * 9 * line.startswith(" "), **options)  # type: ignore[arg-type]
+            printable(line)
+            if isinstance(line, _Command)
+            else textwrap.fill(printable(line), 80, subsequent_indent=" " * 9 * line.startswith(" "), **options)  # type: ignore[arg-type]
             for line in self._lines()
         )
 
@@ -65,7 +78,13 @@ class Exported:
         size, tensors = size_in_words(self.nbytes), counted(self.tensors, "tensor")
         yield f"Wrote {self.path.name}: {size}, {self.overall_bits:.2f} bits a value over the whole model."
         if self.tensors:
-            yield f"Quantized {tensors}, {_percent(self.share)} of the values, to {self.bits:.2f} bits (weights only)."
+            only = "" if self.activations or self.kv_cache else " (weights only)"
+            yield f"Quantized {tensors}, {_percent(self.share)} of the values, to {self.bits:.2f} bits{only}."
+        for name, count in self.activations.items():
+            kind = "a static scale" if ACTIVATIONS[name].is_static else "dynamic scales"
+            yield f"The inputs of {counted(count, 'tensor')} are rounded to {name}, with {kind}."
+        if self.kv_cache:
+            yield f"The KV cache is rounded to {self.kv_cache}, with static scales."
         if self.kept and self.tensors:
             yield f"Kept as stored, {_percent(1 - self.share)} of the values:"
         for reason, names, share in self.kept if self.tensors else ():
@@ -77,11 +96,28 @@ class Exported:
             else f"Not checked in a runtime: {self.loading.detail}."
         )
         if self.score is not None:
-            yield f"Measured on {self.score.tokens:,} tokens of {self.scored_on}:"
+            rounded = ["activations"] * bool(self.activations) + ["cache"] * bool(self.kv_cache)
+            counting = f", with the {' and '.join(rounded)} rounded" * bool(rounded)
+            yield f"Measured on {self.score.tokens:,} tokens of {self.scored_on}{counting}:"
             yield f"  KL {self.score.kl:.4g} nats per token, with a standard error of {self.score.standard_error:.2g}"
             yield f"  the same top token {self.score.same_top:.1%} of the time"
             yield f"  perplexity {self.score.perplexity:.2f}; the original's is {self.score.original_perplexity:.2f}"
         yield from self.notes
+        if self.serving is not None:
+            yield from self.serving.cautions
+            yield from self._serve_lines(self.serving.command) if self.serving.command else ()
+            yield self.serving.detail
+
+    def _serve_lines(self, command: str) -> Iterator[str]:
+        def line(path: Path) -> _Command:
+            spelled = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
+            return _Command(f"  {command} {shlex.quote(spelled)}")
+
+        whole = line(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
+        if len(whole) <= 80:
+            yield from ("Serve it with:", whole)
+        else:
+            yield from ("Serve it, from the folder that holds it, with:", line(Path(self.path.name)))
 
 
 def count_values(checkpoint: Checkpoint, architecture: Architecture) -> int:

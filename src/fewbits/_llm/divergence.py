@@ -1,12 +1,14 @@
 """Scoring a model against the same model with its original weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.runtime_rounding import Rounded
 from fewbits._llm.products import running
+from fewbits._llm.rounding import rounding_in
 from fewbits._llm.samples import in_batches
 from fewbits._llm.score import Score
 from fewbits._llm.scratch import Scratch
@@ -22,14 +24,17 @@ def score(
     tokens: torch.Tensor,
     scratch: Scratch,
     progress: Callable[[int, int], object],
+    rounding: Mapping[str, Rounded],
 ) -> Score:
+    """`rounding` is what a runtime does, by site, as it runs the model with these `weights`."""
     actual, batches, flows, figures = reference.of(weights), in_batches(tokens), [], list[torch.Tensor]()
     with running(reference.device):
         for number, stream in enumerate((reference, actual)):
             flows.append(flow := stream.start(batches, scratch))
             for layer in stream.layers():
                 progress(number * len(stream) + layer.number, 2 * len(stream))
-                flow.advance(layer)
+                with rounding_in(stream, layer, rounding if stream is actual else {}):
+                    flow.advance(layer)
         with reference.head(), actual.head(reference):
             for batch in flows[0].batches:
                 labels = batches[batch].roll(-1, 1).reshape(-1, 1).to(reference.device)

@@ -55,11 +55,12 @@ class Flow:
 
 @contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    module.forward = forward
+    earlier, module.forward = vars(module).get("forward"), forward
     try:
         yield
     finally:
         del module.forward
+        vars(module).update({"forward": earlier} if earlier else {})
 
 
 def first_tensor(output: Any) -> torch.Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 
 from fewbits._checkpoints.targets import target_named
 from fewbits._files import read_json_object, render_json, write_atomically
-from fewbits._formats import Scheme
+from fewbits._formats import Scheme, activations_named
 from fewbits._outputs import check_output
 from fewbits._version import __version__
 from fewbits._words import counted, printable, size_in_words
 
-VERSION = 1
+#: Version 2 adds `activations`. A plan without them is written as version 1, which every release reads.
+VERSION = 2
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -22,6 +23,8 @@ class Plan:
 
     #: Each tensor's scheme, or None to keep it as it is.
     schemes: dict[str, str | None]
+    #: For some tensors: how their inputs are rounded, or None to leave them so whatever `export` is asked for.
+    activations: dict[str, str | None] = field(default_factory=dict)
     #: The shapes that the plan was made for, where known.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     source: str = ""
@@ -34,14 +37,15 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON with a line for each tensor."""
         shapes = {name: {"shape": list(shape)} for name, shape in self.shapes.items()}
+        inputs = {name: {"activations": scheme and str(scheme)} for name, scheme in self.activations.items()}
         document = {
-            "version": VERSION,
+            "version": VERSION if inputs else 1,
             "fewbits": __version__,
             "source": self.source,
             "target": self.target,
             "predicted": {"bits": self.bits, "kl": self.kl, "bytes": self.nbytes},
             "tensors": [
-                {"name": name, "scheme": scheme and str(scheme), **shapes.get(name, {})}
+                {"name": name, "scheme": scheme and str(scheme), **inputs.get(name, {}), **shapes.get(name, {})}
                 for name, scheme in self.schemes.items()
             ],
         }
@@ -57,7 +61,11 @@ class Plan:
             raise ValueError(f"{path}: {error}") from None
 
     def __str__(self) -> str:
-        counts = Counter(str(scheme) for scheme in self.schemes.values() if scheme)
+        counts = Counter(
+            f"{scheme}, inputs in {inputs}" if (inputs := self.activations.get(name)) else str(scheme)
+            for name, scheme in self.schemes.items()
+            if scheme
+        )
         width, kept = max(map(len, counts), default=0), len(self.schemes) - counts.total()
         lines = [f"{printable(scheme):<{width}}  {counted(count, 'tensor')}" for scheme, count in counts.most_common()]
         lines += [f"{'as stored':<{width}}  {counted(kept, 'tensor')}"] * bool(kept) + [""]
@@ -77,11 +85,11 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise ValueError(f"it is a version {version} plan, but this fewbits reads up to {VERSION}. Upgrade it.")
-    if type(version) is not int or version != VERSION or not isinstance(document.get("tensors"), list):
+    if type(version) is not int or version < 1 or not isinstance(document.get("tensors"), list):
         hint = "; make one from this report with: fewbits plan" if "rows" in document else ""
         raise ValueError(f"it is not a fewbits plan: it lacks a version or tensors{hint}")
     schemes: dict[str, str | None] = {}
-    shapes = {}
+    shapes, activations = {}, dict[str, str | None]()
     for number, entry in enumerate(document["tensors"], 1):
         match entry:
             case {"name": str(name), "scheme": str() | None as scheme}:
@@ -91,7 +99,9 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"entry {number} of tensors needs a name, and a scheme or null")
         try:
             schemes[name] = None if scheme is None else str(Scheme(scheme))
-        except ValueError as error:
+            if "activations" in entry:
+                activations[name] = None if (inputs := entry["activations"]) is None else activations_named(inputs).name
+        except (ValueError, TypeError) as error:
             raise ValueError(f"{name}: {error}") from None
         if (shape := entry.get("shape")) is not None:
             if not isinstance(shape, list) or not all(type(length) is int for length in shape):
@@ -105,4 +115,12 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     if not all(figure is None or (type(figure) in (int, float) and 0 <= figure < 1e300) for figure in figures):
         raise ValueError("a predicted figure is not a number of at least 0")
     described = {"source": source, "target": None if target is None else target_named(target).name}
-    return {"schemes": schemes, "shapes": shapes, **described, "bits": bits, "kl": kl, "nbytes": size}
+    return {
+        "schemes": schemes,
+        "activations": activations,
+        "shapes": shapes,
+        **described,
+        "bits": bits,
+        "kl": kl,
+        "nbytes": size,
+    }

@@ -10,7 +10,8 @@ from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.patterns import patterns_for
-from fewbits._formats import E8M0, TILE, TILED, Format, Integer, Scheme
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
+from fewbits._formats import E8M0, FP8_CACHE, TILE, TILED, ActivationScheme, Format, Integer, Scheme
 
 _STORAGE_FORMATS = {
     "mxfp4": "mxfp4-pack-quantized",
@@ -28,6 +29,16 @@ _DECODED_TO_BFLOAT16 = ("mxfp4", "nvfp4", "mxfp8_e4m3")
 class _Group(NamedTuple):
     format: Format
     is_experts: bool
+    inputs: ActivationScheme | None
+
+    @property
+    def storage(self) -> str:
+        return "int-quantized" if is_unpacked(self.format, self.inputs) else _STORAGE_FORMATS[self.format.name]
+
+
+def is_unpacked(format: Format, inputs: ActivationScheme | None) -> bool:
+    """Beside rounded inputs, int8 weights are stored as they are multiplied."""
+    return format.name == "int8" and inputs is not None
 
 
 def is_merged_expert(architecture: Architecture, name: str) -> bool:
@@ -41,8 +52,8 @@ def is_merged_expert(architecture: Architecture, name: str) -> bool:
 
 
 def misreads_experts(format: Format) -> bool:
-    """As it merges experts, transformers drops global scales and zero points, and takes MXFP8's exponents for scales."""
-    return format.name in ("nvfp4", "mxfp8_e4m3", "uint4")
+    """As it merges experts, transformers ignores global scales, zero points and tiles, and misreads MXFP8's scales."""
+    return format.name in ("nvfp4", "mxfp8_e4m3", "uint4") or format.block == TILED
 
 
 def has_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> bool:
@@ -50,13 +61,17 @@ def has_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> bool:
 
 
 def export_config(
-    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme]
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
 ) -> tuple[dict[str, Any], list[str]]:
     """The config, and notes for the user. Refuses schemes that no config makes transformers load."""
-    groups = {name: _Group(scheme.format, is_merged_expert(architecture, name)) for name, scheme in schemes.items()}
+    groups = {
+        name: _Group(scheme.format, is_merged_expert(architecture, name), rounding.get(name))
+        for name, scheme in schemes.items()
+    }
     dense_formats = {group.format for group in groups.values() if not group.is_experts}
     # Told to dequantize as it loads, transformers serves every dtype and every kind of module, but only one format.
-    dequantizes = len(dense_formats) <= 1
+    # It then rounds neither activations nor the cache.
+    dequantizes = len(dense_formats) <= 1 and not (rounding and architecture.loads_packed)
     _check_loadable(checkpoint, architecture, schemes, dequantizes)
 
     config, notes = dict(checkpoint.config), []
@@ -66,8 +81,12 @@ def export_config(
     dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     if not dequantizes and dtype != "bfloat16" and any(each.name in _DECODED_TO_BFLOAT16 for each in dense_formats):
         config = _with_dtype(config, "bfloat16")
-        notes.append(f"The config says bfloat16, not {dtype}: transformers runs this mix of formats in no other dtype.")
+        notes.append(f"The config says bfloat16, not {dtype}: transformers runs this export in no other dtype.")
     config["quantization_config"] = _quantization_config(checkpoint, architecture, groups) | {"dequantize": dequantizes}
+    if any(map(is_cache, rounding)):
+        config["quantization_config"]["kv_cache_scheme"] = input_arguments(FP8_CACHE)
+    if rounding and dequantizes:
+        notes.append(f"transformers runs {architecture.name} with its activations and cache unrounded.")
     return config, notes
 
 
@@ -84,7 +103,8 @@ def _check_loadable(
         return
     if unpacked := roles.get(Role.OTHER) or (is_tied and roles.get(Role.EMBEDDING)):
         raise ValueError(
-            f"transformers cannot load {unpacked} quantized in a mix of formats; keep it, or give all weights one"
+            f"transformers cannot load {unpacked} quantized in a mix of formats, or with activations or the cache; "
+            "keep it, or give all weights one format and round nothing else"
         )
 
 
@@ -109,12 +129,13 @@ def _quantization_config(
             # transformers takes the first group with "experts" in a pattern for the merged experts', and the first
             # without for all others. Shared experts are among those others, so their pattern hides the word.
             "targets": [each if group.is_experts else _without_experts(each) for each in targets[group]],
-            "format": _STORAGE_FORMATS[group.format.name],
+            "format": group.storage,
             "weights": _arguments(group.format),
         }
+        | ({"input_activations": input_arguments(group.inputs)} if group.inputs else {})
         for group in sorted(targets, key=lambda group: group.is_experts)
     ]
-    is_one_format = len({group.format for group in targets}) == 1
+    is_one_format = len({(group.format, group.storage) for group in targets}) == 1
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -128,7 +149,14 @@ def _without_experts(target: str) -> str:
     return target.replace("experts", "expert[s]") if target.startswith("re:") else target
 
 
-def _arguments(format: Format) -> Mapping[str, Any]:
+def input_arguments(scheme: ActivationScheme) -> dict[str, Any]:
+    format = scheme.rounding.format
+    # NVFP4's block scales are found as it runs, and its global scale is stored.
+    arguments = _arguments(format) | {"dynamic": "local" if format.has_tensor_scale else not scheme.is_static}
+    return arguments | {"strategy": "token"} if format.block == "row" else arguments
+
+
+def _arguments(format: Format) -> dict[str, Any]:
     kind = "int" if isinstance(format.element, Integer) else "float"
     arguments = {
         "type": kind,

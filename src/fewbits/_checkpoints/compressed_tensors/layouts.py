@@ -8,17 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
+from fewbits._checkpoints.compressed_tensors.config import is_unpacked
 from fewbits._checkpoints.contents import Run, Slot
 from fewbits._checkpoints.safetensors_file import DTYPE_CODES, Entry
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import Integer
+from fewbits._formats import ActivationScheme, Integer
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
 
 _ZERO_POINTS_IN_WORD = 8
 
 
-def entries_of(tensor: Tensor) -> list[Entry]:
+def entries_of(tensor: Tensor, inputs: ActivationScheme | None) -> list[Entry]:
     """What stands in the file for one tensor."""
     name, encoding = tensor.name, tensor.encoding
     if encoding is None:
@@ -29,6 +30,8 @@ def entries_of(tensor: Tensor) -> list[Entry]:
     )
     scales_shape = (1,) if format.block == "tensor" else (len(_rows_with_scales(tensor)), layout.scales_shape[1])
     scales = Entry(f"{name}_scale", scale_code, scales_shape)
+    if is_unpacked(format, inputs):
+        return [Entry(name, "I8", tensor.shape), scales]
     if isinstance(format.element, Integer):
         rows, row_bytes = layout.codes_shape
         shape = Entry(f"{name}_shape", "I64", (2,), np.array(tensor.shape, "<i8").tobytes())
@@ -51,24 +54,24 @@ def _rows_with_scales(tensor: Tensor) -> range:
     return range(0, 1 if is_one else tensor.shape[0], tensor.encoding.rows_together)
 
 
-def slot_of(tensor: Tensor, file: str, offsets: Sequence[int]) -> Slot:
+def slot_of(tensor: Tensor, inputs: ActivationScheme | None, file: str, offsets: Sequence[int]) -> Slot:
     """`offsets` are those of its entries."""
     if tensor.encoding is None:
-        return Slot([Run(file, offsets[0])], partial(_to_bytes, 0))
+        return Slot([Run(file, offsets[0])], partial(_to_bytes, 0, None))
     runs = [Run(file, offsets[0]), Run(file, offsets[1], _rows_with_scales(tensor))]
-    to_bytes = partial(_to_bytes, tensor.encoding.exponent)
+    to_bytes = partial(_to_bytes, tensor.encoding.exponent, inputs)
     if tensor.encoding.scheme.format.has_zero_points:
         zero_points = Run(file, offsets[2], range(0, tensor.shape[0], _ZERO_POINTS_IN_WORD))
         return Slot([*runs, zero_points], to_bytes, _ZERO_POINTS_IN_WORD)
     return Slot(runs, to_bytes)
 
 
-def _to_bytes(exponent: int, rows: Array | Quantized) -> list[NDArray[Any]]:
+def _to_bytes(exponent: int, inputs: ActivationScheme | None, rows: Array | Quantized) -> list[NDArray[Any]]:
     if isinstance(rows, Array):
         return [rows.data]
     element = rows.scheme.format.element
-    # Their integers count up from the most negative.
-    is_signed = isinstance(element, Integer) and element.is_signed
+    # Their packed integers count up from the most negative.
+    is_signed = isinstance(element, Integer) and element.is_signed and not is_unpacked(rows.scheme.format, inputs)
     codes = rows.codes ^ (0x88 if element.bits == 4 else 0x80) if is_signed else rows.codes
     arrays = [codes, np.ldexp(rows.scales.astype(np.float32), exponent) if exponent else rows.scales]
     return arrays if rows.zero_points is None else [*arrays, _packed_down_columns(rows.zero_points)]

@@ -1,15 +1,16 @@
-"""What compressed-tensors can hold, as transformers loads it."""
+"""What compressed-tensors can hold, as transformers and vLLM load it."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.compressed_tensors import vllm
 from fewbits._checkpoints.compressed_tensors.config import has_tied_head, is_merged_expert, misreads_experts
 from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
 from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
-from fewbits._formats import TILED, FloatType, Scheme
+from fewbits._formats import TILE, TILED, ActivationScheme, FloatType, Scheme
 
 
 class CompressedTensorsTarget:
@@ -29,14 +30,18 @@ class CompressedTensorsTarget:
         "nvfp4:scale=search",
         *(f"int4:scale=search,block={length}" for length in (128, 64, 32)),
         "int8:block=row",
+        # For experts, which vLLM does not take by row.
+        "int8:block=32",
     )
     presets: ClassVar[tuple[str, ...]] = ()
     conversions: ClassVar[Mapping[str, FloatType]] = {}
     widens_scales: ClassVar[bool] = True
+    holds_rounding: ClassVar[bool] = True
     handicaps: ClassVar[Mapping[str, float]] = {}
 
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture = architecture
+    def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None:
+        # transformers rounds no expert's inputs, so whoever asks for that will serve the model in vLLM.
+        self.architecture, self.is_for_vllm = architecture, rounds_inputs
 
     @staticmethod
     def copies_codes_of(checkpoint: Checkpoint) -> bool:
@@ -62,13 +67,18 @@ class CompressedTensorsTarget:
             return "it is not the weight of a linear layer"
         if role is Role.EMBEDDING and scheme.format.name not in ("int4", "int8"):
             return "it is not the weight of a linear layer, and an embedding takes only int4 or int8"
+        if self.architecture.is_plain_in_vllm(name):
+            return "vLLM builds it only unquantized"
+        if scheme.format.block == TILED and shape[0] % TILE and self.architecture.is_followed_when_fused(name):
+            return f"vLLM fuses only projections of whole tiles, with a multiple of {TILE} rows"
         if self.architecture.is_transposed(name) and scheme._by_rows != scheme:
             return f"a weight that is stored transposed takes no block={scheme.format.block}"
         # Blocks run along the stored rows, which for a transposed weight are its outputs.
         return objection_to_rows(self, shape[1], scheme)
 
-    def misreads(self, name: str, scheme: Scheme) -> bool:
-        return is_merged_expert(self.architecture, name) and misreads_experts(scheme.format)
+    def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
+        is_misread = is_merged_expert(self.architecture, name) and misreads_experts(scheme.format)
+        return is_misread or vllm.objection(self.architecture.role(name), scheme, inputs) is not None
 
     def fused_group(self, name: str) -> str:
         return self.architecture.fused_group(name)
@@ -76,11 +86,8 @@ class CompressedTensorsTarget:
     def format_group(self, name: str) -> str:
         if not self.architecture.loads_packed:
             return "(all)"
-        # transformers decodes all merged experts in one way, and other runtimes those of a layer.
-        if is_merged_expert(self.architecture, name):
-            return "(experts)"
-        is_expert = self.architecture.role(name) is Role.EXPERT
-        return f"{name.partition('experts.')[0]}(experts)" if is_expert else self.fused_group(name)
+        # transformers decodes all merged experts in one way, and vLLM those of a layer.
+        return "(experts)" if is_merged_expert(self.architecture, name) else vllm.module_of(self.architecture, name)
 
     def writer(self, source: Checkpoint, output: Output) -> Writer:
         return CompressedTensorsWriter(source, self.architecture, output.shard_bytes or SHARD_BYTES)
@@ -91,8 +98,10 @@ class CompressedTensorsTarget:
             return "it is not known here how transformers loads this family's stacked experts"
         if experts.loading == "stacks" or not is_stack(shape, name, experts):
             return "transformers loads this family's stacked experts only unquantized"
-        if self.misreads(name, scheme):
-            return (
-                f"transformers loads experts wrongly in {scheme.format.name}; it reads mxfp4, int4, int8 and fp8_e4m3"
-            )
+        if misreads_experts(scheme.format) and is_merged_expert(self.architecture, name) and not self.is_for_vllm:
+            return f"transformers loads experts wrongly in {scheme}; it reads mxfp4, int4, int8 and fp8_e4m3"
+        if scheme.format.block == TILED and shape[2 if experts.is_transposed else 1] % (
+            TILE * len(experts.parts_in(name))
+        ):
+            return f"vLLM fuses only projections of whole tiles, with a multiple of {TILE} rows"
         return objection_to_rows(self, shape[1 if experts.is_transposed else 2], scheme)

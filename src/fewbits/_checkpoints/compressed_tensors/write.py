@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fewbits._architectures import Architecture
+from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.compressed_tensors import vllm
 from fewbits._checkpoints.compressed_tensors.config import export_config, is_merged_expert, misreads_experts
 from fewbits._checkpoints.compressed_tensors.layouts import entries_of, slot_of
 from fewbits._checkpoints.compressed_tensors.loading import check_loading
@@ -17,8 +18,9 @@ from fewbits._checkpoints.copying import copied_size, copy_side_files, side_file
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
 from fewbits._checkpoints.quantizing import converted
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache, with_room_for_scales
 from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors, header_of
-from fewbits._checkpoints.target import Loading
+from fewbits._checkpoints.target import Loading, Serving
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG
 from fewbits._formats import FloatType, Integer, Scheme
@@ -37,6 +39,8 @@ class CompressedTensorsWriter:
         self.source, self.architecture, self.shard_bytes = source, architecture, shard_bytes
         self.notes: list[str] = []
         self.config: dict[str, Any] = {}
+        self.rounding: RuntimeRounding = {}
+        self.serving = Serving(None, "")
         self.has_misread_experts = False
         if odd := next((t for t in source.tensors if t.dtype not in DTYPE_CODES or t.dtype.startswith("packed")), None):
             raise ValueError(f"{odd.name} has the dtype {odd.dtype}, which cannot be exported")
@@ -45,38 +49,39 @@ class CompressedTensorsWriter:
         return True
 
     def arrange(
-        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType]
+        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType], rounding: RuntimeRounding
     ) -> tuple[Checkpoint, dict[str, Scheme]]:
         """Quantized experts go one by one. Kept ones go in stacks where transformers would try to decode them."""
         checkpoint, experts = converted(self.source, dtypes), self.architecture.experts
         stacks = [tensor for tensor in checkpoint.tensors if is_stack(tensor.shape, tensor.name, experts)]
         to_split = [stack.name for stack in stacks if stack.name in schemes or experts.loading == "modules"]
         checkpoint = split(checkpoint, experts, to_split)
-        schemes = {
-            name: scheme
-            for name in checkpoint
-            if (scheme := schemes.get(name) or schemes.get(experts.stack_of(name) or ""))
-        }
+        schemes, self.rounding, notes = self._by_matrix(checkpoint, schemes, rounding)
         if experts.loading == "merged":
             checkpoint = stacked(checkpoint, experts, self._stacks_kept(checkpoint, schemes))
 
-        self.config, self.notes = export_config(checkpoint, self.architecture, schemes)
+        self.config, self.notes = export_config(checkpoint, self.architecture, schemes, self.rounding)
+        self.serving = vllm.serving(checkpoint, self.architecture, schemes, self.rounding)
+        self.notes += notes
         if not checkpoint.config:
             self.notes.append("The source has no config.json: add the model's fields to the export's.")
         formats = {scheme.format for name, scheme in schemes.items() if is_merged_expert(self.architecture, name)}
         self.has_misread_experts = len(formats) > 1 or any(map(misreads_experts, formats))
         if self.has_misread_experts:
             self.notes.append(
-                "Warning: transformers 5.27 loads experts wrongly, and silently, in nvfp4, mxfp8, uint4 or a mix of formats. "
-                "For transformers, give them all mxfp4, int4, int8 or fp8_e4m3."
+                "Warning: transformers 5.27 loads experts wrongly, and silently, in nvfp4, mxfp8, uint4, tiles or a "
+                "mix of formats. For transformers, give them all mxfp4, int4, int8 or fp8_e4m3."
             )
+        elif any(is_merged_expert(self.architecture, name) for name in self.rounding):
+            self.notes.append("transformers leaves the experts' inputs unrounded, where vLLM rounds them.")
+        checkpoint = with_room_for_scales(checkpoint, self.rounding)
         return checkpoint, {name: _as_written(scheme) for name, scheme in schemes.items()}
 
     def holds_tensor_scale(self, name: str) -> bool:
         return True
 
     def nbytes(self, tensor: Tensor) -> int:
-        return sum(entry.size for entry in entries_of(tensor))
+        return sum(entry.size for entry in self._entries(tensor))
 
     def file_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
         shards, sizes = self._shards(checkpoint), {CONFIG: len(_json(self.config))}
@@ -92,7 +97,7 @@ class CompressedTensorsWriter:
     def rehearse(self, checkpoint: Checkpoint) -> None:
         if self.has_misread_experts:
             return
-        entries = (entry for tensor in checkpoint.tensors for entry in entries_of(tensor))
+        entries = (entry for tensor in checkpoint.tensors for entry in self._entries(tensor))
         try:
             check_loading(self.source, {e.name: (e.shape, DTYPES[e.code][0]) for e in entries}, self.config)
         except VerificationError as error:
@@ -103,7 +108,9 @@ class CompressedTensorsWriter:
         for file, shard in shards.items():
             offsets = begin_safetensors(folder / file, [entry for entries in shard.values() for entry in entries])
             for name, entries in shard.items():
-                slots[name] = slot_of(checkpoint[name], str(folder / file), [offsets[e.name] for e in entries])
+                slots[name] = slot_of(
+                    checkpoint[name], self.rounding.get(name), str(folder / file), [offsets[e.name] for e in entries]
+                )
         if len(shards) > 1:
             (folder / _INDEX).write_bytes(_index(shards))
         copy_side_files(self.source, folder)
@@ -114,17 +121,38 @@ class CompressedTensorsWriter:
 
     def check_loading(self, folder: Path) -> Loading:
         if self.has_misread_experts:
-            return Loading(False, "transformers misreads these experts, and vLLM was not tried")
+            return Loading(False, "transformers misreads these experts")
         return check_loading(self.source, folder, self.config)
 
     def complete(self, folder: Path) -> None:
         (folder / CONFIG).write_bytes(_json(self.config))
 
+    def _by_matrix(
+        self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+    ) -> tuple[dict[str, Scheme], RuntimeRounding, list[str]]:
+        """Under the names of `checkpoint`, whose experts are split, with a note if theirs had to change."""
+        by_matrix, sites, notes = {}, {site: each for site, each in rounding.items() if is_cache(site)}, {}
+        for name in checkpoint:
+            if (given := name if name in schemes else self.architecture.experts.stack_of(name) or name) not in schemes:
+                continue
+            by_matrix[name] = schemes[given]
+            if given in rounding:
+                pair = asked = schemes[given], rounding[given]
+                if self.architecture.role(name) is Role.EXPERT:
+                    pair = vllm.for_experts(*asked)
+                by_matrix[name], sites[name] = pair
+                if pair != asked:
+                    notes[pair] = f"As vLLM needs, the experts are in {pair[0]}, with activations in {pair[1].name}."
+        return by_matrix, sites, [*notes.values()]
+
+    def _entries(self, tensor: Tensor) -> list[Entry]:
+        return entries_of(tensor, self.rounding.get(tensor.name))
+
     def _shards(self, checkpoint: Checkpoint) -> _Shards:
         shards: list[dict[str, list[Entry]]] = [{}]
         used = _HEADER_BYTES
         for tensor in checkpoint.tensors:
-            entries = entries_of(tensor)
+            entries = self._entries(tensor)
             size = sum(entry.size + len(json.dumps(entry.name)) + _HEADER_BYTES for entry in entries)
             if used + size > self.shard_bytes and shards[-1]:
                 shards.append({})

@@ -8,7 +8,7 @@ from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.presets import FALLBACKS, PRESETS
 from fewbits._checkpoints.target import Holds, Output, Writer, objection_to_rows, objection_to_scheme
-from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, FloatType, Scheme
+from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, ActivationScheme, FloatType, Scheme
 
 _SMALL_BLOCK = 32
 
@@ -28,10 +28,11 @@ class GgufTarget:
     presets: ClassVar[tuple[str, ...]] = PRESETS
     conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
     widens_scales: ClassVar[bool] = False
+    holds_rounding: ClassVar[bool] = False
     #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. By error alone, Q4_K would hardly ever be chosen.
     handicaps: ClassVar[Mapping[str, float]] = {"iq4_xs": 1.3}
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None:
         self.architecture = architecture
 
     @staticmethod
@@ -70,7 +71,7 @@ class GgufTarget:
     def mixes(self, source: Checkpoint, name: str) -> bool:
         return True
 
-    def misreads(self, name: str, scheme: Scheme) -> bool:
+    def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
         return False
 
     def fused_group(self, name: str) -> str:

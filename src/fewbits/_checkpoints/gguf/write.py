@@ -23,7 +23,8 @@ from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
 from fewbits._checkpoints.gguf.sources import from_gguf, from_transformers
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.quantizing import converted
-from fewbits._checkpoints.target import Loading, Output
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding
+from fewbits._checkpoints.target import Loading, Output, Serving
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._ops import Quantized
@@ -41,6 +42,8 @@ class GgufWriter:
         self.source, self.architecture, self.output = source, architecture, output
         self.model = from_transformers(source, architecture) if source.gguf is None else from_gguf(source)
         self.notes, self.file_names = [*self.model.notes], list[str]()
+        self.rounding: RuntimeRounding = {}
+        self.serving = Serving("llama-server -m", "It needs no GPU.")
         for tensor in self.model.matrices.tensors if source.gguf is None else ():
             if tensor.dtype not in ("float32", "float16", "bfloat16"):
                 raise ValueError(
@@ -52,7 +55,7 @@ class GgufWriter:
         return self._matrices_of(name)[0] in self.model.matrices
 
     def arrange(
-        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType]
+        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType], rounding: RuntimeRounding
     ) -> tuple[Checkpoint, dict[str, Scheme]]:
         matrices, placements = self.model.matrices, self.model.placements
         schemes = self._by_matrix(schemes)

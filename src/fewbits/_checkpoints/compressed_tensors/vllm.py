@@ -1,0 +1,81 @@
+"""What vLLM 0.33 loads, and the GPUs that it needs for that. tests/in_vllm.py checks the first in its own loader."""
+
+from collections.abc import Mapping
+
+from fewbits._architectures import Architecture, Role
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
+from fewbits._checkpoints.target import Serving
+from fewbits._formats import ACTIVATIONS, ActivationScheme, Integer, Scheme
+
+#: Marlin's. Other kernels take more, but not on every GPU.
+_GROUPS = (32, 64, 128)
+_GPUS = {7.5: "T4, RTX 20", 8.0: "A100, RTX 30", 8.9: "L4, RTX 40, H100", 10.0: "B200, RTX 50"}
+#: By format: the least compute capability for such weights, and for matrix units that take such inputs too.
+_FOR_WEIGHTS, _FOR_INPUTS = {"mxfp4": 8.0}, {"fp8_e4m3": 8.9, "nvfp4": 10.0, "mxfp4": 10.0, "mxfp8_e4m3": 10.0}
+
+
+def objection(role: Role, scheme: Scheme, inputs: ActivationScheme | None) -> str | None:
+    """To one weight."""
+    format = scheme.format
+    if isinstance(format.element, Integer) and isinstance(format.block, int) and format.block not in _GROUPS:
+        return f"it takes integers in blocks of 32, 64 or 128, not of {format.block}"
+    if role is Role.EXPERT and inputs is None and format.name == "fp8_e4m3":
+        return "it takes FP8 experts only with --activations"
+    if role is Role.EXPERT and inputs is None and format.block == "row":
+        return "on some GPUs it takes integer experts only in blocks of 32, 64 or 128, not by row"
+    return None
+
+
+def for_experts(scheme: Scheme, inputs: ActivationScheme) -> tuple[Scheme, ActivationScheme]:
+    """The nearest pair that its kernels for experts take."""
+    if scheme.format.name == "int8":
+        return scheme, ACTIVATIONS["int8"]
+    if scheme.format.name == "fp8_e4m3" and scheme.format.block in ("row", "tensor"):
+        block = "tensor" if inputs.is_static else "row"
+        return Scheme(scheme.format, scale=scheme.scale, rounding=scheme.rounding, block=block), inputs
+    return scheme, inputs
+
+
+def module_of(architecture: Architecture, name: str) -> str:
+    """A key that the weights of one of its modules share: fused projections, or all of a layer's experts."""
+    if architecture.role(name) is Role.EXPERT:
+        return f"{name.partition('experts.')[0]}(experts)"
+    return architecture.fused_group(name)
+
+
+def serving(
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+) -> Serving:
+    if cause := _objection_to_model(checkpoint, architecture, schemes, rounding):
+        return Serving(None, f"vLLM will not load it: {cause}.")
+    inputs = {site: scheme for site, scheme in rounding.items() if not is_cache(site)}
+    least = max(
+        *(_FOR_WEIGHTS.get(scheme.format.name, 7.5) for scheme in schemes.values()),
+        *(_FOR_INPUTS.get(scheme.rounding.format.name, 7.5) for scheme in inputs.values()),
+        7.5,
+    )
+    cautions = [] if architecture.is_tried_in_vllm else [f"fewbits was not tested in vLLM on {architecture.name}."]
+    if any(scheme.format.name.startswith("mx") and name not in inputs for name, scheme in schemes.items()):
+        cautions.append("From compute capability 10.0, vLLM rounds the inputs of MX weights too, which adds error.")
+    needs = f"The least GPU for full speed: compute capability {least} ({_GPUS[least]})."
+    return Serving("vllm serve", needs, tuple(cautions))
+
+
+def _objection_to_model(
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+) -> str | None:
+    if "model_type" not in checkpoint.config:
+        return "there is no config.json that names its family"
+    firsts: dict[str, tuple[str, object]] = {}
+    for tensor in (each for each in checkpoint.tensors if len(each.shape) > 1 and not each.name.endswith("bias")):
+        name, scheme = tensor.name, schemes.get(tensor.name)
+        if scheme and (cause := objection(architecture.role(name), scheme, rounding.get(name))):
+            return cause
+        if scheme and architecture.is_transposed(name):
+            return f"it cannot read {name} quantized, since that is stored transposed"
+        own = scheme and scheme.format, rounding.get(name)
+        first, theirs = firsts.setdefault(module_of(architecture, name), (name, own))
+        if own != theirs:
+            return f"it fuses {first} and {name}, which are not quantized alike"
+    return None

@@ -1,0 +1,70 @@
+"""What a runtime rounds while it runs, and the tensors in which compressed-tensors stores the scales for that.
+
+A site is one such place. A linear layer's input goes by the name of its weight, and an attention's cached keys and
+values by the names of their scales.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._architectures import Architecture, Role
+from fewbits._arrays import Array
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.tensor import Tensor
+from fewbits._formats import ActivationScheme
+
+#: By site.
+RuntimeRounding = Mapping[str, ActivationScheme]
+CACHE_SCALES = ("k_scale", "v_scale")
+#: Runtimes look for the cache's scales in an attention module that has one of these.
+KEY_PROJECTIONS = ("k_proj", "qkv_proj", "kv_b_proj")
+
+
+class Rounded(NamedTuple):
+    """One site's scheme and, if that is static, the size of its step. A cache may have one for each head."""
+
+    scheme: ActivationScheme
+    scale: NDArray[np.float32] | None = None
+
+
+def is_cache(site: str) -> bool:
+    return site.endswith(CACHE_SCALES)
+
+
+def cache_sites(names: Collection[str], architecture: Architecture) -> list[str]:
+    ends = tuple(f".{projection}.weight" for projection in KEY_PROJECTIONS)
+    modules = (n.rsplit(".", 2)[0] for n in names if n.endswith(ends) and architecture.role(n) is Role.ATTENTION)
+    return [f"{module}.{scale}" for module in modules for scale in CACHE_SCALES]
+
+
+def scale_name(site: str, scheme: ActivationScheme) -> str:
+    part = "input_global_scale" if scheme.rounding.format.has_tensor_scale else "input_scale"
+    return site if is_cache(site) else site.removesuffix("weight") + part
+
+
+def stored_scale(scheme: ActivationScheme, scale: float) -> Array:
+    """NVFP4's is stored as a divisor."""
+    return Array(np.array([1 / scale if scheme.rounding.format.has_tensor_scale else scale], np.float32), "float32")
+
+
+def with_scales_read(rounding: RuntimeRounding, tensors: Mapping[str, Tensor]) -> dict[str, Rounded]:
+    found = {site: Rounded(scheme) for site, scheme in rounding.items()}
+    for site, scheme in rounding.items():
+        if scheme.is_static:
+            stored = tensors[scale_name(site, scheme)].read().converted(np.float32)
+            found[site] = Rounded(scheme, 1 / stored if scheme.rounding.format.has_tensor_scale else stored)
+    return found
+
+
+def with_room_for_scales(checkpoint: Checkpoint, rounding: RuntimeRounding) -> Checkpoint:
+    """Each is 1 until calibration replaces it."""
+    names = frozenset(scale_name(site, scheme) for site, scheme in rounding.items() if scheme.is_static)
+    return checkpoint.view(_with_ones, names) if names else checkpoint
+
+
+def _with_ones(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:
+    ones = [Tensor(name, (1,), "float32", lambda: Array(np.ones(1, np.float32), "float32")) for name in sorted(names)]
+    return [*(tensor for tensor in checkpoint.tensors if tensor.name not in names), *ones]
