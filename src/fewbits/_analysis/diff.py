@@ -10,7 +10,7 @@ from typing import Any
 
 from fewbits._analysis.dumps import diff_dumps
 from fewbits._analysis.gaps import NOT_NUMBERS, are_codes_and_values, with_harmless_gaps_named
-from fewbits._analysis.kl import with_measured_kl
+from fewbits._analysis.kl import Actual, with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
 from fewbits._analysis.selection import Globs, as_globs, holds_numbers, natural_order
@@ -18,6 +18,7 @@ from fewbits._analysis.unfolding import unfolded
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, Tensor, open_source
+from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_rounding
 from fewbits._checkpoints.dumps import is_dump
 from fewbits._checkpoints.experts import stored_like
 from fewbits._llm.opening import OwnText, Run, open_on_text, text_named
@@ -52,6 +53,7 @@ def diff(
             arguments or a mapping of keywords. Without it, their state dicts are compared.
         text: a file of text, or "auto". The report's `kl` is then measured from the reference, a language model's
             folder or hub id, to that model with the actual's weights, on `samples` samples of `seq_len` tokens.
+            Each projection's row gets its own predicted `kl`.
         names: pairs names that differ, from the reference's to the actual's.
         include, exclude: globs on the reference's names.
         executor: compares checkpoints, a tensor to a task. Its workers must see the same files.
@@ -77,13 +79,14 @@ def diff(
         return diff_dumps(reference, actual, pairing, progress)
 
     first, second = _as_checkpoint(reference, "reference", corpus is not None), _as_checkpoint(actual, "actual", False)
+    rounding = None if corpus is None else stated_rounding(second)
     first, second = _named_alike(first, second, pairing)
-    second = second if names else unfolded(second, first)
+    other = Actual(second if names else unfolded(second, first), second, rounding)
     if all(map(_is_one_array, sides)) and not names:
         pairing.names = {first.tensors[0].name: second.tensors[0].name}
     if any(map(is_module, sides)):
         first.notes.append("These are the models' stored tensors. To compare their outputs, pass inputs.")
-    return _diff_checkpoints(first, second, pairing, Workers(executor, progress), corpus)
+    return _diff_checkpoints(first, other, pairing, Workers(executor, progress), corpus)
 
 
 def _is_one_array(side: Any) -> bool:
@@ -117,8 +120,9 @@ def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tup
 
 
 def _diff_checkpoints(
-    first: Checkpoint, second: Checkpoint, pairing: Pairing, workers: Workers, text: Text | OwnText | None
+    first: Checkpoint, actual: Actual, pairing: Pairing, workers: Workers, text: Text | OwnText | None
 ) -> Report:
+    second = actual.comparable
     labels = first.label, second.label
     ours, theirs = ({t.name: t for t in sorted(side.tensors, key=natural_order)} for side in (first, second))
     names, skipped = pairing.pair(ours, theirs, labels)
@@ -133,7 +137,7 @@ def _diff_checkpoints(
         raise nothing_to_compare(labels, skipped)
     skipped = with_harmless_gaps_named(skipped, first, second, pairing)
 
-    model = None if text is None else open_on_text(first, text, Run(workers.progress))
+    model = None if text is None else open_on_text(first, text, Run(workers.progress, goes_backward=True))
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels) for a, b in pairs])
     rows = []
     for (tensor, partner_tensor), stats in zip(pairs, pooled, strict=True):
@@ -152,7 +156,7 @@ def _diff_checkpoints(
     report = Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)
     if model is None or text is None:
         return report
-    return with_measured_kl(report, model, second, text.label, workers.progress)
+    return with_measured_kl(report, model, actual, text.label, workers.progress)
 
 
 def _compare(first: Tensor, second: Tensor, labels: tuple[str, str]) -> ErrorStats:

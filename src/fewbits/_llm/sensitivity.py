@@ -12,13 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from fewbits._checkpoints import Tensor
 from fewbits._formats import Scheme
 from fewbits._llm.backward import backward_through
 from fewbits._llm.end_gradients import EmbeddingSquares, HeadSquares
 from fewbits._llm.products import running
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.stream import LayerStream
-from fewbits._llm.weights import Location
+from fewbits._llm.weights import Location, as_torch
 from fewbits._ops import fake_quantize
 
 #: Values of the head that are rounded at a time.
@@ -34,21 +35,34 @@ class AsAnalyzed(NamedTuple):
     seed: int
     schemes: Sequence[Scheme]
 
+    @property
+    def cases(self) -> int:
+        return len(self.schemes)
+
     def errors(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
         """Each scheme's in turn, in one buffer."""
         error = torch.empty(weight.shape)
         for scheme in self.schemes:
             yield fake_quantize(weight, scheme._untiled, axis=self.axis, seed=self.seed, out=error).sub_(weight)
 
-    def losses(self, weight: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
-        """For each scheme, the sum of the squared errors times the squared gradients."""
-        return torch.stack([error.square_().mul_(squares).sum().double() for error in self.errors(weight)])
+
+class AsStored(NamedTuple):
+    """What another checkpoint has in one weight's place."""
+
+    tensor: Tensor
+    cases: int = 1
+
+    def errors(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
+        yield as_torch(self.tensor).to(weight.device).sub_(weight)
+
+
+Changed = Mapping[str, AsAnalyzed | AsStored]
 
 
 def predicted_kl(
     stream: LayerStream,
     tokens: torch.Tensor,
-    weights: Mapping[str, AsAnalyzed],
+    weights: Changed,
     seed: int,
     scratch: Scratch,
     progress: Callable[[int, int], object],
@@ -77,20 +91,20 @@ def predicted_kl(
             with stream.head():
                 table, step = stream.model.get_output_embeddings().weight, max(1, _CHUNK // len(head.by_column))
                 sums[stream.head_name] = sum(  # type: ignore[assignment]
-                    weights[stream.head_name].losses(rows, by_row[:, None] * head.by_column)
+                    _losses(weights[stream.head_name], rows, by_row[:, None] * head.by_column)
                     for rows, by_row in zip(table.split(step), head.by_row.split(step), strict=True)
                 )
         if has_embedding:
             with stream.embedding():
                 name, rows = stream.embedding_name, stream.model.get_input_embeddings().weight[embedding.rows]
-                sums[name] = weights[name].losses(rows, embedding.squares) + sums.get(name, 0)
+                sums[name] = _losses(weights[name], rows, embedding.squares) + sums.get(name, 0)
     return {name: (sums[name] / (2 * tokens.numel())).tolist() for name in weights if name in sums}
 
 
 def _of_this_error(
     stream: LayerStream,
     locations: Mapping[str, Location],
-    weights: Mapping[str, AsAnalyzed],
+    weights: Changed,
     run: Callable[[], None],
     errors: Activations,
 ) -> dict[str, torch.Tensor]:
@@ -104,7 +118,7 @@ def _of_this_error(
         for name, at in locations.items():
             if at.parameter == key:
                 own, input_axis = at.within(gradient), -2 if stream.architecture.is_transposed(name) else -1
-                totals = sums.setdefault(name, torch.zeros(len(weights[name].schemes), 2).double())
+                totals = sums.setdefault(name, torch.zeros(weights[name].cases, 2).double())
                 for index, total in enumerate(totals):
                     by_row = errors[name, index].float().mul_(own).sum(input_axis).double()
                     total += torch.stack([by_row.sum().square(), by_row.square().sum()])
@@ -114,7 +128,7 @@ def _of_this_error(
 
 
 def _of_any_such_error(
-    stream: LayerStream, locations: Mapping[str, Location], weights: Mapping[str, AsAnalyzed], run: Callable[[], None]
+    stream: LayerStream, locations: Mapping[str, Location], weights: Changed, run: Callable[[], None]
 ) -> dict[str, torch.Tensor]:
     """Calibration will leave other errors of about this size, so only the squares of G * D's own values count."""
     squares: dict[str, torch.Tensor] = {}
@@ -124,7 +138,7 @@ def _of_any_such_error(
 
     _with_gradients(stream, locations, add, run)
     return {
-        name: weights[name].losses(_weight_at(stream, at), at.within(squares[at.parameter]))
+        name: _losses(weights[name], _weight_at(stream, at), at.within(squares[at.parameter]))
         for name, at in locations.items()
         if at.parameter in squares
     }
@@ -149,6 +163,11 @@ def _with_gradients(
             hooks.callback(parameter.requires_grad_, False)
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, key)))
         run()
+
+
+def _losses(change: AsAnalyzed | AsStored, weight: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
+    """For each case, the sum of the squared errors times the squared gradients."""
+    return torch.stack([error.square_().mul_(squares).sum().double() for error in change.errors(weight)])
 
 
 def _weight_at(stream: LayerStream, at: Location) -> torch.Tensor:

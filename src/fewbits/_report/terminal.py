@@ -112,8 +112,8 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
 
 
 def _metric_columns(rows: list[Row], room: int) -> list[list[str]]:
-    """SQNR, then as many of the others as fit."""
-    columns = [["SQNR", *map(decibels, rows)]]
+    """Any predicted KL, SQNR, then as many of the others as fit."""
+    columns = [["KL", *map(nats, rows)]] * any(map(nats, rows)) + [["SQNR", *map(decibels, rows)]]
     for metric in (metric for metric in _DIFF_METRICS if any(row.get(metric) is not None for row in rows)):
         column = [METRICS[metric][0], *(_figure(row, metric) for row in rows)]
         if _width_of([*columns, column]) <= room:

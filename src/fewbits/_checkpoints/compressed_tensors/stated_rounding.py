@@ -1,0 +1,79 @@
+"""What a quantized checkpoint's config has its runtime round while it runs, whoever wrote it."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.compressed_tensors.config import input_arguments
+from fewbits._checkpoints.compressed_tensors.read import options_in
+from fewbits._checkpoints.runtime_rounding import Rounded, cache_sites, with_scales_read
+from fewbits._checkpoints.tensor import Tensor
+from fewbits._formats import ACTIVATIONS, FP8_CACHE, ActivationScheme
+
+_STATIC_FP8 = ACTIVATIONS["fp8_e4m3:block=tensor"]
+
+
+def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
+    """By site. None if it rounds in a way that fewbits cannot imitate, or lacks a scale for that."""
+    options = options_in(checkpoint.config) if checkpoint.decoded else {}
+    method = str(options.get("quant_method"))
+    try:
+        if method.startswith("compressed"):
+            return _of_compressed_tensors(checkpoint, options)
+        if method.startswith("modelopt"):
+            return _of_modelopt(checkpoint, options | options.get("quantization", {}))
+        if method in ("fp8", "fbgemm_fp8"):
+            dynamic = ACTIVATIONS["fp8_e4m3:block=128" if options.get("weight_block_size") else "fp8_e4m3"]
+            scheme = _STATIC_FP8 if options.get("activation_scheme") == "static" else dynamic
+            return with_scales_read(dict.fromkeys(checkpoint.decoded, scheme), checkpoint)
+    except (LookupError, TypeError, ValueError, AttributeError, re.error):
+        return None
+    return None if options.get("load_in_8bit") else {}
+
+
+def _of_compressed_tensors(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded] | None:
+    groups, sites = [*options.get("config_groups", {}).values()], {}
+    if any(group.get("output_activations") for group in groups):
+        return None
+    for name in checkpoint.decoded if any(group.get("input_activations") for group in groups) else ():
+        modules = name.removesuffix(".weight"), checkpoint.architecture.module_name(name)
+        named = [group for group in groups if any(_matches(t, m) for t in group["targets"] for m in modules)]
+        if arguments := (named or [each for each in groups if "Linear" in each["targets"]])[0].get("input_activations"):
+            sites[name] = _scheme_with(arguments)
+    if arguments := options.get("kv_cache_scheme"):
+        scheme = _scheme_with(arguments | ({"strategy": "tensor"} if arguments["strategy"] == "attn_head" else {}))
+        sites |= dict.fromkeys(cache_sites(checkpoint, checkpoint.architecture), scheme)
+    return with_scales_read(sites, checkpoint)
+
+
+def _matches(target: str, module: str) -> bool:
+    return bool(re.match(target[3:], module)) if target.startswith("re:") else target == module
+
+
+def _scheme_with(arguments: dict[str, Any]) -> ActivationScheme:
+    for scheme in ACTIVATIONS.values():
+        if all(arguments.get(key) == value for key, value in input_arguments(scheme).items() if key != "scale_dtype"):
+            return scheme
+    raise LookupError
+
+
+def _of_modelopt(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded]:
+    """Its scales are all multipliers. Those of the cache lie in the projections, and are 1 where it stores none."""
+    scheme = {"FP8": _STATIC_FP8, "NVFP4": ACTIVATIONS["nvfp4"], "W4A16_NVFP4": None}[options["quant_algo"]]
+    sites = {}
+    for name in checkpoint.decoded:
+        if scheme is not None:
+            sites[name] = Rounded(scheme, _number(checkpoint[name.removesuffix("weight") + "input_scale"]))
+    if options.get("kv_cache_quant_algo") == "FP8" or options.get("kv_cache_scheme"):
+        for site in cache_sites(checkpoint, checkpoint.architecture):
+            attention, _, part = site.rpartition(".")
+            stored = checkpoint.get(f"{attention}.{part[0]}_proj.{part}")
+            sites[site] = Rounded(FP8_CACHE, _number(stored) if stored else np.ones(1, np.float32))
+    return sites
+
+
+def _number(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.reshaped(1).read().converted(np.float32)
