@@ -12,7 +12,7 @@ from fewbits._analysis.weights import Options, measure_weights
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import open_source
-from fewbits._formats import Scheme, as_scheme
+from fewbits._formats import ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._llm.opening import Run, open_on_text, text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
@@ -32,6 +32,7 @@ def analyze(
     inputs: Any = None,
     text: str | os.PathLike[str] | None = None,
     imatrix: str | os.PathLike[str] | None = None,
+    activations: str | Scheme | None = None,
     include: Globs = None,
     exclude: Globs = None,
     seed: int = 0,
@@ -53,6 +54,8 @@ def analyze(
             `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
         imatrix: in place of `text`, an importance file from llama-imatrix. It guides schemes that search, and the rows
             that it covers get `weighted_sqnr`. This needs no torch.
+        activations: with `text`, what a runtime would round each projection's inputs to, as for `export`. The rows then
+            get `activation_kl` and `activation_sqnr`, and a plan rounds all but the inputs that suffer most.
         include, exclude: globs on whole tensor names, or for a model on module names as well.
         seed: for stochastic schemes. Each tensor gets its own noise, from the seed and its name.
         executor: measures the tensors, one to a task. Its workers must see the same files.
@@ -62,7 +65,10 @@ def analyze(
     """
     globs = as_globs(include, "include"), as_globs(exclude, "exclude")
     workers = Workers(executor, progress or (lambda done, total: None))
-    options = Options(_distinct(schemes), *globs, checked_seed(seed), axis, workers, device_for_files(device))
+    rounding = None if activations is None else activations_named(activations)
+    if rounding is not None and text is None:
+        raise ValueError("--activations needs the model to run: give --text a file, or auto")
+    options = Options(_distinct(schemes, rounding), *globs, checked_seed(seed), axis, workers, device_for_files(device))
     corpus = text_named(text, samples, seq_len)
     importance = imatrix_named(imatrix, corpus)
     if is_module(source):
@@ -84,7 +90,7 @@ def analyze(
     run = Run(workers.progress, options.seed, options.device, goes_backward=True)
     model = None if corpus is None else open_on_text(checkpoint, corpus, run)
     report = measure_weights(checkpoint, chosen, skipped, options, {})
-    return report if model is None else with_predicted_kl(report, model, options)
+    return report if model is None else with_predicted_kl(report, model, options, activations=rounding)
 
 
 def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix | None":
@@ -97,9 +103,13 @@ def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix
     return read_imatrix(name)
 
 
-def _distinct(schemes: str | Scheme | Iterable[str | Scheme] | None) -> list[Scheme]:
+def _distinct(
+    schemes: str | Scheme | Iterable[str | Scheme] | None, activations: ActivationScheme | None
+) -> list[Scheme]:
     listed = DEFAULT_SCHEMES if schemes is None else [schemes] if isinstance(schemes, str | Scheme) else schemes
-    distinct = list(dict.fromkeys(map(as_scheme, listed)))
+    distinct = list(dict.fromkeys(map(activations.weight_scheme if activations else as_scheme, listed)))
+    if schemes is None and activations and not any(map(activations.goes_with, distinct)):
+        distinct.append(as_scheme(activations.weights[0]))
     if not distinct:
         raise ValueError("the list of schemes is empty; name some, or pass None for the usual ones")
     return distinct

@@ -1,5 +1,6 @@
 """Adding KL to a report: predicted for each tensor of an analysis, or measured for a diff."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from fewbits._analysis.selection import EXCLUDED, NOT_INCLUDED
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._formats import ActivationScheme
 from fewbits._llm.opening import ModelOnText
 from fewbits._report import Report, Row, finite_or_none
 from fewbits._words import first_few
@@ -28,9 +30,16 @@ class Actual(NamedTuple):
 
 
 def with_predicted_kl(
-    report: Report, model: ModelOnText, options: Options, most: int | None = None, *, will_calibrate: bool = False
+    report: Report,
+    model: ModelOnText,
+    options: Options,
+    most: int | None = None,
+    *,
+    will_calibrate: bool = False,
+    activations: ActivationScheme | None = None,
 ) -> Report:
     """From the first `most` samples."""
+    from fewbits._llm.input_errors import InputErrors
     from fewbits._llm.sensitivity import AsAnalyzed, predicted_kl
 
     spoiled = {row["name"] for row in report.rows if row["nonfinite"]}
@@ -44,6 +53,8 @@ def with_predicted_kl(
     progress = options.workers.progress
     # An export in one of ggml's types quantizes the embedding and the head too.
     with_ends = any(scheme.format._is_ggml for scheme in options.schemes)
+    projections = [name for name in weights if stream.architecture.role(name).is_projection]
+    inputs = InputErrors(stream, projections, activations, samples.tokens[:most], scratch) if activations else None
     predicted = predicted_kl(
         stream,
         samples.tokens[:most],
@@ -53,6 +64,7 @@ def with_predicted_kl(
         progress,
         with_ends=with_ends,
         will_calibrate=will_calibrate,
+        inputs=inputs,
     )
     if not predicted:
         raise ValueError("none of the chosen tensors is a projection, so no KL can be predicted; go without --text")
@@ -64,10 +76,13 @@ def with_predicted_kl(
     totals = [
         total | {"kl": sum(kls[columns[total["scheme"]]] for kls in predicted.values())} for total in report.totals
     ]
-    notes = report.notes + model.notes
-    if others := [name for name in weights if name not in predicted and stream.architecture.role(name).is_projection]:
+    notes, figures = report.notes + model.notes, dict[str, Row]()
+    if others := [name for name in projections if name not in predicted]:
         notes.append(f"No KL is predicted for {first_few(others, 1)}: no decoder layer used that on the text.")
-    return replace(report, rows=rows, totals=totals, notes=notes)
+    for name, (kl, noise) in inputs.by_name().items() if inputs else ():
+        figures[name] = {"activation_kl": kl, "activation_sqnr": -10 * math.log10(noise) if noise else None}
+    rows = [row | figures.get(row["name"], {}) for row in rows]
+    return replace(report, rows=rows, totals=totals, notes=notes, activations=activations.name if activations else None)
 
 
 def with_measured_kl(

@@ -55,6 +55,7 @@ def _analyze(command: ArgumentParser) -> None:
     )
     _text(command, "predict each projection's KL on this text")
     _imatrix(command)
+    _activations(command, "with --text, also predict the KL of rounding each projection's inputs")
     _outputs(command)
     _selection(command)
     command.add_argument("--axis", type=int, metavar="N", help="block along this axis, not each input dimension")

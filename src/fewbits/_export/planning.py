@@ -1,5 +1,6 @@
 """The public `plan`. It lies here since a plan for a size needs a draft of the export."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fewbits._analysis.planning import check_budget, plan_for
@@ -12,9 +13,10 @@ from fewbits._export.drafts import Drafter
 from fewbits._export.rounding import AskedRounding
 from fewbits._export.sizing import plan_for_size
 from fewbits._export.wanted import Size
-from fewbits._formats import Scheme
+from fewbits._formats import Scheme, activations_named
 from fewbits._planning import Plan
 from fewbits._planning.choices import architecture_in, noise_of
+from fewbits._planning.inputs import planned_inputs
 from fewbits._planning.priors import sensitivities
 from fewbits._report import Report
 from fewbits._words import bytes_in
@@ -79,6 +81,9 @@ def _plan_for_size(
 
     source = drafter.source
     rows = [row for row in rows if row["name"] in source and drafter.writer.writes(row["name"])]
+    rows, activations, of_inputs = planned_inputs(rows, report.activations, drafter.target.architecture, drafter.target)
+    planned = {name: activations_named(scheme) if scheme else None for name, scheme in activations.items()}
+    drafter.asked = AskedRounding(planned=planned)
     weights = sensitivities({row["name"]: row["shape"] for row in rows}, drafter.target.architecture)
     # A tensor without a predicted KL, as the embedding may be, gets its usual share beside the others.
     predicted = [row for row in rows if row.get("kl") is not None]
@@ -88,6 +93,8 @@ def _plan_for_size(
     for row in rows:
         loss = unit * weights[row["name"]] * noise_of(row) if row.get("kl") is None else row["kl"]
         losses.setdefault(row["name"], {})[Scheme(row["scheme"])] = loss
-    return plan_for_size(
+    found = plan_for_size(
         Size(size), drafter, lambda _: losses, is_kl=bool(predicted), menu=lambda t: map(str, losses.get(t.name, ()))
     )
+    activations = {name: scheme for name, scheme in activations.items() if found.schemes[name]}
+    return replace(found, activations=activations, kl=None if found.kl is None else found.kl + of_inputs)

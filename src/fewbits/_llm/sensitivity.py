@@ -5,7 +5,7 @@ sum of G * D, over twice a sample's length. Taken so it is noisy, and two steadi
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from fewbits._checkpoints import Tensor
 from fewbits._formats import Scheme
 from fewbits._llm.backward import backward_through
 from fewbits._llm.end_gradients import EmbeddingSquares, HeadSquares
+from fewbits._llm.input_errors import InputErrors
 from fewbits._llm.products import running
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.stream import LayerStream
@@ -69,6 +70,7 @@ def predicted_kl(
     *,
     with_ends: bool,
     will_calibrate: bool,
+    inputs: InputErrors | None = None,
 ) -> dict[str, list[float]]:
     """For those named weights that the decoder's layers use. `with_ends` adds the embedding and the head."""
     sums: dict[str, torch.Tensor] = {}
@@ -83,10 +85,11 @@ def predicted_kl(
         at_embedding = embedding.add if has_embedding else None
         for layer, run in backward_through(stream, pieces, seed, scratch, progress, None, at_embedding):
             locations = stream.locations(layer, weights)
-            if will_calibrate:
-                sums |= _of_any_such_error(stream, locations, weights, run)
-            else:
-                sums |= _of_this_error(stream, locations, weights, run, Activations(scratch))
+            with inputs.watching(layer) if inputs else nullcontext():
+                if will_calibrate:
+                    sums |= _of_any_such_error(stream, locations, weights, run)
+                else:
+                    sums |= _of_this_error(stream, locations, weights, run, Activations(scratch))
         if has_head:
             with stream.head():
                 table, step = stream.model.get_output_embeddings().weight, max(1, _CHUNK // len(head.by_column))

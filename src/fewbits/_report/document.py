@@ -94,6 +94,7 @@ _REPORT: dict[str, _Check] = {
     "notes": _list_of(_a(str)),
     "revision": _TEXT,
     "model_type": _TEXT,
+    "activations": _TEXT,
     "seed": _or_null(_a(int)),
     "kl": _FIGURE,
     "source_bytes": _or_null(_is_count),

@@ -57,6 +57,7 @@ def findings(report: Report) -> list[str]:
         all_exact(report),
         error_growth(report),
         _worst(report),
+        _inputs(report),
         nonfinite(report),
     ]
     return [sentence for sentence in sentences if sentence]
@@ -102,6 +103,22 @@ def skipped_by_reason(report: Report) -> dict[str, list[str]]:
     for entry in report.skipped:
         reasons.setdefault(printable(entry["reason"]), []).append(label(entry))
     return reasons
+
+
+def worst_inputs(report: Report) -> list[Row]:
+    """One row of each tensor whose input was rounded, the worst first."""
+    rows = {row["name"]: row for row in report.rows if row.get("activation_kl") is not None}
+    return sorted(rows.values(), key=lambda row: -row["activation_kl"])
+
+
+def inputs_total(report: Report) -> str:
+    total = nats({"kl": sum(row["activation_kl"] for row in worst_inputs(report))})
+    return f"Inputs in {printable(report.activations or '?')} add a predicted KL of {total}"
+
+
+def _inputs(report: Report) -> str | None:
+    described = [f"{label(row)} (KL {nats(row, 'activation_kl')})" for row in worst_inputs(report)[:3]]
+    return f"{inputs_total(report)}. The worst: {first_few(described)}." if described else None
 
 
 def _best_scheme(report: Report) -> str | None:

@@ -34,6 +34,8 @@ class Report:
     source_bytes: int | None = None
     #: From the source's config.json. It tells `plan` the model's family.
     model_type: str | None = None
+    #: The scheme that the rows' `activation_kl` and `activation_sqnr` are for.
+    activations: str | None = None
     #: For a diff on text, the measured KL from the reference to the actual, in nats per token.
     kl: float | None = None
     #: For a live model, the `nodes` and `edges` of its data flow.

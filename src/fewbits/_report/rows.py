@@ -14,6 +14,8 @@ METRICS = {
     "kl": ("KL", "Predicted divergence from the model, in nats per token, if only this is quantized. Lower is better."),
     "sqnr": ("SQNR dB", "Signal to quantization noise ratio. Higher is better: 6 dB halves the error."),
     "weighted_sqnr": ("weighted dB", "SQNR with each column weighted by the imatrix, on a sample of the rows."),
+    "activation_kl": ("input KL", "Predicted divergence, in nats per token, if only this layer's input is rounded."),
+    "activation_sqnr": ("input dB", "SQNR of this layer's rounded input, with every token counting alike."),
     "cosine": ("cosine", "How well the two point the same way. 1 is perfect."),
     "mse": ("MSE", "Mean squared error."),
     "max_error": ("max error", "The largest error in any one value."),
@@ -22,6 +24,7 @@ METRICS = {
     "srmse": ("SRMSE", "Root mean squared error in quantization steps. Rounding alone gives about 0.29."),
     "zeroed": ("zeroed", "The share of non-zero values that became zero."),
 }
+_NOT_FROM_STATS = ("srmse", "kl", "weighted_sqnr", "activation_kl", "activation_sqnr")
 KINDS = {
     "tensor": "A stored tensor.",
     "output": "A module's output in the actual model, against the reference model's.",
@@ -33,9 +36,7 @@ KINDS = {
 
 
 def error_figures(stats: ErrorStats) -> Row:
-    figures = {
-        name: finite_or_none(getattr(stats, name)) for name in METRICS if name not in ("srmse", "kl", "weighted_sqnr")
-    }
+    figures = {name: finite_or_none(getattr(stats, name)) for name in METRICS if name not in _NOT_FROM_STATS}
     row = {"count": stats.count, "nonfinite": stats.nonfinite, "exact": stats.exact, **figures}
     if stats.nonfinite:
         row["finite_sqnr"] = finite_or_none(stats.finite.sqnr)
@@ -56,8 +57,8 @@ def rank(row: Row) -> tuple[float, float]:
     return math.inf if row.get("kl") is None else -row["kl"], quality(row)
 
 
-def nats(row: Row) -> str:
-    return "" if row.get("kl") is None else f"{row['kl']:.3g}" if row["kl"] >= 1e-3 else f"{row['kl']:.1e}"
+def nats(row: Row, key: str = "kl") -> str:
+    return "" if row.get(key) is None else f"{row[key]:.3g}" if row[key] >= 1e-3 else f"{row[key]:.1e}"
 
 
 def decibels(row: Row) -> str:

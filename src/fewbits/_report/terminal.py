@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 #: A 24-line screen, less the command, the line about saved files and the next prompt.
 _LINES = 21
 _FEWEST_WORST, _MOST_WORST = 3, 10
+_WORST_INPUTS = 5
 _NAME_WIDTH = 32
 _FIGURE_WIDTH = 7
 _DIFF_METRICS = ("cosine", "mse", "max_error", "mpeir", "tae", "srmse", "zeroed")
@@ -42,7 +43,10 @@ def show(report: Report, console: Console) -> None:
     )
     remarks = [Text(printable(line), style=style) for line, style in _remarks(report, console.width)]
     used = len(totals) + sum(len(text.wrap(console, console.width)) for text in (*verdict, *remarks)) + 7
+    inputs = findings.worst_inputs(report)[:_WORST_INPUTS]
+    used += (len(inputs) + 3) * bool(inputs)
     parts += [*verdict, "", *_worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)]
+    parts += ["", *_inputs(report, inputs, console.width)] if inputs else []
     for part in [*parts, "", *remarks] if remarks else parts:
         console.print(part)
 
@@ -109,6 +113,18 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
         worst.add_row(Text(_shortened(name, width - _width_of(columns))), *line)
     measure = "predicted KL in nats per token" if has_kl else "SQNR in dB"
     return [Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
+
+
+def _inputs(report: Report, rows: list[Row], width: int) -> list[RenderableType]:
+    columns = [
+        [METRICS["activation_kl"][0], *(nats(row, "activation_kl") for row in rows)],
+        [METRICS["activation_sqnr"][0], *(_figure(row, "activation_sqnr") for row in rows)],
+    ]
+    headings, *lines = zip(*columns, strict=True)
+    worst = table("input of", *headings)
+    for row, line in zip(rows, lines, strict=True):
+        worst.add_row(Text(_shortened(label(row), width - _width_of(columns))), *line)
+    return [Text(f"{findings.inputs_total(report)}. Those that suffer most", style="bold"), worst]
 
 
 def _metric_columns(rows: list[Row], room: int) -> list[list[str]]:
