@@ -81,7 +81,7 @@ def with_predicted_kl(
         notes.append(f"No KL is predicted for {first_few(others, 1)}: no decoder layer used that on the text.")
     for name, (kl, noise) in inputs.by_name().items() if inputs else ():
         figures[name] = {"activation_kl": kl, "activation_sqnr": -10 * math.log10(noise) if noise else None}
-    rows = [row | figures.get(row["name"], {}) for row in rows]
+    rows = [row | figures.get(str(row["name"]), {}) for row in rows]
     return replace(report, rows=rows, totals=totals, notes=notes, activations=activations.name if activations else None)
 
 

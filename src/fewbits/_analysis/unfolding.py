@@ -77,7 +77,8 @@ def _undone(fold: Fold, actual: dict[str, Tensor], reference: Checkpoint) -> dic
         before, after = (ours + offset).reshape(len(ours), -1), (theirs + offset).reshape(len(ours), -1)
         factors = (before * after).sum(1) / np.square(before).sum(1)
         factors = np.where(np.isfinite(factors) & (factors > 0), factors, np.float32(1))
-        columns = fold.for_columns(factors, reference.config)
+        factors[: fold.first_row] = 1
+        columns = fold.for_columns(factors[fold.first_row :], reference.config)
         if columns is not None and _explains(columns, actual[fold.consumers[0]], reference[fold.consumers[0]]):
             undone = {name: _scaled(actual[name], columns[None], 0) for name in fold.consumers}
             undone[fold.source] = _scaled(actual[fold.source], 1 / factors.reshape(-1, *[1] * (ours.ndim - 1)), offset)

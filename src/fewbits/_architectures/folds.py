@@ -19,6 +19,8 @@ USUAL_FOLDS = {
     "pre_feedforward_layernorm": _INTO_MLP,
     "self_attn.v_proj": r"self_attn\.o_proj",
     "mlp.up_proj": r"mlp\.down_proj",
+    "mlp.gate_up_proj": r"mlp\.down_proj",
+    "shared_mlp.input_linear": r"shared_mlp\.output_linear",
 }
 
 
@@ -31,6 +33,8 @@ class Fold(NamedTuple):
     source: str
     consumers: list[str]
     columns: int
+    #: Where a gate's rows come before the source's own, their number.
+    first_row: int = 0
 
     def channel_of_column(self, channels: int, config: Mapping[str, Any]) -> NDArray[np.intp] | None:
         """With grouped-query attention, several heads of o's columns read one head of v's rows."""
@@ -48,6 +52,11 @@ class Fold(NamedTuple):
         return None if channels is None else by_channel[channels]
 
 
+def _fold(source: str, consumers: list[str], shapes: Mapping[str, Sequence[int]]) -> Fold:
+    columns = shapes[consumers[0]][-1]
+    return Fold(source, consumers, columns, columns if tuple(shapes[source][:-1]) == (2 * columns,) else 0)
+
+
 def folds_by_layer(rules: Mapping[str, str], shapes: Mapping[str, Sequence[int]]) -> dict[str, list[Fold]]:
     layers: dict[str, list[str]] = {}
     for name in shapes:
@@ -58,7 +67,7 @@ def folds_by_layer(rules: Mapping[str, str], shapes: Mapping[str, Sequence[int]]
         sources = {pattern: f"{source}.weight" for source, pattern in rules.items() if f"{source}.weight" in members}
         readers = {p: [layer + m for m in members if re.fullmatch(rf"(?:{p})(\.weight)?", m)] for p in sources}
         found[layer] = [
-            Fold(layer + sources[pattern], names, shapes[names[0]][-1])
+            _fold(layer + sources[pattern], names, shapes)
             for pattern, names in readers.items()
             if names and all(len(shapes[name]) > 1 and shapes[name][-1] == shapes[names[0]][-1] for name in names)
         ]

@@ -41,7 +41,10 @@ class ChannelScales:
         """`probe` gives what the layer adds to a few hidden states, in float32."""
         expected = probe()
         for fold in self._folds:
-            source, readers = self._held[fold.source], [self._modules[name] for name in fold.consumers]
+            source, readers = (
+                self._held[fold.source][fold.first_row :],
+                [self._modules[name] for name in fold.consumers],
+            )
             found = fold.channel_of_column(len(source), self._stored.config)
             # A further reader, such as the indexer of sparse attention, may show only on more tokens than the probe's.
             if found is None or readers[0] not in observer.powers or set(readers) not in map(set, groups):
@@ -62,7 +65,7 @@ class ChannelScales:
         self, fold: Fold, scales: torch.Tensor, channels: torch.Tensor, offset: int, is_unchanged: Callable[[], bool]
     ) -> torch.Tensor | None:
         """Apply a fold, and keep it if the layer still computes the same. Returns the columns' scales if so."""
-        held, source, bias = self._held, self._held[fold.source], _bias_of(fold)
+        held, source, bias = self._held, self._held[fold.source][fold.first_row :], _bias_of(fold)
         vectors = {name: held[name].clone() for name in (fold.source, bias) if name in held and held[name].ndim == 1}
         if source.ndim == 1:
             # The norm is rounded to its stored dtype first, and the columns are scaled by what that really gives.
@@ -74,7 +77,7 @@ class ChannelScales:
         else:
             source.div_(scales[:, None])
         if bias in held:
-            held[bias].div_(scales)
+            held[bias][fold.first_row :].div_(scales)
         for name in fold.consumers:
             held[name].mul_(scales[channels])
 
@@ -82,7 +85,8 @@ class ChannelScales:
             for name in vectors:
                 self.vectors[name] = self._as_stored(name, held[name])
                 held[name].copy_(self.vectors[name])
-            self.row_scales |= {fold.source: scales} if source.ndim > 1 else {}
+            if source.ndim > 1:
+                self.row_scales[fold.source] = torch.cat([torch.ones(fold.first_row), scales])
             return scales[channels]
         for name in fold.consumers:
             held[name].div_(scales[channels])

@@ -56,7 +56,7 @@ class InputErrors:
 
     def by_name(self) -> dict[str, InputError]:
         """Experts that are stored one by one get equal shares of their stack's KL."""
-        found = {}
+        found: dict[str, InputError] = {}
         for tap, sums in self._sums.items():
             loss, noise, count = sums.tolist()
             error = InputError(loss / (2 * self._tokens * len(self._taps[tap])), noise / max(count, 1))

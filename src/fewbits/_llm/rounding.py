@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import cast
 
 import ml_dtypes
 import numpy as np
@@ -30,10 +31,8 @@ def static_rounding(scheme: ActivationScheme, peak: float) -> Rounded:
 def rounded(how: Rounded, values: torch.Tensor) -> torch.Tensor:
     """Activations as [..., width], or a cache's [batch, heads, tokens, size]."""
     scheme, element = how.scheme.rounding, how.scheme.rounding.format.element
-    result: torch.Tensor
     if how.scale is None or scheme.format.has_tensor_scale:
-        result = fake_quantize(values, scheme, tensor_scale=how.scale)
-        return result
+        return cast(torch.Tensor, fake_quantize(values, scheme, tensor_scale=how.scale))
     scale = torch.tensor(how.scale).view((-1, 1, 1) if how.scale.size > 1 else ())
     steps = values.float() / scale
     if isinstance(element, Integer):

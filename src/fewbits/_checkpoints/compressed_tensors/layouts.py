@@ -81,6 +81,6 @@ def _packed_down_columns(zero_points: NDArray[np.uint8]) -> NDArray[Any]:
     """Each row gets the words that hold its zero points, so that every eighth is to be stored."""
     count = _ZERO_POINTS_IN_WORD
     padded = np.pad(zero_points.astype(np.uint32), [(0, -len(zero_points) % count), (0, 0)])
-    shifted = padded.reshape(-1, count, padded.shape[1]) << np.arange(0, 32, 4, np.uint32)[:, None]
+    shifted = padded.reshape(-1, count, padded.shape[1]) << np.arange(0, 32, 4, dtype=np.uint32)[:, None]
     words: NDArray[Any] = np.bitwise_or.reduce(shifted, axis=1)
     return words.repeat(count, 0)[: len(zero_points)]
