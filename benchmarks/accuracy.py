@@ -62,15 +62,18 @@ def calibration(options, scorer, work):
         print_table([scheme, "text", "KL", *others, "target", "seconds", "of the peer's", "target"], rows)
 
 
-def run_peer(options, scheme, folder, *observer):
-    """On the rows of the file that we calibrate on."""
+def write_rows(options, rows):
+    """The tokens of the rows of the file that we calibrate on, for the peer."""
     tokenizer, config = AutoTokenizer.from_pretrained(options.model), AutoConfig.from_pretrained(options.model)
-    rows = folder.with_suffix(".json")
     rows.write_text(
         json.dumps(
             samples_of(read_text(options.calibration, 16, LENGTH), tokenizer, config, spread=True).tokens.tolist()
         )
     )
+
+
+def run_peer(options, scheme, folder, *observer):
+    write_rows(options, rows := folder.with_suffix(".json"))
     script = Path(__file__).with_name("llm_compressor_gptq.py")
     return run(options.peer_python, script, options.model, rows, scheme, folder, *observer)[1]
 

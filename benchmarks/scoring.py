@@ -29,6 +29,13 @@ class Scorer:
             AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings).float()
         )
 
+    def as_transformers_runs(self, folder):
+        """Left packed as it loads, a model rounds its activations. It unpacks FP4 to bfloat16, which we widen again."""
+        settings = CompressedTensorsConfig(dequantize=False)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings)
+        model.hf_quantizer.compressor.decompress_model(model)
+        return self.of_model(torch.nn.Module.float(model))
+
     def of_plan(self, plan):
         """Simulated, since a plan may have formats that no target holds."""
         model = copy.deepcopy(self.model)

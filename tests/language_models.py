@@ -8,6 +8,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import fewbits
+from fewbits._architectures import meta_model
+from fewbits._checkpoints import open_source
+from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_rounding
+from fewbits._checkpoints.unquantized import as_unquantized
+from fewbits._llm.products import running
+from fewbits._llm.rounding import rounding_in
+from fewbits._llm.scratch import Scratch
+from fewbits._llm.stream import LayerStream
 from support import TINY_LLAMA
 
 CT = "compressed-tensors"
@@ -89,6 +97,22 @@ def simulated(folder, schemes, fuses=False):
                 scheme += ",:"[":" not in scheme] + "scale_fits=bfloat16"
             fewbits.fake_quantize(weight, scheme, tensor_scale=peak / 2688 if "nvfp4" in scheme else None, out=weight)
     return model
+
+
+def predicted_logits(folder, tokens, rounds=True):
+    """Of one sample, as our own scores run an export."""
+    checkpoint, cpu = open_source(folder), torch.device("cpu")
+    sites = stated_rounding(checkpoint) if rounds else {}
+    checkpoint.config["dtype"] = "float32"
+    plain = as_unquantized(checkpoint)
+    stream = LayerStream(plain, plain.architecture, meta_model.parsed_config(plain.config), cpu)
+    with running(cpu):
+        flow = stream.start([tokens], Scratch(1 << 30))
+        for layer in stream.layers():
+            with rounding_in(stream, layer, sites):
+                flow.advance(layer)
+        with stream.head():
+            return stream.logits(flow.hidden[0])
 
 
 def tokens_of(folder, text, first=0, count=4, length=SHORT["seq_len"]):

@@ -108,6 +108,26 @@ class Experts(NamedTuple):
         return [f"{stack.rpartition('.')[0]}.{expert}.{part}.weight" for part in self.parts_in(stack)]
 
 
+class InVllm(NamedTuple):
+    """How vLLM builds a family."""
+
+    #: Whether its exports are tested in vLLM's loader.
+    is_tested: bool = True
+    #: Parts of names on disk, and what its modules have in their place. It matches patterns against its own names.
+    renames: Mapping[str, str] = {}
+    #: A pattern for names that transformers can save and vLLM does not read.
+    unknown: str | None = None
+    #: A pattern for the weights whose rows it reorders as it loads them. Zero points and tiles' scales do not follow.
+    reordered: str | None = None
+    #: A pattern for the weights that it never builds quantized.
+    plain: str = r"indexer\.(wk|weights_proj)\."
+
+    def module_name(self, name: str) -> str:
+        for part, own in self.renames.items():
+            name = name.replace(part, own)
+        return name.removesuffix(".weight")
+
+
 class Module(NamedTuple):
     """Where transformers puts one stored tensor."""
 
@@ -135,9 +155,7 @@ class Architecture:
     folds: Mapping[str, str] = field(default_factory=lambda: USUAL_FOLDS)
     #: Whether transformers can build this model with its weights still packed, which a mix of formats needs.
     loads_packed: bool = True
-    #: Whether its exports are tested in vLLM's loader, and a pattern for the weights that vLLM never builds quantized.
-    is_tried_in_vllm: bool = True
-    plain_in_vllm: str = r"indexer\.(wk|weights_proj)\."
+    in_vllm: InVllm = field(default_factory=InVllm)
     gguf: InGguf | None = None
     #: For a family without a record: what transformers' own model says of each tensor. It overrules the patterns.
     modules: Mapping[str, Module] = field(default_factory=dict)
@@ -164,9 +182,6 @@ class Architecture:
         """The name of the vision or audio tower, or of its projector, that holds this tensor."""
         match = re.search(_USUAL_ROLES[Role.VISION], name)
         return match[2] if match else None
-
-    def is_plain_in_vllm(self, name: str) -> bool:
-        return re.search(self.plain_in_vllm, name) is not None
 
     def fused_group(self, name: str) -> str:
         """A key that fused projections share. Any other tensor's key is its own name."""

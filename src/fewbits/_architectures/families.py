@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fewbits._architectures import gguf_layouts as gguf
-from fewbits._architectures.architecture import Architecture, Experts, Role
+from fewbits._architectures.architecture import Architecture, Experts, InVllm, Role
 
 CONV1D = r"(?:^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$"
 NUMBERED_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
@@ -38,6 +38,7 @@ FAMILIES = (
         ("mixtral",),
         renames=_SPARSE_MOE,
         experts=Experts(NUMBERED_PARTS, loading="merged"),
+        in_vllm=InVllm(unknown=r"\.mlp\."),
         gguf=gguf.MIXTRAL,
     ),
     Architecture("Gemma 3", ("gemma3", "gemma3_text"), renames=_WITH_TOWER, gguf=gguf.GEMMA3),
@@ -48,6 +49,7 @@ FAMILIES = (
         ("phimoe",),
         renames=_SPARSE_MOE | {r"\.gate\.weight$": ".router.weight"},
         experts=Experts(NUMBERED_PARTS, loading="merged"),
+        in_vllm=InVllm(renames={".block_sparse_moe.": ".mlp."}),
     ),
     Architecture("Granite", ("granite",), gguf=gguf.GRANITE),
     _GRANITE_MOE,
@@ -58,9 +60,15 @@ FAMILIES = (
         "gpt-oss",
         ("gpt_oss",),
         experts=Experts(is_transposed=True, loading="stacks", is_interleaved=True),
+        in_vllm=InVllm(renames={".self_attn.": ".attn."}),
         gguf=gguf.GPT_OSS,
     ),
-    Architecture("Llama 4", ("llama4", "llama4_text"), experts=Experts(is_transposed=True, loading="modules")),
+    Architecture(
+        "Llama 4",
+        ("llama4", "llama4_text"),
+        experts=Experts(is_transposed=True, loading="modules"),
+        in_vllm=InVllm(reordered=r"\.[qk]_proj\."),
+    ),
     Architecture(
         "DeepSeek-V3",
         ("deepseek_v3",),

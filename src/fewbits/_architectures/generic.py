@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from fewbits._architectures.architecture import Architecture, Experts
+from fewbits._architectures.architecture import Architecture, Experts, InVllm
 from fewbits._architectures.families import CONV1D, FAMILIES, NUMBERED_PARTS
 
 Shapes = Mapping[str, Sequence[int]]
@@ -18,7 +18,7 @@ def architecture_of(model_type: object, shapes: Shapes) -> Architecture:
         model_type if isinstance(model_type, str) else "an unknown family",
         transposed=CONV1D if has_conv1d else None,
         experts=_experts(shapes),
-        is_tried_in_vllm=False,
+        in_vllm=InVllm(is_tested=False),
         # `generate` calls the encoder directly, which skips the hook that unpacks the weights.
         loads_packed=not has_conv1d and not _is_encoder_decoder(shapes),
     )

@@ -51,9 +51,12 @@ def is_merged_expert(architecture: Architecture, name: str) -> bool:
     return architecture.role(name) is Role.EXPERT and architecture.experts.loading in ("merged", None)
 
 
-def misreads_experts(format: Format) -> bool:
-    """As it merges experts, transformers ignores global scales, zero points and tiles, and misreads MXFP8's scales."""
-    return format.name in ("nvfp4", "mxfp8_e4m3", "uint4") or format.block == TILED
+def misreads_experts(format: Format, inputs: ActivationScheme | None = None) -> bool:
+    """As it merges experts, transformers ignores global scales, zero points and tiles, and misreads MXFP8's scales.
+
+    It fails on unpacked integers.
+    """
+    return format.name in ("nvfp4", "mxfp8_e4m3", "uint4") or format.block == TILED or is_unpacked(format, inputs)
 
 
 def has_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> bool:
@@ -101,7 +104,7 @@ def _check_loadable(
         raise ValueError(f"transformers cannot load {architecture.name} in a mix of formats; give all its weights one")
     if dequantizes:
         return
-    if unpacked := roles.get(Role.OTHER) or (is_tied and roles.get(Role.EMBEDDING)):
+    if unpacked := roles.get(Role.OTHER) or roles.get(Role.EMBEDDING):
         raise ValueError(
             f"transformers cannot load {unpacked} quantized in a mix of formats, or with activations or the cache; "
             "keep it, or give all weights one format and round nothing else"
@@ -123,6 +126,8 @@ def _quantization_config(
         name.removesuffix(".weight") if is_merged_expert(architecture, name) else architecture.module_name(name): name
         for name in weights
     }
+    if architecture.in_vllm.renames:
+        modules |= {architecture.in_vllm.module_name(name): name for name in weights}
     targets = patterns_for({module: groups.get(name) for module, name in modules.items()})
     config_groups = [
         {

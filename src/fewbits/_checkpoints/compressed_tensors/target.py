@@ -54,8 +54,8 @@ class CompressedTensorsTarget:
         return self.menu
 
     def mixes(self, source: Checkpoint, name: str) -> bool:
-        is_end = self.architecture.role(name) in (Role.EMBEDDING, Role.HEAD)
-        return not (is_end and has_tied_head(source, self.architecture))
+        role = self.architecture.role(name)
+        return role is not Role.EMBEDDING and not (role is Role.HEAD and has_tied_head(source, self.architecture))
 
     def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         if objection := objection_to_scheme(self, scheme):
@@ -67,17 +67,15 @@ class CompressedTensorsTarget:
             return "it is not the weight of a linear layer"
         if role is Role.EMBEDDING and scheme.format.name not in ("int4", "int8"):
             return "it is not the weight of a linear layer, and an embedding takes only int4 or int8"
-        if self.architecture.is_plain_in_vllm(name):
-            return "vLLM builds it only unquantized"
-        if scheme.format.block == TILED and shape[0] % TILE and self.architecture.is_followed_when_fused(name):
-            return f"vLLM fuses only projections of whole tiles, with a multiple of {TILE} rows"
+        if objection := vllm.reason_to_keep(self.architecture, name, shape[0], scheme):
+            return objection
         if self.architecture.is_transposed(name) and scheme._by_rows != scheme:
             return f"a weight that is stored transposed takes no block={scheme.format.block}"
         # Blocks run along the stored rows, which for a transposed weight are its outputs.
         return objection_to_rows(self, shape[1], scheme)
 
     def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
-        is_misread = is_merged_expert(self.architecture, name) and misreads_experts(scheme.format)
+        is_misread = is_merged_expert(self.architecture, name) and misreads_experts(scheme.format, inputs)
         return is_misread or vllm.objection(self.architecture.role(name), scheme, inputs) is not None
 
     def fused_group(self, name: str) -> str:
@@ -103,5 +101,5 @@ class CompressedTensorsTarget:
         if scheme.format.block == TILED and shape[2 if experts.is_transposed else 1] % (
             TILE * len(experts.parts_in(name))
         ):
-            return f"vLLM fuses only projections of whole tiles, with a multiple of {TILE} rows"
+            return vllm.NOT_WHOLE_TILES
         return objection_to_rows(self, shape[1 if experts.is_transposed else 2], scheme)

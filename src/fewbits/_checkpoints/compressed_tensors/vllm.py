@@ -1,13 +1,15 @@
 """What vLLM 0.33 loads, and the GPUs that it needs for that. tests/in_vllm.py checks the first in its own loader."""
 
+import re
 from collections.abc import Mapping
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._checkpoints.target import Serving
-from fewbits._formats import ACTIVATIONS, ActivationScheme, Integer, Scheme
+from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
 
+NOT_WHOLE_TILES = f"vLLM fuses only projections of whole tiles, with a multiple of {TILE} rows"
 #: Marlin's. Other kernels take more, but not on every GPU.
 _GROUPS = (32, 64, 128)
 _GPUS = {7.5: "T4, RTX 20", 8.0: "A100, RTX 30", 8.9: "L4, RTX 40, H100", 10.0: "B200, RTX 50"}
@@ -15,11 +17,23 @@ _GPUS = {7.5: "T4, RTX 20", 8.0: "A100, RTX 30", 8.9: "L4, RTX 40, H100", 10.0: 
 _FOR_WEIGHTS, _FOR_INPUTS = {"mxfp4": 8.0}, {"fp8_e4m3": 8.9, "nvfp4": 10.0, "mxfp4": 10.0, "mxfp8_e4m3": 10.0}
 
 
+def reason_to_keep(architecture: Architecture, name: str, rows: int, scheme: Scheme) -> str | None:
+    """Why one weight should stay as it is stored, so that the others can be quantized."""
+    rules, is_tiled = architecture.in_vllm, scheme.format.block == TILED
+    if re.search(rules.plain, name):
+        return "vLLM builds it only unquantized"
+    if rules.reordered and re.search(rules.reordered, name) and (is_tiled or scheme.format.has_zero_points):
+        return f"vLLM reorders its rows, which spoils {scheme}"
+    return NOT_WHOLE_TILES if is_tiled and rows % TILE and architecture.is_followed_when_fused(name) else None
+
+
 def objection(role: Role, scheme: Scheme, inputs: ActivationScheme | None) -> str | None:
-    """To one weight."""
+    """To a scheme for all weights of this role. transformers takes these, so they can still be written."""
     format = scheme.format
     if isinstance(format.element, Integer) and isinstance(format.block, int) and format.block not in _GROUPS:
         return f"it takes integers in blocks of 32, 64 or 128, not of {format.block}"
+    if format.block == TILED and inputs is None:
+        return "it takes FP8 in tiles only with --activations fp8_e4m3:block=128"
     if role is Role.EXPERT and inputs is None and format.name == "fp8_e4m3":
         return "it takes FP8 experts only with --activations"
     if role is Role.EXPERT and inputs is None and format.block == "row":
@@ -55,7 +69,7 @@ def serving(
         *(_FOR_INPUTS.get(scheme.rounding.format.name, 7.5) for scheme in inputs.values()),
         7.5,
     )
-    cautions = [] if architecture.is_tried_in_vllm else [f"fewbits was not tested in vLLM on {architecture.name}."]
+    cautions = [] if architecture.in_vllm.is_tested else [f"fewbits was not tested in vLLM on {architecture.name}."]
     if any(scheme.format.name.startswith("mx") and name not in inputs for name, scheme in schemes.items()):
         cautions.append("From compute capability 10.0, vLLM rounds the inputs of MX weights too, which adds error.")
     needs = f"The least GPU for full speed: compute capability {least} ({_GPUS[least]})."
@@ -72,6 +86,8 @@ def _objection_to_model(
         name, scheme = tensor.name, schemes.get(tensor.name)
         if scheme and (cause := objection(architecture.role(name), scheme, rounding.get(name))):
             return cause
+        if architecture.in_vllm.unknown and re.search(architecture.in_vllm.unknown, name):
+            return f"it does not know the name {name}; save the source in its original format"
         if scheme and architecture.is_transposed(name):
             return f"it cannot read {name} quantized, since that is stored transposed"
         own = scheme and scheme.format, rounding.get(name)

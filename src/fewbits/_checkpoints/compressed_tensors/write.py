@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -65,14 +66,18 @@ class CompressedTensorsWriter:
         self.notes += notes
         if not checkpoint.config:
             self.notes.append("The source has no config.json: add the model's fields to the export's.")
-        formats = {scheme.format for name, scheme in schemes.items() if is_merged_expert(self.architecture, name)}
-        self.has_misread_experts = len(formats) > 1 or any(map(misreads_experts, formats))
+        merged = {
+            (scheme.format, self.rounding.get(name))
+            for name, scheme in schemes.items()
+            if is_merged_expert(self.architecture, name)
+        }
+        self.has_misread_experts = len({format for format, _ in merged}) > 1 or any(starmap(misreads_experts, merged))
         if self.has_misread_experts:
             self.notes.append(
-                "Warning: transformers 5.27 loads experts wrongly, and silently, in nvfp4, mxfp8, uint4, tiles or a "
-                "mix of formats. For transformers, give them all mxfp4, int4, int8 or fp8_e4m3."
+                "Warning: transformers 5.27 loads experts wrongly in this form, mostly without a word. For "
+                "transformers, give them all mxfp4, int4, fp8_e4m3 by row, or int8 without --activations."
             )
-        elif any(is_merged_expert(self.architecture, name) for name in self.rounding):
+        elif any(inputs for _, inputs in merged):
             self.notes.append("transformers leaves the experts' inputs unrounded, where vLLM rounds them.")
         checkpoint = with_room_for_scales(checkpoint, self.rounding)
         return checkpoint, {name: _as_written(scheme) for name, scheme in schemes.items()}

@@ -1,0 +1,124 @@
+"""Exports in vLLM's own loader, against the logits that we predict. `make test-vllm` runs these."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fewbits
+from families import WITH_RECORDS, save_family
+from language_models import edit_json, predicted_logits
+from test_families import gap
+
+TOKENS = torch.randint(1, 500, (1, 40), generator=torch.Generator().manual_seed(0))
+#: Every row is whole tiles.
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 128}
+PAIRS = [
+    ("fp8_e4m3", "fp8_e4m3"),
+    ("fp8_e4m3", "fp8_e4m3:block=tensor"),
+    ("fp8_e4m3:block=tensor", "fp8_e4m3"),
+    ("fp8_e4m3:block=128x128", "fp8_e4m3:block=128"),
+    ("int8", "int8"),
+    ("int8", "int8:block=tensor"),
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", "mxfp4"),
+    ("mxfp8", "mxfp8"),
+]
+WEIGHTS = ["mxfp4", "nvfp4", "mxfp8", "int4", "int4:block=128", "uint4:block=64", "int8", "int8:block=row", "fp8_e4m3"]
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    """Gives a folder's report, and its logits if it ran. Importing vLLM takes long, so one process serves all."""
+    command = (
+        os.environ["VLLM_PYTHON"],
+        Path(__file__).with_name("vllm_oracle.py"),
+        ",".join(map(str, TOKENS[0].tolist())),
+    )
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as oracle:
+
+        def run(folder):
+            print(folder, file=oracle.stdin, flush=True)
+            assert "done\n" in iter(oracle.stdout.readline, "")
+            report = json.loads(Path(f"{folder}.json").read_text())
+            return report, None if report["error"] else torch.from_numpy(np.load(f"{folder}.npy"))
+
+        yield run
+
+
+def check(vllm, tmp_path, text, family, wanted, settings=None, **options):
+    """An export runs as predicted, or says that it will not load, and then does not."""
+    source = save_family(tmp_path / "source", family, **settings or {})
+    if family == "deepseek_v3":  # The release says so, and transformers takes it for granted.
+        edit_json(source / "config.json", topk_method="noaux_tc", scoring_func="sigmoid")
+    if "kv_cache" in options or options.get("activations", "").endswith(("tensor", "nvfp4")):
+        options |= {"text": text, "effort": "fast", "samples": 2, "seq_len": 64}
+    written = fewbits.export(source, wanted, tmp_path / "out", **options)
+    report, logits = vllm(written.path)
+    assert (report["error"] is None) == ("vllm serve" in str(written)), f"{report['error']}\n{written}"
+    if logits is not None:
+        assert not [line for line in report["warnings"] if "scale" in line.lower()]
+        predicted = predicted_logits(written.path, TOKENS)
+        # A difference in the last place can send an activation to another code, and that spreads.
+        is_rounded = written.activations or written.kv_cache
+        most = 0.3 * gap(predicted_logits(written.path, TOKENS, rounds=False), predicted) if is_rounded else 1e-4
+        assert gap(logits, predicted) < most
+    return written
+
+
+@pytest.mark.parametrize("scheme", [*WEIGHTS, "int4:block=16", "fp8_e4m3:block=128x128"])
+def test_weights(vllm, tmp_path, text, scheme):
+    check(vllm, tmp_path, text, "llama", scheme, WIDE)
+
+
+@pytest.mark.parametrize("scheme", WEIGHTS)
+def test_the_weights_of_experts(vllm, tmp_path, text, scheme):
+    check(vllm, tmp_path, text, "qwen3_moe", scheme, WIDE_EXPERTS)
+
+
+@pytest.mark.parametrize(("scheme", "activations"), PAIRS)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe-stacked"])
+def test_activations(vllm, tmp_path, text, family, scheme, activations):
+    settings = WIDE if family == "llama" else WIDE_EXPERTS
+    written = check(vllm, tmp_path, text, family, scheme, settings, activations=activations)
+    assert written.serving.command and sum(written.activations.values()) == written.tensors
+    assert {kept.reason for kept in written.kept} <= {"embeddings", "the head", "routers"}
+
+
+@pytest.mark.parametrize("family", WITH_RECORDS)
+def test_a_plan_for_each_family(vllm, tmp_path, text, family):
+    written = check(vllm, tmp_path, text, family, None, bits=6.5)
+    assert written.serving.command or family in ("gpt2", "mixtral-stacked")
+
+
+@pytest.mark.parametrize("family", ["phi3", "mixtral", "deepseek_v3"])
+def test_fused_global_scales(vllm, tmp_path, text, family):
+    assert check(vllm, tmp_path, text, family, "nvfp4", activations="nvfp4").serving.command
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "deepseek_v3"])
+def test_the_cache(vllm, tmp_path, text, family):
+    assert check(vllm, tmp_path, text, family, "int8", kv_cache="fp8").serving.command
+
+
+@pytest.mark.parametrize("exclude", ["*.0.self_attn.k_proj.*", "*.1.mlp.experts.*.down_proj.*"])
+def test_a_fused_module_that_is_partly_quantized(vllm, tmp_path, text, exclude):
+    assert "not quantized alike" in check(vllm, tmp_path, text, "qwen3_moe", "int4", exclude=exclude).serving.detail
+
+
+def test_a_size_with_the_head(vllm, tmp_path, text):
+    written = check(vllm, tmp_path, text, "llama", None, size="215kB")
+    assert written.serving.command and [kept.reason for kept in written.kept] == ["embeddings"]
+
+
+def test_an_embedding(vllm, tmp_path, text):
+    assert check(vllm, tmp_path, text, "llama", "int4", include=["*", "model.embed_tokens.weight"]).serving.command
+
+
+def test_rows_that_vllm_reorders(vllm, tmp_path, text):
+    assert "reorders" in str(check(vllm, tmp_path, text, "llama4_text", "uint4"))
