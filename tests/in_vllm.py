@@ -61,7 +61,8 @@ def check(vllm, tmp_path, text, family, wanted, settings=None, **options):
     written = fewbits.export(source, wanted, tmp_path / "out", **options)
     report, logits = vllm(written.path)
     assert (report["error"] is None) == ("vllm serve" in str(written)), f"{report['error']}\n{written}"
-    if logits is not None:
+    # The oracle has neither gpt-oss' attention sinks nor its activation.
+    if logits is not None and family != "gpt_oss":
         assert not [line for line in report["warnings"] if "scale" in line.lower()]
         predicted = predicted_logits(written.path, TOKENS)
         # A difference in the last place can send an activation to another code, and that spreads.
@@ -101,7 +102,7 @@ def test_fused_global_scales(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "nvfp4", activations="nvfp4").serving.command
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3"])
 def test_the_cache(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "int8", kv_cache="fp8").serving.command
 

@@ -221,8 +221,6 @@ def attention(self, q, k, v, **options):
 
 
 def latent_attention(self, q, latent, k_rope, **options):
-    if self.kv_cache_dtype.startswith("fp8"):
-        latent, k_rope = round_fp8(latent, self._k_scale), round_fp8(k_rope, self._k_scale)
     k, v = (
         self.kv_b_proj(latent)[0].view(len(q), self.num_heads, -1).split([self.qk_nope_head_dim, self.v_head_dim], -1)
     )

@@ -19,8 +19,9 @@ from fewbits._formats import ActivationScheme
 #: By site.
 RuntimeRounding = Mapping[str, ActivationScheme]
 CACHE_SCALES = ("k_scale", "v_scale")
-#: Runtimes look for the cache's scales in an attention module that has one of these.
-KEY_PROJECTIONS = ("k_proj", "qkv_proj", "kv_b_proj")
+#: Runtimes look for the cache's scales in an attention module that has one of these. For latent attention, as
+#: in DeepSeek, vLLM does not find them, and goes on with scales of 1.
+KEY_PROJECTIONS = ("k_proj", "qkv_proj")
 
 
 class Rounded(NamedTuple):

@@ -14,9 +14,6 @@ from fewbits._llm.experts import Change, ChangedExperts, first_stack
 from fewbits._llm.flow import Layer, forward_replaced
 from fewbits._llm.stream import LayerStream
 
-#: Latent attention caches two parts of one vector, under one scale.
-_LATENT = "latent"
-
 
 class Tap(NamedTuple):
     """Where some sites lie in the model. All the experts of a stack share one."""
@@ -38,8 +35,7 @@ def taps_in(stream: LayerStream, layer: Layer, sites: Iterable[str]) -> dict[Tap
             continue
         tap = Tap(stream.module_at(location), location.parameter.rpartition(".")[2])
         if is_cache(site):
-            attention = stream.model.get_submodule(location.parameter.rsplit(".", 2)[0])
-            tap = Tap(attention, _LATENT if hasattr(attention, "kv_b_proj") else scale)
+            tap = Tap(stream.model.get_submodule(location.parameter.rsplit(".", 2)[0]), scale)
         taps.setdefault(tap, []).append(site)
     return taps
 
@@ -54,8 +50,8 @@ def changed(stream: LayerStream, changes: Mapping[Tap, Change]) -> Iterator[None
         for module, parts in by_module.items():
             if "weight" in parts:
                 hooks.enter_context(module.register_forward_pre_hook(partial(_change_input, parts["weight"])))
-            elif parts.keys() & {*CACHE_SCALES, _LATENT}:
-                cache = _Cache(*(parts.get(scale) or parts.get(_LATENT, _same) for scale in CACHE_SCALES))
+            elif parts.keys() & CACHE_SCALES:
+                cache = _Cache(*(parts.get(scale, _same) for scale in CACHE_SCALES))
                 hooks.enter_context(module.register_forward_pre_hook(cache.lend, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(cache.check))
             else:

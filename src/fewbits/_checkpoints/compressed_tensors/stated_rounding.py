@@ -45,8 +45,14 @@ def _of_compressed_tensors(checkpoint: Checkpoint, options: dict[str, Any]) -> d
             sites[name] = _scheme_with(arguments)
     if arguments := options.get("kv_cache_scheme"):
         scheme = _scheme_with(arguments | ({"strategy": "tensor"} if arguments["strategy"] == "attn_head" else {}))
-        sites |= dict.fromkeys(cache_sites(checkpoint, checkpoint.architecture), scheme)
+        sites |= dict.fromkeys(_caches(checkpoint), scheme)
     return with_scales_read(sites, checkpoint)
+
+
+def _caches(checkpoint: Checkpoint) -> list[str]:
+    if sites := cache_sites(checkpoint, checkpoint.architecture):
+        return sites
+    raise LookupError
 
 
 def _matches(target: str, module: str) -> bool:
@@ -68,7 +74,7 @@ def _of_modelopt(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, R
         if scheme is not None:
             sites[name] = Rounded(scheme, _number(checkpoint[name.removesuffix("weight") + "input_scale"]))
     if options.get("kv_cache_quant_algo") == "FP8" or options.get("kv_cache_scheme"):
-        for site in cache_sites(checkpoint, checkpoint.architecture):
+        for site in _caches(checkpoint):
             attention, _, part = site.rpartition(".")
             stored = checkpoint.get(f"{attention}.{part[0]}_proj.{part}")
             sites[site] = Rounded(FP8_CACHE, _number(stored) if stored else np.ones(1, np.float32))

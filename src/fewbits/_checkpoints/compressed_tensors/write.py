@@ -122,7 +122,7 @@ class CompressedTensorsWriter:
         return slots
 
     def read(self, folder: Path) -> Checkpoint:
-        return _read(folder)
+        return _read(folder, self.config)
 
     def check_loading(self, folder: Path) -> Loading:
         if self.has_misread_experts:
@@ -184,9 +184,10 @@ def _as_written(scheme: Scheme) -> Scheme:
     return Scheme(replace(scheme.format, scales_fit_bfloat16=True), scale=scheme.scale, rounding=scheme.rounding)
 
 
-def _read(folder: Path) -> Checkpoint:
-    written = with_weights_decoded(read_folder(folder, "the export"))
-    written.reopen = (_read, folder)
+def _read(folder: Path, config: dict[str, Any]) -> Checkpoint:
+    """The folder does not have its config yet."""
+    written = with_weights_decoded(replace(read_folder(folder, "the export"), config=config))
+    written.reopen = (_read, folder, config)
     return written
 
 

@@ -87,7 +87,8 @@ def clamp(rules: Rules, scaled: Vector, zero_point: Vector) -> Vector:
     if variant.codebook:
         largest = variant.codebook.values[-1]
     elif variant.has_zero_points:
-        lowest, largest = lowest - zero_point.astype(np.float64), largest - zero_point.astype(np.float64)
+        offset = zero_point.astype(np.float64 if zero_point.lanes == 1 else scaled.dtype)
+        lowest, largest = lowest - offset, largest - offset
     return minimum(scaled, largest) if variant.is_minifloat else maximum(minimum(scaled, largest), lowest)
 
 
