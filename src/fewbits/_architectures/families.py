@@ -49,7 +49,10 @@ FAMILIES = (
         ("phimoe",),
         renames=_SPARSE_MOE | {r"\.gate\.weight$": ".router.weight"},
         experts=Experts(NUMBERED_PARTS, loading="merged"),
-        in_vllm=InVllm(renames={".block_sparse_moe.": ".mlp."}),
+        # Under the class name that transformers saves, vLLM runs it on its transformers backend.
+        in_vllm=InVllm(
+            renames={".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+        ),
     ),
     Architecture("Granite", ("granite",), gguf=gguf.GRANITE),
     _GRANITE_MOE,

@@ -10,7 +10,10 @@ import torch
 from torch import nn
 
 from fewbits._architectures import Fold
+from fewbits._calibration.gradients import GradientMoments
 from fewbits._calibration.observing import Observer
+from fewbits._calibration.smoothing import has_shared_noise, smoothing_scales
+from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._llm.flow import Layer
 from fewbits._llm.stream import LayerStream
 
@@ -24,7 +27,16 @@ _FLOOR = 0.05
 class ChannelScales:
     """Changes the loaded layer. Only projections among `names`, which are about to be quantized, are touched."""
 
-    def __init__(self, stream: LayerStream, layer: Layer, folds: list[Fold], names: Collection[str]) -> None:
+    def __init__(
+        self,
+        stream: LayerStream,
+        layer: Layer,
+        folds: list[Fold],
+        names: Collection[str],
+        rounding: RuntimeRounding,
+        gradients: GradientMoments,
+    ) -> None:
+        self._rounding, self._gradients = rounding, gradients
         stored = stream.checkpoint
         wanted = [name for fold in folds for name in (fold.source, _bias_of(fold), *fold.consumers) if name in stored]
         located = {name: at for name, at in stream.locations(layer, wanted).items() if at.expert is None}
@@ -47,19 +59,39 @@ class ChannelScales:
             )
             found = fold.channel_of_column(len(source), self._stored.config)
             # A further reader, such as the indexer of sparse attention, may show only on more tokens than the probe's.
-            if found is None or readers[0] not in observer.powers or set(readers) not in map(set, groups):
+            group = next((group for group in groups if set(group) == set(readers)), None)
+            if found is None or readers[0] not in observer.powers or group is None:
                 continue
             # `diff` looks for scales between two projections only in a layer whose norms have changed.
             if source.ndim > 1 and not self.vectors:
                 continue
             channels = torch.tensor(found)
-            scales = _scales(observer.powers[readers[0]], [self._held[name] for name in fold.consumers], channels)
+            if (inputs := self._rounding.get(fold.consumers[0])) and has_shared_noise(inputs):
+                scales = smoothing_scales(inputs, observer.samples(group), *self._costs(fold.consumers), channels)
+            else:
+                scales = _scales(observer.powers[readers[0]], [self._held[name] for name in fold.consumers], channels)
             # Gemma's norms multiply by one plus their weight. Running the layer tells, and proves the fold.
             for offset in (0, 1) if source.ndim == 1 else (0,):
                 applied = self._try(fold, scales, channels, offset, lambda: _agree(probe(), expected))
                 if applied is not None:
                     observer.input_scales |= dict.fromkeys(readers, applied)
                     break
+
+    def _costs(self, consumers: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The consumers' rows, each times what it counts for, and what an error in each of their inputs costs."""
+        rows, reach = [], torch.zeros(self._held[consumers[0]].shape[1])
+        for name in consumers:
+            weight = self._held[name]
+            weight = weight / weight.square().mean().sqrt().clamp(min=1e-30)
+            blocks = self._gradients.blocks(name, self.row_scales.get(name))
+            if blocks is None:
+                rows.append(weight)
+                reach += weight.square().sum(0)
+                continue
+            for block, part in zip(blocks, weight.split([*map(len, blocks)]), strict=True):
+                rows.append(part * block.diagonal().sqrt()[:, None])
+                reach += (block @ part * part).sum(0)
+        return torch.cat(rows), reach
 
     def _try(
         self, fold: Fold, scales: torch.Tensor, channels: torch.Tensor, offset: int, is_unchanged: Callable[[], bool]

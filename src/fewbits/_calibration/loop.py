@@ -98,11 +98,13 @@ class Calibration:
         stream, locations = self.stream, self.stream.locations(layer, self.encodings)
         with exactly(stream.device):
             structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
-        observer = Observer(layer, structure, original, quantized, self.model.scratch)
+        observer = Observer(
+            layer, structure, original, quantized, self.model.scratch, keeps_samples=bool(self.rounding)
+        )
         folds = [fold for fold in self.folds if fold.consumers[0] in locations]
         # Where later layers read this one's values, scaling them would change those layers too.
         folds = [fold for fold in folds if not original.shares_state or len(stream.checkpoint[fold.source].shape) == 1]
-        rescaled = ChannelScales(stream, layer, folds, locations)
+        rescaled = ChannelScales(stream, layer, folds, locations, self.rounding, self.gradients)
         with exactly(stream.device):
             rescaled.apply(observer, structure.groups, lambda: probe.run(layer, 0) - probe.hidden[0])
             probe.advance(layer)

@@ -23,7 +23,16 @@ class Observer:
     """The quantized flow runs the layer once for each group, as far as that group. A part of the layer that has run to
     its end is final, so its output is kept, and stands in for it from then on."""
 
-    def __init__(self, layer: Layer, structure: Structure, original: Flow, quantized: Flow, scratch: Scratch) -> None:
+    def __init__(
+        self,
+        layer: Layer,
+        structure: Structure,
+        original: Flow,
+        quantized: Flow,
+        scratch: Scratch,
+        *,
+        keeps_samples: bool,
+    ) -> None:
         """Runs the layer as it is, which moves the `original` flow past it."""
         self._layer, self._structure, self._quantized, self._scratch = layer, structure, quantized, scratch
         self._branches = {branch.module: branch for branch in structure.branches}
@@ -38,6 +47,7 @@ class Observer:
         self._last_inputs: tuple[nn.Module, Activations] | None = None
         #: For each linear layer, the weighted sum of squares of each input column, on the first few batches.
         self.powers: dict[nn.Module, torch.Tensor] = {}
+        self._samples = Activations(scratch) if keeps_samples else None
         #: What a linear layer's inputs have been divided by since the original ran.
         self.input_scales: dict[nn.Module, torch.Tensor] = {}
         for batch in original.batches:
@@ -73,6 +83,15 @@ class Observer:
                 is_same = original is not None and original.shape == inputs.shape
                 yield batch, arguments, Observation(inputs, weights, original if is_same else None)
 
+    def samples(self, group: list[nn.Module]) -> Observation:
+        """The original inputs that gave its `powers`."""
+        kept = self._samples
+        assert kept is not None
+        batches = [batch for batch in range(_BATCHES_FOR_POWERS) if (group[0], batch) in kept]
+        return Observation(
+            torch.cat([kept[group[0], each] for each in batches]), torch.cat([kept[each] for each in batches])
+        )
+
     def finish(self) -> None:
         """Move the quantized flow past the layer."""
         self._finish_part()
@@ -106,6 +125,8 @@ class Observer:
         weights[:: original.tokens[batch].shape[1]] = 0
         for module, rows in given.items():
             if len(rows) == len(weights):
+                if self._samples is not None:
+                    self._samples[module, batch], self._samples[batch] = rows, weights
                 power = (rows * weights).square_().sum(0) + self.powers.get(module, 0)
                 self.powers |= dict.fromkeys(groups[module], power)
 
