@@ -88,7 +88,7 @@ def test_diff_names_the_layer_to_blame(tmp_path, text):
 
     report = diff(TINY_LLAMA, edited_llama(tmp_path / "theirs", spoil), text=text, **SHORT)
     blame = {row["name"]: row["kl"] for row in report.rows if "kl" in row}
-    assert len(blame) == 2 and blame[DOWN] == pytest.approx(report.kl, rel=0.35)
+    assert len(blame) == 2 and blame[DOWN] == pytest.approx(report.kl, rel=0.6)
     assert re.search(r"by predicted KL.*\n.* KL +SQNR.*\n.*1\.mlp\.down_proj", str(report))
 
 

@@ -70,6 +70,14 @@ def test_a_version_1_plan_opens_whole(tmp_path):
     )
 
 
+def test_a_version_2_plan_opens_whole(tmp_path):
+    plan, stored = fewbits.Plan.load(STORED / "plan-2.json"), json.loads((STORED / "plan-2.json").read_text())
+    assert plan.activations == {
+        each["name"]: each["activations"] for each in stored["tensors"] if "activations" in each
+    }
+    assert fewbits.export(TINY_LLAMA, plan, tmp_path / "out").activations == {"int8": 20}
+
+
 def test_pickles_from_release_0_1_decode_to_the_values_that_were_quantized():
     """Release 0.1.0 pickled these two NumPy arrays, whose values each format holds exactly."""
     stored = pickle.loads((STORED / "quantized-1.pickle").read_bytes())

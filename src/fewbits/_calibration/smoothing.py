@@ -56,15 +56,12 @@ def smoothing_scales(
 ) -> torch.Tensor:
     """What each channel's inputs should be divided by.
 
-    `weights` is [rows, columns], each row times what it counts for. `reach` is what a
-    squared error in each column of the inputs costs. `channels` has each column's channel.
+    `weights` is [rows, columns], each row times what it counts for. `reach` is what a squared error in each column of
+    the inputs costs. `channels` has each column's channel.
     """
     format, inputs = scheme.rounding.format, seen.inputs.float() * (1 if seen.weights is None else seen.weights)
     # The noise of a float's small values is smaller too, so its largest value matters less than an integer's.
-    block, exponent = (
-        format._block_in(inputs.shape[1]),
-        8 if isinstance(format.element, Integer) else 4,
-    )
+    block, exponent = format._block_in(inputs.shape[1]), 8 if isinstance(format.element, Integer) else 4
     power, reach = (_floored((each / each.mean()).nan_to_num(1)) for each in (inputs.square().mean(0), reach))
     # Under a static scale, every token's noise goes with the largest value of all.
     rounded = seen.inputs.abs().amax(0, keepdim=True).float() if format.block == "tensor" else inputs

@@ -71,7 +71,7 @@ def element_codes(rules: Rules, signs: Vector, unrounded: Vector, zero_point: Ve
         return nearest_code(unrounded, rules.variant.codebook, rules.variant.rounding).astype(np.uint8)
     if rules.variant.is_integer:
         code = (unrounded + _integer_pivot(rules, unrounded)).bits.astype(np.uint8)
-        return code + zero_point if rules.variant.has_zero_points else code & ((1 << bits) - 1)
+        return code + zero_point.astype(np.uint8) if rules.variant.has_zero_points else code & ((1 << bits) - 1)
     biased, bias = encode_low_byte(unrounded, rules.grid)
     sign = (signs.view(f"u{signs.dtype.itemsize}") >> (8 * signs.dtype.itemsize - 1)) << (bits - 1)
     return (biased.astype(np.int32) + sign.astype(np.int32)).astype(np.uint8) - bias
