@@ -24,8 +24,8 @@ LAYER = {
 }
 PEER = """import os, sys
 from llmcompressor import model_free_ptq
-ignore = ["lm_head", "model.embed_tokens"]
-model_free_ptq(*sys.argv[1:], scheme="FP8_DYNAMIC", ignore=ignore, device="cpu", max_workers=len(os.sched_getaffinity(0)))
+ignore, cores = ["lm_head", "model.embed_tokens"], len(os.sched_getaffinity(0))
+model_free_ptq(*sys.argv[1:], scheme="FP8_DYNAMIC", ignore=ignore, device="cpu", max_workers=cores)
 print(open("/proc/self/status").read())"""
 
 

@@ -84,6 +84,12 @@ def test_fixed_bytes(tmp_path):
     assert [stored[f"{name}_global_scale"].tolist() for name in weights] == [[0.5], [0.5], [1.0]]
 
 
+def test_a_model_needs_no_generation_config(tmp_path):
+    source = random_model(tmp_path / "source")
+    (source / "generation_config.json").unlink()
+    assert export(source, "int8", tmp_path / "out").loading.is_checked
+
+
 def test_the_tokenizer_and_chat_template_come_along(tmp_path):
     source = edited_llama(tmp_path / "source")
     (source / "chat_template.jinja").write_text("{{ messages[0].content }}!")

@@ -52,12 +52,14 @@ def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[s
 def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[str]]:
     """For each kind of fault, the modules that have it. A quantized module's tensors have other names than before."""
     import torch
+    from transformers import GenerationConfig
 
     from fewbits._architectures import meta_model
 
     folder, options = None, dict[str, Any](device_map="meta", use_kernels=False, ignore_mismatched_sizes=True)
     if isinstance(model, Path):
-        folder = model
+        # Without a file of its own, this would be read from config.json, which is written last.
+        folder, options["generation_config"] = model, GenerationConfig()
     else:
         options["state_dict"] = {
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
