@@ -12,7 +12,7 @@ from torch import nn
 from fewbits._architectures import Fold
 from fewbits._calibration.gradients import GradientMoments
 from fewbits._calibration.observing import Observer
-from fewbits._calibration.smoothing import has_shared_noise, smoothing_scales
+from fewbits._calibration.smoothing import smoothing_scales
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._llm.flow import Layer
 from fewbits._llm.stream import LayerStream
@@ -66,8 +66,9 @@ class ChannelScales:
             if source.ndim > 1 and not self.vectors:
                 continue
             channels = torch.tensor(found)
-            if (inputs := self._rounding.get(fold.consumers[0])) and has_shared_noise(inputs):
-                scales = smoothing_scales(inputs, observer.samples(group), *self._costs(fold.consumers), channels)
+            if (inputs := self._rounding.get(fold.consumers[0])) and inputs.is_integer:
+                seen, costs = observer.samples(group), self._costs(fold.consumers)
+                scales = smoothing_scales(seen, *costs, channels, is_static=inputs.is_static)
             else:
                 scales = _scales(observer.powers[readers[0]], [self._held[name] for name in fold.consumers], channels)
             # Gemma's norms multiply by one plus their weight. Running the layer tells, and proves the fold.
@@ -79,19 +80,19 @@ class ChannelScales:
 
     def _costs(self, consumers: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
         """The consumers' rows, each times what it counts for, and what an error in each of their inputs costs."""
-        rows, reach = [], torch.zeros(self._held[consumers[0]].shape[1])
+        rows, costs = [], torch.zeros(self._held[consumers[0]].shape[1])
         for name in consumers:
             weight = self._held[name]
             weight = weight / weight.square().mean().sqrt().clamp(min=1e-30)
             blocks = self._gradients.blocks(name, self.row_scales.get(name))
             if blocks is None:
                 rows.append(weight)
-                reach += weight.square().sum(0)
+                costs += weight.square().sum(0)
                 continue
             for block, part in zip(blocks, weight.split([*map(len, blocks)]), strict=True):
                 rows.append(part * block.diagonal().sqrt()[:, None])
-                reach += (block @ part * part).sum(0)
-        return torch.cat(rows), reach
+                costs += (block @ part * part).sum(0)
+        return torch.cat(rows), costs
 
     def _try(
         self, fold: Fold, scales: torch.Tensor, channels: torch.Tensor, offset: int, is_unchanged: Callable[[], bool]

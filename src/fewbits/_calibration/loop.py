@@ -53,6 +53,7 @@ class Calibration:
         self.encodings, self.encode = encodings, encode
         self.folder, self.overlay = folder, Overlay(folder / "weights")
         self.rounding, self.static_scales = rounding, StaticScales(self.stream, rounding, self.overlay)
+        self.smooths = any(scheme.is_integer for scheme in rounding.values())
         self.gradients = GradientMoments(folder / "gradients")
         for name in ("weights", "gradients"):
             (folder / name).mkdir(exist_ok=True)
@@ -98,9 +99,7 @@ class Calibration:
         stream, locations = self.stream, self.stream.locations(layer, self.encodings)
         with exactly(stream.device):
             structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
-        observer = Observer(
-            layer, structure, original, quantized, self.model.scratch, keeps_samples=bool(self.rounding)
-        )
+        observer = Observer(layer, structure, original, quantized, self.model.scratch, keeps_samples=self.smooths)
         folds = [fold for fold in self.folds if fold.consumers[0] in locations]
         # Where later layers read this one's values, scaling them would change those layers too.
         folds = [fold for fold in folds if not original.shares_state or len(stream.checkpoint[fold.source].shape) == 1]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fewbits._formats.numbers import Integer
 from fewbits._formats.scheme import Scheme, as_scheme
 
 _ALIASES = {"fp8": "fp8_e4m3"}
@@ -18,6 +19,10 @@ class ActivationScheme(NamedTuple):
     def is_static(self) -> bool:
         """Whether it has a scale that is found on text, and stored."""
         return self.rounding.format.block == "tensor" or self.rounding.format.has_tensor_scale
+
+    @property
+    def is_integer(self) -> bool:
+        return isinstance(self.rounding.format.element, Integer)
 
     @property
     def reach(self) -> float:

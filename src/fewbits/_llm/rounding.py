@@ -23,7 +23,7 @@ _HEADROOM = 1.25
 
 def static_rounding(scheme: ActivationScheme, peak: float) -> Rounded:
     """For values that reached `peak`. Runtimes may cast the scale to the model's dtype, so a bfloat16 holds it."""
-    room = 1 if isinstance(scheme.rounding.format.element, Integer) else _HEADROOM
+    room = 1 if scheme.is_integer else _HEADROOM
     scale = np.array([max(peak * room / scheme.reach, 2.0**-24)], np.float32)
     return Rounded(scheme, scale.astype(ml_dtypes.bfloat16).astype(np.float32))
 
