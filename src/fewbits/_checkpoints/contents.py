@@ -45,6 +45,8 @@ class Slot(NamedTuple):
     together: int | None = 1
     #: False if `to_bytes` does arithmetic, which the reader can undo only to within rounding.
     is_exact: bool = True
+    #: Whether the reader gives these codes and scales back as they are.
+    keeps_codes: bool = False
 
 
 #: The CRC of each slab's codes, by its first row and the one after its last.
@@ -52,9 +54,9 @@ Checksums = dict[tuple[int, int], int]
 
 
 def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | None:
-    """Returns checksums where the codes are ggml's records, which are too slow to search for twice."""
+    """Returns checksums where the reader gives codes, as it does ggml's records, so that they are not made twice."""
     tensor = quantized(tensor, encoding)
-    has_records = tensor.encoding is not None and tensor.encoding.scheme.format._is_ggml
+    is_summed = tensor.encoding is not None and (slot.keeps_codes or tensor.encoding.scheme.format._is_ggml)
 
     def write_slab(bounds: tuple[int, int]) -> int:
         rows = (tensor.read_codes or tensor.rows)(*bounds)
@@ -65,11 +67,11 @@ def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | 
             with open(run.file, "r+b") as file:
                 file.seek(run.offset + skipped * array[:1].nbytes)
                 file.write(little.reshape(-1).view(np.uint8).data)
-        return _checksum(rows) if has_records else 0
+        return _checksum(rows) if is_summed else 0
 
     bounds = tensor.slabs(slot.together).bounds
     checksums = run_large(write_slab, bounds)
-    return dict(zip(bounds, checksums, strict=True)) if has_records else None
+    return dict(zip(bounds, checksums, strict=True)) if is_summed else None
 
 
 def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:
@@ -99,7 +101,10 @@ def verify(
     def has_its_codes(bounds: tuple[int, int]) -> bool:
         assert checksums is not None and encoding is not None
         found = written.read_codes and written.read_codes(*bounds)
-        return found is not None and (found.scheme, _checksum(found)) == (encoding.scheme, checksums[bounds])
+        return found is not None and (found.scheme.format, _checksum(found)) == (
+            encoding.scheme.format,
+            checksums[bounds],
+        )
 
     if not all(
         run_large(has_its_codes, [*checksums]) if checksums else quantized(tensor, encoding).slabs().each(is_right)
@@ -108,7 +113,7 @@ def verify(
 
 
 def _checksum(rows: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(rows.codes).data)
+    return zlib.crc32(np.ascontiguousarray(rows.codes).data, zlib.crc32(rows.scales.tobytes()))
 
 
 def largest_magnitude(tensor: Tensor) -> float:

@@ -27,6 +27,9 @@ def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, optio
     """`options` is the quantization_config. It is needed only for a block size that the shapes do not give."""
     if len(codes.shape) < 2:
         raise ValueError(f"its codes have the shape {codes.shape}")
+    is_by_row = scales.shape == (codes.shape[0], 1) and len(codes.shape) == 2 and "weight_zero_point" not in parts
+    if is_by_row and (codes.dtype, scales.dtype) == ("float8_e4m3fn", "float32") and all(codes.shape):
+        return _fp8_by_row(name, codes, scales)
     # DeepSeek-V4 keeps two FP4 codes in each int8, so a scale for 32 values covers 16 bytes.
     may_be_fp4 = codes.dtype == "int8" and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 16)
     if codes.dtype == "uint8" or (may_be_fp4 and scales.dtype in _E8M0_DTYPES):
@@ -53,6 +56,19 @@ def decoded_gpt_oss_experts(name: str, codes: Tensor, scales: Tensor) -> Tensor:
         return Array(values.swapaxes(1, 2), "float32")
 
     return tensor_by_rows(name, (experts, 32 * blocks, outputs), "float32", decode)
+
+
+def _fp8_by_row(name: str, codes: Tensor, scales: Tensor) -> Tensor:
+    """Our own layout, so that an export can check its codes without decoding them."""
+
+    def read_codes(start: int, stop: int) -> Quantized:
+        stored = _bytes(codes.rows(start, stop)), scales.rows(start, stop).converted(np.float32)
+        return Quantized(*stored, shape=(stop - start, codes.shape[1]), scheme="fp8_e4m3")
+
+    decoded = tensor_by_rows(
+        name, codes.shape, "float32", lambda *rows: Array(dequantize(read_codes(*rows)), "float32")
+    )
+    return decoded._replace(read_codes=read_codes)
 
 
 def _fp4(codes: Tensor, scales: Tensor, parts: Parts) -> _Decoder:

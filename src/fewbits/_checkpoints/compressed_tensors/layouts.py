@@ -12,7 +12,7 @@ from fewbits._checkpoints.compressed_tensors.config import is_unpacked
 from fewbits._checkpoints.contents import Run, Slot
 from fewbits._checkpoints.safetensors_file import DTYPE_CODES, Entry
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import ActivationScheme, Integer
+from fewbits._formats import FORMATS, ActivationScheme, Integer
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
 
@@ -63,7 +63,7 @@ def slot_of(tensor: Tensor, inputs: ActivationScheme | None, file: str, offsets:
     if tensor.encoding.scheme.format.has_zero_points:
         zero_points = Run(file, offsets[2], range(0, tensor.shape[0], _ZERO_POINTS_IN_WORD))
         return Slot([*runs, zero_points], to_bytes, _ZERO_POINTS_IN_WORD)
-    return Slot(runs, to_bytes)
+    return Slot(runs, to_bytes, keeps_codes=tensor.encoding.scheme.format == FORMATS["fp8_e4m3"])
 
 
 def _to_bytes(exponent: int, inputs: ActivationScheme | None, rows: Array | Quantized) -> list[NDArray[Any]]:
