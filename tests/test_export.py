@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import fewbits
 from fewbits import Plan, export
+from fewbits._checkpoints.compressed_tensors import layouts
 from fewbits._cli import run
 from language_models import CT, edited_llama, loaded, original, random_model, simulated, tokens_of
 from support import TINY_LLAMA, block, gaussian, output_of
@@ -84,6 +85,18 @@ def test_fixed_bytes(tmp_path):
     assert [stored[f"{name}_global_scale"].tolist() for name in weights] == [[0.5], [0.5], [1.0]]
 
 
+@pytest.mark.parametrize("part", [0, 1], ids=["codes", "scales"])
+def test_a_writer_that_spoils_fp8_is_caught(tmp_path, monkeypatch, part):
+    def spoiled(*arguments):
+        arrays = to_bytes(*arguments)
+        return [np.roll(each, 1) if number == part and len(arrays) > 1 else each for number, each in enumerate(arrays)]
+
+    to_bytes = layouts._to_bytes
+    monkeypatch.setattr(layouts, "_to_bytes", spoiled)
+    with pytest.raises(OSError, match="reads back differently"):
+        export(TINY_LLAMA, "fp8_e4m3", tmp_path / "out")
+
+
 def test_a_model_needs_no_generation_config(tmp_path):
     source = random_model(tmp_path / "source")
     (source / "generation_config.json").unlink()
@@ -129,14 +142,13 @@ print(run([*arguments, "--text", os.__file__]), run(arguments))
 
 @pytest.mark.parametrize("target", [CT, "gguf"])
 def test_a_writer_that_swaps_nibbles_is_caught(tmp_path, monkeypatch, capsys, target):
-    from fewbits._checkpoints.compressed_tensors import write as compressed_tensors
     from fewbits._checkpoints.gguf import write as gguf_file
 
     def swapping(*arguments):
         first, *others = encode(*arguments)
         return [first << 4 | first >> 4 if first.dtype == np.uint8 else first, *others]
 
-    writer = gguf_file if target == "gguf" else compressed_tensors
+    writer = gguf_file if target == "gguf" else layouts
     encode = writer._to_bytes
     monkeypatch.setattr(writer, "_to_bytes", swapping)
     assert run(["quantize", str(TINY_LLAMA), "-f", "mxfp4", "--target", target, "-o", str(tmp_path / "out")]) == 1
