@@ -25,7 +25,8 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 
 def as_transformers_runs(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    model.hf_quantizer.compressor.decompress_model(model)
+    if hasattr(model, "hf_quantizer"):  # Now, since its first token would meet FP4 weights in bfloat16.
+        model.hf_quantizer.compressor.decompress_model(model)
     return torch.nn.Module.float(model).requires_grad_(False)
 
 

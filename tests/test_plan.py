@@ -106,7 +106,7 @@ def test_from_report_to_checkpoint_by_commands_with_an_edit(report, tmp_path, mo
 @pytest.mark.parametrize(
     ("document", "cause"),
     [
-        ({"version": 2, "tensors": []}, "version 2 plan"),
+        ({"version": 3, "tensors": []}, "version 3 plan"),
         ({"version": 1, "rows": []}, "make one from this report"),
         ({"version": 1, "tensors": [{"name": "a"}]}, "entry 1 of tensors needs"),
         ({"version": 1, "tensors": [{"name": "a", "scheme": "fp5"}]}, "a: unknown format 'fp5'"),
