@@ -53,9 +53,13 @@ def vllm():
 
 def check(vllm, tmp_path, text, family, wanted, settings=None, **options):
     """An export runs as predicted, or says that it will not load, and then does not."""
+    if family == "phimoe":  # As in the release. vLLM takes that for granted.
+        settings = {"attention_bias": True, "lm_head_bias": True}
     source = save_family(tmp_path / "source", family, **settings or {})
     if family == "deepseek_v3":  # The release says so, and transformers takes it for granted.
         edit_json(source / "config.json", topk_method="noaux_tc", scoring_func="sigmoid")
+    if family == "phimoe":  # The release's spelling, which is the only one that vLLM knows.
+        edit_json(source / "config.json", architectures=["PhiMoEForCausalLM"])
     if "kv_cache" in options or options.get("activations", "").endswith(("tensor", "nvfp4")):
         options |= {"text": text, "effort": "fast", "samples": 2, "seq_len": 64}
     written = fewbits.export(source, wanted, tmp_path / "out", **options)
@@ -77,7 +81,7 @@ def test_weights(vllm, tmp_path, text, scheme):
     check(vllm, tmp_path, text, "llama", scheme, WIDE)
 
 
-@pytest.mark.parametrize("scheme", WEIGHTS)
+@pytest.mark.parametrize("scheme", ["nvfp4", "uint4:block=64", "int8", "int8:block=row", "fp8_e4m3"])
 def test_the_weights_of_experts(vllm, tmp_path, text, scheme):
     check(vllm, tmp_path, text, "qwen3_moe", scheme, WIDE_EXPERTS)
 
@@ -113,12 +117,20 @@ def test_a_fused_module_that_is_partly_quantized(vllm, tmp_path, text, exclude):
 
 
 def test_a_size_with_the_head(vllm, tmp_path, text):
-    written = check(vllm, tmp_path, text, "llama", None, size="215kB")
+    written = check(vllm, tmp_path, text, "llama", None, size="240kB")
     assert written.serving.command and [kept.reason for kept in written.kept] == ["embeddings"]
 
 
-def test_an_embedding(vllm, tmp_path, text):
-    assert check(vllm, tmp_path, text, "llama", "int4", include=["*", "model.embed_tokens.weight"]).serving.command
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "phimoe", "deepseek_v3", "llama4_text"])
+def test_experts_that_are_kept(vllm, tmp_path, text, family):
+    written = check(vllm, tmp_path, text, family, "int4", exclude="*.experts.*")
+    assert bool(written.serving.command) == (family in ("qwen3_moe", "llama4_text"))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_an_embedding(vllm, tmp_path, text, family):
+    written = check(vllm, tmp_path, text, family, "int4", include=["*", "model.embed_tokens.weight"])
+    assert bool(written.serving.command) == (family == "qwen3")
 
 
 def test_rows_that_vllm_reorders(vllm, tmp_path, text):

@@ -254,6 +254,11 @@ def stand_in():
     replace(scheme + "w4a4_mxfp4", init_mxfp4_linear_kernel=lambda **_: kernel(plain, lambda _, x: round_mx(x, 4)))
     replace(scheme + "w8a8_mxfp8", init_mxfp8_linear_kernel=lambda **_: kernel(plain, lambda _, x: round_mx(x, 8)))
 
+    embedding = replace(
+        "quantization.compressed_tensors.compressed_tensors_embedding"
+    ).CompressedTensorsEmbeddingWNA16Int
+    embedding.embedding = lambda self, m, tokens: decode(m.weight_packed, m.weight_scale, self.num_bits)[tokens]
+
     moe = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_"
     any_backend, any_kernel = lambda *_, **__: (None, object), lambda **_: MagicMock()
     unchanged = lambda *names: lambda **given: [given.get(name) for name in names]

@@ -117,6 +117,9 @@ class InVllm(NamedTuple):
     renames: Mapping[str, str] = {}
     #: A pattern for names that transformers can save and vLLM does not read.
     unknown: str | None = None
+    #: Whether it reads unquantized experts in stacks, and a quantized embedding that is not also the head.
+    reads_stacks: bool = True
+    packs_embedding: bool = False
     #: A pattern for the weights whose rows it reorders as it loads them. Zero points and tiles' scales do not follow.
     reordered: str | None = None
     #: A pattern for the weights that it never builds quantized.

@@ -14,6 +14,8 @@ _WITH_TOWER = {
     r"^(vision_tower|multi_modal_projector)(\.vision_model)?": r"model.\1",
 }
 _SPARSE_MOE = {r"\.block_sparse_moe\.": ".mlp."}
+_NAMED_AS_RELEASED = InVllm(unknown=r"\.mlp\.", reads_stacks=False)
+_QWEN = InVllm(packs_embedding=True)
 _GRANITE_STACKS = {
     "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
     "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
@@ -30,15 +32,15 @@ _GRANITE_MOE = Architecture(
 FAMILIES = (
     Architecture("Llama", ("llama",), gguf=gguf.LLAMA),
     Architecture("Mistral", ("mistral",), gguf=gguf.MISTRAL),
-    Architecture("Qwen2", ("qwen2",), gguf=gguf.QWEN2),
-    Architecture("Qwen3", ("qwen3",), gguf=gguf.QWEN3),
-    Architecture("Qwen3-MoE", ("qwen3_moe",), experts=Experts(loading="merged"), gguf=gguf.QWEN3_MOE),
+    Architecture("Qwen2", ("qwen2",), in_vllm=_QWEN, gguf=gguf.QWEN2),
+    Architecture("Qwen3", ("qwen3",), in_vllm=_QWEN, gguf=gguf.QWEN3),
+    Architecture("Qwen3-MoE", ("qwen3_moe",), experts=Experts(loading="merged"), in_vllm=_QWEN, gguf=gguf.QWEN3_MOE),
     Architecture(
         "Mixtral",
         ("mixtral",),
         renames=_SPARSE_MOE,
         experts=Experts(NUMBERED_PARTS, loading="merged"),
-        in_vllm=InVllm(unknown=r"\.mlp\."),
+        in_vllm=_NAMED_AS_RELEASED,
         gguf=gguf.MIXTRAL,
     ),
     Architecture("Gemma 3", ("gemma3", "gemma3_text"), renames=_WITH_TOWER, gguf=gguf.GEMMA3),
@@ -49,10 +51,7 @@ FAMILIES = (
         ("phimoe",),
         renames=_SPARSE_MOE | {r"\.gate\.weight$": ".router.weight"},
         experts=Experts(NUMBERED_PARTS, loading="merged"),
-        # Under the class name that transformers saves, vLLM runs it on its transformers backend.
-        in_vllm=InVllm(
-            renames={".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
-        ),
+        in_vllm=_NAMED_AS_RELEASED,
     ),
     Architecture("Granite", ("granite",), gguf=gguf.GRANITE),
     _GRANITE_MOE,
@@ -77,6 +76,7 @@ FAMILIES = (
         ("deepseek_v3",),
         roles={Role.HEAD: r"shared_head\.head"},
         experts=Experts(loading="merged"),
+        in_vllm=InVllm(reads_stacks=False),
     ),
     Architecture("GPT-NeoX", ("gpt_neox",), renames={r"^embed_out": "lm_head"}),
     Architecture("GPT-2", ("gpt2",), transposed=CONV1D, loads_packed=False, gguf=gguf.GPT2),

@@ -18,7 +18,7 @@ def architecture_of(model_type: object, shapes: Shapes) -> Architecture:
         model_type if isinstance(model_type, str) else "an unknown family",
         transposed=CONV1D if has_conv1d else None,
         experts=_experts(shapes),
-        in_vllm=InVllm(is_tested=False),
+        in_vllm=InVllm(is_tested=False, reads_stacks=not any(".experts.0." in name for name in shapes)),
         # `generate` calls the encoder directly, which skips the hook that unpacks the weights.
         loads_packed=not has_conv1d and not _is_encoder_decoder(shapes),
     )

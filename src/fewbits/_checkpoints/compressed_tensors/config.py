@@ -75,7 +75,7 @@ def export_config(
     # Told to dequantize as it loads, transformers serves every dtype and every kind of module, but only one format.
     # It then rounds neither activations nor the cache.
     dequantizes = len(dense_formats) <= 1 and not (rounding and architecture.loads_packed)
-    _check_loadable(checkpoint, architecture, schemes, dequantizes)
+    _check_loadable(checkpoint, architecture, groups, dequantizes)
 
     config, notes = dict(checkpoint.config), []
     if config and not (config.get("dtype") or config.get("torch_dtype")):
@@ -94,13 +94,13 @@ def export_config(
 
 
 def _check_loadable(
-    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], dequantizes: bool
+    checkpoint: Checkpoint, architecture: Architecture, groups: Mapping[str, _Group], dequantizes: bool
 ) -> None:
-    roles = {architecture.role(name): name for name in schemes}
+    roles = {architecture.role(name): name for name in groups}
     is_tied = has_tied_head(checkpoint, architecture)
     if is_tied and Role.HEAD in roles:
         raise ValueError("the head is tied to the embedding, so compressed-tensors cannot hold it quantized")
-    if not architecture.loads_packed and len({scheme.format for scheme in schemes.values()}) > 1:
+    if not architecture.loads_packed and len({(group.format, group.storage) for group in groups.values()}) > 1:
         raise ValueError(f"transformers cannot load {architecture.name} in a mix of formats; give all its weights one")
     if dequantizes:
         return

@@ -98,8 +98,7 @@ class CompressedTensorsTarget:
             return "transformers loads this family's stacked experts only unquantized"
         if misreads_experts(scheme.format) and is_merged_expert(self.architecture, name) and not self.is_for_vllm:
             return f"transformers loads experts wrongly in {scheme}; it reads mxfp4, int4, int8 and fp8_e4m3"
-        if scheme.format.block == TILED and shape[2 if experts.is_transposed else 1] % (
-            TILE * len(experts.parts_in(name))
-        ):
+        outputs, inputs = shape[:0:-1] if experts.is_transposed else shape[1:]
+        if scheme.format.block == TILED and outputs % (TILE * len(experts.parts_in(name))):
             return vllm.NOT_WHOLE_TILES
-        return objection_to_rows(self, shape[1 if experts.is_transposed else 2], scheme)
+        return objection_to_rows(self, inputs, scheme)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.compressed_tensors.config import has_tied_head
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._checkpoints.target import Serving
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
@@ -84,9 +85,14 @@ def _objection_to_model(
     firsts: dict[str, tuple[str, object]] = {}
     for tensor in (each for each in checkpoint.tensors if len(each.shape) > 1 and not each.name.endswith("bias")):
         name, scheme = tensor.name, schemes.get(tensor.name)
-        if scheme and (cause := objection(architecture.role(name), scheme, rounding.get(name))):
+        role, rules = architecture.role(name), architecture.in_vllm
+        if scheme and (cause := objection(role, scheme, rounding.get(name))):
             return cause
-        if architecture.in_vllm.unknown and re.search(architecture.in_vllm.unknown, name):
+        if architecture.experts.parts_in(name) and not rules.reads_stacks:
+            return f"experts that are kept go in stacks for transformers, and it misses those, such as {name}"
+        if scheme and role is Role.EMBEDDING and (has_tied_head(checkpoint, architecture) or not rules.packs_embedding):
+            return "it builds this model's embedding only unquantized"
+        if rules.unknown and re.search(rules.unknown, name):
             return f"it does not know the name {name}; save the source in its original format"
         if scheme and architecture.is_transposed(name):
             return f"it cannot read {name} quantized, since that is stored transposed"
