@@ -54,7 +54,7 @@ def vllm():
 def check(vllm, tmp_path, text, family, wanted, settings=None, **options):
     """An export runs as predicted, or says that it will not load, and then does not."""
     if family == "phimoe":  # As in the release. vLLM takes that for granted.
-        settings = {"attention_bias": True, "lm_head_bias": True}
+        settings = {"attention_bias": True}
     source = save_family(tmp_path / "source", family, **settings or {})
     if family == "deepseek_v3":  # The release says so, and transformers takes it for granted.
         edit_json(source / "config.json", topk_method="noaux_tc", scoring_func="sigmoid")
