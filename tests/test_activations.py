@@ -172,6 +172,8 @@ def test_analyze_finds_the_input_that_suffers_and_a_plan_leaves_it(tmp_path, tex
     plan = Plan.load(tmp_path / "plan.json")
     assert [name for name, scheme in plan.activations.items() if scheme is None] == [DOWN]
     assert fewbits.plan(report, size="1MB").activations == plan.activations
+    wider = fewbits.plan(analyze(source, ["mxfp4", "int8"], activations="mxfp4", text=text, **SHORT), bits=8)
+    assert [name for name, scheme in wider.schemes.items() if scheme == "int8"] == [DOWN]
     assert not fewbits.plan(analyze(source, "int8"), bits=9).activations
     written = export(source, plan, tmp_path / "out")
     assert written.activations == {"int8": len(PROJECTIONS) - 1}

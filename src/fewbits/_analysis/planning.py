@@ -90,7 +90,8 @@ def _within_kl(groups: list[list[Choice]], max_kl: float, has_kl: bool, of_input
     least = of_inputs + sum(min(choice.loss for choice in group) for group in groups)
     if max_kl * _TOLERANCE < least:
         most = of_inputs + sum(min((choice.bytes, choice.loss) for choice in group)[1] for group in groups)
+        lowest = least * 1.0005
         raise ValueError(
-            f"a KL of {max_kl:g} is impossible: these schemes give from {least * 1.0005:.4g} to {most:.4g}"
+            f"a KL of {max_kl:g} is impossible: these schemes give from {lowest:.4g} to {max(most, lowest):.4g}"
         )
     return knapsack.choose([[(c.loss, c.bytes) for c in group] for group in groups], max_kl * _TOLERANCE - of_inputs)

@@ -40,7 +40,7 @@ def planned_inputs(
     left, members = _left_unrounded(rounded, architecture), [row for group in rounded for row in group]
     activations = {row["name"]: None if row["name"] in left else scheme.name for row in members}
     return PlannedInputs(
-        [row for row in rows if row["name"] not in activations or (row["name"], row["scheme"]) in paired],
+        [row for row in rows if not activations.get(row["name"]) or (row["name"], row["scheme"]) in paired],
         activations,
         _total((row for row in members if row["name"] not in left), "activation_kl"),
     )

@@ -25,6 +25,7 @@ _WORST_INPUTS = 5
 _NAME_WIDTH = 32
 _FIGURE_WIDTH = 7
 _DIFF_METRICS = ("cosine", "mse", "max_error", "mpeir", "tae", "srmse", "zeroed")
+_SPECS = {"zeroed": ".1%", "cosine": ".4f", "activation_sqnr": ".2f"}
 _SUBJECTS = {"tensor": "Tensors that suffer most", "alone": "Layers that suffer most when quantized alone"}
 
 
@@ -138,7 +139,7 @@ def _metric_columns(rows: list[Row], room: int) -> list[list[str]]:
 
 
 def _figure(row: Row, metric: str) -> str:
-    return "" if row.get(metric) is None else format(row[metric], {"zeroed": ".1%", "cosine": ".4f"}.get(metric, ".3g"))
+    return "" if row.get(metric) is None else format(row[metric], _SPECS.get(metric, ".3g"))
 
 
 def _remarks(report: Report, width: int) -> list[tuple[str, str]]:
