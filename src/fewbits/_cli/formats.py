@@ -21,9 +21,8 @@ def run() -> int:
         f"  scale=     for e8m0: {power_rules}\n"
         "             otherwise: the format's default, search\n"
         f"  rounding=  {', '.join(ROUNDINGS)}\n"
-        "  block=     how many values share a scale; or row, or tensor\n"
-        "  scale_fits=bfloat16, for integers: only scales that a bfloat16 holds too\n"
-        "GGUF's own types, from q4_0 on, take no options.\n"
+        "  block=     how many values share a scale; or row, or tensor; for fp8, 128x128\n"
+        "Integers take scale_fits=bfloat16. GGUF's own types, from q4_0 on, take nothing.\n"
         f"{', '.join(f'{alias} means {name}' for alias, name in ALIASES.items())}. "
         "MX4_QUANT_ROUNDING_MODE sets mx4's default scale rule."
     )

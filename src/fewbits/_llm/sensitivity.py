@@ -54,7 +54,7 @@ class AsStored(NamedTuple):
     cases: int = 1
 
     def errors(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
-        yield as_torch(self.tensor).to(weight.device).sub_(weight)
+        yield as_torch(self.tensor).to(weight).sub_(weight)
 
 
 Changed = Mapping[str, AsAnalyzed | AsStored]
