@@ -121,11 +121,16 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
     fetch = partial(_download, repository, folder.name)
     others = [*wanted[1:], *_named_by(first, wanted[0])]
     if not file:
-        others += [name for name in (CONFIG, *QUANTIZER_CONFIGS, *[MODEL_CARD] * model_card) if name in names]
+        others += [name for name in (CONFIG, *[MODEL_CARD] * model_card) if name in names]
         others += choose_side_files(listing.sizes, fetch) if whole_model else []
     for name in others:
         fetch(name)
     checkpoint = read_file(first, source) if file else read_folder(folder, source, names)
+    settings = [name for name in QUANTIZER_CONFIGS if name in names and not file]
+    if settings and any(name.endswith((".qweight", ".weight_scale")) for name in checkpoint):
+        for name in settings:
+            fetch(name)
+        checkpoint = read_folder(folder, source, names)
     checkpoint.revision = folder.name
     return checkpoint, first if file else folder
 
