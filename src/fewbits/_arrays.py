@@ -3,6 +3,7 @@
 Neither torch nor ml_dtypes is imported until a caller's array needs it: each takes most of a second or more.
 """
 
+import ctypes
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -69,11 +70,29 @@ def outline(x: Any, name: str) -> Array:
     """Like `as_array`, but for checks only: a tensor on any device gives its shape and dtype, and no values."""
     if not is_tensor(x):
         return as_array(x, name)
-    if x.layout != sys.modules["torch"].strided or x.is_quantized or x.is_nested:
+    dtype, steps = tensor_dtype(x, name), [step * x.itemsize for step in x.stride()]
+    return Array(np.lib.stride_tricks.as_strided(np.empty(1, f"V{x.itemsize}"), tuple(x.shape), steps), dtype, True)
+
+
+def tensor_dtype(tensor: Any, name: str) -> str:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError(f"{name} is not a plain, dense tensor of numbers")
-    steps = [int(step != 0) for step in x.stride()]
-    data = np.lib.stride_tricks.as_strided(np.empty(1, f"V{x.itemsize}"), tuple(x.shape), steps)
-    return Array(data, _torch_dtype(x.dtype)[0], True)
+    return _torch_name(tensor.dtype)
+
+
+def checked_storage(tensor: Any, name: str) -> Any:
+    """The tensor's storage, if it still holds all its values."""
+    try:
+        storage, count = tensor.untyped_storage(), tensor.numel()
+    except RuntimeError as error:
+        raise TypeError(f"{name} is not a plain, dense tensor of numbers: {error}") from None
+    if count and not tensor.is_contiguous():
+        count = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if count and storage.nbytes() < (tensor.storage_offset() + count) * tensor.itemsize:
+        raise ValueError(
+            f"{name} has no values: its storage was freed or cut short, as FSDP does with a weight that is not gathered"
+        )
+    return storage
 
 
 def as_tensor(x: Any, device: Any) -> Any:
@@ -123,12 +142,11 @@ def as_output(out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: b
         raise TypeError(f"{name} has dtype {array.dtype}, but the result is {dtype}")
     data = array.data
     if data.shape != shape:
-        raise ValueError(f"{name} has shape {data.shape}, but the result has {tuple(shape)}")
-    flags = data.flags
-    if not flags.writeable or isinstance(out, np.generic):
+        raise ValueError(f"{name} has shape {tuple(data.shape)}, but the result has {tuple(shape)}")
+    if not is_torch and (not data.flags.writeable or isinstance(out, np.generic)):
         raise ValueError(f"{name} is read-only")
-    if not flags.c_contiguous and any(n > 1 and not step for n, step in zip(data.shape, data.strides, strict=True)):
-        raise ValueError(f"{name} is a broadcast view, whose elements share memory")
+    if not (out.is_contiguous() if is_torch else data.flags.c_contiguous) and _overlaps_itself(outline(out, name).data):
+        raise ValueError(f"{name} is a broadcast or overlapping view, whose elements share memory")
     if is_torch:
         torch = sys.modules["torch"]
         if out.requires_grad and torch.is_grad_enabled():
@@ -218,7 +236,12 @@ def plain_pair(first: Any, second: Any) -> tuple[str, int, int] | None:
             return None
         if not (first.is_contiguous() and second.is_contiguous()) or first.is_nested or second.is_nested:
             return None
-        plain = _torch_dtype(dtype)[0], first.data_ptr(), second.data_ptr()
+        plain, size = (_torch_name(dtype), first.data_ptr(), second.data_ptr()), dtype.itemsize
+        if (
+            first.untyped_storage().nbytes() < first.nbytes + first.storage_offset() * size
+            or second.untyped_storage().nbytes() < second.nbytes + second.storage_offset() * size
+        ):
+            return None
     except RuntimeError:  # It is sparse, or has no memory of its own.
         return None
     return plain if plain[1] and plain[2] else None
@@ -234,32 +257,49 @@ def is_module(x: object) -> bool:
     return torch is not None and isinstance(x, torch.nn.Module)
 
 
+class _Memory(ctypes.c_char * (sys.maxsize >> 1)):  # type: ignore[misc]
+    """The bytes from some address on. As an array's base, it keeps their owner alive."""
+
+    __slots__ = ("storage",)
+
+
 def _from_tensor(tensor: Any, name: str) -> Array:
-    dtype, words = _torch_dtype(tensor.dtype)
+    """`tensor.numpy()` would mark the storage as never to be resized, which FSDP does to free a weight."""
+    dtype, storage = tensor_dtype(tensor, name), checked_storage(tensor, name)
+    if not tensor.is_cpu:
+        raise ValueError(
+            f"{name} is on {tensor.device}, but this call is on the CPU: move all operands to one device with .to()"
+        )
+    if tensor.is_neg():
+        return _from_tensor(tensor.resolve_neg(), name)
     try:
-        if words is not None:
-            tensor = tensor.view(words)
-        elif tensor.requires_grad:
-            tensor = tensor.detach()
-        data = tensor.numpy()
-        if words is not None and dtype != "bfloat16":
-            data = data.view(numpy_dtype(dtype))
-        return new_tuple(Array, (data, dtype, True))
+        kind, address = _held_as(dtype), tensor.data_ptr()
     except (TypeError, RuntimeError, AttributeError) as error:
-        if not tensor.is_cpu:
-            raise ValueError(
-                f"{name} is on {tensor.device}, but this call is on the CPU: move all operands to one device with .to()"
-            ) from None
-        if tensor.is_neg():
-            return _from_tensor(tensor.resolve_neg(), name)
         raise TypeError(f"{name} is not a plain, dense tensor of numbers: {error}") from None
+    if not tensor.numel():
+        return Array(np.empty(tensor.shape, kind), dtype, True)
+    if address == tensor.storage_offset() * kind.itemsize:
+        raise TypeError(f"{name} is not a plain, dense tensor of numbers: it has no memory of its own")
+    memory = _Memory.from_address(address)
+    memory.storage = storage
+    strides = None if tensor.is_contiguous() else [step * kind.itemsize for step in tensor.stride()]
+    return new_tuple(Array, (np.ndarray(tensor.shape, kind, memory, 0, strides), dtype, True))
+
+
+def _overlaps_itself(data: NDArray[Any]) -> bool:
+    # Two elements at one address first differ along some axis. Moving both so that one is first there keeps them so.
+    corners = (data[(0,) * axis] for axis in range(data.ndim if data.size else 0))
+    return any(np.shares_memory(corner[:1], corner[1:]) for corner in corners)
 
 
 @cache
-def _torch_dtype(dtype: Any) -> tuple[str, Any]:
-    """Return the dtype's name, and the integer dtype to view it as if NumPy lacks it."""
-    name, torch = str(dtype).removeprefix("torch."), sys.modules["torch"]
-    return name, torch.uint16 if name == "bfloat16" else torch.uint8 if name.startswith("float8") else None
+def _torch_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def _held_as(dtype: str) -> np.dtype[Any]:
+    return np.dtype(np.uint16) if dtype == "bfloat16" else numpy_dtype(dtype)
 
 
 @cache

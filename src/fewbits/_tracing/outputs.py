@@ -65,12 +65,8 @@ class OutputReader:
 
 
 def _output_of(value: Any, name: str) -> Output:
-    if type(value) is torch.Tensor and value.dtype is torch.float32:
-        try:
-            return Output(Array(value.numpy(), "float32", True), None)
-        except (TypeError, RuntimeError):  # It is not a plain tensor after all.
-            pass
-    values, scale = decoded(value)
+    is_plain = type(value) is torch.Tensor and value.dtype is torch.float32
+    values, scale = (value, None) if is_plain and value.is_cpu and value.layout is torch.strided else decoded(value)
     return Output(as_array(values, f"the output of {name or 'the model'}"), scale)
 
 

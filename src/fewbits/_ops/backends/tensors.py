@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fewbits._arrays import Array, as_array, as_output, as_tensor, is_tensor, outline
+from fewbits._arrays import Array, as_array, as_output, as_tensor, checked_storage, is_tensor, new_tuple, tensor_dtype
 
 
 class TensorMemory:
@@ -13,11 +13,14 @@ class TensorMemory:
         self.device = device
 
     def view(self, x: Any, name: str) -> Array:
-        return Array(x.detach(), outline(x, name).dtype, True) if is_tensor(x) else as_array(x, name)
+        if not isinstance(x, torch.Tensor):
+            return as_array(x, name)
+        dtype = tensor_dtype(x, name)
+        checked_storage(x, name)
+        return new_tuple(Array, (x.detach() if x.requires_grad else x, dtype, True))
 
     def view_output(self, out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: bool) -> Any:
-        as_output(out, name, shape, dtype, is_torch, outline)
-        return out.detach()
+        return as_output(out, name, shape, dtype, is_torch, self.view).data
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
@@ -26,7 +29,8 @@ class TensorMemory:
         buffer.zero_()
 
     def dense(self, buffer: Any) -> Any:
-        return as_tensor(buffer, self.device).resolve_neg().contiguous()
+        tensor = buffer if isinstance(buffer, torch.Tensor) else as_tensor(buffer, self.device)
+        return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
     def is_ready(self, out: Any, *inputs: Any) -> bool:
         return out.is_contiguous() and not any(is_tensor(each) and _overlap(each, out) for each in inputs)
