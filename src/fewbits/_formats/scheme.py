@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from fewbits._environment import getenv
 from fewbits._formats.numbers import E8M0, Integer
 from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, TILE, TILED, Format
 
@@ -15,7 +16,7 @@ ROUNDINGS = ("half_even", "half_away", "half_zero", "stochastic")
 _OPTIONS = ("scale", "rounding", "block", "scale_fits")
 _LONGEST_BLOCK = 1 << 16
 _MX4_VARIABLE = "MX4_QUANT_ROUNDING_MODE"
-_MX4_KEY = _MX4_VARIABLE if os.name == "nt" else _MX4_VARIABLE.encode()
+_MX4_KEY = _MX4_VARIABLE.encode()
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -102,12 +103,7 @@ class Scheme:
 def as_scheme(scheme: str | Scheme | Format) -> Scheme:
     """`Scheme(scheme)`, quickly for a spelling that was seen before."""
     if isinstance(scheme, str):
-        try:
-            # `os.environ.get` raises and catches twice for an unset name, which costs as much as a small call's kernel.
-            environment = os.environ._data.get(_MX4_KEY)  # type: ignore[attr-defined]
-        except AttributeError:
-            environment = os.environ.get(_MX4_VARIABLE)
-        return _cached_scheme(scheme, environment)
+        return _cached_scheme(scheme, getenv(_MX4_KEY))
     return scheme if isinstance(scheme, Scheme) else Scheme(scheme)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fewbits._arrays import is_tensor
+from fewbits._environment import getenv
 from fewbits._formats import Scheme, one_of
 from fewbits._ops.backends.cpu import CpuBackend
 from fewbits._ops.backends.protocol import Backend
@@ -30,7 +31,7 @@ __all__ = [
 CPU: Backend = CpuBackend()
 
 _VARIABLE = "FEWBITS_BACKEND"
-_KEY = _VARIABLE if os.name == "nt" else _VARIABLE.encode()
+_KEY = _VARIABLE.encode()
 
 
 def backend_for(x: Any, *others: Any) -> Backend:
@@ -76,13 +77,7 @@ def needs_device_backend(x: Any) -> bool:
 
 
 def forces_triton() -> bool:
-    try:
-        # `os.environ.get` raises and catches twice for an unset name, which costs as much as a small call's kernel.
-        if _KEY not in os.environ._data:  # type: ignore[attr-defined]
-            return False
-    except AttributeError:
-        pass
-    return _chosen() == "triton"
+    return getenv(_KEY) is not None and _chosen() == "triton"
 
 
 def common_device(operands: Iterable[Any]) -> Any:
@@ -145,5 +140,5 @@ def _triton_kernels() -> Any:
 
 
 def _chosen() -> str | None:
-    value = os.environ.get(_VARIABLE, "")
+    value = os.environ.get(_VARIABLE, "") if getenv(_KEY) else ""
     return one_of(value, ("cpu", "triton"), _VARIABLE) if value.strip() else None
