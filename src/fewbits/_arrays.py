@@ -7,6 +7,7 @@ import ctypes
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -77,11 +78,10 @@ def outline(x: Any, name: str) -> Array:
 def tensor_dtype(tensor: Any, name: str) -> str:
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError(f"{name} is not a plain, dense tensor of numbers")
-    return _torch_name(tensor.dtype)
+    return _held_as(tensor.dtype)[0]
 
 
-def checked_storage(tensor: Any, name: str) -> Any:
-    """The tensor's storage, if it still holds all its values."""
+def check_storage(tensor: Any, name: str) -> None:
     try:
         storage, count = tensor.untyped_storage(), tensor.numel()
     except RuntimeError as error:
@@ -92,7 +92,6 @@ def checked_storage(tensor: Any, name: str) -> Any:
         raise ValueError(
             f"{name} has no values: its storage was freed or cut short, as FSDP does with a weight that is not gathered"
         )
-    return storage
 
 
 def as_tensor(x: Any, device: Any) -> Any:
@@ -225,26 +224,17 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def plain_pair(first: Any, second: Any) -> tuple[str, int, int] | None:
-    """Return the dtype and addresses of two dense CPU tensors of one dtype, else None. Quicker than making views."""
-    kind = type(first)
-    if kind is not type(second) or kind is not getattr(sys.modules.get("torch"), "Tensor", None):
-        return None
+def plain_address(tensor: Any) -> int:
+    """Where a contiguous CPU tensor's values lie, or 0 for any other tensor. Quicker than making a view."""
     try:
-        dtype = first.dtype
-        if dtype is not second.dtype or not (first.is_cpu and second.is_cpu) or first.is_neg() or second.is_neg():
-            return None
-        if not (first.is_contiguous() and second.is_contiguous()) or first.is_nested or second.is_nested:
-            return None
-        plain, size = (_torch_name(dtype), first.data_ptr(), second.data_ptr()), dtype.itemsize
-        if (
-            first.untyped_storage().nbytes() < first.nbytes + first.storage_offset() * size
-            or second.untyped_storage().nbytes() < second.nbytes + second.storage_offset() * size
-        ):
-            return None
+        if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_nested:
+            return 0
+        address: int = tensor.data_ptr()
+        start = tensor.storage_offset()
+        start = start and start * tensor.itemsize
+        return address if address != start and tensor.untyped_storage().nbytes() >= start + tensor.nbytes else 0
     except RuntimeError:  # It is sparse, or has no memory of its own.
-        return None
-    return plain if plain[1] and plain[2] else None
+        return 0
 
 
 def is_compiling() -> bool:
@@ -265,25 +255,31 @@ class _Memory(ctypes.c_char * (sys.maxsize >> 1)):  # type: ignore[misc]
 
 def _from_tensor(tensor: Any, name: str) -> Array:
     """`tensor.numpy()` would mark the storage as never to be resized, which FSDP does to free a weight."""
-    dtype, storage = tensor_dtype(tensor, name), checked_storage(tensor, name)
-    if not tensor.is_cpu:
-        raise ValueError(
-            f"{name} is on {tensor.device}, but this call is on the CPU: move all operands to one device with .to()"
-        )
-    if tensor.is_neg():
-        return _from_tensor(tensor.resolve_neg(), name)
-    try:
-        kind, address = _held_as(dtype), tensor.data_ptr()
-    except (TypeError, RuntimeError, AttributeError) as error:
-        raise TypeError(f"{name} is not a plain, dense tensor of numbers: {error}") from None
-    if not tensor.numel():
-        return Array(np.empty(tensor.shape, kind), dtype, True)
-    if address == tensor.storage_offset() * kind.itemsize:
-        raise TypeError(f"{name} is not a plain, dense tensor of numbers: it has no memory of its own")
+    (dtype, kind), strides = _held_as(tensor.dtype), None
+    if not (address := plain_address(tensor)) or kind is None:
+        tensor_dtype(tensor, name)
+        check_storage(tensor, name)
+        if not tensor.is_cpu:
+            raise ValueError(
+                f"{name} is on {tensor.device}, but this call is on the CPU: move all operands to one device with .to()"
+            )
+        if kind is None:
+            raise TypeError(f"{name} is not a plain, dense tensor of numbers: it has dtype {dtype}")
+        if not tensor.numel():
+            return Array(np.empty(tensor.shape, kind), dtype, True)
+        if tensor.is_neg():
+            return _from_tensor(tensor.resolve_neg(), name)
+        address, strides = _own_address(tensor, name), [step * kind.itemsize for step in tensor.stride()]
     memory = _Memory.from_address(address)
-    memory.storage = storage
-    strides = None if tensor.is_contiguous() else [step * kind.itemsize for step in tensor.stride()]
+    memory.storage = tensor.untyped_storage()
     return new_tuple(Array, (np.ndarray(tensor.shape, kind, memory, 0, strides), dtype, True))
+
+
+def _own_address(tensor: Any, name: str) -> int:
+    with suppress(RuntimeError):
+        if tensor.untyped_storage().data_ptr():
+            return int(tensor.data_ptr())
+    raise TypeError(f"{name} is not a plain, dense tensor of numbers: it has no memory of its own")
 
 
 def _overlaps_itself(data: NDArray[Any]) -> bool:
@@ -293,13 +289,13 @@ def _overlaps_itself(data: NDArray[Any]) -> bool:
 
 
 @cache
-def _torch_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-@cache
-def _held_as(dtype: str) -> np.dtype[Any]:
-    return np.dtype(np.uint16) if dtype == "bfloat16" else numpy_dtype(dtype)
+def _held_as(dtype: Any) -> tuple[str, np.dtype[Any] | None]:
+    """A torch dtype's name, and the NumPy dtype of its views, if there is one."""
+    name = dtype_name(dtype)
+    try:
+        return name, np.dtype(np.uint16) if name == "bfloat16" else numpy_dtype(name)
+    except (TypeError, AttributeError):
+        return name, None
 
 
 @cache

@@ -5,18 +5,27 @@ from typing import Any
 
 import torch
 
+from fewbits._ops.backends.shortcuts import small_loss_gradients
 from fewbits._ops.eager.losses import plain_gradients, plain_loss
 
 
 class Loss(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, *arguments: Any) -> Any:
-        remember_loss(context, arguments, None)
-        return plain_loss(*arguments)
+    def forward(context: Any, input: Any, target: Any, options: tuple[str, float, bool], known: list[Any]) -> Any:
+        """`known` may hold the loss already. In a list, autograd does not take it for an input."""
+        context.save_for_backward(input, target)
+        context.options = options
+        return known.pop() if known else plain_loss(input, target, *options)
 
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
-        return loss_backward(plain_gradients, context, upstream)
+        saved, options, wanted = context.saved_tensors, context.options, context.needs_input_grad[:2]
+        quick = small_loss_gradients(upstream, *saved, options, wanted)
+        return *(quick or _gradients(plain_gradients, upstream, saved, options, wanted)), None, None
+
+
+#: `Loss.apply` without its Python wrapper, which unwraps functorch's tensors and takes longer than a small loss.
+record: Callable[..., Any] = super(torch.autograd.Function, Loss).apply  # type: ignore[misc]
 
 
 def remember_loss(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -25,11 +34,15 @@ def remember_loss(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def loss_backward(fused: Callable[..., Any], context: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
-    wanted = list(context.needs_input_grad[:2])
+    saved, wanted = context.saved_tensors, context.needs_input_grad[:2]
+    return *_gradients(fused, upstream, saved, context.options, wanted), None, None, None
+
+
+def _gradients(fused: Callable[..., Any], upstream: Any, saved: Any, options: Any, wanted: Any) -> list[Any]:
     # A gradient that will be differentiated in turn has to be made of torch's own operations.
     compute: Callable[..., Any] = _differentiable_gradients if torch.is_grad_enabled() else fused
-    gradients = iter(compute(upstream, *context.saved_tensors, *context.options, wanted))
-    return *(next(gradients) if is_wanted else None for is_wanted in wanted), None, None, None
+    gradients = iter(compute(upstream, *saved, *options, list(wanted)))
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]
 
 
 def _differentiable_gradients(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import warnings
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float
 def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
     is_compiled = is_compiling()
     if not is_compiled and (quick := small_loss(input, target, reduction, knee, is_huber)) is not None:
+        if (input.requires_grad or target.requires_grad) and sys.modules["torch"].is_grad_enabled():
+            return _autograd().record(input, target, (reduction, knee, is_huber), [quick])
         return quick
     _check_reduction(reduction)
     if not (is_tensor(input) and is_tensor(target)):
@@ -71,10 +74,15 @@ def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) 
 
         return custom_ops.loss(input, target, reduction, knee, is_huber)
     if (input.requires_grad or target.requires_grad) and torch.is_grad_enabled():
-        from fewbits._ops.loss_autograd import Loss
-
-        return Loss.apply(input, target, reduction, knee, is_huber)  # type: ignore[no-untyped-call]
+        return _autograd().Loss.apply(input, target, (reduction, knee, is_huber), [])
     return plain_loss(input, target, reduction, knee, is_huber)
+
+
+@cache
+def _autograd() -> Any:
+    from fewbits._ops import loss_autograd
+
+    return loss_autograd
 
 
 def _is_autocast(tensor: Any) -> bool:

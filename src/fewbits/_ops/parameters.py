@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fewbits._arrays import as_reals, as_tensor, checked_storage, is_tensor, outline
+from fewbits._arrays import as_reals, as_tensor, check_storage, is_tensor, outline
 from fewbits._kernels.cpu import LARGEST_RATE
 
 #: A float, or an array or tensor of them.
@@ -69,7 +69,7 @@ def as_parameter(value: Any, name: str, device: Any = None) -> Parameter:
     if device is not None:
         if is_tensor(value):
             as_reals(outline(value, name), name)
-            checked_storage(value, name)
+            check_storage(value, name)
         elif isinstance(value := as_parameter(value, name), float):
             return value
         return as_tensor(value, device).detach().double() if value.ndim else float(value.detach())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fewbits._arrays import is_compiling, is_tensor
+from fewbits._ops.backends.shortcuts import small_searchsorted
 from fewbits._ops.eager import searchsorted as eager
 
 
@@ -41,7 +42,10 @@ def searchsorted(
         from fewbits._ops import custom_ops
 
         return custom_ops.searchsorted(sorted_sequence, values, right, sorter, out_int32, out)
-    return eager.searchsorted(sorted_sequence, values, bool(right), sorter, out_int32, out)
+    right, out_int32 = bool(right), bool(out_int32)
+    if out is None and (quick := small_searchsorted(sorted_sequence, values, right, sorter, out_int32)) is not None:
+        return quick
+    return eager.searchsorted(sorted_sequence, values, right, sorter, out_int32, out)
 
 
 def bucketize(input: Any, boundaries: Any, *, right: bool = False, out_int32: bool = False, out: Any = None) -> Any:

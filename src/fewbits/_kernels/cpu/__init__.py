@@ -4,12 +4,20 @@ from fewbits._kernels.arithmetic.curves import curve_of
 from fewbits._kernels.arithmetic.feedback import PANEL
 from fewbits._kernels.arithmetic.samples import LARGEST_RATE
 from fewbits._kernels.arithmetic.vector import LANES
-from fewbits._kernels.cpu.binary_search import KEYS_PER_TASK, arrange, search_small, searchsorted
+from fewbits._kernels.cpu.binary_search import KEYS_PER_TASK, arrange, search_kernels, searchsorted
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
 from fewbits._kernels.cpu.feedback import packed_codes, round_panel
 from fewbits._kernels.cpu.ggml.packing import sub_block_numbers, to_records
-from fewbits._kernels.cpu.losses import MOST_QUICK, elementwise_loss, loss_gradients, quick_sum, reduced_loss
+from fewbits._kernels.cpu.losses import (
+    MOST_QUICK,
+    elementwise_loss,
+    is_ordinary_factor,
+    loss_gradients,
+    quick_gradients,
+    quick_sum,
+    reduced_loss,
+)
 from fewbits._kernels.cpu.pool import num_threads, run_large, set_num_threads
 from fewbits._kernels.cpu.quantizing import (
     dequantize,
@@ -41,6 +49,7 @@ __all__ = [
     "dequantize",
     "elementwise_loss",
     "fake_quantize",
+    "is_ordinary_factor",
     "largest_finite",
     "loss_gradients",
     "measure",
@@ -49,12 +58,13 @@ __all__ = [
     "packed_codes",
     "processor",
     "quantize",
+    "quick_gradients",
     "quick_sum",
     "reduced_loss",
     "round_panel",
     "run_large",
     "sample",
-    "search_small",
+    "search_kernels",
     "searchsorted",
     "set_num_threads",
     "shared_scale",

@@ -17,8 +17,8 @@ from fewbits._kernels.cpu.simd import Pointer, gather, inlined, kernel, load, ro
 
 #: Keys in step. On Zen 3, 16 leave the loads idle and 64 spill too many registers.
 _KEYS = 32
-#: Up to here, comparing with every boundary beats fetching a different one for each key.
-_FEW_BOUNDARIES = 32
+#: Up to this many bytes of boundaries, comparing with each beats fetching a different one for each key.
+_FEW_BYTES = 256
 #: For the same reason, more are first cut into this many stretches, and every key is compared with the end of each.
 _STRETCHES = 16
 KEYS_PER_TASK = 1 << 15
@@ -34,11 +34,9 @@ class _Variant(NamedTuple):
 _variant = cache(_Variant)
 
 
-def search_small(
-    boundaries: int, length: int, rows: int, keys: int, count: int, dtype: str, right: bool, out: int, index_bytes: int
-) -> None:
-    """`searchsorted` on addresses, in this thread."""
-    _search[_variant(dtype, right, index_bytes, length >= 1 << 31)](boundaries, length, keys, count // rows, rows, out)
+def search_kernels(dtype: str, itemsize: int, right: bool, index_bytes: int) -> tuple[Any, Any]:
+    """`_search` for rows of under 2^31, and `_arrange`: for a caller that has addresses, and no time to lose."""
+    return _search[_variant(dtype, right, index_bytes, False)], _arrange[f"u{itemsize}"]
 
 
 def searchsorted(boundaries: NDArray[Any], keys: NDArray[Any], dtype: str, right: bool, out: NDArray[Any]) -> None:
@@ -70,7 +68,7 @@ def arrange(boundaries: Any, sorter: Any, rows: int, length: int, itemsize: int,
 def _search(
     variant: _Variant, boundaries: Pointer, length: int, keys: Pointer, per_row: int, rows: int, out: Pointer
 ) -> None:
-    stretch = 1 if length <= _FEW_BOUNDARIES else (length - 1) // _STRETCHES + 1
+    stretch = 1 if length <= _few_boundaries(variant) else (length - 1) // _STRETCHES + 1
     for row in range(rows):
         ours = _row(variant, boundaries, row * length)
         if per_row < _KEYS:
@@ -110,6 +108,11 @@ def _count(variant: _Variant, boundaries: Pointer, length: int, stretch: int, ke
         else:
             passed = _count_any(variant, boundary, keys, passed)
     return passed
+
+
+@inlined
+def _few_boundaries(variant: _Variant) -> Vector:
+    return full(1, _FEW_BYTES // (8 if variant.dtype.endswith("64") else 4), np.int64)
 
 
 @inlined
@@ -180,9 +183,10 @@ def _arrange(dtype: str, values: Pointer, sorter: Pointer, rows: int, length: in
     for row in range(rows):
         start = row * length
         for index in range(start, start + length):
-            if not 0 <= order[index] < length:
+            place = order[index]
+            if not 0 <= place < length:
                 return 0.0
-            destination[index] = source[start + order[index]]
+            destination[index] = source[start + place]
     return 1.0
 
 

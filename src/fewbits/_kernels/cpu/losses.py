@@ -50,6 +50,16 @@ def quick_sum(dtype: str, curve: Curve) -> Callable[..., float] | None:
     return partial(_sum[dtype, True], *curve[:3], 1.0) if curve.is_ordinary else None
 
 
+def quick_gradients(dtype: str, curve: Curve, wanted: tuple[bool, bool]) -> Callable[..., None]:
+    """The gradients of `quick_sum` in one call: of a factor that `is_ordinary_factor`, a count, both operands, an
+    operand again, and both results."""
+    return partial(_gradients[_Gradients(dtype, True, False, *wanted)], *curve.for_gradients)
+
+
+def is_ordinary_factor(factor: float) -> bool:
+    return 1e-18 < abs(factor) < 1e18
+
+
 def reduced_loss(first: NDArray[Any], second: NDArray[Any], dtype: str, curve: Curve, divisor: int) -> NDArray[Any]:
     """The sum of the losses over `divisor`, as a 0-d array."""
     total = _total(first, second, (dtype, True), curve, 1.0) if curve.is_ordinary else math.nan
@@ -79,7 +89,7 @@ def loss_gradients(
 ) -> None:
     """`upstream` is the gradient of each loss, or one number for all."""
     factor, inputs = (upstream, [first, second]) if isinstance(upstream, float) else (1.0, [first, second, upstream])
-    is_ordinary = curve.is_ordinary and 1e-18 < abs(factor) < 1e18
+    is_ordinary = curve.is_ordinary and is_ordinary_factor(factor)
     compute = _gradients[_Gradients(dtype, is_ordinary, len(inputs) == 3, outs[0] is not None, outs[1] is not None)]
     knee, width = curve.for_gradients
 

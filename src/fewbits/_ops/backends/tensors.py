@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fewbits._arrays import Array, as_array, as_output, as_tensor, checked_storage, is_tensor, new_tuple, tensor_dtype
+from fewbits._arrays import Array, as_array, as_output, as_tensor, check_storage, is_tensor, new_tuple, tensor_dtype
 
 
 class TensorMemory:
@@ -16,7 +16,7 @@ class TensorMemory:
         if not isinstance(x, torch.Tensor):
             return as_array(x, name)
         dtype = tensor_dtype(x, name)
-        checked_storage(x, name)
+        check_storage(x, name)
         return new_tuple(Array, (x.detach() if x.requires_grad else x, dtype, True))
 
     def view_output(self, out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: bool) -> Any:

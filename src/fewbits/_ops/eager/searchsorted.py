@@ -11,13 +11,9 @@ import numpy as np
 from fewbits._arrays import Array, as_array, as_reals, is_tensor
 from fewbits._ops.backends import Backend, backend_for
 from fewbits._ops.backends.cpu import SEARCHABLE
-from fewbits._ops.backends.shortcuts import small_searchsorted
 
 
 def searchsorted(sorted_sequence: Any, values: Any, right: bool, sorter: Any, out_int32: bool, out: Any) -> Any:
-    if out is None and (quick := small_searchsorted(sorted_sequence, values, right, sorter, out_int32)) is not None:
-        return quick
-
     backend = backend_for(sorted_sequence, values, sorter, out)
     boundaries = _checked_reals(backend, sorted_sequence, "the boundaries")
     keys, right = _checked_keys(backend, values, sorted_sequence, boundaries, right)
