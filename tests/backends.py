@@ -91,6 +91,7 @@ def with_backend(name, patch):
         from fewbits._kernels.triton import launching
 
         patch.setenv("FEWBITS_BACKEND", "triton")
+        patch.setattr(launching, "_compiled", {})
         patch.setattr(launching, "launch", partial(_guarded, launching.launch, launches))
         yield Backend(GPU or "cpu")
     elif torch.backends.mps.is_available():

@@ -5,7 +5,6 @@ import linecache
 import struct
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,8 +24,9 @@ _NATIVE = {
     getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "uint8", "int8", "int16", "int32", "int64")
 }
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-#: The interpreter keeps its state in globals.
-_interpreter_lock = threading.Lock()
+#: Neither Triton's compiler nor its interpreter may be in two threads at once.
+_lock = threading.Lock()
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 class Word(int):
@@ -43,8 +43,34 @@ class Kernel:
         self.function, self._traced = function, dict[Hashable, Any]()
 
     def __call__(self, variant: Hashable, programs: int, *arguments: Any, warps: int = 4) -> None:
+        """Triton's own launch would find the compiled kernel again each time, which is most of its cost."""
         if not programs:
             return
+        # The key holds all that Triton specializes a CUDA kernel on.
+        key, words = [self, variant, warps], []
+        for argument in arguments:
+            if argument is None:
+                key.append(None)
+            elif (kind := type(argument)) is int:
+                key.append(argument & 15 and 1 + (argument == 1))
+                words.append(argument)
+            elif kind is Word or isinstance(argument, float):
+                key.append(kind)
+                words.append(_as_word(argument))
+            else:
+                words.append(address := (tensor := argument).data_ptr())
+                key += argument.dtype, not address & 15
+        key.append(device := tensor.get_device())
+        compiled = _compiled.get(known := tuple(key))
+        if compiled is not None and (driver := triton.runtime.driver.active).get_current_device() == device:
+            compiled[programs, 1, 1](*words, stream=driver.get_current_stream(device))
+            return
+        with _lock:
+            compiled = self._through_triton(variant, programs, arguments, warps)
+        if compiled is not None and compiled.metadata.target.backend == "cuda":
+            _compiled[known] = compiled
+
+    def _through_triton(self, variant: Hashable, programs: int, arguments: tuple[Any, ...], warps: int) -> Any:
         passed = [_as_passed(argument) for argument in arguments]
         kinds = tuple(
             _NATIVE[each.dtype] if torch.is_tensor(each) else type(given)
@@ -52,7 +78,7 @@ class Kernel:
         )
         if (variant, key := tuple(map(str, kinds))) not in self._traced:
             self._traced[variant, key] = _jitted(*self.source(variant, kinds))
-        launch(self._traced[variant, key], programs, [each for each in passed if each is not None], warps)
+        return launch(self._traced[variant, key], programs, [each for each in passed if each is not None], warps)
 
     def source(self, variant: Hashable, kinds: tuple[Any, ...]) -> tuple[str, str, list[str]]:
         """The kernel's name and text, and the parameters that it must not be specialized on."""
@@ -78,14 +104,14 @@ class Kernel:
         return name, f"def {name}({', '.join(parameters)}):\n{source.text()}\n", plain
 
 
-def launch(kernel: Any, programs: int, arguments: list[Any], warps: int) -> None:
+def launch(kernel: Any, programs: int, arguments: list[Any], warps: int) -> Any:
+    """Returns the compiled kernel, if there is one."""
     if IS_INTERPRETED:
-        with _interpreter_lock, np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             kernel[(programs,)](*arguments)
-        return
-    device = next(each.device for each in arguments if torch.is_tensor(each))
-    with nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device):
-        kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
+        return None
+    with torch.cuda.device(next(each.get_device() for each in arguments if torch.is_tensor(each))):
+        return kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
 
 
 def tile_size(on_a_gpu: int) -> int:
@@ -100,9 +126,14 @@ def programs_for(count: int, size: int) -> int:
 def _as_passed(argument: Any) -> Any:
     if torch.is_tensor(argument):
         return argument if argument.dtype in _NATIVE else argument.view(_WORDS[argument.itemsize])
-    if isinstance(argument, float):
-        return struct.unpack("q", struct.pack("d", argument))[0]
-    return argument if argument is None else (int(argument) + (1 << 63)) % (1 << 64) - (1 << 63)
+    return argument if argument is None else _as_word(argument)
+
+
+def _as_word(number: float) -> int:
+    """The int64 with the same bits."""
+    if isinstance(number, float):
+        return struct.unpack("q", struct.pack("d", number))[0]  # type: ignore[no-any-return]
+    return number - (1 << 64) if number >= 1 << 63 else int(number)
 
 
 def _jitted(name: str, text: str, plain: list[str]) -> Any:
