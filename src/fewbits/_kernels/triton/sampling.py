@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits._kernels.arithmetic import laws
-from fewbits._kernels.arithmetic.control import Variable, as_long_as
+from fewbits._kernels.arithmetic.control import Variable, as_long_as, when
 from fewbits._kernels.arithmetic.elementary import exp_of_negative
 from fewbits._kernels.arithmetic.samples import (
     as_stored,
@@ -46,7 +46,7 @@ def sample(law: str, parameters: Sequence[Any], seed: int, position: int, out: A
     rejects, skipped = law not in ("uniform", "normal", "exponential"), position % 4
     size, count = tile_size(_REJECTING_TILE if rejects else _TILE), out.numel()
     given = [each if isinstance(each, float) else each.expand(out.shape).contiguous() for each in parameters]
-    arguments = out, Word(seed), Word(position - skipped), skipped, count, *given
+    arguments = out, Word(seed), Word(position - skipped), Word(skipped), Word(count), *given
     _draw(
         _Variant(law, dtype, size),
         programs_for(count + skipped, size) if count else 0,
@@ -59,14 +59,23 @@ def sample(law: str, parameters: Sequence[Any], seed: int, position: int, out: A
 def _draw(
     variant: _Variant, out: Buffer, seed: Vector, first: Vector, skipped: Vector, count: Vector, *parameters: Any
 ) -> None:
-    """Tiles start at a multiple of 4, which is `skipped` positions before the first sample."""
+    """Tiles start at a multiple of 4, which is `skipped` positions before the first sample.
+
+    One kernel serves every count and position: each tile decides whether it can store whole vectors.
+    """
     law, dtype, size = variant
-    index = flat_tile(size, count)[0] - skipped
+    aligned = flat_tile(size, count)[0]
+    index = aligned - skipped
     exists, tile = (index >= 0) & (index < count), _Tile(seed, first + program() * size, size, dtype == "float64")
     given = [
         where(exists, p.load(index, exists).astype(np.float64), 1.0) if isinstance(p, Buffer) else p for p in parameters
     ]
-    out.store(index, as_stored(dtype, _LAWS[law](tile, dtype, *given)), exists)
+    samples = as_stored(dtype, _LAWS[law](tile, dtype, *given))
+    is_whole = (skipped == 0) & ((program() + 1) * size <= count)
+    with when(is_whole):
+        out.store(aligned, samples)
+    with when(~is_whole):
+        out.store(index, samples, exists)
 
 
 class _Tile(NamedTuple):
