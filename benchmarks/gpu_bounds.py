@@ -91,7 +91,7 @@ def host_times():
         index = tl.arange(0, 1024)
         tl.store(out + index, tl.load(source + index, index < count), index < count)
 
-    x, rng = torch.ones(16, 256), fewbits.random.Generator(0, device="cpu")
+    x, y, rng = torch.ones(16, 256), torch.ones(16, 256), fewbits.random.Generator(0, device="cpu")
     q, out = fewbits.quantize(x, "mxfp4"), torch.empty_like(x)
     cases = {
         **{f"quantize {name}": partial(fewbits.quantize, x, name) for name in ("mxfp4", "fp8_e4m3", "nvfp4")},
@@ -99,8 +99,8 @@ def host_times():
         "fake_quantize mxfp4": partial(fewbits.fake_quantize, x, "mxfp4"),
         "`fp32_to_mx4`": partial(fp32_to_mx4, x),
         "cast": partial(fewbits.cast, x, torch.bfloat16),
-        "searchsorted": partial(fewbits.searchsorted, x, x),
-        "smooth-L1": partial(fewbits.smooth_l1_loss, x, x),
+        "searchsorted": partial(fewbits.searchsorted, x, y),
+        "smooth-L1": partial(fewbits.smooth_l1_loss, x, y),
         "normal": partial(rng.normal, size=4096),
     }
     own = {"Triton's own launch, of three arguments": lambda: copy[(1,)](x, out, 1024)}

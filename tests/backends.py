@@ -92,6 +92,7 @@ def with_backend(name, patch):
 
         patch.setenv("FEWBITS_BACKEND", "triton")
         patch.setattr(launching, "_compiled", {})
+        patch.setattr("fewbits._ops.backends.repeating._recordings", {})
         patch.setattr(launching, "launch", partial(_guarded, launching.launch, launches))
         yield Backend(GPU or "cpu")
     elif torch.backends.mps.is_available():

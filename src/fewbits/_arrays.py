@@ -224,10 +224,10 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def plain_address(tensor: Any) -> int:
-    """Where a contiguous CPU tensor's values lie, or 0 for any other tensor. Quicker than making a view."""
+def plain_address(tensor: Any, anywhere: bool = False) -> int:
+    """Where a contiguous tensor's values lie, on the CPU or `anywhere`; otherwise 0. Quicker than making a view."""
     try:
-        if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_nested:
+        if not (tensor.is_cpu or anywhere) or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_nested:
             return 0
         address: int = tensor.data_ptr()
         start = tensor.storage_offset()

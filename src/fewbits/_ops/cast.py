@@ -6,7 +6,8 @@ from typing import Any
 from fewbits._arrays import as_floats, caller_dtype, dtype_name
 from fewbits._formats import FLOAT_TYPES, ROUNDINGS, FloatType, one_of
 from fewbits._kernels.arithmetic.narrowing import Findings
-from fewbits._ops.backends import backend_for
+from fewbits._ops.backends import Backend, backend_for
+from fewbits._ops.eager.quantize import with_straight_through
 from fewbits._ops.options import seed_for
 
 _OVERFLOWS = ("saturate", "inf", "raise")
@@ -27,19 +28,23 @@ def cast(
         rounding: "half_even", "half_away", "half_zero" or "stochastic".
         seed: for stochastic rounding. By default fresh entropy, or torch's generator for a tensor.
     """
-    backend = backend_for(x)
+    backend, is_plain = backend_for(x), (overflow, rounding, seed) == ("saturate", "half_even", None)
+    if backend.repeated and is_plain:
+        result = backend.repeated(_cast, (x,), backend, dtype, overflow, rounding, seed)
+    else:
+        result = _cast(x, backend, dtype, overflow, rounding, seed)
+    needs_gradient = getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()
+    return with_straight_through(x, result) if needs_gradient else result
+
+
+def _cast(x: Any, backend: Backend, dtype: Any, overflow: str, rounding: str, seed: int | None) -> Any:
     data, source, is_torch = as_floats(x, "x", backend.view)
     to, overflow, rounding = _checked_options(dtype, overflow, rounding, is_torch)
     seed, words = seed_for(seed, rounding == "stochastic", is_torch), f"int{max(8, to.bits)}"
     codes = backend.empty(data.shape, words)
     _check_findings(backend.cast(data, source, to, overflow, rounding, seed, codes), to, overflow)
 
-    result = backend.for_caller(codes, words, is_torch).view(caller_dtype(to.name, is_torch))
-    if is_torch and x.requires_grad and sys.modules["torch"].is_grad_enabled():
-        from fewbits._ops.gradients import StraightThrough
-
-        return StraightThrough.apply(x, lambda: result)  # type: ignore[no-untyped-call]
-    return result
+    return backend.for_caller(codes, words, is_torch).view(caller_dtype(to.name, is_torch))
 
 
 def _checked_options(dtype: Any, overflow: str, rounding: str, is_torch: bool) -> tuple[FloatType, str, str]:

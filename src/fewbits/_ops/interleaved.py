@@ -5,12 +5,17 @@ from typing import Any
 from fewbits._arrays import Array, as_floats
 from fewbits._formats import Scheme
 from fewbits._kernels.jobs import Packed
-from fewbits._ops.backends import backend_for
-from fewbits._ops.jobs import checked_job
+from fewbits._ops.backends import Backend, backend_for
+from fewbits._ops.jobs import checked_job, is_repeatable
 
 
 def quantize_interleaved(x: Any, scheme: Scheme) -> Any:
-    backend = backend_for(x)
+    if (backend := backend_for(x)).repeated and is_repeatable(scheme):
+        return backend.repeated(_quantize, (x,), backend, scheme)
+    return _quantize(x, backend, scheme)
+
+
+def _quantize(x: Any, backend: Backend, scheme: Scheme) -> Any:
     array = as_floats(x, "tensor", backend.view)
     shape, record = _packed_shape(array.data.shape, scheme)
     job, packed = checked_job(backend, array, scheme, len(shape) - 1, None, None, None), backend.empty(shape, "uint8")
@@ -20,7 +25,12 @@ def quantize_interleaved(x: Any, scheme: Scheme) -> Any:
 
 def dequantize_interleaved(packed: Any, scheme: Scheme, dtype: str) -> Any:
     """Return the values, padding included: the layout does not say how long a row was."""
-    backend = backend_for(packed)
+    if (backend := backend_for(packed)).repeated:
+        return backend.repeated(_dequantize, (packed,), backend, scheme, dtype)
+    return _dequantize(packed, backend, scheme, dtype)
+
+
+def _dequantize(packed: Any, backend: Backend, scheme: Scheme, dtype: str) -> Any:
     array = backend.view(packed, "tensor")
     shape, record = _unpacked_shape(array, scheme)
     result = backend.empty(shape, dtype)

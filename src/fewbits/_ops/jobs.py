@@ -9,6 +9,11 @@ from fewbits._ops.backends import Backend
 from fewbits._ops.options import axis_last, checked_tensor_scale, checked_weights, seed_for
 
 
+def is_repeatable(scheme: Scheme) -> bool:
+    """Whether it quantizes without drawing a seed, and without the host comparing candidates."""
+    return not scheme._is_random and (scheme.format.block != "tensor" or scheme.scale != "search")
+
+
 def checked_job(
     backend: Backend, x: Array, scheme: Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None
 ) -> Job:

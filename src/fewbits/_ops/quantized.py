@@ -206,11 +206,23 @@ class Quantized:
             parts, self._tensor_scale, shape, 1, self._dtype, self._scheme, self._is_torch
         )
 
+    def _taken_apart(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """Of one on a device: its tensors, and all else that `_put_together` needs."""
+        number = None if is_tensor(self._tensor_scale) else self._tensor_scale
+        tensors = self._parts if number is not None else [*self._parts, self._tensor_scale]
+        return tensors, (number, self._shape, self._axis, self._dtype, self._scheme)
+
+    @staticmethod
+    def _put_together(description: tuple[Any, ...], tensors: list[Any]) -> "Quantized":
+        number, shape, axis, dtype, scheme = description
+        tensor_scale = tensors.pop() if number is None else number
+        return Quantized.__new__(Quantized)._fill(tensors, tensor_scale, shape, axis, dtype, scheme, True)
+
     def _backend(self, out: Any) -> Backend:
         codes = self._parts[0]
         if self._is_torch and type(codes) is np.ndarray and forces_triton():
             codes = self.codes
-        return backend_for(codes, self, out)
+        return backend_for(codes, *self._parts[1:], out)
 
     def _part(self, index: int) -> Any:
         """Parts become tensors only when asked for: wrapping them is a fifth of the time of a small call."""

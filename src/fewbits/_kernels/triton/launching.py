@@ -14,6 +14,7 @@ import triton.language as tl
 
 from fewbits._kernels.arithmetic.emitter import emitter
 from fewbits._kernels.arithmetic.vector import Vector
+from fewbits._kernels.triton.recording import Loaded, recorder
 from fewbits._kernels.triton.source import Source
 from fewbits._kernels.triton.tiles import Buffer
 
@@ -26,7 +27,7 @@ _NATIVE = {
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 #: Neither Triton's compiler nor its interpreter may be in two threads at once.
 _lock = threading.Lock()
-_compiled: dict[tuple[Any, ...], Any] = {}
+_compiled: dict[tuple[Any, ...], Loaded | None] = {}
 
 
 class Word(int):
@@ -54,6 +55,9 @@ class Kernel:
             elif (kind := type(argument)) is int:
                 key.append(argument & 15 and 1 + (argument == 1))
                 words.append(argument)
+            elif kind is Word and argument < 1 << 63:
+                key.append(Word)
+                words.append(argument)
             elif kind is Word or isinstance(argument, float):
                 key.append(kind)
                 words.append(_as_word(argument))
@@ -61,14 +65,16 @@ class Kernel:
                 words.append(address := (tensor := argument).data_ptr())
                 key += argument.dtype, not address & 15
         key.append(device := tensor.get_device())
-        compiled = _compiled.get(known := tuple(key))
-        if compiled is not None and (driver := triton.runtime.driver.active).get_current_device() == device:
-            compiled[programs, 1, 1](*words, stream=driver.get_current_stream(device))
-            return
-        with _lock:
-            compiled = self._through_triton(variant, programs, arguments, warps)
-        if compiled is not None and compiled.metadata.target.backend == "cuda":
-            _compiled[known] = compiled
+        loaded = _compiled.get(known := tuple(key))
+        if loaded is not None and (driver := triton.runtime.driver.active).get_current_device() == device:
+            loaded.launch(programs, driver.get_current_stream(device), words)
+        else:
+            with _lock:
+                compiled = self._through_triton(variant, programs, arguments, warps)
+            is_cuda = compiled is not None and compiled.metadata.target.backend == "cuda"
+            loaded = _compiled[known] = Loaded.of(compiled) if is_cuda else None
+        if (active := recorder.get()) is not None:
+            active.launched(loaded, programs, [each for each in arguments if each is not None], words)
 
     def _through_triton(self, variant: Hashable, programs: int, arguments: tuple[Any, ...], warps: int) -> Any:
         passed = [_as_passed(argument) for argument in arguments]

@@ -18,6 +18,7 @@ from fewbits._kernels.arithmetic.curves import (
 from fewbits._kernels.arithmetic.floats import from_bits, narrowed, saturate_finite, widened
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, minimum, where
 from fewbits._kernels.triton.launching import Kernel, Word, programs_for, tile_size
+from fewbits._kernels.triton.recording import allocate
 from fewbits._kernels.triton.tiles import Buffer, flat_tile, indices, program, reduced, shaped
 
 _TILE, _SUM_TILE = 1024, 2048
@@ -27,8 +28,8 @@ _LARGEST = sys.float_info.max
 def reduced_loss(first: Any, second: Any, dtype: str, curve: Curve, divisor: int) -> Any:
     """The sum of the losses over `divisor`. Programs' sums are added in a fixed order, so a run repeats exactly."""
     size, count = tile_size(_SUM_TILE), first.numel()
-    programs, result = max(1, programs_for(count, size)), first.new_empty(())
-    sums = first.new_empty((programs, 2), dtype=torch.float64)
+    programs, result = max(1, programs_for(count, size)), allocate((), first.dtype, first.device)
+    sums = allocate((programs, 2), torch.float64, first.device)
     _sum((dtype, curve.is_ordinary, size), programs if count else 0, first, second, sums, count, *curve[:3], warps=8)
     _mean(dtype, 1, sums, Word(programs if count else 0), float(divisor), result)
     return result

@@ -15,6 +15,7 @@ from fewbits._kernels.jobs import Job, Packed
 from fewbits._kernels.triton.blocks import Tiling, quantizing
 from fewbits._kernels.triton.comparing import compare, compare_on_host, room_for_tallies, trusted_stats
 from fewbits._kernels.triton.launching import Kernel, Word, programs_for, tile_size
+from fewbits._kernels.triton.recording import allocate
 from fewbits._kernels.triton.tiles import Buffer, flat_tile, reduced
 from fewbits._stats import ErrorStats
 
@@ -45,7 +46,7 @@ def measure(job: Job) -> ErrorStats:
 
 def tensor_scale(values: Any, dtype: str, format: Format) -> Any:
     """The multiplier under which the largest finite value takes the largest block scale, as a 0-d tensor."""
-    result = values.new_empty((), dtype=torch.float32)
+    result = allocate((), torch.float32, values.device)
     _tensor_scale(format.element.max * format.scale_type.max, 1, _reach(values, dtype, (0,)), result, warps=1)
     return result
 
@@ -117,7 +118,7 @@ def _run(task: str, job: Job, packed: Packed | None = None, out: Any = None) -> 
 
 def _reach(values: Any, dtype: str, sides: tuple[int, ...]) -> Any:
     """The largest magnitude above zero (side 1), below zero (side -1), or among all finite values (side 0)."""
-    peaks, size = values.new_zeros(len(sides), dtype=torch.int64), tile_size(2 * _TILE)
+    peaks, size = allocate((len(sides),), torch.int64, values.device, zeroed=True), tile_size(2 * _TILE)
     _extent((dtype, sides, size), programs_for(values.numel(), size), values, values.numel(), peaks)
     return peaks.view(torch.float64)
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,11 @@ def backend_for(x: Any, *others: Any) -> Backend:
     """Return the backend for an op on `x`. If that is not the CPU's, tensors among `others` must share `x`'s device."""
     if type(x) is np.ndarray or not needs_device_backend(x):
         return CPU
-    return backend_on(common_device([x, *others]))
+    device = x.device
+    for other in others:
+        if other is not None and getattr(other, "device", None) != device:
+            return backend_on(common_device([x, *others]))
+    return backend_on(device)
 
 
 def backend_on(device: Any) -> Backend:
@@ -46,10 +51,7 @@ def backend_on(device: Any) -> Backend:
     if device is None:
         return CPU
     if uses_triton(device):
-        _triton_kernels()
-        from fewbits._ops.backends.triton import TritonBackend
-
-        return TritonBackend(device)
+        return _triton_backend(device)
     if device.type == "cpu":
         return CPU
     if device.type == "mps" and not _chosen():
@@ -77,7 +79,7 @@ def needs_device_backend(x: Any) -> bool:
 
 
 def forces_triton() -> bool:
-    return getenv(_KEY) is not None and _chosen() == "triton"
+    return _parsed(getenv(_KEY)) == "triton"
 
 
 def common_device(operands: Iterable[Any]) -> Any:
@@ -90,10 +92,10 @@ def common_device(operands: Iterable[Any]) -> Any:
 
 
 def uses_triton(device: Any) -> bool:
-    if device.type == "meta":
+    if (kind := device.type) == "meta":
         raise ValueError("a tensor on meta has no values to work on: load it onto a real device")
-    if (chosen := _chosen()) != "triton" or device.type == "cuda":
-        return device.type == "cuda" and chosen != "cpu"
+    if (chosen := _chosen()) != "triton" or kind == "cuda":
+        return kind == "cuda" and chosen != "cpu"
     if not _triton_kernels().IS_INTERPRETED or device.type != "cpu":
         raise ValueError(
             f"{_VARIABLE}=triton needs CUDA or ROCm tensors, not {device}. Move them, or unset it; for CPU tensors, "
@@ -129,6 +131,14 @@ def device_for_files(device: Any) -> str | None:
     return str(found)
 
 
+@cache
+def _triton_backend(device: Any) -> Backend:
+    _triton_kernels()
+    from fewbits._ops.backends.triton import TritonBackend
+
+    return TritonBackend(device)
+
+
 def _triton_kernels() -> Any:
     try:
         from fewbits._kernels import triton
@@ -140,5 +150,9 @@ def _triton_kernels() -> Any:
 
 
 def _chosen() -> str | None:
-    value = os.environ.get(_VARIABLE, "") if getenv(_KEY) else ""
-    return one_of(value, ("cpu", "triton"), _VARIABLE) if value.strip() else None
+    return _parsed(getenv(_KEY))
+
+
+@lru_cache(maxsize=8)
+def _parsed(value: bytes | None) -> str | None:
+    return one_of(os.fsdecode(value), ("cpu", "triton"), _VARIABLE) if value and value.strip() else None

@@ -20,6 +20,7 @@ _CPU = CpuBackend()
 
 class CopyingBackend(TensorMemory):
     kernel_device: Any = None
+    repeated: Any = None
 
     def make_job(
         self, values: Any, dtype: str, scheme: Scheme, importance: Any, tensor_scale: float | None, seed: int

@@ -22,6 +22,7 @@ class CpuBackend:
 
     device: Any = None
     kernel_device: Any = None
+    repeated: Any = None
 
     def __init__(self) -> None:
         # These fit the protocol as they are, and wrappers would add to the time of a small call.

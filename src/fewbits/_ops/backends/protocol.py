@@ -4,7 +4,7 @@ A buffer is whatever a backend keeps values in: a NumPy array on the CPU, with b
 other device. Ops use only what the two have in common: `shape`, `ndim`, `reshape`, slicing and slice assignment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from fewbits._arrays import Array
@@ -27,6 +27,8 @@ class Backend(Protocol):
     device: Any
     #: The torch device on which the kernels run, or None for the CPU's kernels.
     kernel_device: Any
+    #: The fast path of repeating.py, if this backend has it.
+    repeated: Callable[..., Any] | None
 
     # Memory.
 

@@ -23,8 +23,9 @@ def small_searchsorted(boundaries: Any, values: Any, right: bool, sorter: Any, o
     torch = sys.modules.get("torch")
     if torch is None or not type(boundaries) is type(values) is torch.Tensor:
         return None
-    first, second, dtype = plain_address(boundaries), plain_address(values), values.dtype
-    if not (first and second) or dtype is not boundaries.dtype or forces_triton():
+    if forces_triton() or not (first := plain_address(boundaries)) or not (second := plain_address(values)):
+        return None
+    if (dtype := values.dtype) is not boundaries.dtype:
         return None
     if not (quick := _quick_search(dtype, shape := boundaries.shape, values.shape, right, out_int32)):
         return None
@@ -74,10 +75,10 @@ def _small_pair(input: Any, target: Any) -> tuple[int, int, int] | None:
     torch = sys.modules.get("torch")
     if torch is None or not type(input) is type(target) is torch.Tensor or input.dtype is not target.dtype:
         return None
-    first, second = plain_address(input), plain_address(target)
-    if not (first and second) or input.shape != target.shape or forces_triton():
+    if forces_triton() or not (first := plain_address(input)) or not (second := plain_address(target)):
         return None
-    return (count, first, second) if 0 < (count := input.numel()) <= cpu.MOST_QUICK else None
+    is_small = 0 < (count := input.numel()) <= cpu.MOST_QUICK
+    return (count, first, second) if is_small and input.shape == target.shape else None
 
 
 @lru_cache(maxsize=64)

@@ -12,7 +12,9 @@ from fewbits._kernels import triton
 from fewbits._kernels.arithmetic.curves import Curve
 from fewbits._kernels.arithmetic.narrowing import Findings
 from fewbits._kernels.jobs import Job, Packed, Panel
+from fewbits._kernels.triton.recording import allocate
 from fewbits._ops.backends.cpu import as_searchable
+from fewbits._ops.backends.repeating import repeated
 from fewbits._ops.backends.tensors import TensorMemory
 from fewbits._stats import ErrorStats
 
@@ -23,6 +25,10 @@ class TritonBackend(TensorMemory):
     def __init__(self, device: Any) -> None:
         super().__init__(device)
         self.kernel_device = device
+        self.repeated: Any = repeated
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        return allocate(shape, getattr(torch, dtype), self.device)
 
     def make_job(
         self, values: Any, dtype: str, scheme: Scheme, importance: Any, tensor_scale: float | None, seed: int

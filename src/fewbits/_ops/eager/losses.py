@@ -4,12 +4,18 @@ import math
 from typing import Any
 
 from fewbits._kernels.arithmetic.curves import curve_of
-from fewbits._ops.backends import backend_for
+from fewbits._ops.backends import Backend, backend_for
 
 
 def plain_loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
     """Compute the loss of operands of one shape, dtype and kind. No gradient is recorded."""
-    backend, curve = backend_for(input, target), curve_of(knee, is_huber)
+    if (backend := backend_for(input, target)).repeated:
+        return backend.repeated(_loss, (input, target), backend, reduction, knee, is_huber)
+    return _loss(input, target, backend, reduction, knee, is_huber)
+
+
+def _loss(input: Any, target: Any, backend: Backend, reduction: str, knee: float, is_huber: bool) -> Any:
+    curve = curve_of(knee, is_huber)
     (first, dtype, is_torch), second = backend.view(input, "input"), backend.view(target, "target").data
     if reduction == "none":
         backend.elementwise_loss(first, second, dtype, curve, result := backend.empty(first.shape, dtype))
@@ -23,7 +29,22 @@ def plain_gradients(
     upstream: Any, input: Any, target: Any, reduction: str, knee: float, is_huber: bool, wanted: list[bool]
 ) -> list[Any]:
     """Return the gradients that are `wanted`: of the input, and then of the target."""
-    backend = backend_for(input, target, upstream)
+    backend, options = backend_for(input, target, upstream), (reduction, knee, is_huber, tuple(wanted))
+    if backend.repeated:
+        return backend.repeated(_gradients, (upstream, input, target), backend, *options)  # type: ignore[no-any-return]
+    return _gradients(upstream, input, target, backend, *options)
+
+
+def _gradients(
+    upstream: Any,
+    input: Any,
+    target: Any,
+    backend: Backend,
+    reduction: str,
+    knee: float,
+    is_huber: bool,
+    wanted: tuple[bool, ...],
+) -> list[Any]:
     (first, dtype, _), second = backend.view(input, "input"), backend.view(target, "target").data
     divisor = None if reduction == "none" else math.prod(first.shape) if reduction == "mean" else 1
     for_first, for_second = (backend.empty(first.shape, dtype) if is_wanted else None for is_wanted in wanted)

@@ -5,8 +5,8 @@ from typing import Any
 
 from fewbits._arrays import as_floats, float_name
 from fewbits._formats import Scheme, as_scheme
-from fewbits._ops.backends import able_to_run, backend_for
-from fewbits._ops.jobs import checked_job
+from fewbits._ops.backends import Backend, able_to_run, backend_for
+from fewbits._ops.jobs import checked_job, is_repeatable
 from fewbits._ops.options import axis_last, checked_axis
 from fewbits._ops.quantized import Quantized, layout_of
 
@@ -15,6 +15,21 @@ def quantize(
     x: Any, scheme: str | Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None, out: Quantized | None
 ) -> Quantized:
     backend = able_to_run(backend_for(x, importance, out), scheme := as_scheme(scheme))
+    if backend.repeated and importance is tensor_scale is seed is out is None and is_repeatable(scheme):
+        return backend.repeated(_quantize, (x,), backend, scheme, axis)  # type: ignore[no-any-return]
+    return _quantize(x, backend, scheme, axis, importance, tensor_scale, seed, out)
+
+
+def _quantize(
+    x: Any,
+    backend: Backend,
+    scheme: Scheme,
+    axis: int,
+    importance: Any = None,
+    tensor_scale: Any = None,
+    seed: int | None = None,
+    out: Quantized | None = None,
+) -> Quantized:
     data, dtype, is_torch = array = as_floats(x, "x", backend.view)
     shape, axis = tuple(data.shape), checked_axis(axis, data.ndim)
     layout = layout_of(shape, axis, scheme)
@@ -41,7 +56,14 @@ def quantize(
 
 
 def dequantize(q: Quantized, dtype: Any, out: Any) -> Any:
-    backend, is_torch = able_to_run(q._backend(out), scheme := q.scheme), q._is_torch
+    backend = able_to_run(q._backend(out), scheme := q.scheme)
+    if backend.repeated and out is None:
+        return backend.repeated(_dequantize, (q,), backend, scheme, dtype)
+    return _dequantize(q, backend, scheme, dtype, out)
+
+
+def _dequantize(q: Quantized, backend: Backend, scheme: Scheme, dtype: Any, out: Any = None) -> Any:
+    is_torch = q._is_torch
     layout = layout_of(q._shape, q._axis, scheme)
     packed = layout.packed(list(map(backend.dense, q._arrays(layout, backend.view))))
     if out is None:
@@ -58,23 +80,41 @@ def fake_quantize(
     x: Any, scheme: str | Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None, out: Any
 ) -> Any:
     backend = able_to_run(backend_for(x, importance, out), scheme := as_scheme(scheme))
+    needs_gradient = getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()
+    if needs_gradient and out is not None:
+        raise ValueError("x requires a gradient, which a result written to out cannot carry")
+    if backend.repeated and importance is tensor_scale is seed is out is None and is_repeatable(scheme):
+        result = backend.repeated(_fake_quantize, (x,), backend, scheme, axis)
+    else:
+        result = _fake_quantize(x, backend, scheme, axis, importance, tensor_scale, seed, out)
+    return with_straight_through(x, result) if needs_gradient else result
+
+
+def with_straight_through(x: Any, result: Any) -> Any:
+    from fewbits._ops.gradients import StraightThrough
+
+    return StraightThrough.apply(x, lambda: result)  # type: ignore[no-untyped-call]
+
+
+def _fake_quantize(
+    x: Any,
+    backend: Backend,
+    scheme: Scheme,
+    axis: int,
+    importance: Any = None,
+    tensor_scale: Any = None,
+    seed: int | None = None,
+    out: Any = None,
+) -> Any:
     data, dtype, is_torch = array = as_floats(x, "x", backend.view)
     axis = checked_axis(axis, data.ndim)
-    needs_gradient = is_torch and x.requires_grad and sys.modules["torch"].is_grad_enabled()
     if out is None:
         result = backend.empty(data.shape, dtype)
-    elif needs_gradient:
-        raise ValueError("x requires a gradient, which a result written to out cannot carry")
     else:
         result = backend.view_output(out, "out", data.shape, dtype, is_torch)
     job = checked_job(backend, array, scheme, axis, importance, tensor_scale, seed)
     # With one buffer for both, the backend sees at once that the call is in place.
     backend.fake_quantize(job, axis_last(data if out is x else result, axis), out is not None)
-
-    if needs_gradient:
-        from fewbits._ops.gradients import StraightThrough
-
-        return StraightThrough.apply(x, lambda: backend.for_caller(result, dtype, True))  # type: ignore[no-untyped-call]
     return backend.for_caller(result, dtype, is_torch) if out is None else out
 
 

@@ -15,6 +15,14 @@ from fewbits._ops.backends.cpu import SEARCHABLE
 
 def searchsorted(sorted_sequence: Any, values: Any, right: bool, sorter: Any, out_int32: bool, out: Any) -> Any:
     backend = backend_for(sorted_sequence, values, sorter, out)
+    if backend.repeated and out is None:
+        return backend.repeated(_search, (sorted_sequence, values, sorter), backend, right, out_int32)
+    return _search(sorted_sequence, values, sorter, backend, right, out_int32, out)
+
+
+def _search(
+    sorted_sequence: Any, values: Any, sorter: Any, backend: Backend, right: bool, out_int32: bool, out: Any = None
+) -> Any:
     boundaries = _checked_reals(backend, sorted_sequence, "the boundaries")
     keys, right = _checked_keys(backend, values, sorted_sequence, boundaries, right)
     rows, shape = tuple(boundaries.data.shape), tuple(keys.data.shape)
