@@ -111,7 +111,8 @@ def write_dump(folder, samples, *, layout="json", scales=None):
 
 def run_python(*arguments, cwd=None, **environment):
     """A fresh interpreter."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **{key: str(value) for key, value in environment.items()}}
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, **{key: str(value) for key, value in environment.items()}}
     return subprocess.run(
         [sys.executable, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True, timeout=600
     )
