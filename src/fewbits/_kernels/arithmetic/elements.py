@@ -4,6 +4,7 @@ import numpy as np
 
 from fewbits._kernels.arithmetic.codebooks import gap_around, nearest_code, value_of
 from fewbits._kernels.arithmetic.control import rarely
+from fewbits._kernels.arithmetic.emitter import emitter
 from fewbits._kernels.arithmetic.floats import saturate
 from fewbits._kernels.arithmetic.grid import (
     decode_magnitude,
@@ -14,6 +15,7 @@ from fewbits._kernels.arithmetic.grid import (
     with_ties_broken,
 )
 from fewbits._kernels.arithmetic.recipe import Rules
+from fewbits._kernels.arithmetic.remainder import quotient_by_remainder
 from fewbits._kernels.arithmetic.scales import Scale
 from fewbits._kernels.arithmetic.vector import Vector, copysign, full, maximum, minimum, multiply_add, where
 
@@ -23,12 +25,13 @@ _DOUBT = 8
 
 def encoded(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
     """One uint8 code a lane, or garbage under a scale of NaN. `index` is the first lane's position, for random bits."""
-    return element_codes(rules, values, _prepare(rules, values, scale, index), scale.zero_point)
+    unrounded, near = _prepare(rules, values, scale, index)
+    return element_codes(rules, values, unrounded, scale.zero_point, near)
 
 
 def rounded(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
     """The elements that the values become: for a minifloat, without their signs."""
-    return nearest_element(rules, _prepare(rules, values, scale, index))
+    return nearest_element(rules, *_prepare(rules, values, scale, index))
 
 
 def round_trip(rules: Rules, values: Vector, scale: Scale, index: Vector, dtype: str) -> Vector:
@@ -64,7 +67,9 @@ def decoded_codes(rules: Rules, code: Vector, scale: Scale) -> Vector:
     return decoded
 
 
-def element_codes(rules: Rules, signs: Vector, unrounded: Vector, zero_point: Vector) -> Vector:
+def element_codes(
+    rules: Rules, signs: Vector, unrounded: Vector, zero_point: Vector, near: Vector | None = None
+) -> Vector:
     """One uint8 code a lane, for values that are scaled and clamped."""
     bits = rules.variant.element_bits
     if rules.variant.codebook:
@@ -72,7 +77,7 @@ def element_codes(rules: Rules, signs: Vector, unrounded: Vector, zero_point: Ve
     if rules.variant.is_integer:
         code = (unrounded + _integer_pivot(rules, unrounded)).bits.astype(np.uint8)
         return code + zero_point.astype(np.uint8) if rules.variant.has_zero_points else code & ((1 << bits) - 1)
-    biased, bias = encode_low_byte(unrounded, rules.grid)
+    biased, bias = encode_low_byte(unrounded, rules.grid, near)
     sign = (signs.view(f"u{signs.dtype.itemsize}") >> (8 * signs.dtype.itemsize - 1)) << (bits - 1)
     return (biased.astype(np.int32) + sign.astype(np.int32)).astype(np.uint8) - bias
 
@@ -92,11 +97,11 @@ def clamp(rules: Rules, scaled: Vector, zero_point: Vector) -> Vector:
     return minimum(scaled, largest) if variant.is_minifloat else maximum(minimum(scaled, largest), lowest)
 
 
-def nearest_element(rules: Rules, clamped: Vector) -> Vector:
+def nearest_element(rules: Rules, clamped: Vector, near: Vector | None = None) -> Vector:
     if codebook := rules.variant.codebook:
         return value_of(nearest_code(clamped, codebook, rules.variant.rounding), codebook).astype(clamped.dtype)
     if rules.variant.is_minifloat:
-        return round_to_grid(clamped, rules.grid)
+        return round_to_grid(clamped, rules.grid, near)
     pivot = _integer_pivot(rules, clamped)
     return (clamped + pivot) - pivot
 
@@ -109,11 +114,17 @@ def element_spacing(rules: Rules, clamped: Vector) -> Vector:
     return spacing(clamped, rules.grid)
 
 
-def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
-    """Scale and clamp, then adjust so that rounding with ties to even gives what the scheme's rounding would."""
+def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> tuple[Vector, Vector | None]:
+    """Scale and clamp, then adjust so that rounding with ties to even gives what the scheme's rounding would.
+
+    The second result is the `near` of `round_to_grid`.
+    """
     variant = rules.variant
     if variant.exact_dtype == values.dtype or not variant.is_minifloat or variant.rounding == "stochastic":
-        return _prepare_exactly(rules, values, scale, index)
+        return _prepare_exactly(rules, values, scale, index), None
+    if not emitter.get().branches_cheaply:
+        quotient, rough = quotient_by_remainder(abs(values), scale.factor, rules.grid, rules.numbers.largest)
+        return with_ties_broken(quotient, variant.rounding), rough
     # Dividing in float64 takes three times as long, and matters only within a few ULPs of a tie. Ties end in
     # many zero bits. So would zero, but for the small addend; so does NaN, the mark of an unusable reciprocal.
     rough = multiply_add(abs(values), scale.reciprocal, 1e-12)
@@ -123,7 +134,7 @@ def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vecto
     def exactly() -> Vector:
         return nearest_element(rules, _prepare_exactly(rules, values, scale, index)).astype(np.float32)
 
-    return rarely(is_doubtful, exactly, clamp(rules, rough, scale.zero_point))
+    return rarely(is_doubtful, exactly, clamp(rules, rough, scale.zero_point)), None
 
 
 def _prepare_exactly(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:

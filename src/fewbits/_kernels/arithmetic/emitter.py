@@ -19,6 +19,10 @@ class Emitter(Protocol):
     @property
     def converts_float16(self) -> bool: ...
 
+    @property
+    def branches_cheaply(self) -> bool:
+        """Whether a case that is rare in a lane is also rare in a vector. A GPU's has thousands of lanes."""
+
     def constant(self, numbers: Sequence[int | float], dtype: np.dtype[Any]) -> Any: ...
 
     def broadcast(self, scalar: Vector, lanes: int) -> Any: ...

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewbits._formats import Minifloat
-from fewbits._kernels.arithmetic.vector import Operand, Vector, copysign, full, maximum, minimum, where
+from fewbits._kernels.arithmetic.vector import Operand, Vector, copysign, full, maximum, minimum, multiply_add, where
 
 
 class Grid(NamedTuple):
@@ -29,10 +29,13 @@ def spacing(magnitude: Vector, grid: Grid) -> Vector:
     return _pivot(magnitude, grid) * float(np.finfo(magnitude.dtype).eps)
 
 
-def round_to_grid(magnitude: Vector, grid: Grid) -> Vector:
-    """The nearest value, ties to even. The grid goes on past its largest value, so clamp first."""
-    pivot = _pivot(magnitude, grid)
-    return (magnitude + pivot) - pivot
+def round_to_grid(magnitude: Vector, grid: Grid, near: Vector | None = None) -> Vector:
+    """The nearest value, ties to even. The grid goes on past its largest value, so clamp first.
+
+    The spacing may be taken at a `near` value that rounds alike, if it was worked out there already.
+    """
+    binade, lift = _binade(magnitude if near is None else near, grid), _lift(magnitude, grid)
+    return multiply_add(binade, -lift, multiply_add(binade, lift, magnitude))
 
 
 def round_down_to_grid(values: Vector, grid: Grid) -> Vector:
@@ -65,12 +68,11 @@ def encode_magnitude(magnitude: Vector, grid: Grid) -> Vector:
     return steps + ((pivot.bits - lowest_pivot.bits) >> _dropped_bits(magnitude, grid))
 
 
-def encode_low_byte(magnitude: Vector, grid: Grid) -> tuple[Vector, Vector]:
+def encode_low_byte(magnitude: Vector, grid: Grid, near: Vector | None = None) -> tuple[Vector, Vector]:
     """`encode_magnitude` in fewer steps: a vector whose low bytes are the codes plus a constant, and that constant."""
-    pivot = _pivot(magnitude, grid)
-    lowest_pivot = _pivot(full(1, 0.0, magnitude.dtype), grid)
-    dropped = _dropped_bits(magnitude, grid)
-    return (magnitude + pivot).bits + (pivot.bits >> dropped), lowest_pivot.bits >> dropped
+    binade, dropped = _binade(magnitude if near is None else near, grid), _dropped_bits(magnitude, grid)
+    steps = multiply_add(binade, _lift(magnitude, grid), magnitude).bits
+    return steps + (binade.bits >> dropped), full(1, grid.smallest_normal, magnitude.dtype).bits >> dropped
 
 
 def decode_magnitude(code: Vector, grid: Grid) -> Vector:
@@ -87,8 +89,20 @@ def _pivot(magnitude: Vector, grid: Grid) -> Vector:
 
     Adding it pushes the unwanted bits off the end of the float, so the FPU does the ties-to-even rounding.
     """
-    binade = maximum(power_of_two_below(magnitude), full(1, grid.smallest_normal, magnitude.dtype)).bits
-    return (binade + (_dropped_bits(magnitude, grid) << int(np.finfo(magnitude.dtype).nmant))).view(magnitude.dtype)
+    return _raised(_binade(magnitude, grid), grid)
+
+
+def _binade(magnitude: Vector, grid: Grid) -> Vector:
+    return maximum(power_of_two_below(magnitude), full(1, grid.smallest_normal, magnitude.dtype))
+
+
+def _lift(like: Vector, grid: Grid) -> Vector:
+    """A binade times this is its pivot. The product is exact, so it does not matter whether a machine fuses it."""
+    return _raised(full(1, 1.0, like.dtype), grid)
+
+
+def _raised(power: Vector, grid: Grid) -> Vector:
+    return (power.bits + (_dropped_bits(power, grid) << int(np.finfo(power.dtype).nmant))).view(power.dtype)
 
 
 def _dropped_bits(like: Vector, grid: Grid) -> Vector:

@@ -56,6 +56,8 @@ def on_stack(kind: Any) -> Any:
 class Llvm:
     """The `Emitter` for `builder`."""
 
+    branches_cheaply = True
+
     @property
     def converts_float16(self) -> bool:
         return processor().converts_float16
