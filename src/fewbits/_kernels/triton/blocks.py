@@ -36,12 +36,13 @@ from fewbits._kernels.triton.tiles import (
     reduced,
     reshaped,
     shaped,
+    side_by_side,
     weak,
 )
 
 
 class Tiling(NamedTuple):
-    #: "scales", "encode", "decode", "round_trip" or "measure".
+    #: "scales", "encode", "decode", "round_trip", "measure", or "measure_carefully", which sets NaN aside.
     task: str
     scheme: Scheme
     dtype: str
@@ -55,6 +56,8 @@ class Tiling(NamedTuple):
     is_ragged: bool
     #: The bytes between one block's codes and the next's, where the scale is kept among them.
     gap: int
+    #: How many neighbouring values one thread takes, or 0 to leave that to Triton. See `_Tile.by_thread`.
+    run: int = 0
 
 
 class _Stored(NamedTuple):
@@ -65,9 +68,8 @@ class _Stored(NamedTuple):
 
 @Kernel
 def quantizing(tiling: Tiling, *arguments: Any) -> None:
-    values, weights, codes, scales, zero_points, out, tensor_scale, extent, seed, first_block, *sizes, attempt = (
-        arguments
-    )
+    values, weights, codes, scales, zero_points, out, tensor_scale, extent, *words = arguments
+    seed, first_block, *sizes, attempt = (full(1, 0, np.int64) if word is None else word for word in words)
     tile, stored = _Tile(tiling, *sizes), _Stored(codes, scales, zero_points)
     recipe = recipe_for(tiling.scheme, tiling.dtype, 1, weights is not None)
     variant = recipe.decoding if tiling.task == "decode" else recipe.variant
@@ -83,7 +85,7 @@ def quantizing(tiling: Tiling, *arguments: Any) -> None:
         TileNoise(),
     )
 
-    given = None if values is None or tiling.task == "scales" else tile.floats(values, tile.start, tiling.dtype)
+    given = None if values is None or tiling.task == "scales" else tile.by_thread(values)
     with shaped(tiling.rows, 1):
         if tiling.task == "decode" or (tiling.is_long and tiling.task != "scales" and not variant.shares_scale):
             chosen = tile.read_scales(rules, stored)
@@ -107,13 +109,19 @@ def quantizing(tiling: Tiling, *arguments: Any) -> None:
         elif given is None:
             return
         elif tiling.task == "encode":
-            tile.write_codes(codes, where(scale.value == scale.value, encoded(rules, given, scale, fourth), 0))
+            tile.write_codes(codes, encoded(rules, given, scale, fourth), scale.value == scale.value)
         elif tiling.task == "round_trip":
             out.store(
                 index, narrowed(tiling.out_dtype, round_trip(rules, given, scale, fourth, tiling.out_dtype)), exists
             )
         else:
-            store_tally(out, given, round_trip(rules, given, scale, fourth, "float64"), exists)
+            decoded = round_trip(rules, given, scale, fourth, "float64")
+            is_careful, is_full = tiling.task == "measure_carefully", tiling.scheme.format.block == tiling.width
+            if is_careful or not variant.holds_zero:
+                decoded = where(exists, decoded, 0.0)
+            store_tally(
+                out, given, decoded, tile.exists if is_full and not tiling.is_ragged else exists, is_careful=is_careful
+            )
 
 
 class _Tile:
@@ -126,19 +134,35 @@ class _Tile:
             parts = quotient(self.span + (tiling.width - 1), full(1, tiling.width, np.int64))
             first = quotient(program(), parts)
             self.start = (program() - first * parts) * tiling.width
-        self.numbers = indices(tiling.rows, 1) + first * tiling.rows
-        self.exists, self.origin, self.filled = self.numbers < count, self.numbers * self.block, self.block
-        if tiling.is_ragged:
-            in_row = quotient(length + self.block - 1, self.block)
-            row = quotient(self.numbers, in_row)
-            column = (self.numbers - row * in_row) * self.block
-            self.origin, self.filled = row * length + column, minimum(length - column, self.block)
-        self.record = (self.block * self.bits >> 3) + tiling.gap
+        self.count, self.length, self.first = count, length, first * tiling.rows
+        self.numbers = indices(tiling.rows, 1) + self.first
+        self.exists, self.record = self.numbers < count, (self.block * self.bits >> 3) + tiling.gap
 
     def places(self, start: Operand, width: int = 0) -> tuple[Vector, Vector]:
         """Return the indices of each block's values from `start` on, and a mask of those that exist."""
-        columns = indices(1, width or self.tiling.width, axis=1) + start
-        return self.origin + columns, self.exists & (columns < self.filled)
+        return self._places(self.numbers, indices(1, width or self.tiling.width, axis=1) + start)
+
+    def _places(self, numbers: Vector, columns: Vector) -> tuple[Vector, Vector]:
+        origin, filled = numbers * self.block, self.block
+        if self.tiling.is_ragged:
+            in_row = quotient(self.length + self.block - 1, self.block)
+            row = quotient(numbers, in_row)
+            column = (numbers - row * in_row) * self.block
+            origin, filled = row * self.length + column, minimum(self.length - column, self.block)
+        return origin + columns, (numbers < self.count) & (columns < filled)
+
+    def by_thread(self, buffer: Buffer) -> Vector:
+        """The tile's values. Left to itself, Triton gives neighbouring threads 16 bytes each, and then every thread
+        that has a part of a block works out its scale. Loading a run in several parts keeps it in one thread."""
+        tiling, step = self.tiling, 16 // buffer.dtype.itemsize
+        if tiling.run <= step:
+            return self.floats(buffer, self.start, tiling.dtype)
+        runs = tiling.width // tiling.run
+        run = indices(tiling.rows * runs, 1)
+        numbers, start = (run >> runs.bit_length() - 1) + self.first, (run & runs - 1) * tiling.run + self.start
+        columns = [indices(1, step, axis=1) + part + start for part in range(0, tiling.run, step)]
+        parts = [from_bits(tiling.dtype, buffer.load(*self._places(numbers, each)).bits) for each in columns]
+        return reshaped(side_by_side(parts), tiling.rows, tiling.width)
 
     def floats(self, buffer: Buffer, start: Operand, dtype: str, width: int = 0) -> Vector:
         return from_bits(dtype, buffer.load(*self.places(start, width)).bits)
@@ -164,12 +188,13 @@ class _Tile:
             word = word | buffer.load(*place).astype(np.int32) << 8 * byte
         return interleaved([word << 32 - self.bits * (each + 1) for each in range(self.group)])
 
-    def write_codes(self, buffer: Buffer, codes: Vector) -> None:
+    def write_codes(self, buffer: Buffer, codes: Vector, is_valid: Vector) -> None:
+        """A block that is not valid gets zeros."""
         word = full(LANES, 0, np.int32)
         for each, code in enumerate(dealt(codes.astype(np.int32), self.group)):
             word = word | code << self.bits * each
         for byte, (index, mask) in enumerate(self._code_places()):
-            buffer.store(index, (word >> 8 * byte).astype(np.uint8), mask)
+            buffer.store(index, where(is_valid, (word >> 8 * byte).astype(np.uint8), 0), mask)
 
     def _scale_places(self) -> Vector:
         return self.numbers * (

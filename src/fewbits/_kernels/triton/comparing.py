@@ -8,7 +8,7 @@ import torch
 from fewbits._arrays import FLOATS, as_array, dtype_name
 from fewbits._kernels import cpu
 from fewbits._kernels.arithmetic.floats import from_bits
-from fewbits._kernels.arithmetic.vector import Vector, where
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full, where
 from fewbits._kernels.triton.launching import Kernel, programs_for, tile_size
 from fewbits._kernels.triton.tiles import Buffer, flat_tile, program, reduced
 from fewbits._stats import ErrorStats, Sums
@@ -22,8 +22,12 @@ def compare(reference: Any, actual: Any) -> ErrorStats:
     """Both tensors are dense."""
     dtypes, size, count = (dtype_name(reference.dtype), dtype_name(actual.dtype)), tile_size(_TILE), reference.numel()
     tallies = room_for_tallies(reference, programs_for(count, size))
-    _compare((dtypes, size), len(tallies), reference, actual, count, tallies)
-    stats = trusted_stats(tallies, count, is_float64="float64" in dtypes)
+
+    def tally(is_careful: bool) -> ErrorStats | None:
+        _compare((dtypes, size, is_careful), len(tallies), reference, actual, count, tallies, warps=1)
+        return trusted_stats(tallies, count, is_float64="float64" in dtypes)
+
+    stats = tally(False) or tally(True)
     may_round = not {"int64", "uint64"}.isdisjoint(dtypes)
     if stats and not (may_round and max(stats._sums.reference_squares, stats._sums.actual_squares) >= 2.0**106):
         return stats
@@ -50,18 +54,29 @@ def trusted_stats(tallies: Any, count: int, *, is_float64: bool) -> ErrorStats |
     return ErrorStats(count, int(nonfinite), int(unmatched), int(nonzero), int(zeroed), sums)
 
 
-def store_tally(tallies: Buffer, reference: Vector, actual: Vector, exists: Vector) -> None:
-    reference, actual = reference.astype(np.float64), actual.astype(np.float64)
-    counts = exists & (abs(reference) < np.inf) & (abs(actual) < np.inf)
-    is_spoiled, exact, other = exists & ~counts, where(counts, reference, 0.0), where(counts, actual, 0.0)
-    error, kinds = (
-        abs(exact - other),
-        (is_spoiled, is_spoiled & (reference != actual), exact != 0, (exact != 0) & (other == 0)),
-    )
+def store_tally(tallies: Buffer, reference: Vector, actual: Vector, exists: Vector, *, is_careful: bool) -> None:
+    """Both are zero where they do not exist. Unless it `is_careful`, NaN or an infinity spoils the sums."""
+    reference = reference if reference.dtype.kind == "f" else reference.astype(np.float64)
+    actual, spoiled = actual.astype(np.float64), [full(1, 0, np.int32)] * 2
+    if is_careful:
+        is_finite = (abs(reference) < np.inf) & (abs(actual) < np.inf)
+        is_unmatched = ~is_finite & (reference.astype(np.float64) != actual)
+        spoiled = [reduced("sum", (exists & kind).astype(np.int32)) for kind in (~is_finite, is_unmatched)]
+        reference, actual, exists = where(is_finite, reference, 0.0), where(is_finite, actual, 0.0), exists & is_finite
+    exact = reference.astype(np.float64)
+    error, is_nonzero = abs(exact - actual), reference != 0
+    # A tile has fewer than 2^15 values, so one sum holds both counts.
+    counts = reduced("sum", where(is_nonzero, where(actual == 0, full(LANES, 0x10001, np.int32), 1), 0))
+    # Masking whole rows, where that is enough, takes far fewer instructions.
+    is_by_row = exists.value.shape != reference.value.shape
+    sides = [reduced("max", side, 1) if is_by_row else side for side in (-reference, reference)]
     figures = [
-        *(reduced("sum", kind.astype(np.int32)) for kind in kinds),
-        *(reduced("sum", term) for term in (exact * exact, other * other, exact * other, error * error, error)),
-        *(reduced("max", term) for term in (error, where(counts, -exact, -np.inf), where(counts, exact, -np.inf))),
+        *spoiled,
+        counts & 0xFFFF,
+        counts >> 16,
+        *(reduced("sum", term) for term in (exact * exact, actual * actual, exact * actual, error * error, error)),
+        reduced("max", error),
+        *(reduced("max", where(exists, side, -np.inf)) for side in sides),
     ]
     for index, figure in enumerate(figures):
         tallies.store(program() * _FIGURES + index, figure.astype(np.float64))
@@ -74,13 +89,14 @@ def numbers_from(dtype: str, stored: Vector) -> Vector:
 
 @Kernel
 def _compare(
-    variant: tuple[tuple[str, str], int], reference: Buffer, actual: Buffer, count: Vector, tallies: Buffer
+    variant: tuple[tuple[str, str], int, bool], reference: Buffer, actual: Buffer, count: Vector, tallies: Buffer
 ) -> None:
-    (first, second), size = variant
+    (first, second), size, is_careful = variant
     index, exists = flat_tile(size, count)
     store_tally(
         tallies,
         numbers_from(first, reference.load(index, exists)),
         numbers_from(second, actual.load(index, exists)),
         exists,
+        is_careful=is_careful,
     )

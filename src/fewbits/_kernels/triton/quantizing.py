@@ -40,8 +40,10 @@ def fake_quantize(job: Job, out: Any) -> None:
 
 def measure(job: Job) -> ErrorStats:
     job = _with_shared_scale(job)
-    stats = trusted_stats(_run("measure", job), job.values.numel(), is_float64=job.dtype == "float64")
-    return stats or compare_on_host(job.values, _decoded(job))
+    for task in ("measure", "measure_carefully"):
+        if stats := trusted_stats(_run(task, job), job.values.numel(), is_float64=job.dtype == "float64"):
+            return stats
+    return compare_on_host(job.values, _decoded(job))
 
 
 def tensor_scale(values: Any, dtype: str, format: Format) -> Any:
@@ -76,9 +78,9 @@ def _decoded(job: Job) -> Any:
 
 
 def _run(task: str, job: Job, packed: Packed | None = None, out: Any = None) -> Any:
-    """Returns `out`, or for "measure" each program's tally."""
+    """Returns `out`, or for a measurement each program's tally."""
     values, scheme, format = job.values, job.scheme, job.scheme.format
-    length = values.shape[-1]
+    length, is_measuring = values.shape[-1], task.startswith("measure")
     block = format._block_in(length)
     count = values.numel() // length * programs_for(length, block) if length else 0
     searches = scheme.scale == "search" and task != "decode" and format.block != "tensor"
@@ -88,32 +90,38 @@ def _run(task: str, job: Job, packed: Packed | None = None, out: Any = None) -> 
         width = LANES if searches and task == "scales" else min(width, _TILE)
     if is_long and task not in ("scales", "decode") and format.block != "tensor":
         if packed is None:
-            zero_points = values.new_empty(count, dtype=torch.uint8) if format.has_zero_points else None
-            packed = Packed(
-                None, values.new_empty(count, dtype=getattr(torch, f"uint{format.scale_type.bits}")), zero_points
-            )
+            zero_points = allocate((count,), torch.uint8, values.device) if format.has_zero_points else None
+            scales = allocate((count,), getattr(torch, f"uint{format.scale_type.bits}"), values.device)
+            packed = Packed(None, scales, zero_points)
         _run("scales", job, packed)
 
     codes, scales, zero_points = packed or Packed(None, None)
-    rows = max(1, tile_size(_TILE // (4 if searches else 2 if task == "measure" else 1)) // width)
+    run, size, warps = (0, _TILE // 4, 4) if searches else _thread_shares(task, width, values.itemsize, format)
+    rows = max(1, tile_size(size) // width)
     programs = programs_for(count, rows) * (programs_for(block, width) if task != "scales" else 1)
     gap = 0 if codes is None or not count else codes.stride(0) - codes.shape[1]
     out_dtype = job.dtype if out is None else str(out.dtype).removeprefix("torch.")
-    tiling = Tiling(task, scheme, job.dtype, out_dtype, rows, width, is_long, bool(length % block), gap)
-    out, (extent, attempt) = room_for_tallies(values, programs) if task == "measure" else out, job.shared or (None, 0)
-    buffers = (
-        None if task == "decode" else values,
-        job.importance,
-        codes,
-        scales,
-        zero_points,
-        out,
-        job.tensor_scale,
-        extent,
-    )
-    words = Word(job.seed), Word(job.first_block), Word(count)
-    quantizing(tiling, programs, *buffers, *words, length, block, Word(attempt), warps=max(4, width // 512))
+    tiling = Tiling(task, scheme, job.dtype, out_dtype, rows, width, is_long, bool(length % block), gap, run)
+    out, (extent, attempt) = room_for_tallies(values, programs) if is_measuring else out, job.shared or (None, None)
+    given = None if task == "decode" else values
+    buffers = given, job.importance, codes, scales, zero_points, out, job.tensor_scale, extent
+    # A kernel is compiled anew for a size that is no longer a multiple of 16, so it gets only those that it needs.
+    sizes = Word(count), length if tiling.is_ragged else None, None if isinstance(format.block, int) else block
+    noise = (Word(job.seed), Word(job.first_block)) if scheme._is_random else (None, None)
+    warps = max(warps, width // (1024 if run else 512))
+    quantizing(tiling, programs, *buffers, *noise, *sizes, None if attempt is None else Word(attempt), warps=warps)
     return out
+
+
+def _thread_shares(task: str, width: int, itemsize: int, format: Format) -> tuple[int, int, int]:
+    """The `run` of a `Tiling`, the values in a program, and its warps."""
+    # With more than 64 bytes between neighbouring threads, a warp's loads meet in the same banks of the cache.
+    run = min(width, 64 // itemsize)
+    if task == "measure":  # One warp adds up its sums without shared memory.
+        return run, _TILE // 2, 1
+    if task == "encode" and format.element.bits != 6:  # A thread stores 16 bytes at a time.
+        return (run := min(run, 128 // format.element.bits)), 128 * run, 4
+    return 0, _TILE // 2 if task == "measure_carefully" else _TILE, 4
 
 
 def _reach(values: Any, dtype: str, sides: tuple[int, ...]) -> Any:

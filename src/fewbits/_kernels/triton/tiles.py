@@ -99,6 +99,16 @@ def interleaved(parts: Sequence[Vector]) -> Vector:
     return even._with(_source().pure("tl.interleave({}, {})", even, odd, shape=(*rows, 2 * length)))
 
 
+def side_by_side(parts: Sequence[Vector]) -> Vector:
+    """Matrices joined along their rows, with no value leaving its thread. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    left, right = side_by_side(parts[: len(parts) // 2]), side_by_side(parts[len(parts) // 2 :])
+    rows, length = left.value.shape
+    joined = _source().pure("tl.permute(tl.join({}, {}), 0, 2, 1)", left, right, shape=(rows, 2, length))
+    return reshaped(left._with(joined), rows, 2 * length)
+
+
 def dealt(vector: Vector, count: int) -> list[Vector]:
     """The inverse of `interleaved`."""
     if count == 1:
