@@ -175,3 +175,21 @@ def test_zero_points_are_part_of_a_quantized():
         fewbits.Quantized(q.codes, q.scales, shape=x.shape, scheme="uint4")
     rows = fewbits.analyze({"w": x}, ["uint4", "uint8", "fp8_e4m3", "nf4"]).rows
     assert [row["bits"] for row in rows] == [4.75, 8 + 40 / 256, 8.5, 4.5]
+
+
+@pytest.mark.parametrize("rounding", ["half_even", "half_away", "half_zero"])
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2", "nf4"])
+def test_beside_every_tie_of_a_float32_scale(backend, name, rounding):
+    """float64 holds each tie times its scale exactly. Scales run from subnormal to the largest."""
+    grid = NF4.astype(np.float64) if name == "nf4" else quantizing.SPECS[f"mx{name}"].grid
+    ties, rng = (grid[:-1] + grid[1:]) / 2, np.random.default_rng(0)
+    peaks = np.float32([*np.geomspace(1e-38, 3e38, 40), *(grid[-1] * rng.integers(1, 256, 8) / 64)])[:, None]
+    scales = quantize(peaks, f"{name}:block=row").scales.astype(np.float64)
+    near = [(ties * scales).astype(np.float32)]
+    near += [np.nextafter(near[0], side, dtype=np.float32) for side in (-np.inf, np.inf)]
+    x = np.hstack([peaks, *near])
+    codes = unpacked(backend.quantize(x, f"{name}:block=row,rounding={rounding}"))
+    goes_up = {"half_even": np.arange(len(ties)) % 2 == 1, "half_away": ties > 0, "half_zero": ties < 0}[rounding]
+    values, limits = (x if name == "nf4" else abs(x))[..., None], (ties * scales)[:, None]
+    expected = ((values > limits) | ((values == limits) & goes_up)).sum(-1)
+    np.testing.assert_array_equal(codes % 128, expected)

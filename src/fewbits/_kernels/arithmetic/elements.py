@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from fewbits._kernels.arithmetic.codebooks import gap_around, nearest_code, value_of
+from fewbits._kernels.arithmetic.codebooks import gap_around, nearest_code, nearest_code_under, value_of
 from fewbits._kernels.arithmetic.control import rarely
 from fewbits._kernels.arithmetic.emitter import emitter
 from fewbits._kernels.arithmetic.floats import saturate
 from fewbits._kernels.arithmetic.grid import (
     decode_magnitude,
     encode_low_byte,
+    of_magnitudes,
     round_stochastically,
     round_to_grid,
     spacing,
@@ -23,14 +24,18 @@ from fewbits._kernels.arithmetic.vector import Vector, copysign, full, maximum, 
 _DOUBT = 8
 
 
-def encoded(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
-    """One uint8 code a lane, or garbage under a scale of NaN. `index` is the first lane's position, for random bits."""
+def encoded(rules: Rules, values: Vector, scale: Scale, index: Vector, word: str = "uint8") -> Vector:
+    """The `element_codes`, or garbage under a scale of NaN. `index` is the first lane's position, for random bits."""
+    if (code := _code_by_limits(rules, values, scale)) is not None:
+        return code.astype(word)
     unrounded, near = _prepare(rules, values, scale, index)
-    return element_codes(rules, values, unrounded, scale.zero_point, near)
+    return element_codes(rules, values, unrounded, scale.zero_point, near, word)
 
 
 def rounded(rules: Rules, values: Vector, scale: Scale, index: Vector) -> Vector:
     """The elements that the values become: for a minifloat, without their signs."""
+    if rules.variant.codebook and (code := _code_by_limits(rules, values, scale)) is not None:
+        return value_of(code, rules.variant.codebook)
     return nearest_element(rules, *_prepare(rules, values, scale, index))
 
 
@@ -68,18 +73,18 @@ def decoded_codes(rules: Rules, code: Vector, scale: Scale) -> Vector:
 
 
 def element_codes(
-    rules: Rules, signs: Vector, unrounded: Vector, zero_point: Vector, near: Vector | None = None
+    rules: Rules, signs: Vector, unrounded: Vector, zero_point: Vector, near: Vector | None = None, word: str = "uint8"
 ) -> Vector:
-    """One uint8 code a lane, for values that are scaled and clamped."""
+    """One code a lane, for values that are scaled and clamped. A wider `word` has garbage above its lowest byte."""
     bits = rules.variant.element_bits
     if rules.variant.codebook:
-        return nearest_code(unrounded, rules.variant.codebook, rules.variant.rounding).astype(np.uint8)
+        return nearest_code(unrounded, rules.variant.codebook, rules.variant.rounding).astype(word)
     if rules.variant.is_integer:
-        code = (unrounded + _integer_pivot(rules, unrounded)).bits.astype(np.uint8)
-        return code + zero_point.astype(np.uint8) if rules.variant.has_zero_points else code & ((1 << bits) - 1)
+        code = (unrounded + _integer_pivot(rules, unrounded)).bits.astype(word)
+        return code + zero_point.astype(word) if rules.variant.has_zero_points else code & ((1 << bits) - 1)
     biased, bias = encode_low_byte(unrounded, rules.grid, near)
     sign = (signs.view(f"u{signs.dtype.itemsize}") >> (8 * signs.dtype.itemsize - 1)) << (bits - 1)
-    return (biased.astype(np.int32) + sign.astype(np.int32)).astype(np.uint8) - bias
+    return (biased.astype(np.int32) + sign.astype(np.int32)).astype(word) - bias
 
 
 def unsigned_if_symmetric(rules: Rules, values: Vector) -> Vector:
@@ -94,7 +99,9 @@ def clamp(rules: Rules, scaled: Vector, zero_point: Vector) -> Vector:
     elif variant.has_zero_points:
         offset = zero_point.astype(np.float64 if zero_point.lanes == 1 else scaled.dtype)
         lowest, largest = lowest - offset, largest - offset
-    return minimum(scaled, largest) if variant.is_minifloat else maximum(minimum(scaled, largest), lowest)
+    if variant.is_minifloat:
+        return of_magnitudes(minimum, scaled, largest)
+    return maximum(minimum(scaled, largest), lowest)
 
 
 def nearest_element(rules: Rules, clamped: Vector, near: Vector | None = None) -> Vector:
@@ -114,6 +121,15 @@ def element_spacing(rules: Rules, clamped: Vector) -> Vector:
     return spacing(clamped, rules.grid)
 
 
+def _code_by_limits(rules: Rules, values: Vector, scale: Scale) -> Vector | None:
+    """For a codebook whose quotients would need float64, if all the values share a scale."""
+    variant = rules.variant
+    if not variant.codebook or variant.exact_dtype == values.dtype or variant.rounding == "stochastic":
+        return None
+    is_shared = scale.factor.lanes == 1 and not variant.has_signed_scales
+    return nearest_code_under(values, scale.factor, variant.codebook, variant.rounding) if is_shared else None
+
+
 def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> tuple[Vector, Vector | None]:
     """Scale and clamp, then adjust so that rounding with ties to even gives what the scheme's rounding would.
 
@@ -122,7 +138,7 @@ def _prepare(rules: Rules, values: Vector, scale: Scale, index: Vector) -> tuple
     variant = rules.variant
     if variant.exact_dtype == values.dtype or not variant.is_minifloat or variant.rounding == "stochastic":
         return _prepare_exactly(rules, values, scale, index), None
-    if not emitter.get().branches_cheaply:
+    if emitter.get().is_tiled:
         quotient, rough = quotient_by_remainder(abs(values), scale.factor, rules.grid, rules.numbers.largest)
         return with_ties_broken(quotient, variant.rounding), rough
     # Dividing in float64 takes three times as long, and matters only within a few ULPs of a tie. Ties end in

@@ -20,8 +20,8 @@ class Emitter(Protocol):
     def converts_float16(self) -> bool: ...
 
     @property
-    def branches_cheaply(self) -> bool:
-        """Whether a case that is rare in a lane is also rare in a vector. A GPU's has thousands of lanes."""
+    def is_tiled(self) -> bool:
+        """Whether a vector stands for a GPU's tile. Its lanes have no numbers, and no case is rare among so many."""
 
     def constant(self, numbers: Sequence[int | float], dtype: np.dtype[Any]) -> Any: ...
 

@@ -1,5 +1,6 @@
 """Rounding to, and reading from, the values of any minifloat: elements, scales and float16 alike."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,16 @@ def grid_of(minifloat: Minifloat) -> Grid:
     return Grid(minifloat.mantissa_bits, minifloat.smallest_normal)
 
 
+def of_magnitudes(choose: Callable[[Vector, Vector], Vector], first: Vector, second: Vector) -> Vector:
+    """The `minimum` or `maximum` of floats that are not negative, where NaN counts as the largest.
+
+    A float32 is compared as an integer, which a processor does sooner, and not on the units that multiply.
+    """
+    if first.dtype != np.float32:
+        return choose(first, second)
+    return choose(first.view(np.uint32), second.astype(np.float32).view(np.uint32)).view(np.float32)
+
+
 def power_of_two_below(magnitude: Vector) -> Vector:
     """The magnitude without its mantissa."""
     return (magnitude.bits & full(1, np.inf, magnitude.dtype).bits).view(magnitude.dtype)
@@ -34,8 +45,8 @@ def round_to_grid(magnitude: Vector, grid: Grid, near: Vector | None = None) -> 
 
     The spacing may be taken at a `near` value that rounds alike, if it was worked out there already.
     """
-    binade, lift = _binade(magnitude if near is None else near, grid), _lift(magnitude, grid)
-    return multiply_add(binade, -lift, multiply_add(binade, lift, magnitude))
+    binade = _binade(magnitude if near is None else near, grid)
+    return _plus_pivot(_plus_pivot(magnitude, binade, grid, 1), binade, grid, -1)
 
 
 def round_down_to_grid(values: Vector, grid: Grid) -> Vector:
@@ -71,7 +82,7 @@ def encode_magnitude(magnitude: Vector, grid: Grid) -> Vector:
 def encode_low_byte(magnitude: Vector, grid: Grid, near: Vector | None = None) -> tuple[Vector, Vector]:
     """`encode_magnitude` in fewer steps: a vector whose low bytes are the codes plus a constant, and that constant."""
     binade, dropped = _binade(magnitude if near is None else near, grid), _dropped_bits(magnitude, grid)
-    steps = multiply_add(binade, _lift(magnitude, grid), magnitude).bits
+    steps = _plus_pivot(magnitude, binade, grid, 1).bits
     return steps + (binade.bits >> dropped), full(1, grid.smallest_normal, magnitude.dtype).bits >> dropped
 
 
@@ -93,12 +104,12 @@ def _pivot(magnitude: Vector, grid: Grid) -> Vector:
 
 
 def _binade(magnitude: Vector, grid: Grid) -> Vector:
-    return maximum(power_of_two_below(magnitude), full(1, grid.smallest_normal, magnitude.dtype))
+    return of_magnitudes(maximum, power_of_two_below(magnitude), full(1, grid.smallest_normal, magnitude.dtype))
 
 
-def _lift(like: Vector, grid: Grid) -> Vector:
-    """A binade times this is its pivot. The product is exact, so it does not matter whether a machine fuses it."""
-    return _raised(full(1, 1.0, like.dtype), grid)
+def _plus_pivot(values: Vector, binade: Vector, grid: Grid, sign: int) -> Vector:
+    """The product is exact, so it does not matter whether a machine fuses it."""
+    return multiply_add(binade, _raised(full(1, sign, values.dtype), grid), values)
 
 
 def _raised(power: Vector, grid: Grid) -> Vector:

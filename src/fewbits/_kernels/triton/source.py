@@ -42,7 +42,7 @@ def type_name(dtype: np.dtype[Any]) -> str:
 class Source:
     """The `Emitter` for Triton. Its own `/`, `sqrt`, `-x` and float constants are not exact, and are avoided."""
 
-    converts_float16, branches_cheaply = True, False
+    converts_float16 = is_tiled = True
 
     def __init__(self) -> None:
         #: What a vector of many lanes covers.

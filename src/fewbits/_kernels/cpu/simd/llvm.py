@@ -56,7 +56,7 @@ def on_stack(kind: Any) -> Any:
 class Llvm:
     """The `Emitter` for `builder`."""
 
-    branches_cheaply = True
+    is_tiled = False
 
     @property
     def converts_float16(self) -> bool:
