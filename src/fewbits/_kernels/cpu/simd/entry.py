@@ -5,6 +5,7 @@ one through ctypes, and needs nothing of Numba at run time.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -29,7 +30,7 @@ _PYTHON_API = {
 }
 _METH_FASTCALL = 0x80
 #: Ties to even, subnormals kept, exceptions masked.
-_DEFAULT_MXCSR = 0x1F80
+_DEFAULT_MXCSR, _DEFAULT_FPCR = 0x1F80, 0
 
 
 class _MethodDef(ctypes.Structure):
@@ -77,15 +78,9 @@ def entry_module(parameters: Sequence[str], returns_float: bool, body_name: str)
 
     thread = emit.call(api["PyEval_SaveThread"], [])
     # Other libraries, and torch.set_flush_denormal, may leave the thread treating subnormals as zero.
-    if processor().is_x86:
-        accessor = ir.FunctionType(ir.VoidType(), [_ADDRESS])
-        save_mode, set_mode = (ir.Function(module, accessor, f"llvm.x86.sse.{name}mxcsr") for name in ("st", "ld"))
-        emit.store(_WORD(_DEFAULT_MXCSR), emit.bitcast(our_mode, _WORD.as_pointer()))
-        emit.call(save_mode, [callers_mode])
-        emit.call(set_mode, [our_mode])
+    restore_mode = _set_default_mode(emit, callers_mode, our_mode)
     emit.call(ir.Function(module, ir.FunctionType(_WORD, [value.type for value in arguments]), body_name), arguments)
-    if processor().is_x86:
-        emit.call(set_mode, [callers_mode])
+    restore_mode()
     emit.call(api["PyEval_RestoreThread"], [thread])
     if returns_float:
         emit.ret(emit.call(api["PyFloat_FromDouble"], [emit.load(emit.bitcast(result, ir.DoubleType().as_pointer()))]))
@@ -93,6 +88,23 @@ def entry_module(parameters: Sequence[str], returns_float: bool, body_name: str)
         emit.call(api["Py_IncRef"], [none])
         emit.ret(none)
     return binding.parse_assembly(str(module))
+
+
+def _set_default_mode(emit: Any, callers_mode: Any, our_mode: Any) -> Callable[[], object]:
+    """Emit a switch to IEEE arithmetic, given two places on the stack. The result emits the switch back."""
+    if processor().is_x86:
+        accessor = ir.FunctionType(ir.VoidType(), [_ADDRESS])
+        save, change = (ir.Function(emit.module, accessor, f"llvm.x86.sse.{name}mxcsr") for name in ("st", "ld"))
+        emit.store(_WORD(_DEFAULT_MXCSR), emit.bitcast(our_mode, _WORD.as_pointer()))
+        emit.call(save, [callers_mode])
+        emit.call(change, [our_mode])
+        return lambda: emit.call(change, [callers_mode])
+    if processor().is_arm:
+        saved = emit.call(ir.Function(emit.module, ir.FunctionType(_LONG, []), "llvm.aarch64.get.fpcr"), [])
+        change = ir.Function(emit.module, ir.FunctionType(ir.VoidType(), [_LONG]), "llvm.aarch64.set.fpcr")
+        emit.call(change, [_LONG(_DEFAULT_FPCR)])
+        return lambda: emit.call(change, [saved])
+    return lambda: None
 
 
 def load_builtin(code: bytes) -> Callable[..., Any]:
@@ -114,3 +126,6 @@ def load_builtin(code: bytes) -> Callable[..., Any]:
 def _offer_python_api() -> None:
     for name in _PYTHON_API:
         binding.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+    if sys.platform == "win32":
+        # A function whose frame is larger than a page calls this first. LLVM looks only among what it was told of.
+        binding.add_symbol("__chkstk", ctypes.cast(ctypes.WinDLL("ntdll")["__chkstk"], ctypes.c_void_p).value)
