@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fewbits
 from fewbits._kernels.cpu import pieces
-from support import DTYPES, FORMATS, assert_same, assert_same_bytes, assert_statistics, gaussian
+from support import DTYPES, FORMATS, assert_same, assert_same_bytes, assert_statistics, awkward, gaussian
 
 
 def read_only(x):
@@ -131,3 +131,31 @@ def test_nothing_is_written_past_the_ends(name, blocks, extra):
     assert_same(fewbits.dequantize(q, out=out).copy(), fewbits.fake_quantize(x, name, out=out))
     for room in (*rooms, scale_room, out_room):
         assert (room[:256] == 0xA5).all() and (room[-256:] == 0xA5).all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "shape", "axis"),
+    [
+        ("mxfp4", np.float32, (96, 531), 0),
+        ("nvfp4:rounding=half_away", ml_dtypes.bfloat16, (3, 48, 259), 1),
+        ("uint4", np.float16, (256, 70), 0),
+        ("nf4", np.float32, (128, 131), 0),
+        ("iq4_nl:block=24", np.float64, (701, 24), -1),
+        ("mxfp4:block=8", np.float32, (67, 8200), -1),
+        ("fp8_e4m3:block=12", ml_dtypes.bfloat16, (37, 12, 48), -1),
+        ("mxfp4", np.float32, (530, 1055), -1),
+        ("uint4:block=16,scale=search", np.float16, (2, 3, 513), -1),
+    ],
+)
+def test_layouts_that_are_read_in_place_give_what_a_copy_gives(monkeypatch, scheme, dtype, shape, axis):
+    x = np.resize(awkward("mxfp4", dtype), shape)
+    x.flat[[5, 777]] = np.nan, np.inf
+    options = {"axis": axis, "tensor_scale": 0.3 if "nvfp4" in scheme else None}
+    with monkeypatch.context() as patch:
+        patch.delattr(pieces.Blocks, "read")
+        q = fewbits.quantize(x, scheme, **options)
+    monkeypatch.setattr("fewbits._kernels.cpu.across.quantize", lambda *_: False)
+    monkeypatch.setattr("fewbits._kernels.cpu.quantizing._quantize_long_rows", lambda *_: False)
+    expected = fewbits.quantize(x, scheme, **options)
+    assert_same_bytes(q, expected)
+    np.testing.assert_array_equal(q.zero_points, expected.zero_points)

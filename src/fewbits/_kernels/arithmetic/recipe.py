@@ -32,6 +32,8 @@ from fewbits._kernels.arithmetic.vector import LANES, Vector
 _COMPILED_SPANS = (16, 32)
 _SCALE_TYPES: dict[str, Minifloat | PowerOfTwo] = {kind.name: kind for kind in (E8M0, E4M3, FLOAT16, FLOAT32)}
 _MANTISSA = 1 << 52
+#: The most candidates that `_search_range` gives.
+MOST_ATTEMPTS = 13
 
 
 class Variant(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits._kernels.arithmetic.elements import clamp, element_spacing, nearest_element, unsigned_if_symmetric
+from fewbits._kernels.arithmetic.elements import clamp, element_spacing, nearest_element
 from fewbits._kernels.arithmetic.floats import widened
 from fewbits._kernels.arithmetic.grid import power_of_two_below
 from fewbits._kernels.arithmetic.recipe import Rules
@@ -93,8 +93,8 @@ def candidates_for(rules: Rules, default: Vector, extent: Extent, attempt: Vecto
 
 
 def squared_errors(rules: Rules, values: Vector, measures: Measures) -> Vector:
+    """Of values that are `unsigned_if_symmetric`."""
     variant = rules.variant
-    values = unsigned_if_symmetric(rules, values)
     values = (values * measures.per_unit).astype(np.float32)
 
     def times(vector: Vector, factor: Vector) -> Vector:

@@ -13,8 +13,8 @@ from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, whe
 from fewbits._kernels.cpu.elements import decode_elements, encode_elements, fake_quantize_elements, quantized_pair
 from fewbits._kernels.cpu.floats import load_floats, prefetch_floats
 from fewbits._kernels.cpu.scale_search import choose_tile
-from fewbits._kernels.cpu.scales import load_rules, read_tile, scale_of, stored_at, write_scale
-from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel
+from fewbits._kernels.cpu.scales import Stored, load_rules, read_tile, scale_of, stored_at, write_scale
+from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel, load, processor, routine, scratch, store
 from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
 
 
@@ -37,12 +37,44 @@ def quantize(
 ) -> None:
     stored = stored_at(scales, scale_stride, zero_points, zero_point_stride)
     rules = load_rules(variant, numbers, tensor_scale, seed, first_block)
+    _encode(rules, count, source, weights, codes, code_stride, stored, 0)
+
+
+@kernel
+def quantize_rows(
+    variant: Variant,
+    numbers: Pointer,
+    tensor_scale: float,
+    rows: int,
+    count: int,
+    source: Pointer,
+    row_stride: int,
+    codes: Pointer,
+    code_stride: int,
+    scales: Pointer,
+    scale_stride: int,
+    zero_points: Pointer,
+    zero_point_stride: int,
+) -> None:
+    """The first `count` blocks of each row, which has one more. It draws no random bits, and takes no weights."""
+    stored = stored_at(scales, scale_stride, zero_points, zero_point_stride)
+    rules = load_rules(variant, numbers, tensor_scale, 0, 0)
+    for row in range(rows):
+        values = _advance(source, row * row_stride)
+        _encode(rules, count, values, values, codes, code_stride, stored, row * (count + 1))
+
+
+@routine
+def _encode(
+    rules: Rules, count: int, source: Pointer, weights: Pointer, codes: Pointer, stride: int, stored: Stored, to: int
+) -> None:
+    """The results go to block `to` and those after it."""
     for first in range(0, count, LANES):
         blocks = min(LANES, count - first)
         tile = choose_tile(rules, source, weights, first, blocks)
         for block in range(blocks):
-            write_scale(rules, tile, block, stored, first + block)
-            scale, packed = scale_of(tile, block), _advance(codes, (first + block) * code_stride)
+            write_scale(rules, tile, block, stored, to + first + block)
+            scale, packed = scale_of(tile, block), _advance(codes, (to + first + block) * stride)
             for offset in range(0, rules.span, LANES):
                 encode_elements(rules, source, (first + block) * rules.span + offset, scale, packed, offset)
 
@@ -107,14 +139,17 @@ def measure(
     results: Pointer,
 ) -> None:
     rules = load_rules(variant, numbers, tensor_scale, seed, first_block)
-    tally = _tally_for_rules(rules)
+    tally, room = _tally_for_rules(rules), _room_for_pairs(rules)
     for first in range(0, count, LANES):
         blocks = min(LANES, count - first)
         tile = choose_tile(rules, source, weights, first, blocks)
         for block in range(blocks):
             scale = scale_of(tile, block)
             for offset in range(0, rules.span, LANES):
-                tally = _add_quantized(tally, rules, source, (first + block) * rules.span + offset, scale)
+                place = block * rules.span + offset
+                tally = _add_quantized(tally, rules, source, first * rules.span + place, scale, room, place)
+        for block in range(blocks):
+            tally = _add_held(tally, rules, room, block, scale_of(tile, block))
     store_tally(fold_tally(tally), results)
 
 
@@ -149,12 +184,38 @@ def _tally_for_rules(rules: Rules) -> Tally:
     return empty_tally(rules.variant.dtype)
 
 
+def _holds_pairs(rules: Rules) -> bool:
+    """With 16 registers, rounding and the sums do not fit at once. So a tile is rounded first, and summed after."""
+    return bool(rules.variant.span) and processor().register_bytes < 64 and not processor().is_arm
+
+
 @inlined
-def _add_quantized(tally: Tally, rules: Rules, source: Pointer, index: Vector, scale: Scale) -> Tally:
+def _room_for_pairs(rules: Rules) -> tuple[Pointer, Pointer]:
+    """For a tile's values and their elements."""
+    dtype, size = widened(rules.variant.dtype), LANES * rules.variant.span
+    return scratch(dtype, size), scratch(dtype, size)
+
+
+@inlined
+def _add_quantized(
+    tally: Tally, rules: Rules, source: Pointer, index: Vector, scale: Scale, room: tuple[Pointer, ...], place: Vector
+) -> Tally:
     values, elements = quantized_pair(rules, source, index, scale)
     # Where no element is zero, nothing becomes zero.
     tally = add_range(tally, values, elements if rules.variant.holds_zero else values)
-    return add_errors(tally, unsigned_if_symmetric(rules, values), elements, scale.value)
+    if not _holds_pairs(rules):
+        return add_errors(tally, unsigned_if_symmetric(rules, values), elements, scale.value)
+    store(room[0], place, unsigned_if_symmetric(rules, values))
+    store(room[1], place, elements.astype(values.dtype))
+    return tally
+
+
+@inlined
+def _add_held(tally: Tally, rules: Rules, room: tuple[Pointer, ...], block: Vector, scale: Scale) -> Tally:
+    for offset in range(0, rules.variant.span * _holds_pairs(rules), lanes := tally.error_sum.lanes):
+        values, elements = (load(each, block * rules.span + offset, lanes) for each in room)
+        tally = add_errors(tally, values, elements, scale.value)
+    return tally
 
 
 @inlined
@@ -178,6 +239,7 @@ def _no_peaks(dtype: str) -> Vector:
 
 @inlined
 def _raise_peaks(peaks: Vector, dtype: str, source: Pointer, index: Vector) -> Vector:
+    prefetch_floats(dtype, source, index)
     magnitudes = abs(load_floats(dtype, source, index))
     return maximum(peaks, where(magnitudes < np.inf, magnitudes, 0.0).bits)
 

@@ -16,24 +16,15 @@ from fewbits._arrays import Array, memory_order
 from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.recipe import Numbers, Recipe, recipe_for
 from fewbits._kernels.arithmetic.vector import LANES
-from fewbits._kernels.cpu import comparing, loops, pool
+from fewbits._kernels.cpu import across, comparing, loops, pool
 from fewbits._kernels.cpu.ggml import quantizing as ggml
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece, fits_one_call
+from fewbits._kernels.cpu.scales import places_of
 from fewbits._kernels.jobs import Job, Packed, Shared
 from fewbits._stats import ErrorStats, Number
 
 #: Where nothing is summed, pieces can be larger and so fewer.
 _LARGE_PIECE = 4 * PIECE
-
-
-def _places(packed: Packed, start: int = 0) -> tuple[Any, ...]:
-    """Addresses and strides of the scales and zero points, from block `start` on."""
-    _, scales, zero_points = packed
-    if zero_points is None:
-        zero_points = scales
-    if len(scales) == 1:
-        return scales, 0, zero_points, 0
-    return scales[start:], scales.strides[0], zero_points[start:], zero_points.strides[0]
 
 
 class _Source:
@@ -109,20 +100,45 @@ def quantize(job: Job, packed: Packed) -> None:
     if job.scheme.format.sub_block:
         return ggml.quantize(job, packed.codes)
     (recipe, whole), codes = _begin(job), packed.codes
-    kernel = loops.quantize[recipe.variant]
     if whole:
-        kernel(*whole, codes, codes.strides[0], *_places(packed))
+        loops.quantize[recipe.variant](*whole, codes, codes.strides[0], *places_of(packed))
         return
-    source = _Source(job, recipe)
+    if across.quantize(job, recipe, packed) or _quantize_long_rows(job, recipe, packed):
+        return
+    source, kernel = _Source(job, recipe), loops.quantize[recipe.variant]
 
     def encode(piece: Piece) -> None:
         start, stop, _ = piece
         room = codes[start:stop] if recipe.block == recipe.span else _padded_codes(recipe, stop - start)
-        kernel(*source.arguments(piece), room, room.strides[0], *_places(packed, start))
+        kernel(*source.arguments(piece), room, room.strides[0], *places_of(packed, start))
         if recipe.block != recipe.span:
             codes[start:stop] = room[:, : codes.shape[1]]
 
     pool.run(encode, source.blocks.pieces(source.weights, size=_LARGE_PIECE))
+
+
+def _quantize_long_rows(job: Job, recipe: Recipe, packed: Packed) -> bool:
+    """Where each row ends in a short block, only those are copied. False, with nothing done, for any other job."""
+    values, block, codes = job.values, recipe.block, packed.codes
+    whole, rest = divmod(length := values.shape[-1], block)
+    is_plain = block == recipe.span and job.importance is None and not job.scheme._is_random
+    if not (is_plain and rest and whole >= 2 * LANES and values.flags.c_contiguous and values.dtype.isnative):
+        return False
+    rows, step, begin = values.reshape(-1, length), max(1, _LARGE_PIECE // length), (recipe.numbers, job.tensor_scale)
+    if step == 1:  # Threads could not share a row.
+        return False
+
+    def encode(start: int) -> None:
+        part, first = rows[start : start + step], start * (whole + 1)
+        stored = codes[first:], codes.strides[0], *places_of(packed, first)
+        loops.quantize_rows[recipe.variant](*begin, len(part), whole, part, part.strides[0], *stored)
+        ends = np.zeros((len(part), block), part.dtype)
+        ends[:, :rest] = part[:, -rest:]
+        stored = codes[first + whole :], codes.strides[0] * (whole + 1), *places_of(packed, first + whole, whole + 1)
+        loops.quantize[recipe.variant](*begin, 0, 0, len(part), ends, ends, *stored)
+
+    pool.run(encode, range(0, len(rows), step))
+    return True
 
 
 def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray[Any], dtype: str) -> None:
@@ -131,7 +147,7 @@ def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray
     recipe, codes = recipe_for(scheme, dtype, out.shape[-1]), packed.codes
     kernel = loops.dequantize[recipe.decoding]
     if fits_one_call(out, recipe.block, recipe.span):
-        kernel(recipe.numbers, tensor_scale, len(codes), codes, codes.strides[0], *_places(packed), out)
+        kernel(recipe.numbers, tensor_scale, len(codes), codes, codes.strides[0], *places_of(packed), out)
         return
     blocks = Blocks(out, recipe.block, recipe.span)
 
@@ -141,7 +157,7 @@ def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray
         if recipe.block != recipe.span:
             ours = _padded_codes(recipe, stop - start)
             ours[:, : codes.shape[1]] = codes[start:stop]
-        stored = ours, ours.strides[0], *_places(packed, start)
+        stored = ours, ours.strides[0], *places_of(packed, start)
         kernel(recipe.numbers, tensor_scale, stop - start, *stored, room)
         blocks.write(piece, room)
 
@@ -223,7 +239,7 @@ def _decoded(recipe: Recipe, arguments: tuple[Any, ...], part: NDArray[Any]) -> 
     """One piece's decoded values, in the shape of `part`."""
     numbers, tensor_scale, _, _, count, _, _ = arguments
     codes = _padded_codes(recipe, count)
-    stored = (codes, codes.strides[0], *_places(Packed(codes, np.empty(count, np.uint32), np.empty(count, np.uint8))))
+    stored = (codes, codes.strides[0], *places_of(Packed(codes, np.empty(count, np.uint32), np.empty(count, np.uint8))))
     loops.quantize[recipe.variant](*arguments, *stored)
     padded, decoded = np.empty(count * recipe.span), np.empty(part.shape)
     loops.dequantize[recipe.decoding._replace(dtype="float64")](numbers, tensor_scale, count, *stored, padded)

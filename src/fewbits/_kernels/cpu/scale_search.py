@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fewbits._kernels.arithmetic.elements import unsigned_if_symmetric
 from fewbits._kernels.arithmetic.recipe import Rules
 from fewbits._kernels.arithmetic.scale_search import (
     Best,
@@ -18,10 +19,11 @@ from fewbits._kernels.arithmetic.scale_search import (
     squared_errors,
 )
 from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
-from fewbits._kernels.arithmetic.vector import LANES, Vector
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full, minimum
 from fewbits._kernels.cpu.extents import block_extents
 from fewbits._kernels.cpu.floats import load_floats
 from fewbits._kernels.cpu.scales import tile_of
+from fewbits._kernels.cpu.sideways import on_stack, searched, turned
 from fewbits._kernels.cpu.simd import Pointer, fold_each, inlined, load, routine, scratch, spill, store
 
 
@@ -29,7 +31,7 @@ from fewbits._kernels.cpu.simd import Pointer, fold_each, inlined, load, routine
 def choose_tile(rules: Rules, source: Pointer, weights: Pointer, first: int, blocks: int) -> Any:
     """The scales of `blocks` blocks, at most `LANES`, from block `first` on."""
     extent = block_extents(rules, source, first, blocks)
-    default, best, count = _begin(rules, extent, first)
+    default, best, count = _begin(rules, source, weights, extent, first, blocks)
     for attempt in range(count):
         candidates, measures, sums = _candidates(rules, default, extent, attempt)
         for block in range(blocks):
@@ -43,9 +45,22 @@ def choose_tile(rules: Rules, source: Pointer, weights: Pointer, first: int, blo
 
 
 @inlined
-def _begin(rules: Rules, extent: Extent, first: Vector) -> tuple[Vector, Best, Vector]:
-    default = codes_by_rule(rules, extent, first)
-    return default, nothing_tried(default), attempts(rules)
+def _begin(
+    rules: Rules, source: Pointer, weights: Pointer, extent: Extent, first: Vector, blocks: Vector
+) -> tuple[Vector, Best, Vector]:
+    """The default codes, the best so far, and the attempts that are left.
+
+    Short blocks with many candidates are searched here, sideways. Three would not pay for turning the tile.
+    """
+    variant, default = rules.variant, codes_by_rule(rules, extent, first)
+    if not (variant.searches and variant.span) or variant.scales_are_powers:
+        return default, nothing_tried(default), attempts(rules)
+    # A short tile repeats its last block.
+    starts = [(first + minimum(blocks - 1, block)) * variant.span for block in range(LANES)]
+    values = [unsigned_if_symmetric(rules, each) for each in turned(variant.dtype, source, starts, variant.span)]
+    factors = on_stack("float32", turned("float32", weights, starts, variant.span)) if variant.weighted else None
+    codes = searched(rules, on_stack(variant.dtype, values), factors, default, extent)
+    return default, nothing_tried(codes), full(1, 0, np.int64)
 
 
 @inlined
@@ -59,7 +74,7 @@ def _candidates(rules: Rules, default: Vector, extent: Extent, attempt: Vector) 
 def _squared_errors(
     rules: Rules, source: Pointer, weights: Pointer, index: Vector, measures: tuple[Pointer, ...], block: Vector
 ) -> Vector:
-    values = load_floats(rules.variant.dtype, source, index)
+    values = unsigned_if_symmetric(rules, load_floats(rules.variant.dtype, source, index))
     squared = squared_errors(rules, values, Measures(*(each[block] for each in measures)))
     return squared * load_floats("float32", weights, index) if rules.variant.weighted else squared
 

@@ -9,6 +9,7 @@ from fewbits._kernels.arithmetic.scales import Scale, scale_from
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full
 from fewbits._kernels.cpu.philox import no_recent_words
 from fewbits._kernels.cpu.simd import Pointer, inlined, load, routine, scratch, spill
+from fewbits._kernels.jobs import Packed
 
 
 @inlined
@@ -49,6 +50,22 @@ class Stored(NamedTuple):
     def scale_at(self, rules: Rules, index: Vector) -> Pointer:
         return (self.scales + index * self.scale_stride).of(f"u{rules.variant.scale_type.bits // 8}")
 
+    def write(self, rules: Rules, index: Vector, code: Vector, zero_point: Vector) -> None:
+        place = self.scale_at(rules, index)
+        place[0] = code.astype(place.dtype)
+        if rules.variant.has_zero_points:
+            self.zero_points[index * self.zero_point_stride] = zero_point.astype(np.uint8)
+
+
+def places_of(packed: Packed, start: int = 0, step: int = 1) -> tuple[Any, ...]:
+    """The fields of `Stored`, for block `start` and every `step`-th one after it."""
+    _, scales, zero_points = packed
+    if zero_points is None:
+        zero_points = scales
+    if len(scales) == 1:
+        return scales, 0, zero_points, 0
+    return scales[start:], scales.strides[0] * step, zero_points[start:], zero_points.strides[0] * step
+
 
 @inlined
 def stored_at(*fields: Any) -> Stored:
@@ -57,10 +74,7 @@ def stored_at(*fields: Any) -> Stored:
 
 @inlined
 def write_scale(rules: Rules, tile: Tile, block: Vector, stored: Stored, index: Vector) -> None:
-    place = stored.scale_at(rules, index)
-    place[0] = tile.codes[block].astype(place.dtype)
-    if rules.variant.has_zero_points:
-        stored.zero_points[index * stored.zero_point_stride] = tile.zero_points[block].astype(np.uint8)
+    stored.write(rules, index, tile.codes[block], tile.zero_points[block])
 
 
 @routine

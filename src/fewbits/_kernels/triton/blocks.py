@@ -8,7 +8,7 @@ import numpy as np
 
 from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting
-from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip
+from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip, unsigned_if_symmetric
 from fewbits._kernels.arithmetic.floats import from_bits, narrowed, reach_bits, widened
 from fewbits._kernels.arithmetic.recipe import Numbers, Rules, recipe_for
 from fewbits._kernels.arithmetic.scale_search import (
@@ -238,7 +238,9 @@ def _search(rules: Rules, tile: _Tile, values: Buffer, weights: Any, default: Ve
             partial = Variable(full(LANES, 0, np.float32))
         with counting(0, tile.span, LANES) as start:
             given = tile.floats(values, start, rules.variant.dtype, LANES)
-            squared = squared_errors(rules, given, Measures(*map(weak, candidates.measures)))
+            squared = squared_errors(
+                rules, unsigned_if_symmetric(rules, given), Measures(*map(weak, candidates.measures))
+            )
             partial.value += (
                 squared * tile.floats(weights, start, "float32", LANES) if rules.variant.weighted else squared
             )

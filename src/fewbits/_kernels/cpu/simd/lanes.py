@@ -48,10 +48,10 @@ def fold_each(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], Vec
 
 
 def transposed(rows: Sequence[Vector]) -> list[Vector]:
-    """The columns of a square. Its off-diagonal halves are exchanged, then quarters, and so on."""
-    vectors, side = [*rows], len(rows)
+    """The columns of a square, or of several side by side. Off-diagonal halves are exchanged, then quarters..."""
+    vectors, side, lanes = [*rows], len(rows), rows[0].lanes
     for half in (side >> step for step in range(1, side.bit_length())):
-        first = [lane + (side - half if lane & half else 0) for lane in range(side)]
+        first = [lane + (lanes - half if lane & half else 0) for lane in range(lanes)]
         for index in (index for index in range(side) if not index & half):
             pair = concat(vectors[index], vectors[index + half])
             vectors[index], vectors[index + half] = pair[first], pair[[lane + half for lane in first]]
