@@ -3,9 +3,13 @@ MODEL ?= examples/tiny-llama
 BIN := .venv/bin
 LLAMA := .venv/llama.cpp
 VLLM := .venv/vllm
+ARM := .venv/arm
+OUT ?= gpu-check
+GPU_HOST ?= x86_64
+GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
 export PATH := $(PATH):$(CURDIR)/$(LLAMA)/bin
 
-.PHONY: demo test test-vllm benchmark browser llama.cpp
+.PHONY: demo test test-vllm test-arm gpu-check gpu-wheels benchmark browser llama.cpp qemu
 
 demo: .venv/.has-fewbits
 	$(BIN)/fewbits analyze "$(MODEL)" -o report.json -o report.html
@@ -20,7 +24,32 @@ test: .venv/.has-test-tools browser llama.cpp
 test-vllm: .venv/.has-test-tools $(VLLM)/.has-vllm
 	VLLM_PYTHON="$(CURDIR)/$(VLLM)/bin/python" $(BIN)/pytest -q -n auto --maxprocesses 8 tests/in_vllm.py
 
+test-arm: .venv/.has-test-tools $(ARM)/.has-python qemu
+	$(MAKE) --jobs 2 --output-sync on-arm/test_conformance.py on-arm/arm/particular.py
+
+on-arm/%:
+	HOST_PYTHON="$(CURDIR)/$(BIN)/python" PYTHONPATH=src:tests/arm \
+		qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python \
+		-m pytest -q -x --noconftest -p under_qemu -p no:cacheprovider --assert=plain tests/$*
+
+# On a machine that has torch, Triton, Numba, NumPy and transformers. With `gpu-wheels` made beforehand, it is offline.
+gpu-check: gpu-wheels/.ready
+	$(PYTHON) -m pip install -qq --disable-pip-version-check --no-index --no-deps --find-links gpu-wheels \
+		--upgrade --target build/gpu-packages $(GPU_PACKAGES)
+	PYTHONPATH=src:build/gpu-packages HF_HUB_OFFLINE=1 $(PYTHON) benchmarks/gpu_check.py --out "$(OUT)"
+
+gpu-wheels: gpu-wheels/.ready
+
+gpu-wheels/.ready:
+	for version in 3.11 3.12 3.13 3.14; do \
+		$(PYTHON) -m pip download -qq --disable-pip-version-check --no-deps --only-binary :all: --dest gpu-wheels \
+			--python-version $$version --platform manylinux_2_28_$(GPU_HOST) --platform manylinux2014_$(GPU_HOST) \
+			$(GPU_PACKAGES) || exit; \
+	done
+	touch $@
+
 benchmark: .venv/.has-test-tools
+	$(BIN)/python benchmarks/gpu_bounds.py
 	$(BIN)/python benchmarks/quantize.py
 	$(BIN)/python benchmarks/analyze.py
 	$(BIN)/python benchmarks/diff.py
@@ -50,6 +79,19 @@ $(VLLM)/.has-vllm: | $(BIN)/pip
 		oss-harmony partial-json-parser pillow prometheus_client protobuf psutil py-cpuinfo pybase64 pydantic \
 		python-json-logger pyzmq regex requests sentencepiece tiktoken uvicorn uvloop
 	$(INSTALL) --no-deps --only-binary :all: vllm==0.33.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11
+	touch $@
+
+qemu:
+	command -v qemu-aarch64 || { apt-get update -qq && apt-get install -y -qq qemu-user; }
+
+# conda-forge's Python for aarch64, with the versions of the packages that the host has.
+$(ARM)/.has-python: VERSION = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+$(ARM)/.has-python: .venv/.has-test-tools
+	CONDA_OVERRIDE_GLIBC=2.28 micromamba create --yes --quiet --no-pyc --prefix "$(CURDIR)/$(ARM)" --channel conda-forge \
+		--platform linux-aarch64 python=$(VERSION) sysroot_linux-aarch64=2.28 libstdcxx
+	$(BIN)/pip install -qq --disable-pip-version-check --target $(ARM)/lib/python$(VERSION)/site-packages \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
+		$$($(BIN)/pip freeze | grep -iE '^(numba|numpy|ml.dtypes|psutil|pytest|hypothesis)==')
 	touch $@
 
 $(BIN)/pip:

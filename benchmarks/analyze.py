@@ -6,11 +6,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import fewbits
-import on_device
 from timing import against, best_times, print_machine, print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +57,6 @@ def start_up(folder):
 
 
 if __name__ == "__main__":
-    on_device.run_if_asked(partial(on_device.analyzing, MODEL), __doc__)
     print_machine()
     # As pip does for an installed package, and has done for the peer.
     compileall.compile_dir(Path(fewbits.__file__).parent, quiet=1)

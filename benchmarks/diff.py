@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 import fewbits
-import on_device
 from resnet import resnet18
 from timing import against, best_times, print_machine, print_table
 
@@ -88,7 +87,6 @@ def capture(threads, count, size):
 
 
 if __name__ == "__main__":
-    on_device.run_if_asked(on_device.comparing, __doc__)
     print_machine()
     use_threads(1)
     rows = [

@@ -10,7 +10,6 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
 import fewbits
-import on_device
 from fewbits import dequantize, fake_quantize, measure, quantize
 from fewbits.compat.fbgemm import fp32_to_mx4
 from timing import against, best_times, print_machine, print_table
@@ -30,30 +29,30 @@ def ours():
         "quantize mxfp4, from bfloat16": (lambda: quantize(bfloat16, "mxfp4"), 1.3),
         "`fp32_to_mx4`": (lambda: fp32_to_mx4(x), 1.5),
         "quantize mxfp8": (lambda: quantize(x, "mxfp8"), 1.6),
-        "quantize nvfp4": (lambda: quantize(x, "nvfp4"), 2.5),
+        "quantize nvfp4": (lambda: quantize(x, "nvfp4"), 1.5),
         "quantize mxfp4:scale=search": (lambda: quantize(x, "mxfp4:scale=search"), 4),
         "dequantize mxfp4, `out=`": (lambda: dequantize(mxfp4, out=out), 1.2),
         "fake_quantize mxfp4, `out=`": (lambda: fake_quantize(x, "mxfp4", out=out), 1.8),
-        "measure mxfp4": (lambda: measure(x, "mxfp4"), 2.5),
+        "measure mxfp4": (lambda: measure(x, "mxfp4"), 1.4),
         "measure nvfp4": (lambda: measure(x, "nvfp4"), None),
         "dequantize mxfp4, allocating": (lambda: dequantize(mxfp4), None),
         "quantize int4": (lambda: quantize(x, "int4"), None),
         **{
-            f"quantize {name}": (partial(quantize, x, name), None)
+            f"quantize {name}": (partial(quantize, x, name), 2 if name == "nf4" else None)
             for name in ("uint4", "uint8", "fp8_e4m3", "nf4", "iq4_nl")
         },
         "quantize mxfp6_e2m3": (lambda: quantize(x, "mxfp6_e2m3"), None),
         "quantize mxfp4, from float16": (lambda: quantize(float16, "mxfp4"), None),
         "quantize mxfp4, from float64": (lambda: quantize(float64, "mxfp4"), None),
-        "quantize mxfp4, rows of 4095": (lambda: quantize(ragged, "mxfp4"), None),
-        "quantize mxfp4, `axis=0`": (lambda: quantize(x, "mxfp4", axis=0), None),
-        "quantize mxfp4:block=8": (lambda: quantize(x, "mxfp4:block=8"), None),
+        "quantize mxfp4, rows of 4095": (lambda: quantize(ragged, "mxfp4"), 1.2),
+        "quantize mxfp4, `axis=0`": (lambda: quantize(x, "mxfp4", axis=0), 1.6),
+        "quantize mxfp4:block=8": (lambda: quantize(x, "mxfp4:block=8"), 2.5),
         "quantize mxfp4:rounding=stochastic": (lambda: quantize(x, "mxfp4:rounding=stochastic"), None),
         "quantize mxfp4:scale=search, `importance=`": (
             lambda: quantize(x, "mxfp4:scale=search", importance=importance),
             None,
         ),
-        "quantize nvfp4:scale=search": (lambda: quantize(x, "nvfp4:scale=search"), None),
+        "quantize nvfp4:scale=search": (lambda: quantize(x, "nvfp4:scale=search"), 6),
     }
     times = best_times({"`numpy.copyto`": copy} | {name: case for name, (case, _) in cases.items()})
     rows = []
@@ -131,7 +130,6 @@ def small_calls():
 
 
 if __name__ == "__main__":
-    on_device.run_if_asked(on_device.quantizing, __doc__)
     torch.set_num_threads(1)
     fewbits.set_num_threads(1)
     print_machine()

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 import fewbits
-import on_device
 from timing import against, best_times, print_machine, print_table
 
 try:
@@ -99,7 +98,6 @@ def cast_rows():
 
 
 if __name__ == "__main__":
-    on_device.run_if_asked(on_device.sampling, __doc__)
     torch.set_num_threads(1)
     print_machine()
     peers = ["NumPy", "torch", *["MKL"] * bool(mkl_random)]

@@ -70,10 +70,10 @@ def rates(source):
         "`analyze`": lambda: fewbits.analyze(source, "mxfp4"),
     }
     times = best_times(cases, rounds=3)
-    share = times["`measure` in memory"] / times["`analyze`"]
+    share = times["reading the file, one thread"] / times["`analyze`"]
     rows = [[name, f"{path.stat().st_size / seconds / 1e9:.1f}", "", ""] for name, seconds in times.items()]
-    rows[-1][2:] = f"{share:.2f}", against(share, at_least=0.7)
-    print_table(["10 GB from a warm cache", "GB/s", "share of `measure`'s rate", "target"], rows)
+    rows[-1][2:] = f"{share:.2f}", against(share, at_least=0.75)
+    print_table(["10 GB from a warm cache", "GB/s", "share of reading's rate", "target"], rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import torch
 from torch.nn import functional
 
 import fewbits
-import on_device
 from timing import against, best_times, print_machine, print_table
 
 rng = np.random.default_rng(0)
@@ -18,7 +17,7 @@ rng = np.random.default_rng(0)
 def row(name, ratios, target=None):
     mean = geometric_mean(ratios)
     spread = f" ({min(ratios):.1f} to {max(ratios):.1f})" if len(ratios) > 1 else ""
-    return [name, f"{mean:.1f}{spread}", against(mean, at_least=target)]
+    return [name, f"{mean:.{1 + (mean < 2)}f}{spread}", against(mean, at_least=target)]
 
 
 def speed_up(ours, *peers, **options):
@@ -65,17 +64,17 @@ def table(threads):
     return [
         *((f"1M random keys in {n:,} boundaries", flat_search(n, False), 8) for n in lengths),
         *((f"1M sorted keys in {n:,} boundaries", flat_search(n, True), None) for n in lengths),
-        ("batched search, 30 cells", list(batched_search()), 4),
+        ("batched search, 30 cells", batched := list(batched_search()), 4),
+        ("its worst cell", [min(batched)], 1),
         ("smooth-L1 mean, 10k and 100k, three dtypes", small, 2.5),
         ("its worst cell", [min(small)], 1.2),
         ("smooth-L1 mean, 10M float32", [loss(10_000_000, torch.float32)], 5),
         ("the same, forward and backward", [loss(10_000_000, torch.float32, True)], 2),
-        ("10k float32, forward and backward", [loss(10_000, torch.float32, True)], None),
+        ("10k float32, forward and backward", [loss(10_000, torch.float32, True)], 1),
     ]
 
 
 if __name__ == "__main__":
-    on_device.run_if_asked(on_device.searching_and_losses, __doc__)
     print_machine()
     rows = [[*row(*one), row(*two)[1]] for one, two in zip(table(1), table(2), strict=True)]
     print_table(["times as fast as the best peer", "one thread", "target", "two threads"], rows)
