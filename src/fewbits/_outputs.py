@@ -11,7 +11,7 @@ from fewbits._files import check_folder
 
 _Path = str | os.PathLike[str]
 #: How a report, a plan written by us or by hand, and visq's JSON begin.
-_OUR_JSON = re.compile(r'"fewbits":\s*"|"version":\s*\d+\s*,.*"(rows|tensors)":\s*\[|"colorscheme":\s*\[', re.DOTALL)
+_OUR_JSON = re.compile(r'"fewbits":\s*"|"version":\s*[\d.]+\s*,.*"(rows|tensors)":\s*\[|"colorscheme":\s*\[', re.DOTALL)
 #: No model needs a file of these kinds.
 _REPORT_SUFFIXES = (".html", ".csv", ".dot")
 

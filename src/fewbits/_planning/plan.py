@@ -83,6 +83,8 @@ class Plan:
 
 def _fields(document: dict[str, Any]) -> dict[str, Any]:
     version = document.get("version")
+    # A program that rewrites JSON may spell 1 as 1.0.
+    version = int(version) if isinstance(version, float) and version.is_integer() else version
     if type(version) is int and version > VERSION:
         raise ValueError(f"it is a version {version} plan, but this fewbits reads up to {VERSION}. Upgrade it.")
     if type(version) is not int or version < 1 or not isinstance(document.get("tensors"), list):
