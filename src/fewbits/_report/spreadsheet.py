@@ -6,6 +6,8 @@ import csv
 import io
 from typing import TYPE_CHECKING, Any
 
+from fewbits._words import printable
+
 if TYPE_CHECKING:
     from fewbits._report.report import Report
 
@@ -21,8 +23,7 @@ def render(report: Report) -> str:
 def _cell(value: Any) -> Any:
     if isinstance(value, list):
         value = "x".join(map(str, value))
+    if not isinstance(value, str):
+        return value
     # A spreadsheet would run this as a formula. After an apostrophe it is text.
-    is_formula = isinstance(value, str) and (
-        value.lstrip().startswith(tuple("=+-@")) or value.startswith(tuple("\t\r\n"))
-    )
-    return f"'{value}" if is_formula else value
+    return f"'{text}" if (text := printable(value)).lstrip().startswith(tuple("=+-@")) else text
