@@ -5,7 +5,9 @@ import errno
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +59,17 @@ def _parse_json(content: bytes, what: str, largest: int) -> Any:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Write under a temporary name, then rename. A failure leaves any earlier file as it was."""
+    """Write under a temporary name, then rename. A failure leaves any earlier file as it was.
+
+    The new file has the permissions of the one that it replaces.
+    """
     destination = Path(os.path.realpath(path))
     temporary = destination.with_name(f".fewbits-{os.urandom(8).hex()}.tmp")
     try:
-        temporary.write_bytes(content)
+        with temporary.open("wb") as file:
+            with suppress(OSError):  # There is no earlier file, or the file system has no permissions.
+                shutil.copymode(destination, temporary)
+            file.write(content)
         temporary.replace(destination)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
