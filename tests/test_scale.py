@@ -159,6 +159,7 @@ main()
     [
         ("os.kill(os.getpid(), signal.SIGINT)", 130),
         ("os.kill(os.getpid(), signal.SIGTERM)", 143),
+        ("os.kill(os.getpid(), signal.SIGHUP)", 129),
         ("os.kill(os.getpid(), signal.SIGKILL)", -9),
         ("raise OSError(28, 'No space left on device')", 2),
         ("size limit", 2),
@@ -175,9 +176,10 @@ def test_an_export_that_is_cut_off_loses_nothing(tmp_path, target, fault, status
     left = [path for path in tmp_path.iterdir() if path.name != "earlier"]
     assert (tmp_path / "earlier").read_bytes() == earlier and len(left) == (status == -9)
     for path in left:
-        assert path.name.endswith(".partial") and not (path / "config.json").exists()
-        assert path.is_dir() or not path.read_bytes().startswith(b"GGUF")
-    export(TINY_LLAMA, "mxfp4", tmp_path / "out", target=target)
+        assert path.name.endswith(".partial") and not list(path.rglob("config.json"))
+        assert not any(file.is_file() and file.read_bytes().startswith(b"GGUF") for file in path.rglob("*"))
+    notes = export(TINY_LLAMA, "mxfp4", tmp_path / "out", target=target).notes
+    assert ("An earlier run was killed" in " ".join(notes)) == (status == -9) and not list(tmp_path.glob(".*"))
 
 
 def test_a_disk_without_room_is_refused_first(tmp_path, monkeypatch):

@@ -5,12 +5,18 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import NoReturn
 
 from fewbits._cli.arguments import parser
 from fewbits._words import printable
+
+_STOPPING = [
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+    if hasattr(signal, name)
+]
 
 
 def main() -> NoReturn:
@@ -23,12 +29,19 @@ def main() -> NoReturn:
     # Searching freshly imported modules for garbage, as they load and again at exit, is a tenth of a short run.
     gc.set_threshold(100_000)
     # So that an export that is told to stop clears up, and says where its work is. Under nohup, SIGHUP stays ignored.
-    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    for number in _STOPPING:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _stop)
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    # A closing terminal sends SIGHUP twice, and the second must not cut the clearing up short.
+    for each in _STOPPING:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)
 
 
 def run(arguments: list[str]) -> int:
@@ -42,8 +55,9 @@ def run(arguments: list[str]) -> int:
             print(f"error: {printable(_cause_of(error))}", file=sys.stderr)
         elif not isinstance(error, KeyboardInterrupt | SystemExit):
             raise
-        for note in getattr(error, "__notes__", ()):
-            print(printable(note), file=sys.stderr)
+        with suppress(OSError):  # The terminal may be gone.
+            for note in getattr(error, "__notes__", ()):
+                print(printable(note), file=sys.stderr)
         if isinstance(error, SystemExit):
             raise
         return 130 if isinstance(error, KeyboardInterrupt) else 2

@@ -23,7 +23,7 @@ from fewbits._export import staging
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.on_text import OnText
-from fewbits._export.resuming import kept_work
+from fewbits._export.resuming import kept_work, unused_work
 from fewbits._export.rounding import asked_rounding
 from fewbits._export.sizing import losses_from_weights, plan_for_size
 from fewbits._export.summary import Exported, count_values, kept_weights
@@ -107,7 +107,7 @@ def export(
     asked = asked_rounding(activations, kv_cache, wanted, kind, has_text=text is not None)
     menu, workers = asked.menu(kind.menu), Workers(executor, progress)
     options = Options(menu, *globs, checked_seed(seed), None, workers, device_for_files(device))
-    destination = staging.vacant(path, is_folder=kind.is_folder)
+    destination = staging.vacant(path, source, text, eval_text, imatrix, is_folder=kind.is_folder)
     corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
     if corpus is None and (eval_text is not None or effort != "default"):
         raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
@@ -117,6 +117,7 @@ def export(
 
     output = Output(destination.name, largest_file or None, label_of(wanted), imatrix_named(imatrix, corpus))
     drafter = Drafter(source, kind, output, options, asked, calibrates=corpus is not None)
+    drafter.notes += staging.clear_leftovers(destination) + (unused_work(destination) if corpus is None else [])
     if corpus is None:
         return _export(drafter, wanted, destination, None)
     check_runnable(drafter.source)

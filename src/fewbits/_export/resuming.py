@@ -4,14 +4,17 @@ import hashlib
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fewbits._checkpoints import Checkpoint
+from fewbits._export.staging import bytes_in_folder, folder_beside, locked
 from fewbits._version import __version__
+from fewbits._words import size_in_words
 
 #: The command line shows these lines as they come.
 LOG = logging.getLogger("fewbits")
+_PURPOSE = "resume"
 
 
 class KeptWork:
@@ -35,7 +38,7 @@ class KeptWork:
 
     @property
     def nbytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        return bytes_in_folder(self.folder)
 
     def _tell(self, line: str) -> None:
         LOG.info(line)
@@ -51,26 +54,24 @@ def identity_of(checkpoint: Checkpoint) -> object:
 @contextmanager
 def kept_work(destination: Path) -> Iterator[KeptWork]:
     """Removed on success. Whatever else ends the run is told where the work is, if any was finished."""
-    import filelock
+    folder = folder_beside(destination, _PURPOSE)
+    with ExitStack() as afterwards, locked(folder, destination):
+        afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+        try:
+            yield KeptWork(folder)
+        except BaseException as error:
+            if any(map(_holds_files, folder.glob("*-*"))):
+                afterwards.pop_all()
+                error.add_note(f"Finished work is kept in {folder}. Run the same command to go on from there.")
+            raise
 
-    folder = destination.with_name(f".{destination.name[:200]}.fewbits-resume")
-    folder.mkdir(exist_ok=True)
-    lock = filelock.FileLock(folder / "lock", timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise FileExistsError(f"another run is writing {destination}; wait for it, or name another output") from None
-    is_wanted = False
-    try:
-        yield KeptWork(folder)
-    except BaseException as error:
-        if is_wanted := any(map(_holds_files, folder.glob("*-*"))):
-            error.add_note(f"Finished work is kept in {folder}. Run the same command to go on from there.")
-        raise
-    finally:
-        lock.release()
-        if not is_wanted:
-            shutil.rmtree(folder, ignore_errors=True)
+
+def unused_work(destination: Path) -> list[str]:
+    """For a run without text: a note on what a calibration left for the same destination."""
+    if not (folder := folder_beside(destination, _PURPOSE)).is_dir():
+        return []
+    size = size_in_words(bytes_in_folder(folder))
+    return [f"An unfinished calibration left {size} in {folder.name}. A run without --text does not use or remove it."]
 
 
 def _holds_files(folder: Path) -> bool:

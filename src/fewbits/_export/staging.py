@@ -4,19 +4,29 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fewbits._file_names import CONFIG
 from fewbits._files import check_parent
 from fewbits._words import size_in_words
 
 
-def vacant(path: str | os.PathLike[str], *, is_folder: bool) -> Path:
-    """An empty folder may stand where a folder is to go."""
+def vacant(path: str | os.PathLike[str], *inputs: object, is_folder: bool) -> Path:
+    """An empty folder may stand where a folder is to go. Those `inputs` that are paths are named if in the way."""
     if not os.fspath(path):
         raise ValueError("the output path is empty")
-    destination = Path(os.path.realpath(os.path.expanduser(path)))
+    destination = _resolved(path)
     if destination.exists() and not (is_folder and destination.is_dir() and not any(destination.iterdir())):
+        for given in (each for each in inputs if isinstance(each, str | os.PathLike)):
+            if os.path.exists(place := _resolved(given)) and place.is_relative_to(destination):
+                raise FileExistsError(
+                    f"{path} holds the input {given}, which is never overwritten. Name another output."
+                )
+            if place.is_dir() and destination.is_relative_to(place):
+                raise FileExistsError(
+                    f"{path} exists inside the input {given}, and is never overwritten. Name another output."
+                )
         raise FileExistsError(f"{path} already exists, and is never overwritten. Remove it, or name another output.")
     if destination.is_mount():
         raise ValueError(f"{path} is a mount point, which a finished export cannot replace; name a folder inside it")
@@ -36,29 +46,82 @@ def flush(stage: Path) -> None:
             os.fsync(file.fileno())
 
 
+def folder_beside(destination: Path, purpose: str) -> Path:
+    return destination.with_name(f".{destination.name[:200]}.fewbits-{purpose}")
+
+
+@contextmanager
+def locked(folder: Path, destination: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out. The system frees the lock of a run that is killed."""
+    import filelock
+
+    folder.mkdir(exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / "lock", timeout=0).acquire()
+    except filelock.Timeout:
+        raise FileExistsError(f"another run is writing {destination}; wait for it, or name another output") from None
+    with lock:
+        yield
+
+
+def bytes_in_folder(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def clear_leftovers(destination: Path) -> list[str]:
+    """Remove what a killed run had written of this export, and return a note on it."""
+    if not (holder := _holder(destination)).is_dir():
+        return []
+    with locked(holder, destination):
+        size = size_in_words(bytes_in_folder(holder))
+    shutil.rmtree(holder)
+    return [f"An earlier run was killed before it finished. Removed the {size} that it left in {holder.name}."]
+
+
 @contextmanager
 def staged(destination: Path, files: Sequence[str] | None) -> Iterator[Path]:
     """A folder to fill. It becomes the destination, or else these `files` of it move beside that, the first last.
 
     Only a kill leaves it behind.
     """
-    stage = destination.with_name(f".fewbits-{os.urandom(8).hex()}.partial")
-    moves = (
-        [(stage, destination)] if files is None else [(stage / n, destination.with_name(n)) for n in reversed(files)]
-    )
+    holder = _holder(destination)
     try:
-        stage.mkdir()
-        yield stage
-        flush(stage)
-        for _, place in moves:
-            vacant(place, is_folder=files is None)
-        with suppress(FileNotFoundError):
-            destination.rmdir()
-        for built, place in moves:
-            built.rename(place)
+        with ExitStack() as afterwards, locked(holder, destination):
+            afterwards.callback(shutil.rmtree, holder, ignore_errors=True)
+            (stage := holder / "export").mkdir()
+            yield stage
+            flush(stage)
+            _move_all(_moves(stage, destination, files))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(error.errno, f"{error.strerror}; nothing was written", str(destination)) from None
         raise
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _moves(stage: Path, destination: Path, files: Sequence[str] | None) -> list[tuple[Path, Path]]:
+    if files is not None:
+        return [(stage / name, vacant(destination.with_name(name), is_folder=False)) for name in reversed(files)]
+    if not vacant(destination, is_folder=True).exists():
+        return [(stage, destination)]
+    # An empty folder is filled, not replaced: it has its permissions, and a shell may be in it.
+    return [(path, destination / path.name) for path in sorted(stage.iterdir(), key=lambda path: path.name == CONFIG)]
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    try:
+        for built, place in moves:
+            built.rename(place)
+    except BaseException:
+        for built, place in moves:
+            with suppress(OSError):
+                if not built.exists():
+                    place.rename(built)
+        raise
+
+
+def _holder(destination: Path) -> Path:
+    return folder_beside(destination, "export.partial")
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
