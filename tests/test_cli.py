@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -9,6 +10,7 @@ import pytest
 
 import fewbits
 from fewbits._cli import run
+from fewbits._cli.arguments import parser
 from support import FORMATS, TINY_LLAMA, output_of, run_python
 
 MODEL = str(TINY_LLAMA)
@@ -112,6 +114,7 @@ def test_the_main_job_needs_neither_torch_nor_ml_dtypes():
 import sys
 sys.modules.update(torch=None, ml_dtypes=None)
 from fewbits._cli import run
+from fewbits._cli.arguments import parser
 print(run(["analyze", {MODEL!r}, "-f", "nvfp4"]))
 """
     assert output_of(program).endswith("\n0")
@@ -130,3 +133,15 @@ def test_progress_is_drawn_only_on_a_terminal():
                 drawn += chunk
         os.close(ours)
         assert b"Measuring" in drawn and b"Measuring" not in job.stdout.read()
+
+
+@pytest.mark.parametrize("command", ["", "analyze", "diff", "plan", "quantize", "show"])
+def test_help_starts_with_invocations_that_parse(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        run([*command.split(), "--help"])
+    shown = capsys.readouterr().out
+    invocations = shown.removeprefix("usage:").partition("\n\n")[0].splitlines()
+    assert 2 <= len(invocations) <= 3 and max(map(len, shown.splitlines())) <= 80
+    for line in invocations:
+        assert parser().parse_args(shlex.split(line, comments=True)[1:]).command.startswith(command)

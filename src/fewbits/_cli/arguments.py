@@ -13,6 +13,35 @@ _KEPT = (
     "Routers and vision towers are kept as they are. So are embeddings and the head, except with --size and GGUF's own "
     "types. To add one to the rest, give its exact name: --include '*' --include NAME."
 )
+#: What each `--help` starts with.
+_INVOCATIONS = {
+    "": (
+        "analyze MODEL -o report.html  # what should I ship?",
+        "quantize MODEL --size 4.5GB --text auto -o model.gguf  # write it",
+        "diff ORIGINAL QUANTIZED --text FILE  # audit someone else's",
+    ),
+    "analyze": (
+        "analyze MODEL -o report.html",
+        "analyze MODEL -f q4_k -f q5_k -f nvfp4",
+        "analyze MODEL --text auto -o report.json  # with predicted KL",
+    ),
+    "diff": (
+        "diff ORIGINAL QUANTIZED -o diff.html",
+        "diff ORIGINAL QUANTIZED --text FILE --max-kl 0.1  # a gate for CI",
+    ),
+    "plan": (
+        "plan report.json --size 4.5GB --target gguf -o plan.json",
+        "plan report.json --bits 5 -o plan.json",
+    ),
+    "quantize": (
+        "quantize MODEL --size 4.5GB --text auto -o out.gguf  # llama.cpp",
+        "quantize MODEL -f fp8_e4m3 --activations fp8_e4m3 -o out  # vLLM",
+        "quantize MODEL -f nvfp4 --text FILE -o out  # vLLM, calibrated",
+    ),
+    "show": ("show report.json", "show report.json -o report.html"),
+    "formats": ("formats",),
+    "doctor": ("doctor",),
+}
 
 
 class _Parser(ArgumentParser):
@@ -23,13 +52,22 @@ class _Parser(ArgumentParser):
 def parser() -> ArgumentParser:
     # No abbreviations: a flag that works today must not become ambiguous when another is added.
     root = _Parser(
-        "fewbits", description="Quantize checkpoints to few-bit formats, and see where it hurts.", allow_abbrev=False
+        "fewbits",
+        _usage(""),
+        description="Quantize checkpoints to few-bit formats, and see where it hurts.",
+        allow_abbrev=False,
     )
     root.add_argument("--version", action="version", version=f"fewbits {__version__}")
-    commands = root.add_subparsers(dest="command", title="commands", metavar="COMMAND", required=True)
+    commands = root.add_subparsers(dest="command", title="commands", metavar="COMMAND", required=True, prog="fewbits")
 
     def command(name: str, summary: str) -> ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+        return commands.add_parser(
+            name,
+            help=summary,
+            usage=_usage(name),
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            allow_abbrev=False,
+        )
 
     _analyze(command("analyze", "measure each scheme's error on a checkpoint's tensors"))
     _diff(command("diff", "compare two checkpoints, arrays or visq dump folders"))
@@ -39,6 +77,10 @@ def parser() -> ArgumentParser:
     command("formats", "list the formats, and the options of a scheme")
     command("doctor", "show versions and hardware, and check the kernels")
     return root
+
+
+def _usage(command: str) -> str:
+    return "\n       ".join(f"fewbits {invocation}" for invocation in _INVOCATIONS[command])
 
 
 def _analyze(command: ArgumentParser) -> None:
