@@ -13,7 +13,7 @@ from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import packed_keys, read_header
 from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
-from fewbits._checkpoints.gguf.model_card import describe_origin
+from fewbits._checkpoints.gguf.origin import describe_origin
 from fewbits._checkpoints.gguf.placement import Part, Placement, in_layer, is_flat, layer_of, placements, row_count
 from fewbits._checkpoints.gguf.read import read_gguf
 from fewbits._checkpoints.gguf.tokenizer import describe_tokenizer
