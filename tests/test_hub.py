@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import ModelCard
 from safetensors.numpy import save
 
 from model_folders import NOT_SIDE_FILES, SIDE_FILES, files_in
@@ -168,8 +169,11 @@ def test_a_gated_model_says_how_to_get_access(hub, code, step):
 
 def test_an_export_fetches_the_side_files_that_it_copies(hub, tmp_path):
     assert hub.export("org/tiny").returncode == 0
-    expected = REPOSITORIES["org/tiny"].keys() - NOT_SIDE_FILES.keys()
+    expected = REPOSITORIES["org/tiny"].keys() - NOT_SIDE_FILES.keys() | {"README.md"}
     assert hub.fetched == files_in(tmp_path / "out").keys() == expected
+    card = ModelCard.load(tmp_path / "out" / "README.md")
+    assert (card.data.base_model, card.data.base_model_relation) == ("org/tiny", "quantized")
+    assert "fewbits quantize org/tiny@" in card.text
 
 
 def test_an_adapter_is_refused_before_it_is_downloaded(hub):

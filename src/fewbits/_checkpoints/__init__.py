@@ -18,11 +18,10 @@ __all__ = ["Checkpoint", "Source", "Tensor", "open_source"]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def open_source(source: Source, *, whole_model: bool = False, model_card: bool = False) -> Checkpoint:
+def open_source(source: Source, *, whole_model: bool = False) -> Checkpoint:
     """List a source's tensors. Every file's header is checked against its size before this returns.
 
-    With `whole_model`, the hub is asked for the tokenizer and the other side files too; with `model_card`, for
-    the README.
+    With `whole_model`, the hub is asked for the tokenizer and the other side files too, the README among them.
     """
     if isinstance(source, Mapping):
         return with_weights_decoded(Checkpoint("arrays in memory", [tensor_in(source, name) for name in source]))
@@ -35,7 +34,7 @@ def open_source(source: Source, *, whole_model: bool = False, model_card: bool =
     if path.exists():
         checkpoint = read_folder(path, label) if path.is_dir() else read_file(path, label)
     elif isinstance(source, str) and is_hub_id(source):
-        checkpoint, path = read_hub(source, whole_model, model_card)
+        checkpoint, path = read_hub(source, whole_model)
     else:
         hint = ". That is a Windows path, and this is not Windows" if "\\" in label and os.name != "nt" else ""
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + hint, label)

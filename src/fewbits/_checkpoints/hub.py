@@ -39,7 +39,6 @@ class _Request(NamedTuple):
     revision: str | None
     file: str | None
     whole_model: bool
-    model_card: bool
 
 
 class _Listing(NamedTuple):
@@ -54,7 +53,7 @@ def is_hub_id(source: str) -> bool:
     return _HUB_ID.fullmatch(source) is not None and not source.lower().endswith(_FILE_SUFFIXES)
 
 
-def read_hub(source: str, whole_model: bool, model_card: bool) -> tuple[Checkpoint, Path]:
+def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
     """Return the checkpoint, and where it now is on this machine. `whole_model` fetches its side files too."""
     from huggingface_hub import errors
 
@@ -62,7 +61,7 @@ def read_hub(source: str, whole_model: bool, model_card: bool) -> tuple[Checkpoi
     file = None
     if named := _HUB_FILE.fullmatch(source):
         repository, file, revision = named.groups("")
-    request = _Request(source, repository, revision or None, file, whole_model, model_card)
+    request = _Request(source, repository, revision or None, file, whole_model)
     cached = _cached_weights(request)
     with _quiet_retries():
         try:
@@ -104,7 +103,7 @@ def _listing(request: _Request, retries: int) -> _Listing:
 def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path]:
     from huggingface_hub import try_to_load_from_cache
 
-    source, repository, revision, file, whole_model, model_card = request
+    source, repository, revision, file, whole_model = request
     names = listing.sizes.keys()
     if whole_model and not file:
         check_no_adapter_files(names, source)
@@ -121,7 +120,7 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
     fetch = partial(_download, repository, folder.name)
     others = [*wanted[1:], *_named_by(first, wanted[0])]
     if not file:
-        others += [name for name in (CONFIG, *[MODEL_CARD] * model_card) if name in names]
+        others += [name for name in (CONFIG, *[MODEL_CARD] * whole_model) if name in names]
         others += choose_side_files(listing.sizes, fetch) if whole_model else []
     for name in others:
         fetch(name)

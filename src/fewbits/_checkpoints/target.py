@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 from fewbits._architectures import Architecture
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.contents import Slot
+from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import ActivationScheme, FloatType, Scheme
@@ -95,8 +96,8 @@ class Writer(Protocol):
     def check_loading(self, folder: Path) -> Loading:
         """Raises VerificationError if the runtime's loader takes the source, but not the export."""
 
-    def complete(self, folder: Path) -> None:
-        """Add the part without which no runtime loads the export."""
+    def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
+        """Add what the export says of itself, and then the part without which no runtime loads it."""
 
 
 class Target(Protocol):

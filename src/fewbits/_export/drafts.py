@@ -58,7 +58,7 @@ class Drafter:
         *,
         calibrates: bool,
     ) -> None:
-        checkpoint = open_source(source, whole_model=True, model_card=not kind.is_folder)
+        checkpoint = open_source(source, whole_model=True)
         check_whole_model(checkpoint)
         #: The bytes of a source that is already quantized.
         self.quantized_bytes = sum(file.stat().st_size for file in checkpoint.files) * checkpoint.is_quantized

@@ -11,6 +11,7 @@ from fewbits._analysis.kl import with_predicted_kl
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.provenance import Figures, name_of
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.target import Target
 from fewbits._export.budget import plan_within
@@ -54,6 +55,20 @@ class OnText:
     @property
     def scored_on(self) -> str:
         return self.run.evaluation.label if self.run.evaluation else f"{self.text.label}, held back from calibration"
+
+    def figures(self, score: Score) -> Figures:
+        """As the export states them."""
+        text = self.run.evaluation or self.text
+        name = text.label if isinstance(text, OwnText) else name_of(text.label)
+        return {
+            "scored_on": name if self.run.evaluation else f"{name}, held back from calibration",
+            "scored_tokens": score.tokens,
+            "kl": score.kl,
+            "kl_standard_error": score.standard_error,
+            "same_top_token": score.same_top,
+            "perplexity": score.perplexity,
+            "original_perplexity": score.original_perplexity,
+        }
 
     def plan_within(self, budget: Budget, source: Checkpoint, target: Target, options: Options) -> Plan:
         def with_kl(report: Report) -> Report:

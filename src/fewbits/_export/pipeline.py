@@ -23,6 +23,7 @@ from fewbits._export import staging
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.on_text import OnText
+from fewbits._export.recipe import recipe_of
 from fewbits._export.resuming import kept_work, unused_work
 from fewbits._export.rounding import asked_rounding
 from fewbits._export.sizing import losses_from_weights, plan_for_size
@@ -118,16 +119,20 @@ def export(
     output = Output(destination.name, largest_file or None, label_of(wanted), imatrix_named(imatrix, corpus))
     drafter = Drafter(source, kind, output, options, asked, calibrates=corpus is not None)
     drafter.notes += staging.clear_leftovers(destination) + (unused_work(destination) if corpus is None else [])
+    sampling = {} if corpus is None else {"effort": effort, "samples": samples, "seq_len": seq_len}
+    files = {"text": text, "imatrix": imatrix, "eval_text": eval_text}
+    others = {"activations": activations, "kv_cache": kv_cache, "include": globs[0], "exclude": globs[1], "seed": seed}
+    recipe = recipe_of(drafter.source, wanted, kind.name, files | sampling | others)
     if corpus is None:
-        return _export(drafter, wanted, destination, None)
+        return _export(drafter, wanted, destination, recipe, None)
     check_runnable(drafter.source)
     goes_backward = isinstance(wanted, Budget | Size)
     run = Run(progress, options.seed, options.device, goes_backward=goes_backward, evaluation=evaluation)
     with kept_work(destination) as work:
-        return _export(drafter, wanted, destination, OnText(drafter.source, corpus, how_hard, run, work))
+        return _export(drafter, wanted, destination, recipe, OnText(drafter.source, corpus, how_hard, run, work))
 
 
-def _export(drafter: Drafter, wanted: Wanted, destination: Path, on_text: OnText | None) -> Exported:
+def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on_text: OnText | None) -> Exported:
     writer, workers, is_folder = drafter.writer, drafter.options.workers, drafter.target.is_folder
     settled = _planned(wanted, drafter, on_text) if isinstance(wanted, Budget | Size) else wanted
     draft = drafter.draft(settled)
@@ -145,6 +150,10 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, on_text: OnText
             f"calibration widened some scales, to {nbytes:,} bytes in all; give a larger size"
         )
 
+    architecture, quantized = drafter.target.architecture, [tensor for tensor in converted.tensors if tensor.encoding]
+    values, total = sum(math.prod(tensor.shape) for tensor in quantized), count_values(converted, architecture)
+    overall_bits = 8 * sum(map(writer.nbytes, converted.tensors)) / total
+
     with staging.staged(destination, files) as stage:
         slots, encodings = writer.lay_out(converted, stage), {t.name: t.encoding for t in converted.tensors}
         sums = workers.run(
@@ -158,15 +167,9 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, on_text: OnText
         score = None if on_text is None else on_text.score(draft, changed)
         # Not after: what is slow to reach the disk must be there before anything looks complete.
         staging.flush(stage)
-        writer.complete(stage)
+        scored = on_text.figures(score) if on_text and score else {}
+        writer.complete(stage, recipe, {"bits_per_value": overall_bits, "quantized_share": values / total, **scored})
 
-    architecture = drafter.target.architecture
-    quantized, total = (
-        [tensor for tensor in converted.tensors if tensor.encoding],
-        count_values(converted, architecture),
-    )
-    values = sum(math.prod(tensor.shape) for tensor in quantized)
-    overall_bits = 8 * sum(map(writer.nbytes, converted.tensors)) / total
     notes = [*drafter.source.notes, *_notes(drafter, draft), *drafter.notes, *writer.notes]
     if isinstance(wanted, Size) and isinstance(wanted.limit, int) and nbytes < 0.9 * wanted.limit:
         notes.append(f"That is well below {size_in_words(wanted.limit)}: no better mix of types fits in between.")

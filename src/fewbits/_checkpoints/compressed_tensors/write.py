@@ -18,12 +18,14 @@ from fewbits._checkpoints.contents import Slot, VerificationError
 from fewbits._checkpoints.copying import copied_size, copy_side_files, side_files
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
+from fewbits._checkpoints.model_card import card_for, read_card
+from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache, with_room_for_scales
 from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors, header_of
 from fewbits._checkpoints.target import Loading, Serving
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._file_names import CONFIG
+from fewbits._file_names import CONFIG, MODEL_CARD
 from fewbits._formats import FloatType, Integer, Scheme
 
 SHARD_BYTES = 5_000_000_000
@@ -38,7 +40,7 @@ _Shards = dict[str, dict[str, list[Entry]]]
 class CompressedTensorsWriter:
     def __init__(self, source: Checkpoint, architecture: Architecture, shard_bytes: int) -> None:
         self.source, self.architecture, self.shard_bytes = source, architecture, shard_bytes
-        self.notes: list[str] = []
+        self.card, self.notes = read_card(source), list[str]()
         self.config: dict[str, Any] = {}
         self.rounding: RuntimeRounding = {}
         self.serving = Serving(None, "")
@@ -63,7 +65,7 @@ class CompressedTensorsWriter:
 
         self.config, self.notes = export_config(checkpoint, self.architecture, schemes, self.rounding)
         self.serving = vllm.serving(checkpoint, self.architecture, schemes, self.rounding)
-        self.notes += notes
+        self.notes += notes + self.card.notes
         if not checkpoint.config:
             self.notes.append("The source has no config.json: add the model's fields to the export's.")
         merged = {
@@ -90,6 +92,7 @@ class CompressedTensorsWriter:
 
     def file_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
         shards, sizes = self._shards(checkpoint), {CONFIG: len(_json(self.config))}
+        sizes[MODEL_CARD] = len(card_for(self.source, self.card, "", {}))
         for file, shard in shards.items():
             entries = [entry for own in shard.values() for entry in own]
             sizes[file] = len(header_of(entries)[0]) + sum(entry.size for entry in entries)
@@ -129,7 +132,8 @@ class CompressedTensorsWriter:
             return Loading(False, "transformers misreads these experts")
         return check_loading(self.source, folder, self.config)
 
-    def complete(self, folder: Path) -> None:
+    def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
+        (folder / MODEL_CARD).write_bytes(card_for(self.source, self.card, recipe, figures))
         (folder / CONFIG).write_bytes(_json(self.config))
 
     def _by_matrix(

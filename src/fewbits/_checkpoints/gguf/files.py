@@ -9,7 +9,15 @@ from typing import NamedTuple
 import gguf
 
 from fewbits._architectures import GGUF_FILE
-from fewbits._checkpoints.gguf.header import Place, header_bytes, names_of_split, packed_keys, padded, type_bytes
+from fewbits._checkpoints.gguf.header import (
+    Place,
+    header_bytes,
+    key_writer,
+    names_of_split,
+    packed_keys,
+    padded,
+    type_bytes,
+)
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES
 from fewbits._checkpoints.target import Output
 
@@ -47,7 +55,7 @@ def files_for(
 
 
 def _quantization_keys(output: Output, places: Mapping[str, Place]) -> dict[str, bytes]:
-    writer, label = _key_writer(), (output.label or _commonest_type(places)).upper()
+    writer, label = key_writer(), (output.label or _commonest_type(places)).upper()
     file_type = "ALL_F32" if label == "F32" else f"MOSTLY_{_FILE_TYPES.get(label, label)}"
     writer.add_file_type(gguf.LlamaFileType.__members__.get(file_type, gguf.LlamaFileType.GUESSED))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -72,14 +80,8 @@ def _commonest_type(places: Mapping[str, Place]) -> str:
     return max(counts, key=lambda name: (name not in PLAIN_TYPES and counts[name] > 0, counts[name]))
 
 
-def _key_writer() -> gguf.GGUFWriter:
-    writer = gguf.GGUFWriter(None, "")
-    writer.kv_data[0].clear()
-    return writer
-
-
 def _split_keys(number: int, count: int, tensors: int) -> dict[str, bytes]:
-    writer = _key_writer()
+    writer = key_writer()
     writer.add_uint16("split.no", number)
     writer.add_uint16("split.count", count)
     writer.add_int32("split.tensors.count", tensors)

@@ -80,6 +80,15 @@ def padded(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
+def key_writer() -> Any:
+    """A `gguf.GGUFWriter` with no keys yet."""
+    import gguf
+
+    writer = gguf.GGUFWriter(None, "")
+    writer.kv_data[0].clear()
+    return writer
+
+
 def packed_keys(writer: Any) -> dict[str, bytes]:
     """The keys that a `gguf.GGUFWriter` was given, as `Header.keys` has them."""
     import gguf

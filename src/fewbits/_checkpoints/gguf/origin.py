@@ -1,37 +1,39 @@
-"""A model's name, licence and base model, from its README's front matter, as GGUF's `general` keys."""
+"""Where a GGUF comes from: the model's name, licence and base model, and what fewbits did to it."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import gguf
-import yaml
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._file_names import MODEL_CARD
+from fewbits._checkpoints.gguf.header import key_writer, packed_keys
+from fewbits._checkpoints.model_card import hub_id_of, read_card
+from fewbits._checkpoints.provenance import ROOM, Figures
+from fewbits._version import __version__
 
 _FIELDS = ("license", "license_name", "license_link")
 
 
 def describe_origin(writer: gguf.GGUFWriter, source: Checkpoint, safe_name: Callable[[str], str]) -> list[str]:
-    """Returns notes. A model from the hub is itself the first of its GGUF's base models."""
-    label, notes = source.label.partition("@")[0] if source.revision else source.label, []
-    card: Any = {}
-    try:
-        text = (Path(source.folder or "") / MODEL_CARD).read_text(encoding="utf-8-sig")
-        card = yaml.safe_load(text.split("\n---")[0]) if text.startswith("---") else {}
-    except FileNotFoundError:
-        pass
-    except (ValueError, yaml.YAMLError):
-        notes.append("The front matter of README.md is not UTF-8 YAML, so the GGUF names no licence or base model.")
-    card = card if isinstance(card, dict) else {}
+    """As `general` keys, from its README. Returns notes. A model from the hub is itself the first base model."""
+    card, hub_id = read_card(source), hub_id_of(source)
 
     def listed(key: str) -> list[str]:
-        values = card.get(key)
+        values = card.metadata.get(key)
         return [each for each in (values if isinstance(values, list) else [values]) if isinstance(each, str) and each]
 
     known = {key: ",".join(listed(key)) for key in _FIELDS if listed(key)}
-    known |= {"base_model": [label] * bool(source.revision) + listed("base_model")}  # type: ignore[dict-item]
-    metadata = gguf.Metadata(name=safe_name(Path(label).absolute().name))
+    known |= {"base_model": [hub_id] * bool(hub_id) + listed("base_model")}  # type: ignore[dict-item]
+    metadata = gguf.Metadata(name=safe_name(Path(hub_id or source.label).absolute().name))
     gguf.Metadata.apply_metadata_heuristic(metadata, known).set_gguf_meta_model(writer)
-    return notes
+    return card.notes
+
+
+def provenance_keys(recipe: str, figures: Figures) -> dict[str, bytes]:
+    """Together they always take `ROOM` bytes."""
+    writer = key_writer()
+    for key, value in {"version": __version__, "recipe": recipe, **figures, "padding": " "}.items():
+        add = {str: writer.add_string, int: writer.add_uint32, float: writer.add_float64}[type(value)]
+        add(f"fewbits.{key}", value)  # type: ignore[operator]
+    writer.kv_data[0]["fewbits.padding"].value += " " * (ROOM - sum(map(len, packed_keys(writer).values())))
+    return packed_keys(writer)

@@ -24,7 +24,7 @@ from fewbits._words import first_few
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 #: Keys that describe a file, and not its model.
 _OF_THE_FILE = (
-    *("split.", "quantize.imatrix.", "general.tensor_extra."),
+    *("split.", "quantize.imatrix.", "general.tensor_extra.", "fewbits."),
     *("general.alignment", "general.file_type", "general.quantization_version"),
 )
 

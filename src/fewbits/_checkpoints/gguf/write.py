@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 from fewbits._architectures import GGUF_FILE, Architecture, Role
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.contents import Run, Slot
+from fewbits._checkpoints.contents import Run, Slot, VerificationError
 from fewbits._checkpoints.gguf import blocks
 from fewbits._checkpoints.gguf.files import File, files_for
 from fewbits._checkpoints.gguf.gathering import gathered
 from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
+from fewbits._checkpoints.gguf.origin import provenance_keys
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
 from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
 from fewbits._checkpoints.gguf.sources import from_gguf, from_transformers
 from fewbits._checkpoints.matrices import matrices_of
+from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.target import Loading, Output, Serving
@@ -41,7 +43,9 @@ class GgufWriter:
         """Refuses whatever llama.cpp would not run as the source means."""
         self.source, self.architecture, self.output = source, architecture, output
         self.model = from_transformers(source, architecture) if source.gguf is None else from_gguf(source)
-        self.notes, self.file_names = [*self.model.notes], list[str]()
+        self.notes, self.files = [*self.model.notes], list[File]()
+        #: The shapes and types of the tensors in those files.
+        self._tensors: tuple[dict[str, tuple[int, ...]], dict[str, str]] = {}, {}
         self.rounding: RuntimeRounding = {}
         self.serving = Serving("llama-server -m", "It needs no GPU.")
         for tensor in self.model.matrices.tensors if source.gguf is None else ():
@@ -115,7 +119,7 @@ class GgufWriter:
                 for tensor in own.keys() & computed.keys():
                     file.seek(places[tensor].offset)
                     file.write(computed[tensor].astype("<f4").tobytes())
-        self.file_names = [file.name for file in files]
+        self.files, self._tensors = files, (shapes, types)
         if oversized := [file for file in files if file.size > (self.output.shard_bytes or math.inf)]:
             self.notes.append(
                 f"The shard size is exceeded in {counted(len(oversized), 'file')}: no tensor or vocabulary can be cut."
@@ -124,16 +128,19 @@ class GgufWriter:
 
     def read(self, folder: Path) -> Checkpoint:
         wanted = {name: (self.model.matrices[name].shape, each) for name, each in self.model.placements.items()}
-        written = read_gguf(folder / self.file_names[0], "the export", True)
+        written = read_gguf(folder / self.files[0].name, "the export", True)
         return gathered(written, wanted) if self.source.gguf is None else written
 
     def check_loading(self, folder: Path) -> Loading:
         return Loading(False, "fewbits does not run llama.cpp")
 
-    def complete(self, folder: Path) -> None:
-        for name in reversed(self.file_names):
-            with (folder / name).open("r+b") as file:
-                file.write(MAGIC)
+    def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
+        files = files_for(self.output, self.model.keys | provenance_keys(recipe, figures), *self._tensors)
+        for before, after in reversed([*zip(self.files, files, strict=True)]):
+            if (len(before.header), before.places) != (len(after.header), after.places):
+                raise VerificationError(f"the keys of {after.name} do not fit in the room that was left for them")
+            with (folder / after.name).open("r+b") as file:
+                file.write(MAGIC + after.header[len(MAGIC) :])
 
     def _by_matrix(self, by_source: Mapping[str, Value]) -> dict[str, Value]:
         return {part: by_source[name] for name in by_source if self.writes(name) for part in self._matrices_of(name)}
@@ -165,7 +172,7 @@ class GgufWriter:
         return shapes, types, computed
 
     def _files(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> list[File]:
-        return files_for(self.output, self.model.keys, shapes, types)
+        return files_for(self.output, self.model.keys | provenance_keys("", {}), shapes, types)
 
     def _slot(self, tensor: Tensor, places: Mapping[str, Place]) -> Slot:
         placement, runs, flat = self.model.placements[tensor.name], [], is_flat(tensor.name, tensor.shape)

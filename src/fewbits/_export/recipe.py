@@ -1,0 +1,40 @@
+"""The command that would make an export again."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.model_card import hub_id_of
+from fewbits._checkpoints.provenance import LONGEST_RECIPE, cut_to, name_of
+from fewbits._export.wanted import Budget, Size, Wanted
+from fewbits._formats import FloatType
+from fewbits._planning import Plan
+from fewbits._words import printable
+
+_DEFAULTS = {"effort": "default", "samples": 16, "seq_len": 512, "seed": 0}
+_FILES = ("text", "imatrix", "eval_text")
+
+
+def recipe_of(source: Checkpoint, wanted: Wanted, target: str, options: Mapping[str, Any]) -> str:
+    """`options` are those of `export` that bear on the weights or the score. Files go by their names alone."""
+    model = f"{hub_id}@{source.revision}" if (hub_id := hub_id_of(source)) else name_of(source.label)
+    words = ["fewbits", "quantize", model, *_wanted(wanted), "--target", target]
+    for option, value in options.items():
+        if option in _FILES and value is not None:
+            is_named_auto = value != "auto" and os.path.basename(value) == "auto"
+            value = "./auto" if is_named_auto else name_of(value)
+        for each in value if isinstance(value, list) else [] if value == _DEFAULTS.get(option) else [value]:
+            words += f"--{option.replace('_', '-')}", str(each)
+    return cut_to(printable(shlex.join([*words, "-o", "OUT"])), LONGEST_RECIPE)
+
+
+def _wanted(wanted: Wanted) -> tuple[str, str]:
+    if isinstance(wanted, Budget):
+        return "--bits", str(wanted.bits)
+    if isinstance(wanted, Size):
+        return "-f" if isinstance(wanted.limit, str) else "--size", str(wanted.limit)
+    if isinstance(wanted, FloatType):
+        return "-f", "bf16" if wanted.name == "bfloat16" else "f16"
+    return ("--plan", "PLAN") if isinstance(wanted, Plan) else ("-f", str(wanted))
