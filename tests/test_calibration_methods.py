@@ -148,7 +148,10 @@ def test_the_models_own_text_is_seeded_and_follows_its_predictions():
 
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
-    [("_seconds_a_weight", lambda *_: 1.0, r"about \d+ hours"), ("available_memory", lambda _: 1e3, "1 kB is free")],
+    [
+        ("seconds_a_multiplication", lambda *_: 1.0, r"about \d+ hours"),
+        ("available_memory", lambda _: 1e3, "1 kB is free"),
+    ],
 )
 def test_own_text_that_is_out_of_reach_is_refused_first(tmp_path, monkeypatch, name, value, cause):
     monkeypatch.setattr(f"fewbits._llm.own_text.{name}", value)

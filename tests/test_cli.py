@@ -132,7 +132,7 @@ def test_progress_is_drawn_only_on_a_terminal():
             while chunk := os.read(ours, 4096):
                 drawn += chunk
         os.close(ours)
-        assert b"Measuring" in drawn and b"Measuring" not in job.stdout.read()
+        assert b"Measuring" in drawn and b" left" in drawn and b"Measuring" not in job.stdout.read()
 
 
 @pytest.mark.parametrize("command", ["", "analyze", "diff", "plan", "quantize", "show"])

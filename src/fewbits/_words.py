@@ -30,6 +30,12 @@ def count_in_words(count: float) -> str:
     return _scaled(count, ("", "k", "M", "B", "T"))
 
 
+def duration_in_words(seconds: float) -> str:
+    if seconds < 90:
+        return counted(max(1, round(seconds)), "second")
+    return f"{round(seconds / 60)} minutes" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

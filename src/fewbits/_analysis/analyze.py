@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
 
 from fewbits._analysis.axes import input_axes
+from fewbits._analysis.duration import expect_pass
 from fewbits._analysis.kl import with_predicted_kl
 from fewbits._analysis.selection import Globs, as_globs, select
 from fewbits._analysis.weights import Options, measure_weights
@@ -16,6 +17,7 @@ from fewbits._formats import ActivationScheme, Scheme, activations_named, as_sch
 from fewbits._llm.opening import Run, open_on_text, text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
+from fewbits._progress import Stage
 from fewbits._report import Report
 
 if TYPE_CHECKING:
@@ -87,7 +89,8 @@ def analyze(
     if importance is not None:
         by_tensor, notes = importance.for_tensors(checkpoint, checkpoint)
         options, checkpoint.notes = options._replace(importance=by_tensor), checkpoint.notes + notes
-    run = Run(workers.progress, options.seed, options.device, goes_backward=True)
+    expect_pass(Stage.MEASURE, tensors, options.schemes, is_all=corpus is None)
+    run = Run(workers.progress, options.seed, options.device, (Stage.PREDICT,))
     model = None if corpus is None else open_on_text(checkpoint, corpus, run)
     report = measure_weights(checkpoint, chosen, skipped, options, {})
     return report if model is None else with_predicted_kl(report, model, options, activations=rounding)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._analysis.dumps import diff_dumps
+from fewbits._analysis.duration import expect_pass
 from fewbits._analysis.gaps import NOT_NUMBERS, are_codes_and_values, with_harmless_gaps_named
-from fewbits._analysis.kl import Actual, with_measured_kl
+from fewbits._analysis.kl import SAMPLES_FOR_BLAME, Actual, with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
 from fewbits._analysis.selection import Globs, as_globs, holds_numbers, natural_order
@@ -24,6 +25,7 @@ from fewbits._checkpoints.experts import stored_like
 from fewbits._llm.opening import OwnText, Run, open_on_text, text_named
 from fewbits._llm.text import Text
 from fewbits._ops.slabs import Slabs
+from fewbits._progress import Stage, begin
 from fewbits._report import Report, error_figures
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
@@ -137,7 +139,10 @@ def _diff_checkpoints(
         raise nothing_to_compare(labels, skipped)
     skipped = with_harmless_gaps_named(skipped, first, second, pairing)
 
-    model = None if text is None else open_on_text(first, text, Run(workers.progress, goes_backward=True))
+    expect_pass(Stage.COMPARE, [tensor for pair in pairs for tensor in pair], (), is_all=text is None)
+    run = Run(workers.progress, stages=(Stage.SCORE, Stage.PREDICT), most_observed=SAMPLES_FOR_BLAME)
+    model = None if text is None else open_on_text(first, text, run)
+    begin(Stage.COMPARE)
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels) for a, b in pairs])
     rows = []
     for (tensor, partner_tensor), stats in zip(pairs, pooled, strict=True):

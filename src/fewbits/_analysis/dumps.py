@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from fewbits._analysis.duration import streaming_memory
 from fewbits._analysis.pairing import ONLY_ACTUAL, ONLY_REFERENCE, Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, compare_named
 from fewbits._checkpoints.dumps import Dump, missing_scale, open_dumps, read_scales
 from fewbits._checkpoints.numpy_files import load_npy
+from fewbits._progress import Stage, announce, begin
 from fewbits._report import Report, error_figures
 from fewbits._stats import ErrorStats
 
@@ -41,6 +43,9 @@ def diff_dumps(
 
     results: dict[str, Samples] = {}
     lonely: Counter[tuple[str, str]] = Counter()
+    # Nothing is known of their time until the first samples have been compared.
+    announce("Comparing", {Stage.COMPARE: 1}, streaming_memory(), 0)
+    begin(Stage.COMPARE)
     for done, sample in enumerate(first.samples):
         progress(done, len(first.samples))
         ours, theirs = first.files(sample), second.files(sample)

@@ -16,7 +16,7 @@ from fewbits._report import Report, Row, finite_or_none
 from fewbits._words import first_few
 
 #: Ranking the layers of a diff takes a backward pass, and needs fewer tokens than its KL does.
-_SAMPLES_FOR_BLAME = 4
+SAMPLES_FOR_BLAME = 4
 
 
 class Actual(NamedTuple):
@@ -122,7 +122,7 @@ def _with_blame(
     """Each projection that differs gets the KL that its own error is predicted to cause."""
     from fewbits._llm.sensitivity import AsStored, predicted_kl
 
-    stream, tokens = model.stream, model.samples.tokens[:_SAMPLES_FOR_BLAME]
+    stream, tokens = model.stream, model.samples.tokens[:SAMPLES_FOR_BLAME]
     rows = (row for row in report.rows if not row["exact"] and not row["nonfinite"] and len(row["shape"]) > 1)
     weights = {row["name"]: AsStored(_partner(row, actual)) for row in rows}
     if not any(stream.architecture.role(name).is_projection for name in weights):

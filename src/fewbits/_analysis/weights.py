@@ -12,6 +12,7 @@ from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._formats import TILE, TILED, Scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._ops.slabs import Importance, measure_slabs, measure_tiles, rows_together
+from fewbits._progress import Stage, begin
 from fewbits._report import Report, Row, error_figures
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
@@ -54,6 +55,7 @@ def measure_weights(
         ((tensor.name,), options.schemes, axis, options.seed, options.device, options.importance.get(tensor.name))
         for tensor, axis in chosen
     ]
+    begin(Stage.MEASURE)
     results = options.workers.run(_measure_tensor, [checkpoint], tasks)
     rows: list[Row] = []
     for (tensor, axis), result in zip(chosen, results, strict=True):

@@ -31,6 +31,7 @@ from fewbits._llm.snapshot import Snapshot
 from fewbits._llm.taps import changed
 from fewbits._llm.weights import Location
 from fewbits._ops import dequantize
+from fewbits._progress import Stage, begin
 from fewbits._words import counted, first_few
 
 #: Tokens on which a layer's structure is found, and its folds are checked.
@@ -67,8 +68,10 @@ class Calibration:
         is_coarse = any(encoding.scheme.format.element.bits < 8 for encoding in self.encodings.values())
         with running(stream.device):
             if self.effort.feeds_rows:
+                begin(Stage.GRADIENTS)
                 with quickly(stream.device):
                     self.gradients.collect(self.model, self.encodings, seed, progress)
+            begin(Stage.CALIBRATE)
             original, quantized = (stream.start(in_batches(tokens), scratch) for _ in range(2))
             probe = stream.start([tokens[:1, :_PROBE]], scratch)
             snapshot = Snapshot(self.folder / "snapshot", [original, quantized, probe])

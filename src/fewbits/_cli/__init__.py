@@ -4,8 +4,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
@@ -48,8 +47,7 @@ def run(arguments: list[str]) -> int:
     """The exit status: 0 done, 1 a check failed, 2 bad usage or input."""
     try:
         options = vars(parser().parse_args(arguments))
-        with _notices_shown(options.get("text") is not None):
-            status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
+        status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
     except BaseException as error:
         if isinstance(error, OSError | ValueError | ImportError | MemoryError):
             print(f"error: {printable(_cause_of(error))}", file=sys.stderr)
@@ -68,21 +66,3 @@ def _cause_of(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "out of memory"
     return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-
-
-@contextmanager
-def _notices_shown(is_long: bool) -> Iterator[None]:
-    """A run on text says what it needs and what it resumes, as it starts."""
-    if not is_long:
-        yield
-        return
-    import logging
-
-    logger, handler = logging.getLogger("fewbits"), logging.StreamHandler()
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(logging.NOTSET)

@@ -10,7 +10,8 @@ from fewbits._analysis.gaps import uncompared_weights, unknown_methods
 from fewbits._checkpoints.dumps import is_dump, missing_scale
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.cluster import cluster
-from fewbits._cli.output import progress_bar, publish
+from fewbits._cli.output import publish
+from fewbits._cli.progress import progress_shown
 from fewbits._files import write_atomically
 from fewbits._outputs import check_output
 from fewbits._report import Report, check_destination, label, quality, visq
@@ -35,7 +36,7 @@ def run(
     for output in outputs:
         check_destination(output, *inputs)
     visq_paths = {m: check_output(path, *inputs) for m in VISQ_METRICS if (path := options.pop(f"{m}_output"))}
-    with cluster(scheduler) as executor, progress_bar() as progress:
+    with cluster(scheduler) as executor, progress_shown() as progress:
         report = diff(reference, actual, names=dict(map(_pair, names)), executor=executor, progress=progress, **options)
     publish(report, outputs)
     for metric, path in visq_paths.items():

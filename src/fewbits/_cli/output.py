@@ -1,9 +1,8 @@
-"""Progress on stderr; results on stdout and in files."""
+"""Results, on stdout and in files."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from rich.console import Console
 
@@ -22,28 +21,6 @@ class _Console(Console):
 def plain_console() -> Console:
     """Names from files are text, never markup."""
     return _Console(markup=False, emoji=False, highlight=False)
-
-
-@contextmanager
-def progress_bar(label: str = "Measuring") -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.progress import Progress
-
-    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=None)
-
-    def advance(done: int, total: int) -> None:
-        (bar.update if done else bar.reset)(task, completed=done, total=total)
-        # Not sooner: a download draws a bar of its own.
-        bar.start()
-
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()
 
 
 def publish(report: Report, outputs: Sequence[str]) -> None:

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from fewbits._cli.cluster import cluster
-from fewbits._cli.output import plain_console, progress_bar
+from fewbits._cli.output import plain_console
+from fewbits._cli.progress import progress_shown
 from fewbits._export import VerificationError, export
 from fewbits._planning import Plan
 from fewbits._words import printable
@@ -17,7 +18,7 @@ def run(
         raise ValueError("quantize takes one scheme; for a mix, use --size, --bits or --plan")
     wanted = schemes[0] if schemes else None if plan is None else Plan.load(plan)
     try:
-        with cluster(scheduler) as executor, progress_bar("Quantizing") as progress:
+        with cluster(scheduler) as executor, progress_shown() as progress:
             written = export(source, wanted, output, executor=executor, progress=progress, **options)
     except VerificationError as error:
         print(f"failed: {printable(str(error))}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)

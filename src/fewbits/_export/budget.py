@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fewbits._analysis.axes import input_axes
-from fewbits._analysis.planning import check_budget, check_reachable, plan_for
+from fewbits._analysis.planning import check_reachable, plan_for
 from fewbits._analysis.selection import select
 from fewbits._analysis.weights import Options, measure_weights
 from fewbits._checkpoints import Checkpoint
@@ -24,7 +24,6 @@ def plan_within(
     with_kl: Callable[[Report], Report] | None = None,
 ) -> Plan:
     """An impossible budget is refused first, since with text the analysis is long."""
-    check_budget("bits", budget.bits)
     sizes, count, refusal = [], 0, f"{checkpoint.label} has no linear layer's weight left to quantize"
     for tensor in candidates(checkpoint, target, options.include, options.exclude):
         objections = {scheme: target.objection(tensor.name, tensor.shape, scheme) for scheme in options.schemes}

@@ -20,6 +20,7 @@ from fewbits._export.encodings import encodings_for
 from fewbits._export.rounding import AskedRounding
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
+from fewbits._progress import Stage, begin
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.gguf.imatrix import Imatrix
@@ -99,6 +100,7 @@ class Drafter:
         """Refuses NaN and infinity, except in buffers: a stored attention mask may hold minus infinity."""
         names = [name for name in checkpoint if self.target.architecture.role(name) is not Role.BUFFER]
         if new := [name for name in names if name not in self._largest]:
+            begin(Stage.SCAN)
             found = self.options.workers.run(contents.largest_magnitude, [checkpoint], [((name,),) for name in new])
             self._largest.update(zip(new, found, strict=True))
         return {name: self._largest[name] for name in names}

@@ -24,6 +24,7 @@ from fewbits._llm.opening import ModelOnText, OwnText, Run, open_on_text
 from fewbits._llm.score import Score
 from fewbits._llm.text import Text
 from fewbits._planning import Plan
+from fewbits._progress import Stage, expect
 from fewbits._report import Report
 from fewbits._report.document import render
 
@@ -34,8 +35,9 @@ class OnText:
         own = round(text.samples * (effort.own_text if isinstance(text, OwnText) else effort.added_text))
         inputs = own, text.seq_len, run.evaluation is None, run.seed, run.device
         self.run = run._replace(
-            calibrates=True,
-            goes_backward=run.goes_backward or effort.feeds_rows,
+            stages=(*run.stages, *[Stage.GRADIENTS] * effort.feeds_rows, Stage.CALIBRATE, Stage.SCORE),
+            sweeps=1 + effort.refinements,
+            more_disk=run.more_disk - work.nbytes,
             own_samples=own,
             spill=work.folder,
             own_text_folder=lambda: work.stage("own_text", identity_of(source), inputs),
@@ -80,6 +82,7 @@ class OnText:
                         with_predicted_kl(report, self.model, options, self.text.samples, will_calibrate=True)
                     ).encode(),
                 )
+            expect({Stage.PREDICT: 0})  # An earlier run may have done it.
             return Report.load(path)
 
         return plan_within(budget, source, target, options, with_kl)
@@ -97,6 +100,7 @@ class OnText:
                 stream, tokens, weights, self.run.seed, scratch, self.run.progress, with_ends=True, will_calibrate=True
             )
             write_atomically(path, json.dumps(found).encode())
+        expect({Stage.PREDICT: 0})
         found = json.loads(path.read_bytes())
         # What the text never reached, such as an expert, is taken to be like the median of the others.
         typical = {
@@ -112,8 +116,6 @@ class OnText:
 
     def calibrate(self, draft: Draft) -> Checkpoint:
         checkpoint, encodings = draft.arranged, draft.encodings
-        # The disk must also hold the export, and calibration's own copy of its weights.
-        self.run = self.run._replace(more_disk=2 * draft.nbytes - self.work.nbytes)
         model = self.model
         from fewbits._calibration.loop import Calibration
 

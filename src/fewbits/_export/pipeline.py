@@ -22,6 +22,7 @@ from fewbits._checkpoints.target import Output, Writer
 from fewbits._export import staging
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
+from fewbits._export.duration import expect_export
 from fewbits._export.on_text import OnText
 from fewbits._export.recipe import recipe_of
 from fewbits._export.resuming import kept_work, unused_work
@@ -36,6 +37,7 @@ from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
+from fewbits._progress import Stage, begin
 from fewbits._words import bytes_in, first_few, size_in_words
 
 if TYPE_CHECKING:
@@ -124,10 +126,15 @@ def export(
     others = {"activations": activations, "kv_cache": kv_cache, "include": globs[0], "exclude": globs[1], "seed": seed}
     recipe = recipe_of(drafter.source, wanted, kind.name, files | sampling | others)
     if corpus is None:
+        expect_export(drafter, wanted, calibrates=False)
         return _export(drafter, wanted, destination, recipe, None)
     check_runnable(drafter.source)
-    goes_backward = isinstance(wanted, Budget | Size)
-    run = Run(progress, options.seed, options.device, goes_backward=goes_backward, evaluation=evaluation)
+    # The disk must hold the export, and calibration's own copy of its weights.
+    disk, stages = (
+        2 * expect_export(drafter, wanted, calibrates=True),
+        (Stage.PREDICT,) * isinstance(wanted, Budget | Size),
+    )
+    run = Run(progress, options.seed, options.device, stages, evaluation=evaluation, more_disk=disk)
     with kept_work(destination) as work:
         return _export(drafter, wanted, destination, recipe, OnText(drafter.source, corpus, how_hard, run, work))
 
@@ -155,13 +162,16 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on
     overall_bits = 8 * sum(map(writer.nbytes, converted.tensors)) / total
 
     with staging.staged(destination, files) as stage:
+        begin(Stage.WRITE)
         slots, encodings = writer.lay_out(converted, stage), {t.name: t.encoding for t in converted.tensors}
         sums = workers.run(
             contents.write, [checkpoint], [((name,), encodings[name], slots[name]) for name in converted]
         )
+        begin(Stage.VERIFY)
         written = _read_back(writer, stage)
         checks = [((n, n), encodings[n], own, slots[n].is_exact) for n, own in zip(converted, sums, strict=True)]
         workers.run(contents.verify, [checkpoint, written], checks)
+        begin(Stage.LOAD)
         loading = writer.check_loading(stage)
         changed = {name: written[name] for name in converted if converted[name] is not draft.arranged[name]}
         score = None if on_text is None else on_text.score(draft, changed)

@@ -1,7 +1,6 @@
 """The folder beside an export's destination in which a run on text keeps its finished work."""
 
 import hashlib
-import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,11 +8,10 @@ from pathlib import Path
 
 from fewbits._checkpoints import Checkpoint
 from fewbits._export.staging import bytes_in_folder, folder_beside, locked
+from fewbits._progress import LOG
 from fewbits._version import __version__
 from fewbits._words import size_in_words
 
-#: The command line shows these lines as they come.
-LOG = logging.getLogger("fewbits")
 _PURPOSE = "resume"
 
 

@@ -16,6 +16,7 @@ from fewbits._formats import Scheme, as_scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan, knapsack
 from fewbits._planning.priors import for_outliers, sensitivities
+from fewbits._progress import Stage, begin
 from fewbits._words import size_in_words
 
 #: By tensor: the schemes that it may get, and the loss under each.
@@ -97,6 +98,7 @@ def losses_from_weights(drafter: Drafter, menus: Menus) -> Losses:
         ((tensor.name,), menus[tensor.name], axis, drafter.importance.get(tensor.name))
         for tensor, axis in zip(tensors, input_axes(source, tensors, None), strict=True)
     ]
+    begin(Stage.MEASURE)
     noises = drafter.options.workers.run(relative_noise, [source], tasks)
     weights = sensitivities(
         {name: source[name].shape for name in source if drafter.writer.writes(name)}, drafter.target.architecture

@@ -3,6 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
+from fewbits._analysis.planning import check_budget
 from fewbits._checkpoints.target import Target, objection_to_scheme
 from fewbits._checkpoints.targets import TARGETS, target_named
 from fewbits._formats import FORMATS, FloatType, Scheme, as_scheme
@@ -38,8 +39,11 @@ def wanted_from(scheme_or_plan: Any, bits: float | None, size: int | str | None,
         raise TypeError("export takes one of a scheme, a plan, bits= and size=")
     if size is not None:
         return Size(bytes_in(size, "size"))
-    if bits is not None or isinstance(scheme_or_plan, Plan):
-        return Budget(bits) if bits is not None else scheme_or_plan
+    if bits is not None:
+        check_budget("bits", bits)
+        return Budget(bits)
+    if isinstance(scheme_or_plan, Plan):
+        return scheme_or_plan
     if isinstance(scheme_or_plan, str) and (word := scheme_or_plan.strip().lower()).partition(":")[0] not in FORMATS:
         if word in kind.presets or word in kind.conversions:
             return Size(word) if word in kind.presets else kind.conversions[word]

@@ -13,6 +13,7 @@ from fewbits._llm.samples import in_batches
 from fewbits._llm.score import Score
 from fewbits._llm.scratch import Scratch
 from fewbits._llm.stream import LayerStream
+from fewbits._progress import Stage, begin
 
 #: Neighbouring tokens' errors go together, so the standard error is that of the means of runs of this many.
 _RUN = 64
@@ -27,6 +28,7 @@ def score(
     rounding: Mapping[str, Rounded],
 ) -> Score:
     """`rounding` is what a runtime does, by site, as it runs the model with these `weights`."""
+    begin(Stage.SCORE)
     actual, batches, flows, figures = reference.of(weights), in_batches(tokens), [], list[torch.Tensor]()
     with running(reference.device):
         for number, stream in enumerate((reference, actual)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import tempfile
@@ -17,7 +16,8 @@ from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._llm.memory import activation_budget, needs_of
 from fewbits._llm.text import HELD_BACK, Text, check_counts, read_text
-from fewbits._words import cause_of, size_in_words
+from fewbits._progress import Stage, announce
+from fewbits._words import cause_of
 
 if TYPE_CHECKING:
     from fewbits._llm.samples import TokenSamples
@@ -39,8 +39,11 @@ class Run(NamedTuple):
     progress: Callable[[int, int], object]
     seed: int = 0
     device: str | None = None
-    calibrates: bool = False
-    goes_backward: bool = False
+    #: Those that run the model, apart from writing its own text.
+    stages: tuple[Stage, ...] = ()
+    #: For the time that they take: calibration's sweeps, and the most samples that any but the score runs on.
+    sweeps: int = 1
+    most_observed: int | None = None
     #: Samples for the model to write, beside any from a file. By default, as many as `OwnText` asks for.
     own_samples: int | None = None
     #: The text on which a calibrated model is scored, in place of held-back samples.
@@ -49,6 +52,14 @@ class Run(NamedTuple):
     spill: Path | None = None
     more_disk: float = 0
     own_text_folder: Callable[[], Path] | None = None
+
+    @property
+    def calibrates(self) -> bool:
+        return Stage.CALIBRATE in self.stages
+
+    @property
+    def goes_backward(self) -> bool:
+        return Stage.PREDICT in self.stages or Stage.GRADIENTS in self.stages
 
 
 class ModelOnText(NamedTuple):
@@ -91,6 +102,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
             f"running a model on text needs {error.name}: install fewbits with its [torch] extra"
         ) from None
     from fewbits._architectures import meta_model
+    from fewbits._llm.duration import Tokens, seconds_by_stage
     from fewbits._llm.samples import TokenSamples, samples_of
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
@@ -120,10 +132,13 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     needs = needs._replace(disk=needs.disk + run.more_disk)
     budget = activation_budget(needs, spill, device)
     memory = needs.memory + min(budget, needs.activations)
-    sizes = f"{size_in_words(memory)} of memory and {size_in_words(needs.disk_with(budget))} of disk"
     with meta_model.quietly(), _as_one_error(checkpoint.label):
         stream = LayerStream(checkpoint, architecture, config, device)
-    logging.getLogger("fewbits").info(f"Running on {math.prod(shape):,} tokens, in about {sizes}.")
+    counts = own, min(shape[0], run.most_observed or shape[0]), HELD_BACK if run.calibrates else shape[0]
+    tokens = Tokens(*(count * shape[1] for count in counts))
+    seconds = seconds_by_stage(checkpoint.shapes, architecture, decoder, tokens, run.sweeps, device)
+    seconds = {stage: seconds[stage] for stage in (Stage.OWN_TEXT, *run.stages)}
+    announce(f"Running on {math.prod(shape):,} tokens", seconds, memory, needs.disk_with(budget), always=True)
     if own:
         samples = _with_own_text(samples, own, isinstance(text, OwnText), stream, tokenizer, run)
     notes = [*samples.notes]

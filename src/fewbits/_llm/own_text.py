@@ -6,7 +6,6 @@ Every token needs every layer, so this alone holds the whole model.
 
 import copy
 import io
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,12 @@ import transformers
 from fewbits._architectures import Role, meta_model
 from fewbits._files import write_atomically
 from fewbits._llm.drawing import drawn_tokens
+from fewbits._llm.duration import seconds_a_multiplication
 from fewbits._llm.memory import available_memory, release_freed_memory
 from fewbits._llm.products import gains_from_bfloat16, quickly, running
 from fewbits._llm.stream import LayerStream
 from fewbits._llm.weights import Weights, weightless_model
+from fewbits._progress import Stage, begin
 from fewbits._words import size_in_words
 
 #: Longer sequences drift, and make each step slower. A sample is several in a row, as training packs them.
@@ -40,8 +41,9 @@ def own_samples(
     progress: Callable[[int, int], object],
 ) -> torch.Tensor:
     """Tokens of this shape, [samples, length]. Each batch is kept in `folder`, where a later run finds it."""
-    begin = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
-    length = max(min(_SEQUENCE, shape[1]), len(begin) + 2)
+    begin(Stage.OWN_TEXT)
+    opening = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
+    length = max(min(_SEQUENCE, shape[1]), len(opening) + 2)
     vocabulary = min(len(tokenizer), stream.config.get_text_config().vocab_size)
     sequences = -(-shape[0] * shape[1] // length)
     sizes = [len(batch) for batch in np.array_split(range(sequences), -(-sequences // _BATCH))]
@@ -53,7 +55,7 @@ def own_samples(
             continue
         model = model or _whole_model(stream, max(sizes), length, (len(sizes) - number) * length)
         random = np.random.default_rng([seed, number])
-        starts = np.column_stack([*(np.full(size, token) for token in begin), random.integers(vocabulary, size=size)])
+        starts = np.column_stack([*(np.full(size, token) for token in opening), random.integers(vocabulary, size=size)])
         sampler = _Sampler(random, lambda step, number=number: progress(number * length + step, len(sizes) * length))  # type: ignore[misc]
         batches.append(_write(model, torch.tensor(starts, device=stream.device), length, sampler))
         if path:
@@ -104,7 +106,7 @@ def _whole_model(stream: LayerStream, batch: int, length: int, steps: int) -> An
         * (shared if hasattr(config, "num_key_value_heads") else 1)
     )
     needed, free = dtype.itemsize * (1.1 * sum(sizes.values()) + cache), available_memory(stream.device)
-    hours = steps * sum(sizes.values()) * _seconds_a_weight(batch, dtype, stream.device) / 3600
+    hours = steps * sum(sizes.values()) * batch * seconds_a_multiplication(batch, dtype, stream.device) / 3600
     if needed > free or hours > _MOST_HOURS:
         cause = f"take about {hours:.0f} hours here"
         if needed > free:
@@ -113,13 +115,3 @@ def _whole_model(stream: LayerStream, batch: int, length: int, steps: int) -> An
     with meta_model.quietly():
         Weights(model, stream.checkpoint, stream.architecture, stream.device, dtype).load(sizes)
     return model
-
-
-def _seconds_a_weight(batch: int, dtype: torch.dtype, device: torch.device) -> float:
-    with running(device):
-        inputs, weight, best = torch.ones(batch, 2048, dtype=dtype), torch.ones(4096, 2048, dtype=dtype), float("inf")
-        for _ in range(3):
-            start = time.perf_counter()
-            float((inputs @ weight.T)[0, 0])
-            best = min(best, time.perf_counter() - start)
-    return best / weight.numel()

@@ -22,6 +22,7 @@ from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.stream import LayerStream
 from fewbits._llm.weights import Location, as_torch
 from fewbits._ops import fake_quantize
+from fewbits._progress import Stage, begin
 
 #: Values of the head that are rounded at a time.
 _CHUNK = 1 << 24
@@ -73,6 +74,7 @@ def predicted_kl(
     inputs: InputErrors | None = None,
 ) -> dict[str, list[float]]:
     """For those named weights that the decoder's layers use. `with_ends` adds the embedding and the head."""
+    begin(Stage.PREDICT)
     sums: dict[str, torch.Tensor] = {}
     pieces = tokens.split(1)
     if not will_calibrate:
