@@ -10,7 +10,7 @@ from typing import Any
 
 from fewbits._analysis.dumps import diff_dumps
 from fewbits._analysis.duration import expect_pass
-from fewbits._analysis.gaps import NOT_NUMBERS, are_codes_and_values, with_harmless_gaps_named
+from fewbits._analysis.gaps import are_codes_and_values, with_harmless_gaps_named
 from fewbits._analysis.kl import SAMPLES_FOR_BLAME, Actual, with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
@@ -27,6 +27,7 @@ from fewbits._llm.text import Text
 from fewbits._ops.slabs import Slabs
 from fewbits._progress import Stage, begin
 from fewbits._report import Report, error_figures
+from fewbits._report.gaps import NOT_NUMBERS
 from fewbits._stats import ErrorStats
 from fewbits._words import first_few
 

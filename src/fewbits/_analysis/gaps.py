@@ -1,13 +1,13 @@
-"""What a diff of checkpoints could not compare, and which of that must fail a gate."""
+"""Telling the harmless gaps in a diff of checkpoints from those that must fail a gate."""
 
-from fewbits._analysis.pairing import ONLY_REFERENCE, Pairing
+from fewbits._analysis.pairing import Pairing
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.non_weights import is_weight
 from fewbits._ops import compare
-from fewbits._report import Report, Row
+from fewbits._report import Row
+from fewbits._report.gaps import NOT_NUMBERS, ONLY_REFERENCE, UNKNOWN_METHOD
 
-NOT_NUMBERS, _UNKNOWN_METHOD = "not plain real numbers", "quantized by a method that fewbits does not know"
 _TIED, _NOT_A_WEIGHT = "tied to a tensor that both have", "not a weight"
 
 
@@ -28,7 +28,7 @@ def with_harmless_gaps_named(
 
     # Such a runtime may do more to a weight than its tensors say.
     unknown = [side.unknown_method for side in (reference, actual) if side.unknown_method]
-    methods = [{"name": method, "reason": _UNKNOWN_METHOD} for method in unknown if method not in pairing.exclude]
+    methods = [{"name": method, "reason": UNKNOWN_METHOD} for method in unknown if method not in pairing.exclude]
     return [*map(explained, skipped), *methods]
 
 
@@ -36,20 +36,6 @@ def are_codes_and_values(first: Tensor, second: Tensor) -> bool:
     """Whether one side has a weight as floats and the other as bare integers, whose scale we do not know."""
     kinds = {"float" if "float" in tensor.dtype else "integer" for tensor in (first, second)}
     return len(kinds) == 2 and is_weight(first)
-
-
-def uncompared_weights(report: Report) -> dict[str, list[str]]:
-    """The selected weights of the reference that a gate cannot vouch for, by the cause."""
-    causes = {
-        "missing from the actual": [entry["name"] for entry in report.skipped if entry["reason"] == ONLY_REFERENCE],
-        "that cannot be decoded": [entry["name"] for entry in report.skipped if entry["reason"] == NOT_NUMBERS],
-        "stored as integers with no known scale": [row["name"] for row in report.rows if row.get("raw_codes")],
-    }
-    return {cause: names for cause, names in causes.items() if names}
-
-
-def unknown_methods(report: Report) -> list[str]:
-    return sorted({entry["name"] for entry in report.skipped if entry["reason"] == _UNKNOWN_METHOD})
 
 
 def _is_tied(tensor: Tensor, others: list[Tensor], architecture: Architecture) -> bool:

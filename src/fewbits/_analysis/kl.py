@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from fewbits._analysis.gaps import uncompared_weights
-from fewbits._analysis.selection import EXCLUDED, NOT_INCLUDED
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.runtime_rounding import Rounded
 from fewbits._formats import ActivationScheme
 from fewbits._llm.opening import ModelOnText
 from fewbits._report import Report, Row, finite_or_none
+from fewbits._report.gaps import is_partial, uncompared_weights
 from fewbits._words import first_few
 
 #: Ranking the layers of a diff takes a backward pass, and needs fewer tokens than its KL does.
@@ -92,7 +91,7 @@ def with_measured_kl(
     from fewbits._llm.divergence import score
 
     notes, rounding, source = report.notes + model.notes, actual.rounding, actual.comparable
-    is_whole = not uncompared_weights(report) and not {NOT_INCLUDED, EXCLUDED} & {e["reason"] for e in report.skipped}
+    is_whole = not uncompared_weights(report) and not is_partial(report)
     rows = [row for row in report.rows if not row["exact"]]
     if rounding and is_whole and not any("actual_name" in row for row in report.rows):
         # Activations are rounded as they are with its channel scales.

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from fewbits._analysis.pairing import ONLY_ACTUAL, ONLY_REFERENCE, Pairing, nothing_to_compare
+from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, compare_named
 from fewbits._report import Report, Row, quality
+from fewbits._report.gaps import ONLY_ACTUAL, ONLY_REFERENCE
 from fewbits._stats import ErrorStats
 from fewbits._tracing.data_flow import DataFlow
 from fewbits._tracing.fusion import Fusions

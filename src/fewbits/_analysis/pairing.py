@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from fewbits._analysis.selection import reason_to_leave_out
 from fewbits._report import Row
+from fewbits._report.gaps import ONLY_ACTUAL, ONLY_REFERENCE
 from fewbits._words import first_few
-
-ONLY_REFERENCE, ONLY_ACTUAL = "only in the reference", "only in the actual"
 
 
 @dataclass

@@ -10,13 +10,14 @@ from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._report import Row
+from fewbits._report.gaps import EXCLUDED, NOT_INCLUDED
 from fewbits._words import first_few
 
 Globs = str | Iterable[str] | None
 #: Other names that a glob may match a tensor by: those of its module.
 Aliases = Mapping[str, Sequence[str]]
 
-NOT_INCLUDED, EXCLUDED, FEW_DIMENSIONS = "not included", "excluded", "under 2 dimensions"
+FEW_DIMENSIONS = "under 2 dimensions"
 
 
 def as_globs(globs: Globs, what: str) -> list[str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._analysis import diff
-from fewbits._analysis.gaps import uncompared_weights, unknown_methods
 from fewbits._checkpoints.dumps import is_dump, missing_scale
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.cluster import cluster
@@ -15,6 +14,7 @@ from fewbits._cli.progress import progress_shown
 from fewbits._files import write_atomically
 from fewbits._outputs import check_output
 from fewbits._report import Report, check_destination, label, quality, visq
+from fewbits._report.gaps import uncompared_weights, unknown_methods
 from fewbits._words import counted, first_few, printable
 
 
