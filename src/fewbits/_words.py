@@ -51,6 +51,8 @@ def cause_of(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Text from a file, with line breaks and terminal control codes spelled out."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 

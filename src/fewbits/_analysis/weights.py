@@ -72,6 +72,8 @@ def measure_weights(
         revision=checkpoint.revision,
         model_type=model_type if isinstance(model_type := checkpoint.config.get("model_type"), str) else None,
         seed=options.seed,
+        include=options.include,
+        exclude=options.exclude,
         source_bytes=checkpoint.nbytes,
     )
 

@@ -104,6 +104,8 @@ class Target(Protocol):
     """What one runtime can hold of one model family. It sees names and shapes only, so that plans can ask it."""
 
     name: ClassVar[str]
+    #: What loads it, in words.
+    runtimes: ClassVar[str]
     is_folder: ClassVar[bool]
     formats: ClassVar[Mapping[str, Holds]]
     #: The schemes that `fewbits quantize --bits` chooses from.

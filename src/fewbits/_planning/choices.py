@@ -43,7 +43,7 @@ def choices_in(
             raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantized")
         if lacks_kl:
             raise ValueError(f"the report predicts no KL for {name}; give it a scheme by editing the plan")
-        if target and (objection := _objection(row, target)):
+        if target and (objection := objection_to_row(row, target)):
             objections.setdefault(name, objection)
         else:
             group = architecture.fused_group(target.format_group(name) if target else name)
@@ -55,7 +55,7 @@ def choices_in(
     return [_choices(by_scheme, target, has_kl) for by_scheme in groups.values()]
 
 
-def _objection(row: Row, target: Target) -> str | None:
+def objection_to_row(row: Row, target: Target) -> str | None:
     name, shape = row["name"], row["shape"]
     input_axis = len(shape) - 1 - target.architecture.is_transposed(name)
     if objection := target.objection(name, shape, Scheme(row["scheme"])):

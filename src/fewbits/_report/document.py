@@ -92,6 +92,8 @@ _REPORT: dict[str, _Check] = {
     "totals": _a(list),
     "skipped": _a(list),
     "notes": _list_of(_a(str)),
+    "include": _list_of(_a(str)),
+    "exclude": _list_of(_a(str)),
     "revision": _TEXT,
     "model_type": _TEXT,
     "activations": _TEXT,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from fewbits._report.rows import Row, decibels, label, nats, quality, rank, worst_first
+from fewbits._report.gaps import uncompared_weights, unknown_methods
+from fewbits._report.rows import DECIBELS_PER_BIT, Row, decibels, label, nats, quality, rank, worst_first
 from fewbits._words import count_in_words, counted, first_few, printable
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
 
-#: The SQNR that one more bit per value gains, in any format.
-_DECIBELS_PER_BIT = 20 * math.log10(2)
 #: An input this much better than the model's worst output is as good as exact.
 _CLEAN_MARGIN = 30
 
@@ -23,7 +23,7 @@ def title(report: Report) -> str:
 
 def size_summary(report: Report) -> str:
     kind = report.rows[0]["kind"]
-    rows = [group[0] for group in worst_first(rows_of(report, kind))]
+    rows = {(row["name"], row.get("call"), row.get("output")): row for row in rows_of(report, kind)}.values()
     values = count_in_words(sum(row["count"] for row in rows))
     return f"{counted(len(rows), 'tensor' if kind == 'tensor' else 'output')}, {values} values"
 
@@ -50,10 +50,12 @@ def model_output(report: Report, scheme: str, kind: str) -> Row | None:
     return min(rows, key=quality, default=None)
 
 
-def findings(report: Report) -> list[str]:
+def findings(report: Report, candidates: Collection[str]) -> list[str]:
+    """Only one of the `candidates` may be called the best scheme."""
     sentences = [
+        incomplete(report),
         measured_kl(report),
-        _best_scheme(report),
+        _best_scheme(report, candidates),
         all_exact(report),
         error_growth(report),
         _worst(report),
@@ -68,7 +70,19 @@ def measured_kl(report: Report) -> str | None:
 
 
 def all_exact(report: Report) -> str | None:
-    return "No error: everything compared is exact." if all(row["exact"] for row in report.rows) else None
+    if not all(row["exact"] for row in report.rows):
+        return None
+    return "What could be compared is exact." if incomplete(report) else "No error: everything compared is exact."
+
+
+def incomplete(report: Report) -> str | None:
+    """For a diff that cannot vouch for the whole model."""
+    if report.actual is None:
+        return None
+    noun = "tensor" if report.rows[0]["kind"] == "tensor" else "output"
+    gaps = [f"{counted(len(names), noun)} {cause}" for cause, names in uncompared_weights(report).items()]
+    gaps += [f"the unknown quantization method {printable(method)}" for method in unknown_methods(report)]
+    return f"Incomplete: {'; '.join(gaps)}." if gaps else None
 
 
 def error_growth(report: Report) -> str | None:
@@ -121,8 +135,10 @@ def _inputs(report: Report) -> str | None:
     return f"{inputs_total(report)}. The worst: {first_few(described)}." if described else None
 
 
-def _best_scheme(report: Report) -> str | None:
+def _best_scheme(report: Report, candidates: Collection[str]) -> str | None:
     totals = scheme_totals(report)
+    if len(totals) > 1:
+        totals = [total for total in totals if total["scheme"] in candidates]
     outputs = [model_output(report, total["scheme"], "accumulated") for total in totals]
     scored = [(total, output or total) for total, output in zip(totals, outputs, strict=True)]
     if not scored:
@@ -131,9 +147,9 @@ def _best_scheme(report: Report) -> str | None:
     def merit(pair: tuple[Row, Row]) -> tuple[float, float]:
         total, row = pair
         if total.get("kl"):  # KL goes with the square of the error, as noise does.
-            return -10 * math.log10(abs(total["kl"])) - _DECIBELS_PER_BIT * total["bits"], -total["bits"]
+            return -10 * math.log10(abs(total["kl"])) - DECIBELS_PER_BIT * total["bits"], -total["bits"]
         sqnr = quality(row) if row.get("finite_sqnr") is None else row["finite_sqnr"]
-        return sqnr - _DECIBELS_PER_BIT * total["bits"], -total["bits"]
+        return sqnr - DECIBELS_PER_BIT * total["bits"], -total["bits"]
 
     total, row = max(scored, key=merit)
     figure = _with_unit(row) if row.get("finite_sqnr") is None else f"{row['finite_sqnr']:.2f} dB on the finite blocks"
@@ -142,9 +158,10 @@ def _best_scheme(report: Report) -> str | None:
     rate = "6 dB"
     if total.get("kl") is not None:
         result, rate = f"a predicted KL of {nats(total)} for {total['bits']:.2f} bits a value", "a quarter of the KL"
-    if len(scored) == 1:
+    if len(scheme_totals(report)) == 1:
         return f"{printable(total['scheme'])} gives {result}."
-    return f"{printable(total['scheme'])} is the best for its size, counting {rate} for each bit: {result}."
+    best = f"{printable(total['scheme'])} is the best for its size that can be exported"
+    return f"{best}, counting {rate} for each bit: {result}."
 
 
 def _worst(report: Report) -> str | None:

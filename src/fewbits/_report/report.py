@@ -30,6 +30,9 @@ class Report:
     notes: list[str] = field(default_factory=list)
     revision: str | None = None
     seed: int | None = None
+    #: The globs that an analysis was given.
+    include: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
     #: The size of all the source's tensors, the skipped ones too.
     source_bytes: int | None = None
     #: From the source's config.json. It tells `plan` the model's family.

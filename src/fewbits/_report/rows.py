@@ -9,6 +9,8 @@ from fewbits._words import printable
 
 Row = dict[str, Any]
 
+#: The SQNR that one more bit per value gains, in any format.
+DECIBELS_PER_BIT = 20 * math.log10(2)
 #: Each figure's heading, and what it means.
 METRICS = {
     "kl": ("KL", "Predicted divergence from the model, in nats per token, if only this is quantized. Lower is better."),

@@ -38,7 +38,11 @@ def show(report: Report, console: Console) -> None:
     if totals:
         parts += ["", _schemes(report, totals)]
     verdict = (
-        [Text(line, style="bold") for line in (*_verdict(report), findings.measured_kl(report)) if line]
+        [
+            Text(line, style="bold")
+            for line in (findings.incomplete(report), *_verdict(report), findings.measured_kl(report))
+            if line
+        ]
         if not totals
         else []
     )

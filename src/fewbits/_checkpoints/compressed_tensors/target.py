@@ -15,6 +15,7 @@ from fewbits._formats import TILE, TILED, ActivationScheme, FloatType, Scheme
 
 class CompressedTensorsTarget:
     name: ClassVar[str] = "compressed-tensors"
+    runtimes: ClassVar[str] = "vLLM and transformers"
     is_folder: ClassVar[bool] = True
     formats: ClassVar[Mapping[str, Holds]] = {
         "mxfp4": Holds((32,)),

@@ -15,6 +15,7 @@ _SMALL_BLOCK = 32
 
 class GgufTarget:
     name: ClassVar[str] = "gguf"
+    runtimes: ClassVar[str] = "llama.cpp"
     is_folder: ClassVar[bool] = False
     formats: ClassVar[Mapping[str, Holds]] = {
         "mxfp4": Holds((32,)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
+import math
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
@@ -13,46 +13,58 @@ import jinja2
 from fewbits._planning.choices import architecture_in, choices_in
 from fewbits._planning.knapsack import frontier
 from fewbits._report import findings
+from fewbits._report.decision import Decision, decisions, exportable
+from fewbits._report.gaps import is_partial
+from fewbits._report.page.columns import packed_rows
 from fewbits._report.palette import COLOURS
-from fewbits._report.rows import KINDS, METRICS, decibels, label, rank
+from fewbits._report.rows import KINDS, METRICS, decibels, label, nats, rank
 from fewbits._version import __version__
-from fewbits._words import printable
+from fewbits._words import printable, size_in_words
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
 
-#: The first number in a name is taken for its layer, and what surrounds it for its part of that layer.
-_LAYER = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})(?:[./_](.*))")
 _NOTEBOOK_ROWS = 10
+#: In the order in which they need each other.
+_SCRIPTS = ("rows.js", "table.js", "layers.js", "charts.js", "main.js")
+#: Names listed for each reason to leave tensors out.
+_MOST_LEFT_OUT = 2000
 
 
 def render(report: Report) -> str:
     from plotly.offline import get_plotlyjs
 
-    metrics = {key: entry for key, entry in METRICS.items() if any(row.get(key) is not None for row in report.rows)}
-    metrics = {"sqnr": METRICS["sqnr"]} | metrics
-    kinds = {kind: KINDS.get(kind, "") for kind in dict.fromkeys(row["kind"] for row in report.rows)}
+    made, rows = decisions(report), packed_rows(report.rows)
+    held = exportable(report, made)
+    metrics = {key: METRICS[key] for key in METRICS if key in rows.columns}
     data = {
         "colours": COLOURS,
         "metrics": {key: heading for key, (heading, _) in metrics.items()},
         "kind": findings.primary_kind(report),
-        "totals": _totals(report),
-        "plans": _best_mixes(report),
-        "rows": [_row(row, metrics) for row in report.rows],
+        "totals": _totals(report, held),
+        "plans": _best_mixes(report, held),
+        "scheme": next((printable(each.best.scheme) for each in made if each.best), None),
+        "count": len(report.rows),
+        "columns": rows.columns,
+        "labels": rows.labels,
     }
     return _template("report.html").render(
-        **_words(report),
+        **_words(report, made),
+        decisions=made,
+        unheld=[printable(total["scheme"]) for total in findings.scheme_totals(report) if total["scheme"] not in held],
+        is_partial=is_partial(report),
+        has_activations=report.activations is not None,
         has_kl="kl" in metrics,
         metrics=metrics.values(),
-        kinds=kinds,
+        omitted=[METRICS[key][0] for key in rows.omitted],
+        kinds={kind: KINDS.get(kind, "") for kind in dict.fromkeys(row["kind"] for row in report.rows)},
         skipped=findings.skipped_by_reason(report),
+        most_left_out=_MOST_LEFT_OUT,
         version=__version__,
         # No "<" may reach the page, even in a string: "</script>" would end the data there.
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).translate(
-            {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
-        ),
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         style=_asset("report.css"),
-        script=_asset("report.js"),
+        script="\n".join(map(_asset, _SCRIPTS)),
         plotly=get_plotlyjs(),
     )
 
@@ -61,42 +73,32 @@ def notebook_summary(report: Report) -> str:
     """No script and no 5 MB of charts, so that a notebook stays small and shows it anywhere."""
     worst = sorted(findings.rows_of(report, findings.primary_kind(report)), key=rank)[:_NOTEBOOK_ROWS]
     rows = [(label(row), printable(row["scheme"] or ""), decibels(row)) for row in worst]
-    return _template("notebook.html").render(**_words(report), rows=rows, count=len(report.rows))
+    return _template("notebook.html").render(**_words(report, decisions(report)), rows=rows, count=len(report.rows))
 
 
-def _words(report: Report) -> dict[str, Any]:
-    notes = [printable(note) for note in report.notes]
+def _words(report: Report, made: list[Decision]) -> dict[str, Any]:
+    candidates = {each.best.scheme for each in made if each.best} if made else exportable(report, made)
     return {
         "title": findings.title(report),
         "extent": findings.size_summary(report),
-        "findings": findings.findings(report) + notes,
+        "incomplete": findings.incomplete(report),
+        "findings": findings.findings(report, candidates) + [printable(note) for note in report.notes],
     }
 
 
-def _row(row: dict[str, Any], metrics: dict[str, Any]) -> dict[str, Any]:
-    name = label(row)
-    shown = {"name": name, "kind": row["kind"], "scheme": printable(row["scheme"] or ""), "shown": decibels(row)}
-    if match := _LAYER.fullmatch(name):
-        stack, layer, part = match.groups()
-        shown |= {"stack": stack, "layer": int(layer), "part": part.removesuffix(".weight")}
-    figures = {key: None if row.get(key) is None else float(f"{row[key]:.7g}") for key in (*metrics, "bits")}
-    return shown | figures | {"shape": "x".join(map(str, row["shape"])), "nonfinite": row["nonfinite"]}
-
-
-def _totals(report: Report) -> list[dict[str, Any]]:
-    points = []
+def _totals(report: Report, held: set[str]) -> list[dict[str, Any]]:
+    points, kinds = [], {row["kind"] for row in report.rows if "accumulated" in row["kind"]}
     for total in findings.scheme_totals(report):
-        outputs = {
-            kind: findings.model_output(report, total["scheme"], kind) for kind in KINDS if "accumulated" in kind
-        }
+        outputs = {kind: findings.model_output(report, total["scheme"], kind) for kind in kinds}
         figures = {kind: row["sqnr"] for kind, row in outputs.items() if row is not None}
         figures["tensor"] = total["sqnr"] if total.get("finite_sqnr") is None else total["finite_sqnr"]
-        points.append({"scheme": printable(total["scheme"]), "bits": total["bits"], "sqnr": figures})
+        identity = {"scheme": printable(total["scheme"]), "isHeld": total["scheme"] in held}
+        points.append(identity | {"bits": total["bits"], "sqnr": figures})
     return points
 
 
-def _best_mixes(report: Report) -> dict[str, Any] | None:
-    """Mean bits and predicted KL of each scheme alone, and of the best plans."""
+def _best_mixes(report: Report, held: set[str]) -> dict[str, Any] | None:
+    """Mean bits and predicted KL of each scheme alone, and of the best plans among those that can be exported."""
     if not findings.has_kl(report):
         return None
     try:
@@ -108,10 +110,13 @@ def _best_mixes(report: Report) -> dict[str, Any] | None:
         return None
     alone: dict[str, list[float]] = {}
     for choice in (choice for group in groups for choice in group):
-        bits, kl = alone.get(scheme := printable(choice.rows[0]["scheme"]), (0, 0))
+        bits, kl = alone.get(scheme := choice.rows[0]["scheme"], (0, 0))
         alone[scheme] = [bits + 8 * choice.bytes / count, kl + choice.loss]
-    mixes = frontier([[(8 * choice.bytes / count, choice.loss) for choice in group] for group in groups])
-    return {"alone": alone, "mixes": list(mixes)}
+    menus = [[(8 * c.bytes / count, c.loss) for c in group if c.rows[0]["scheme"] in held] for group in groups]
+    mixes = list(frontier(menus)) if all(menus) else []
+    # A chart has no room for more points than this.
+    mixes = mixes[: -1 : 1 + len(mixes) // 1000] + mixes[-1:]
+    return {"alone": {printable(scheme): point for scheme, point in alone.items()}, "mixes": mixes}
 
 
 def _asset(name: str) -> str:
@@ -123,4 +128,10 @@ def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
+    environment.filters |= {
+        "printable": printable,
+        "size": size_in_words,
+        "nats": lambda kl: nats({"kl": kl}),
+        "decibels": lambda sqnr: "exact" if sqnr == math.inf else f"{sqnr:.2f}",
+    }
     return environment.from_string(_asset(name))

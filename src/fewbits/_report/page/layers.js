@@ -1,0 +1,48 @@
+// Where each name lies in the model, and the cells that the charts draw: one for a tensor, or for a layer's experts.
+
+// The first number in a name is taken for its layer, and what surrounds it for its part of that layer.
+const LAYER = /^(.*?)(?<![0-9])([0-9]{1,9})[./_](.*)$/s;
+const EXPERT = /(experts?[./_])([0-9]{1,9})(?![0-9])/;
+
+const places = labels.name.map((name) => {
+  const [, stack, layer, rest] = LAYER.exec(name) ?? [];
+  if (layer === undefined) return { name };
+  const expert = EXPERT.exec(rest)?.[2];
+  const part = rest.replace(EXPERT, "$1*");
+  return {
+    name: expert ? name.slice(0, -rest.length) + part : name,
+    stack, layer: Number(layer), part: part.replace(/\.weight$/, ""), expert: expert && Number(expert),
+  };
+});
+const distinct = (values) => [...new Set(values)];
+const isOneStack = distinct(places.filter((place) => "layer" in place).map((place) => place.stack)).length === 1;
+const partOf = (place) => (isOneStack ? place.part : `${place.stack}*.${place.part}`);
+const layerOf = (place) => (isOneStack ? `${place.layer}` : `${place.stack}${place.layer}`);
+const hasExpert = (place) => place.expert !== undefined;
+const expertLayers = distinct(places.filter(hasExpert).map(layerOf));
+
+function chosenRows({ scheme, kind }) {
+  const [schemeNumber, kindNumber] = [labels.scheme.indexOf(scheme), labels.kind.indexOf(kind)];
+  return allRows.filter((row) => columns.scheme[row] === schemeNumber && columns.kind[row] === kindNumber);
+}
+
+// In the model's order. Experts' KLs add up; any other figure is that of the worst expert.
+function cellsOf(rows, metric, { folds }) {
+  const cells = new Map();
+  for (const row of rows) {
+    const place = places[columns.name[row]];
+    const name = folds ? place.name : textOf("name", row);
+    if (!cells.has(name)) cells.set(name, { name, place, worst: row, count: 0, sum: NaN });
+    const cell = cells.get(name);
+    cell.count++;
+    if (!Number.isNaN(columns[metric][row])) cell.sum = (cell.sum || 0) + columns[metric][row];
+    if (badness(metric, row) > badness(metric, cell.worst) || Number.isNaN(badness(metric, cell.worst))) cell.worst = row;
+  }
+  return [...cells.values()].map(({ name, place, worst, count, sum }) => {
+    const isSum = count > 1 && metric.endsWith("kl");
+    const figure = isSum ? sum : columns[metric][worst];
+    const among = count > 1 ? `, the ${isSum ? "sum" : "worst"} of ${count} experts` : "";
+    const words = `${name}: ${(isSum ? spelled(metric, sum) : shown(metric, worst)) || "no figure"}${among}`;
+    return { name, place, words, figure: Number.isNaN(figure) ? null : figure, isSpoiled: isSpoiled(worst), badness: badness(metric, worst) };
+  });
+}
