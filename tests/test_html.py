@@ -171,9 +171,7 @@ def test_it_opens_with_a_command_and_marks_what_cannot_be_exported(opened):
         assert page.locator("h2").first.inner_text() == "What to ship"
         assert page.inner_text("#unheld") == "Cannot be exported: nf4, mxfp6_e2m3."
         assert all(" -f mxfp4 -o " in command for command in page.locator(".command").all_inner_texts())
-        assert page.inner_text("#findings").startswith("mxfp4 is the best") and "nf4 (no export)" in trace(
-            page, "bits", "name"
-        )
+        assert "mxfp4 is the best" in page.inner_text("#findings") and "nf4 (no export)" in trace(page, "bits", "name")
 
 
 def test_a_diff_that_lacks_a_tensor_says_so_first(opened):

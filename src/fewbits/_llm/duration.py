@@ -54,7 +54,7 @@ def seconds_by_stage(
     quick = seconds_a_multiplication(256, torch.bfloat16, device) if gains_from_bfloat16(device) else exact
     return {
         Stage.OWN_TEXT: 1.8 * tokens.written * (layers + head) * quick,
-        Stage.PREDICT: 1.6 * tokens.observed * (4 * layers + 2 * head) * exact,
+        Stage.PREDICT: 2 * tokens.observed * (4 * layers + 2 * head) * exact,
         Stage.GRADIENTS: 1.6 * tokens.observed * (3 * layers + 2 * head + moments) * quick,
         Stage.CALIBRATE: 1.6 * (tokens.observed * (2.5 * layers * quick + hessians * exact) + solving * exact),
         Stage.SCORE: 1.6 * 2 * tokens.scored * (layers + head) * exact,

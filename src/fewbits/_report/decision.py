@@ -151,7 +151,7 @@ def _option(report: Report, target: Target, name: str, scheme: Scheme, groups: l
         for group, own in zip(weights, adapted, strict=True)
         if isinstance(own, Scheme) and (objection := objection_to_row(group.row | {"scheme": str(own)}, target))
     }
-    nbytes = report.source_bytes or sum(map(_stored_bytes, groups))
+    nbytes = max(report.source_bytes or 0, sum(map(_stored_bytes, groups)))
     nbytes -= sum(
         _stored_bytes(g) for g in groups if not target.is_folder and architecture.role(g.row["name"]) is Role.VISION
     )
@@ -181,7 +181,7 @@ def _option(report: Report, target: Target, name: str, scheme: Scheme, groups: l
     remarks += ["Not every runtime loads this."] * is_misread
     values = sum(len(g.signals) * g.row["count"] for g in groups if _is_weight(g.row, architecture)) or 1
     merit = _decibels(1, kl or noise) - DECIBELS_PER_BIT * 8 * nbytes / values
-    return Option(name, max(nbytes, 0), _decibels(signal, noise), kl or None, remarks, None if is_misread else merit)
+    return Option(name, nbytes, _decibels(signal, noise), kl or None, remarks, None if is_misread else merit)
 
 
 def _stored_bytes(group: _Alike) -> float:

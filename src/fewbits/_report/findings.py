@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from fewbits._report.decision import Decision, exportable
 from fewbits._report.gaps import uncompared_weights, unknown_methods
 from fewbits._report.rows import DECIBELS_PER_BIT, Row, decibels, label, nats, quality, rank, worst_first
-from fewbits._words import count_in_words, counted, first_few, printable
+from fewbits._words import count_in_words, counted, first_few, printable, size_in_words
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
@@ -50,12 +50,12 @@ def model_output(report: Report, scheme: str, kind: str) -> Row | None:
     return min(rows, key=quality, default=None)
 
 
-def findings(report: Report, candidates: Collection[str]) -> list[str]:
-    """Only one of the `candidates` may be called the best scheme."""
+def findings(report: Report, made: list[Decision]) -> list[str]:
+    """`made` are the report's decisions."""
     sentences = [
         incomplete(report),
         measured_kl(report),
-        _best_scheme(report, candidates),
+        *(map(_recommended, made) if made and primary_kind(report) == "tensor" else [_best_scheme(report, made)]),
         all_exact(report),
         error_growth(report),
         _worst(report),
@@ -135,9 +135,19 @@ def _inputs(report: Report) -> str | None:
     return f"{inputs_total(report)}. The worst: {first_few(described)}." if described else None
 
 
-def _best_scheme(report: Report, candidates: Collection[str]) -> str | None:
+def _recommended(decision: Decision) -> str | None:
+    if (best := decision.best) is None:
+        return None
+    error = f"a predicted KL of {nats({'kl': best.kl})}" if best.kl else f"{best.sqnr:.2f} dB"
+    result = f"{size_in_words(best.nbytes)}, with {'no error' if best.sqnr == math.inf else error}"
+    return f"For {decision.target.runtimes}, {printable(best.scheme)} is the best for its size: {result}."
+
+
+def _best_scheme(report: Report, made: list[Decision]) -> str | None:
+    """By the whole model's output, or by all tensors where none is a projection."""
     totals = scheme_totals(report)
     if len(totals) > 1:
+        candidates = exportable(report, made)
         totals = [total for total in totals if total["scheme"] in candidates]
     outputs = [model_output(report, total["scheme"], "accumulated") for total in totals]
     scored = [(total, output or total) for total, output in zip(totals, outputs, strict=True)]

@@ -77,12 +77,11 @@ def notebook_summary(report: Report) -> str:
 
 
 def _words(report: Report, made: list[Decision]) -> dict[str, Any]:
-    candidates = {each.best.scheme for each in made if each.best} if made else exportable(report, made)
     return {
         "title": findings.title(report),
         "extent": findings.size_summary(report),
         "incomplete": findings.incomplete(report),
-        "findings": findings.findings(report, candidates) + [printable(note) for note in report.notes],
+        "findings": findings.findings(report, made) + [printable(note) for note in report.notes],
     }
 
 

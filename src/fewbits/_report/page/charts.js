@@ -120,6 +120,9 @@ function drawExperts(rows, state) {
 
 function drawDepth(cells, state) {
   const [low, high] = rangeOf(state.metric, cells);
+  // KLs span several powers of ten.
+  const floor = least(cells.map((cell) => cell.figure).filter((figure) => figure > 0));
+  const isLog = state.metric.endsWith("kl") && floor < high / 10;
   const worst = isHigherBetter(state.metric) ? low : high;
   const placed = cells.map((cell, x) => ({ ...cell, x, part: "layer" in cell.place ? partOf(cell.place) : "in no layer" }));
   const points = (chosen, y = (cell) => cell.figure) => ({
@@ -139,12 +142,13 @@ function drawDepth(cells, state) {
   traces.push({ ...points(crosses, () => worst), mode: "markers", marker: { symbol: "x", size: 9, color: themed("alarm") }, showlegend: false });
   const starts = placed.filter(({ place }, x) => "layer" in place && !(x && "layer" in placed[x - 1].place && layerOf(placed[x - 1].place) === layerOf(place)));
   const ticks = starts.filter((_, index) => index % Math.ceil(starts.length / (isNarrow() ? 8 : 32)) === 0);
-  const margin = (high - low) / 20;
+  const [bottom, top] = isLog ? [Math.max(floor, high / 1e8), high].map(Math.log10) : [low, high];
+  const margin = (top - bottom) / 20;
   plot("depth", `${data.metrics[state.metric]} along the model's depth. The table of all rows has its figures.`, traces, {
     showlegend: isByPart && parts.length > 1, height: isNarrow() ? 420 : 320,
     xaxis: ticks.length
       ? { title: { text: "layer" }, tickvals: ticks.map((cell) => cell.x), ticktext: ticks.map((cell) => `${cell.place.layer}`), tickangle: 0 }
       : { title: { text: "position" }, tickformat: "d" },
-    yaxis: { title: { text: data.metrics[state.metric] }, range: [low - margin, high + margin], tickformat: "~g" },
+    yaxis: { title: { text: data.metrics[state.metric] }, range: [bottom - margin, top + margin], tickformat: "~g", ...(isLog && { type: "log", dtick: 1 }) },
   });
 }
