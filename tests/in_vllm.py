@@ -12,6 +12,7 @@ import torch
 import fewbits
 from families import WITH_RECORDS, save_family
 from language_models import edit_json, predicted_logits
+from runtimes import VLLM, runs_in, spelled
 from test_families import gap
 
 TOKENS = torch.randint(1, 500, (1, 40), generator=torch.Generator().manual_seed(0))
@@ -30,6 +31,8 @@ PAIRS = [
     ("mxfp8", "mxfp8"),
 ]
 WEIGHTS = ["mxfp4", "nvfp4", "mxfp8", "int4", "int4:block=128", "uint4:block=64", "int8", "int8:block=row", "fp8_e4m3"]
+EXPERT_WEIGHTS = ["nvfp4", "uint4:block=64", "int8"]
+NOT_LOADED = ("gpt2", "mixtral-stacked")
 
 
 @pytest.fixture(scope="module")
@@ -77,17 +80,21 @@ def check(vllm, tmp_path, text, family, wanted, settings=None, **options):
 
 
 @pytest.mark.parametrize("scheme", [*WEIGHTS, "int4:block=16", "fp8_e4m3:block=128x128"])
+@runs_in(VLLM, lambda case: case.scheme in WEIGHTS and ("llama", case.scheme))
 def test_weights(vllm, tmp_path, text, scheme):
-    check(vllm, tmp_path, text, "llama", scheme, WIDE)
+    assert bool(check(vllm, tmp_path, text, "llama", scheme, WIDE).serving.command) == (scheme in WEIGHTS)
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4", "uint4:block=64", "int8", "int8:block=row", "fp8_e4m3"])
+@pytest.mark.parametrize("scheme", [*EXPERT_WEIGHTS, "int8:block=row", "fp8_e4m3"])
+@runs_in(VLLM, lambda case: case.scheme in EXPERT_WEIGHTS and ("qwen3_moe", case.scheme))
 def test_the_weights_of_experts(vllm, tmp_path, text, scheme):
-    check(vllm, tmp_path, text, "qwen3_moe", scheme, WIDE_EXPERTS)
+    written = check(vllm, tmp_path, text, "qwen3_moe", scheme, WIDE_EXPERTS)
+    assert bool(written.serving.command) == (scheme in EXPERT_WEIGHTS)
 
 
 @pytest.mark.parametrize(("scheme", "activations"), PAIRS)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe-stacked"])
+@runs_in(VLLM, lambda case: (case.family, spelled(case.scheme, case.activations)))
 def test_activations(vllm, tmp_path, text, family, scheme, activations):
     settings = WIDE if family == "llama" else WIDE_EXPERTS
     written = check(vllm, tmp_path, text, family, scheme, settings, activations=activations)
@@ -96,17 +103,20 @@ def test_activations(vllm, tmp_path, text, family, scheme, activations):
 
 
 @pytest.mark.parametrize("family", WITH_RECORDS)
+@runs_in(VLLM, lambda case: case.family not in NOT_LOADED and (case.family, "--bits"))
 def test_a_plan_for_each_family(vllm, tmp_path, text, family):
     written = check(vllm, tmp_path, text, family, None, bits=6.5)
-    assert written.serving.command or family in ("gpt2", "mixtral-stacked")
+    assert written.serving.command or family in NOT_LOADED
 
 
 @pytest.mark.parametrize("family", ["phi3", "mixtral", "deepseek_v3"])
+@runs_in(VLLM, lambda case: (case.family, spelled("nvfp4", "nvfp4")))
 def test_fused_global_scales(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "nvfp4", activations="nvfp4").serving.command
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gemma3"])
+@runs_in(VLLM, lambda case: (case.family, spelled("int8", kv_cache="fp8")))
 def test_the_cache(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "int8", kv_cache="fp8").serving.command
 

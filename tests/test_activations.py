@@ -15,6 +15,7 @@ from families import save_family
 from fewbits import Plan, Report, analyze, diff, export
 from fewbits._cli import run
 from language_models import SHORT, divergence, edited_llama, original, predicted_logits, tokens_of
+from runtimes import TRANSFORMERS, runs_in, spelled
 from support import TINY_LLAMA, gaussian, run_python
 from test_export import PROJECTIONS
 from test_families import gap
@@ -54,6 +55,7 @@ def with_outliers(folder):
         ("uint4", {}),
     ],
 )
+@runs_in(TRANSFORMERS, lambda case: ("llama", spelled(case.scheme, **case.options)))
 def test_the_printed_kl_is_that_of_transformers_and_of_diff(tmp_path, text, other_text, scheme, options):
     written = export(
         TINY_LLAMA, scheme, tmp_path / "out", text=text, eval_text=other_text, effort="fast", **SHORT, **options

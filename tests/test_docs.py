@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import runtimes
 from support import ROOT, TINY_LLAMA, run_python
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -15,6 +16,22 @@ def test_examples_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     done = run_python("page.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_table_of_runtimes_is_that_of_the_tests():
+    assert runtimes.PAGE.read_text() == runtimes.page(), "run: python tests/runtimes.py"
+
+
+def test_every_link_leads_somewhere_and_every_page_is_listed():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    for page in pages:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (page.name, file, anchor)
+    assert all(f"(docs/{page.name})" in pages[0].read_text() for page in pages[1:])
 
 
 def test_the_runnable_example_finds_its_planted_mistake(tmp_path):

@@ -13,6 +13,7 @@ from fewbits import Plan, export
 from fewbits._checkpoints.compressed_tensors import layouts
 from fewbits._cli import run
 from language_models import CT, edited_llama, loaded, original, random_model, simulated, tokens_of
+from runtimes import TRANSFORMERS, runs_in
 from support import TINY_LLAMA, block, gaussian, output_of
 
 Q, DOWN = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.down_proj.weight"
@@ -27,6 +28,7 @@ def assert_same_weights(actual, expected, tolerance):
 @pytest.mark.parametrize(
     "scheme", ["mxfp4", "mxfp4:scale=search", "nvfp4", "mxfp8", "int4", "int4:block=64", "int8:block=row", "fp8_e4m3"]
 )
+@runs_in(TRANSFORMERS, lambda case: ("llama", case.scheme))
 def test_transformers_decodes_what_we_simulate(tmp_path, text, scheme):
     model = loaded(export(TINY_LLAMA, scheme, tmp_path / "out", target=CT).path)
     expected, tokens = simulated(TINY_LLAMA, scheme, fuses=True), tokens_of(TINY_LLAMA, text)

@@ -15,6 +15,7 @@ from fewbits._checkpoints import open_source
 from fewbits._checkpoints.compressed_tensors.write import CompressedTensorsWriter
 from fewbits._cli import run
 from language_models import CT, edited_llama
+from runtimes import TRANSFORMERS, runs_in
 
 MIXTURES = [name for name in FAMILIES if re.search("moe|mixtral|llama4|deepseek", name) and name != "granitemoe"]
 
@@ -53,6 +54,7 @@ def assert_quantized_well(source, folder, name, least_sqnr):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", FAMILIES)
+@runs_in(TRANSFORMERS, lambda case: (case.name, "int8", "mxfp4"))
 def test_the_loader_gives_the_originals_logits(tmp_path, name, dtype):
     source = save_family(tmp_path / "source", name, dtype)
     written = export(source, "int8", tmp_path / "int8", target=CT)
@@ -69,6 +71,7 @@ def test_the_loader_gives_the_originals_logits(tmp_path, name, dtype):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@runs_in(TRANSFORMERS, lambda case: (case.name, "--bits"))
 def test_a_plan_within_a_budget_loads(tmp_path, name, capsys):
     source = save_family(tmp_path / "source", name, torch.float16)
     assert run(["quantize", str(source), "--bits", "6.5", "--target", CT, "-o", str(tmp_path / "out")]) == 0

@@ -9,6 +9,7 @@ from fewbits import Plan, export
 from language_models import SHORT, divergence, edit_json, edited_llama, original, random_model, simulated, tokens_of
 from llama_cpp import gap, llama, logits_in_llama_cpp, needs_llama_cpp
 from llama_logits import mean_kl
+from runtimes import LLAMA_CPP, runs_in
 from support import TINY_LLAMA
 
 
@@ -27,6 +28,7 @@ def test_gguf_py_decodes_what_we_simulate(tmp_path, scheme):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "iq4_nl", "int4", "mix"])
+@runs_in(LLAMA_CPP, lambda case: ("llama", case.scheme))
 def test_llama_cpp_gives_our_logits(tmp_path, scheme):
     wanted = scheme
     if scheme == "mix":

@@ -9,6 +9,7 @@ from fewbits import diff, export
 from fewbits._architectures import FAMILIES, USUAL_DEFAULTS
 from language_models import edited_llama, original
 from llama_cpp import PROMPT, fields_of, gap, logits_in_llama_cpp, needs_llama_cpp, types_of
+from runtimes import LLAMA_CPP, runs_in
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "long_factor": [1.0 + n for n in range(6)]}
 LONG_ROPE |= {"short_factor": [1.0] * 6, "partial_rotary_factor": 0.75}
@@ -48,6 +49,7 @@ def logits_gap(source, path):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("case", CASES)
+@runs_in(LLAMA_CPP, lambda each: (CASES[each.case][0], "f16", "q8_0"))
 def test_llama_cpp_gives_transformers_logits(tmp_path, case):
     source = saved(tmp_path / "source", case)
     assert logits_gap(source, export(source, "f16", tmp_path / "half.gguf").path) < 0.005
@@ -61,6 +63,7 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, case):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("case", ["qwen3_moe", "gemma3_text", "granitemoe", "granite-4", "gpt_oss", "gpt2"])
+@runs_in(LLAMA_CPP, lambda each: (CASES[each.case][0], "q4_0"))
 def test_calibration_reaches_every_matrix(tmp_path, text, case):
     source, options = saved(tmp_path / "source", case), {"samples": 8, "seq_len": 64, "effort": "fast"}
     written = export(source, "q4_0", tmp_path / "out.gguf", text=text, eval_text=text, **options)
@@ -110,6 +113,7 @@ def test_a_tied_head_is_what_transformers_makes_of_it(tmp_path, change, has_head
 
 @needs_llama_cpp
 @pytest.mark.parametrize("case", ["llama", "qwen2", "mixtral", "granite"])
+@runs_in(LLAMA_CPP, lambda each: (each.case, "nvfp4"))
 def test_nvfp4_has_a_tensor_scale_only_where_llama_cpp_applies_it(tmp_path, case):
     source = saved(tmp_path / "source", case)
     written = export(source, "nvfp4", tmp_path / "out.gguf")

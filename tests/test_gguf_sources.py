@@ -9,6 +9,7 @@ import pytest
 from fewbits import analyze, diff, export
 from ggml_encoder import TYPES
 from llama_cpp import fields_of, gap, imatrix_of, llama, logits_in_llama_cpp, needs_llama_cpp, types_of, wide_model
+from runtimes import LLAMA_CPP, runs_in
 from support import TINY_LLAMA, run_python
 
 pytestmark = needs_llama_cpp
@@ -59,6 +60,7 @@ def imatrix(source, text):
 
 
 @pytest.mark.parametrize("name", TYPES)
+@runs_in(LLAMA_CPP, lambda case: ("mixtral", case.name))
 def test_each_type_runs_and_has_less_error_than_llama_quantizes(tmp_path, source, imatrix, name):
     ours, theirs = export(source, name, tmp_path / "ours.gguf", imatrix=imatrix).path, tmp_path / "theirs.gguf"
     llama("llama-quantize", "--pure", "--imatrix", imatrix, source, theirs, name.upper())
