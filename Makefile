@@ -7,9 +7,10 @@ ARM := .venv/arm
 OUT ?= gpu-check
 GPU_HOST ?= x86_64
 GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
+LOCK := tests/locked/main.txt
 export PATH := $(PATH):$(CURDIR)/$(LLAMA)/bin
 
-.PHONY: demo test test-vllm test-arm gpu-check gpu-wheels benchmark browser llama.cpp qemu
+.PHONY: demo test test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
 
 demo: .venv/.has-fewbits
 	$(BIN)/fewbits analyze "$(MODEL)" -o report.json -o report.html
@@ -20,6 +21,24 @@ test: .venv/.has-test-tools browser llama.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The wheel is built from the sdist, which so proves whole.
+dist: .venv/.has-test-tools
+	rm -rf dist
+	$(BIN)/hatchling build --target sdist
+	$(BIN)/pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation --wheel-dir dist dist/*.tar.gz
+	ls dist
+
+workflows: | $(BIN)/pip
+	test -x .venv/actionlint/bin/actionlint \
+		|| micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/actionlint" --channel conda-forge actionlint=1.7
+	.venv/actionlint/bin/actionlint .github/workflows/*.yml
+
+# Moves the test environment to the newest versions that pyproject.toml allows.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet --disable-pip-version-check --editable ".[test]"
+	build/lock/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' > $(LOCK)
 
 test-vllm: .venv/.has-test-tools $(VLLM)/.has-vllm
 	VLLM_PYTHON="$(CURDIR)/$(VLLM)/bin/python" $(BIN)/pytest -q -n auto --maxprocesses 8 tests/in_vllm.py
@@ -66,11 +85,12 @@ browser: .venv/.has-test-tools
 # GGUF exports are run in conda-forge's CPU build. Without micromamba those tests skip, and say so.
 llama.cpp: | $(BIN)/pip
 	command -v llama-debug || ! command -v micromamba \
-		|| micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA)" --channel conda-forge 'llama.cpp=*=cpu*'
+		|| micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA)" --channel conda-forge 'llama.cpp=9222=cpu*'
 
 # vLLM's official wheel beside a CPU torch, about 2 GB. Its own requirements would bring CUDA, so only what its loader
 # imports is installed.
-$(VLLM)/.has-vllm: INSTALL = $(VLLM)/bin/pip install -qq --disable-pip-version-check --no-compile --no-warn-conflicts
+$(VLLM)/.has-vllm: INSTALL = $(VLLM)/bin/pip install -qq --disable-pip-version-check --no-compile --no-warn-conflicts \
+	--constraint tests/locked/vllm.txt
 $(VLLM)/.has-vllm: | $(BIN)/pip
 	$(PYTHON) -m venv $(VLLM)
 	$(INSTALL) torch==2.13.0
@@ -84,14 +104,14 @@ $(VLLM)/.has-vllm: | $(BIN)/pip
 qemu:
 	command -v qemu-aarch64 || { apt-get update -qq && apt-get install -y -qq qemu-user; }
 
-# conda-forge's Python for aarch64, with the versions of the packages that the host has.
+# conda-forge's Python for aarch64, with the same packages as the host.
 $(ARM)/.has-python: VERSION = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
 $(ARM)/.has-python: .venv/.has-test-tools
 	CONDA_OVERRIDE_GLIBC=2.28 micromamba create --yes --quiet --no-pyc --prefix "$(CURDIR)/$(ARM)" --channel conda-forge \
 		--platform linux-aarch64 python=$(VERSION) sysroot_linux-aarch64=2.28 libstdcxx
 	$(BIN)/pip install -qq --disable-pip-version-check --target $(ARM)/lib/python$(VERSION)/site-packages \
 		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
-		$$($(BIN)/pip freeze | grep -iE '^(numba|numpy|ml.dtypes|psutil|pytest|hypothesis)==')
+		--constraint $(LOCK) numba numpy ml_dtypes psutil pytest hypothesis
 	touch $@
 
 $(BIN)/pip:
@@ -101,6 +121,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	touch $@
 
-.venv/.has-test-tools: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[test]"
+.venv/.has-test-tools: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(BIN)/pip install -qq --disable-pip-version-check --constraint $(LOCK) hatchling editables
+	$(BIN)/pip install -qq --disable-pip-version-check --constraint $(LOCK) --no-build-isolation --editable ".[test]"
 	touch $@ .venv/.has-fewbits

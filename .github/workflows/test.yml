@@ -1,0 +1,49 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  everything:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      # The tests need a CPU build of torch. Set this variable of the repository to an index that has one.
+      - run: make test dist
+        env:
+          PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
+
+  kernels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04-arm, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: >-
+          pip install --constraint tests/locked/main.txt
+          . gfloat hypothesis pytest pytest-xdist scipy torch
+      - run: fewbits doctor
+      - run: fewbits analyze examples/tiny-llama -o report.html
+      - run: >-
+          pytest -q -n auto -k "not triton"
+          tests/test_conformance.py tests/test_layouts.py tests/test_search.py tests/test_more_formats.py
+          tests/test_cast.py tests/test_statistics.py tests/test_random.py tests/test_torch_storage.py
