@@ -16,7 +16,7 @@ _RENDERERS = {".json": "document", ".html": "page", ".csv": "spreadsheet", ".dot
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Report:
-    """The errors found by `analyze` or `diff`. `print` it for a summary. docs/reports.md describes the fields."""
+    """The errors found by `analyze` or `diff`. `print` it for a summary. docs/analyze.md describes the fields."""
 
     #: What was analyzed, or a diff's reference.
     source: str

@@ -1,6 +1,6 @@
 """FBGEMM's MX4 functions, with its arguments and its bytes, for torch tensors and NumPy arrays.
 
-One default differs: released FBGEMM rounds the shared exponent with `even`. See docs/fbgemm.md.
+One default differs: released FBGEMM rounds the shared exponent with `even`. See docs/compat.md.
 """
 
 import operator

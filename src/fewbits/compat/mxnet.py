@@ -1,4 +1,4 @@
-"""MXNet's samplers, with its names, defaults and shape rule, on NumPy arrays or torch tensors. See docs/mxnet.md."""
+"""MXNet's samplers, with its names, defaults and shape rule, on NumPy arrays or torch tensors. See docs/compat.md."""
 
 import math
 import os

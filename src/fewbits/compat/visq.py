@@ -1,4 +1,4 @@
-"""visq's error computers, on its dump folders in either layout. See docs/visq.md."""
+"""visq's error computers, on its dump folders in either layout. See docs/compat.md."""
 
 import math
 import os
