@@ -20,12 +20,12 @@ class Loss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
         saved, options, wanted = context.saved_tensors, context.options, context.needs_input_grad[:2]
-        quick = small_loss_gradients(upstream, *saved, options, wanted)
+        quick = small_loss_gradients(upstream, saved[0], saved[1], options, wanted)
         return *(quick or _gradients(plain_gradients, upstream, saved, options, wanted)), None, None
 
 
 #: `Loss.apply` without its Python wrapper, which unwraps functorch's tensors and takes longer than a small loss.
-record: Callable[..., Any] = super(torch.autograd.Function, Loss).apply  # type: ignore[misc]
+record: Callable[..., Any] = super(torch.autograd.Function, Loss).apply
 
 
 def remember_loss(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -59,7 +59,7 @@ def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[
     folder, options = None, dict[str, Any](device_map="meta", use_kernels=False, ignore_mismatched_sizes=True)
     if isinstance(model, Path):
         # Without a file of its own, this would be read from config.json, which is written last.
-        folder, options["generation_config"] = model, GenerationConfig()
+        folder, options["generation_config"] = model, GenerationConfig()  # type: ignore[no-untyped-call]
     else:
         options["state_dict"] = {
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")

@@ -34,6 +34,6 @@ def provenance_keys(recipe: str, figures: Figures) -> dict[str, bytes]:
     writer = key_writer()
     for key, value in {"version": __version__, "recipe": recipe, **figures, "padding": " "}.items():
         add = {str: writer.add_string, int: writer.add_uint32, float: writer.add_float64}[type(value)]
-        add(f"fewbits.{key}", value)  # type: ignore[operator]
+        add(f"fewbits.{key}", value)
     writer.kv_data[0]["fewbits.padding"].value += " " * (ROOM - sum(map(len, packed_keys(writer).values())))
     return packed_keys(writer)

@@ -3,6 +3,7 @@
 It reads the array where it lies. The kernels in `loops` would need a copy, turned or padded.
 """
 
+import operator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -139,12 +140,12 @@ def _encode_tile(
             # Spread among the arithmetic, so that memory works meanwhile.
             (tile[2] + index * tile[3]).prefetch(0)
             found.append(encoded(rules, values.read(index), scale, first, "int32") & (1 << bits) - 1)
-        word = reduce(Vector.__or__, [code << bits * place for place, code in enumerate(found)])
+        word = reduce(operator.or_, [code << bits * place for place, code in enumerate(found)])
         words.write(number, where(scale.value == scale.value, word, 0))
     scale_codes_at, zero_points_at = spill(scale_codes), spill(zero_points)
     with counting(0, LANES) as lane:
         block = first + lane * depth
         packed = (codes + block * code_stride).of(np.int32)
-        for word in range(across.block * bits // 32):
-            packed[word] = words.start[word * LANES + lane]
+        for place in range(across.block * bits // 32):
+            packed[place] = words.start[place * LANES + lane]
         stored.write(rules, block, scale_codes_at[lane], zero_points_at[lane])

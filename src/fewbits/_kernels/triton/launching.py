@@ -48,7 +48,7 @@ class Kernel:
         if not programs:
             return
         # The key holds all that Triton specializes a CUDA kernel on.
-        key, words = [self, variant, warps], []
+        key, words = list[Any]((self, variant, warps)), []
         for argument in arguments:
             if argument is None:
                 key.append(None)

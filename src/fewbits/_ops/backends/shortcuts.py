@@ -30,14 +30,15 @@ def small_searchsorted(boundaries: Any, values: Any, right: bool, sorter: Any, o
     if not (quick := _quick_search(dtype, shape := boundaries.shape, values.shape, right, out_int32)):
         return None
     search, arrange, rows, length, per_row, size, template = quick
+    ordered: Any = first
     if sorter is not None:
         order = type(sorter) is torch.Tensor and sorter.dtype is torch.int64 and plain_address(sorter)
         if not order or sorter.shape != shape:
             return None
-        if not arrange(first, order, rows, length, first := np.empty(size, np.uint8)):
+        if not arrange(first, order, rows, length, ordered := np.empty(size, np.uint8)):
             return None
     result = torch.empty_like(template)
-    search(first, length, second, per_row, rows, result.data_ptr())
+    search(ordered, length, second, per_row, rows, result.data_ptr())
     return result
 
 

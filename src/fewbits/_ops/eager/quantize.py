@@ -15,7 +15,7 @@ def quantize(
     x: Any, scheme: str | Scheme, axis: int, importance: Any, tensor_scale: Any, seed: int | None, out: Quantized | None
 ) -> Quantized:
     backend = able_to_run(backend_for(x, importance, out), scheme := as_scheme(scheme))
-    if backend.repeated and importance is tensor_scale is seed is out is None and is_repeatable(scheme):
+    if backend.repeated and importance is tensor_scale is seed is None and out is None and is_repeatable(scheme):
         return backend.repeated(_quantize, (x,), backend, scheme, axis)  # type: ignore[no-any-return]
     return _quantize(x, backend, scheme, axis, importance, tensor_scale, seed, out)
 
@@ -83,7 +83,7 @@ def fake_quantize(
     needs_gradient = getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()
     if needs_gradient and out is not None:
         raise ValueError("x requires a gradient, which a result written to out cannot carry")
-    if backend.repeated and importance is tensor_scale is seed is out is None and is_repeatable(scheme):
+    if backend.repeated and importance is tensor_scale is seed is None and out is None and is_repeatable(scheme):
         result = backend.repeated(_fake_quantize, (x,), backend, scheme, axis)
     else:
         result = _fake_quantize(x, backend, scheme, axis, importance, tensor_scale, seed, out)

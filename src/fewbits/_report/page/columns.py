@@ -69,7 +69,8 @@ def _packed(figures: NDArray[np.float64], *, is_short: bool, bits: int = 52) -> 
     """If it `is_short`, with only so many `bits` of each mantissa."""
     words = figures.view(np.uint64)
     if is_short:
-        words = (words + (1 << 51 - bits)) >> 52 - bits << 52 - bits
+        step = np.uint64(1 << 52 - bits)
+        words = (words + step // np.uint64(2)) // step * step
     planes = words.astype(">u8").view(np.uint8).reshape(-1, 8).T
     used = max(np.flatnonzero(planes.any(axis=1)), default=0) + 1
     return _compressed(planes[:used].tobytes())
