@@ -66,10 +66,10 @@ def write_atomically(path: Path, content: bytes) -> None:
     destination = Path(os.path.realpath(path))
     temporary = destination.with_name(f".fewbits-{os.urandom(8).hex()}.tmp")
     try:
-        with temporary.open("wb") as file:
-            with suppress(OSError):  # There is no earlier file, or the file system has no permissions.
-                shutil.copymode(destination, temporary)
-            file.write(content)
+        temporary.touch(0o600 if destination.exists() else 0o666)  # The earlier file may be private.
+        temporary.write_bytes(content)
+        with suppress(OSError):  # There is no earlier file, or the file system has no permissions.
+            shutil.copymode(destination, temporary)
         temporary.replace(destination)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
