@@ -4,6 +4,7 @@ import hashlib
 import linecache
 import struct
 import threading
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -113,7 +114,8 @@ class Kernel:
 def launch(kernel: Any, programs: int, arguments: list[Any], warps: int) -> Any:
     """Returns the compiled kernel, if there is one."""
     if IS_INTERPRETED:
-        with np.errstate(all="ignore"):
+        # The interpreter computes in NumPy, which warns of the NaNs and infinities that a GPU takes in silence.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning), np.errstate(all="ignore"):
             kernel[(programs,)](*arguments)
         return None
     with torch.cuda.device(next(each.get_device() for each in arguments if torch.is_tensor(each))):
