@@ -22,7 +22,8 @@ function plot(id, description, traces, { xaxis, yaxis, height = 320, ...layout }
     legend: { orientation: "h", y: 1.02, yanchor: "bottom" }, paper_bgcolor: themed("page"), plot_bgcolor: themed("page"),
     font: { family: "system-ui, sans-serif", color: themed("ink") }, xaxis: { ...axis, ...xaxis }, yaxis: { ...axis, ...yaxis }, ...layout,
   }, { displayModeBar: false, responsive: true });
-  byId(id).firstElementChild.ariaHidden = true;
+  // The description stands for the drawing. Plotly also keeps one off the page, in which it measures text.
+  for (const drawing of [byId(id).firstElementChild, byId("js-plotly-tester")]) drawing.ariaHidden = true;
 }
 
 // Decibels span at least a bit's worth, and other figures start from no error, so that small differences look small.
