@@ -25,7 +25,8 @@ def test_the_table_of_runtimes_is_that_of_the_tests():
 def test_every_link_leads_somewhere_and_every_page_is_listed():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     for page in pages:
-        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []

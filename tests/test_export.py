@@ -110,7 +110,8 @@ def test_the_tokenizer_and_chat_template_come_along(tmp_path):
     (source / "chat_template.jinja").write_text("{{ messages[0].content }}!")
     (source / "training_args.bin").write_text("not wanted")
     written = export(source, "mxfp4", tmp_path / "out", target=CT)
-    assert {p.name for p in written.path.iterdir()} == {p.name for p in source.iterdir()} - {"training_args.bin"}
+    expected = {p.name for p in source.iterdir()} - {"training_args.bin"} | {"README.md"}
+    assert {p.name for p in written.path.iterdir()} == expected
     tokenizer = transformers.AutoTokenizer.from_pretrained(written.path)
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi!"
     assert "weights only" in str(written) and (written.tensors, written.bits, written.kl) == (21, 4.25, None)

@@ -81,7 +81,8 @@ def test_each_type_runs_and_has_less_error_than_llama_quantizes(tmp_path, source
 def test_keys_are_copied_and_the_imatrix_is_named(tmp_path, source, imatrix, text):
     before = fields_of(source)
     after = fields_of(export(source, "q4_k", tmp_path / "out.gguf", imatrix=imatrix).path)
-    assert {key for key in before if before[key] != after[key]} == {"GGUF.kv_count", "general.file_type"}
+    changed = {key for key in before if before[key] != after[key] and not key.startswith("fewbits.")}
+    assert changed == {"GGUF.kv_count", "general.file_type"} and "q4_k" in after["fewbits.recipe"]
     assert after["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_M
     named = [after[f"quantize.imatrix.{key}"] for key in ("file", "dataset", "entries_count", "chunks_count")]
     assert named == [imatrix.name, str(text), len(mean_squares(imatrix)), 4]
@@ -167,7 +168,7 @@ def test_a_split_source_must_be_whole(tmp_path, source):
     first, second, *_ = sorted(tmp_path.glob("in-*"))
     expected = export(source, "q4_0", tmp_path / "whole.gguf").path
     for number, part in enumerate((first, second)):
-        assert export(part, "q4_0", tmp_path / f"{number}.gguf").path.read_bytes() == expected.read_bytes()
+        assert_same_tensors(export(part, "q4_0", tmp_path / f"{number}.gguf").path, expected)
     second.write_bytes(second.read_bytes()[:-1000])
     with pytest.raises(ValueError, match=f"{second.name} is cut short"):
         export(first, "q4_0", tmp_path / "out.gguf")

@@ -55,7 +55,7 @@ def test_side_files_are_copied_unchanged_and_nothing_else(model, tmp_path):
         with write_files(model, {name: b""}).joinpath(name).open("wb") as file:
             file.truncate(60_000_000)
     written = export(model, "int8", model / "out", target=CT)
-    rewritten = dict.fromkeys(["config.json", "model.safetensors"])
+    rewritten = dict.fromkeys(["README.md", "config.json", "model.safetensors"])
     assert files_in(written.path) | rewritten == expected | rewritten
     assert any("Not copied" in note and "corpus.txt" in note for note in written.notes)
 
@@ -64,7 +64,7 @@ def test_weights_among_a_users_other_files_take_none_of_them(tmp_path):
     folder = write_files(tmp_path / "downloads", {"taxes.txt": b"private", "broken.json": b"{"})
     shutil.copy(TINY_LLAMA / "model.safetensors", folder)
     written = export(folder / "model.safetensors", "int8", tmp_path / "out", target=CT).path
-    assert files_in(written).keys() == {"config.json", "model.safetensors"}
+    assert files_in(written).keys() == {"README.md", "config.json", "model.safetensors"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -2,6 +2,7 @@ import itertools
 import json
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given
@@ -36,7 +37,10 @@ def test_a_plan_predicts_its_export(report, tmp_path, target, bits):
     chosen = plan(report, bits=bits, target=target)
     written = export(TINY_LLAMA, chosen, tmp_path / "out", target=target)
     assert min(bits, 8.5) - 0.1 < written.bits == pytest.approx(chosen.bits) and written.bits <= bits
-    size = written.nbytes if target == "gguf" else (written.path / "model.safetensors").stat().st_size
+    if target == "gguf":  # Its header holds the tokenizer and the recipe, which a folder has in other files.
+        size = sum(each.n_bytes for each in gguf.GGUFReader(written.path).tensors)
+    else:
+        size = (written.path / "model.safetensors").stat().st_size
     assert chosen.nbytes == pytest.approx(size, rel=0.05)
     assert chosen.schemes["model.embed_tokens.weight"] is None
     for parts in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):

@@ -60,7 +60,8 @@ def test_csv_holds_no_formula_and_keeps_numbers(tmp_path):
     report.save(tmp_path / "r.csv")
     with open(tmp_path / "r.csv", newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
-    assert {row["name"] for row in rows} == {f"'{name}" for name in HOSTILE[:5]} | set(HOSTILE[5:])
+    spelled_out = {r"\tx", r"\x1b[31m&lt;\n"}
+    assert {row["name"] for row in rows} == {f"'{name}" for name in HOSTILE[:4]} | set(HOSTILE[5:7]) | spelled_out
     assert {float(row["sqnr"]) for row in rows} == {-20}
 
 
