@@ -43,6 +43,8 @@ jobs:
           . gfloat hypothesis pytest pytest-xdist scipy torch
       - run: fewbits doctor
       - run: fewbits analyze examples/tiny-llama -o report.html
+      - run: fewbits quantize examples/tiny-llama -f int4 -o int4
+      - run: fewbits quantize examples/tiny-llama -f q4_0 -o q4_0.gguf
       - run: >-
           pytest -q -n auto -k "not triton"
           tests/test_conformance.py tests/test_layouts.py tests/test_search.py tests/test_more_formats.py

@@ -28,7 +28,7 @@ def vacant(path: str | os.PathLike[str], *inputs: object, is_folder: bool) -> Pa
                     f"{path} exists inside the input {given}, and is never overwritten. Name another output."
                 )
         raise FileExistsError(f"{path} already exists, and is never overwritten. Remove it, or name another output.")
-    if destination.is_mount():
+    if os.path.ismount(destination):  # On Windows, Path.is_mount needs Python 3.12.
         raise ValueError(f"{path} is a mount point, which a finished export cannot replace; name a folder inside it")
     check_parent(destination, path)
     return destination
