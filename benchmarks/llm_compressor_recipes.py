@@ -35,6 +35,7 @@ steps = [GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"], wei
 if recipe == "SmoothQuant":
     steps.insert(0, SmoothQuantModifier(smoothing_strength=0.8, mappings=[[to, norm] for norm, to in folds] or None))
 if recipe == "AWQ":
+    torch.Tensor.pin_memory = lambda tensor: tensor  # It pins its cache, which fails without a GPU.
     steps.insert(0, AWQModifier(mappings=[AWQMapping(*fold) for fold in folds] or None))
 tokenizer = AutoTokenizer.from_pretrained(source)
 oneshot(model=model, processor=tokenizer, dataset=data, recipe=steps, max_seq_length=512, num_calibration_samples=16)
