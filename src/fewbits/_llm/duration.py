@@ -1,6 +1,6 @@
 """Roughly how long the stages that run a model take, from their multiplications and a timing of this machine's.
 
-The factors cover all else that a stage does, and were fitted on SmolLM2 and Granite.
+The factors cover all else that a stage does, and come from timings of SmolLM2-135M.
 """
 
 import math
@@ -53,10 +53,10 @@ def seconds_by_stage(
     exact = seconds_a_multiplication(256, torch.float32, device)
     quick = seconds_a_multiplication(256, torch.bfloat16, device) if gains_from_bfloat16(device) else exact
     return {
-        Stage.OWN_TEXT: 1.8 * tokens.written * (layers + head) * quick,
+        Stage.OWN_TEXT: 2.5 * tokens.written * (layers + head) * quick,
         Stage.PREDICT: 2 * tokens.observed * (4 * layers + 2 * head) * exact,
         Stage.GRADIENTS: 1.6 * tokens.observed * (3 * layers + 2 * head + moments) * quick,
-        Stage.CALIBRATE: 1.6 * (tokens.observed * (2.5 * layers * quick + hessians * exact) + solving * exact),
+        Stage.CALIBRATE: 2.2 * (tokens.observed * (2.5 * layers * quick + hessians * exact) + solving * exact),
         Stage.SCORE: 1.6 * 2 * tokens.scored * (layers + head) * exact,
     }
 
