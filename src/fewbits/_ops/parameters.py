@@ -51,7 +51,7 @@ def checked_parameters(
             f"{' and '.join(names)} have shapes {shapes[0]} and {shapes[1]}, which do not broadcast"
         ) from None
     if law == "uniform":
-        low, high = _widened(*parameters) if shapes else parameters
+        low, high = _widened(*parameters) if len(shapes) == 1 else parameters
         if (low > high).any() if shapes else low > high:
             raise ValueError(f"{names[0]} must not be above {names[1]}")
     elif law.endswith("binomial") and math.prod(shape) and not _highest_rate(law, *parameters) <= LARGEST_RATE:
