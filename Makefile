@@ -1,14 +1,16 @@
 PYTHON ?= python3
 MODEL ?= examples/tiny-llama
 BIN := .venv/bin
-LLAMA := .venv/llama.cpp
+LLAMA := .venv/llama
+# CI starts from a fresh clone each time, so there the build of llama.cpp is kept outside the checkout.
+LLAMA_CACHE ?= $(if $(CI),$(HOME)/.cache/fewbits-tests,.venv/llama-builds)
 VLLM := .venv/vllm
 ARM := .venv/arm
 OUT ?= gpu-check
 GPU_HOST ?= x86_64
 GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
 LOCK := tests/locked/main.txt
-export PATH := $(PATH):$(CURDIR)/$(LLAMA)/bin
+export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
 
 .PHONY: demo test test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
 
@@ -82,10 +84,9 @@ browser: .venv/.has-test-tools
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| $(BIN)/playwright install chromium
 
-# GGUF exports are run in conda-forge's CPU build. Without micromamba those tests skip, and say so.
-llama.cpp: | $(BIN)/pip
-	command -v llama-debug || ! command -v micromamba \
-		|| micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA)" --channel conda-forge 'llama.cpp=9222=cpu*'
+# Its library, programs and converter are the oracles of GGUF. It needs a C++ compiler.
+llama.cpp: .venv/.has-test-tools
+	$(BIN)/python tests/build_llama_cpp.py "$(LLAMA_CACHE)" $(LLAMA)
 
 # vLLM's official wheel beside a CPU torch, about 2 GB. Its own requirements would bring CUDA, so only what its loader
 # imports is installed.

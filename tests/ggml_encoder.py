@@ -1,12 +1,12 @@
-"""ggml's own encoder, from the llama.cpp on PATH."""
+"""ggml's own encoder, from the tests' build of llama.cpp."""
 
 import ctypes
-import shutil
 from functools import cache
-from pathlib import Path
 
 import gguf
 import numpy as np
+
+from support import LLAMA_CPP
 
 TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"]
 
@@ -17,10 +17,7 @@ def kind_of(name):
 
 @cache
 def library():
-    """None without llama.cpp. An installation has it in lib/, and a build folder in bin/."""
-    program = shutil.which("llama-quantize")
-    found = program and sorted(Path(program).resolve().parents[1].glob("*/libggml-base.*"))
-    return ctypes.CDLL(str(found[0])) if found else None
+    return ctypes.CDLL(str(min((LLAMA_CPP / "bin").glob("libggml-base.*"))))
 
 
 def ggml_round_trip(matrix, name, importance=None):

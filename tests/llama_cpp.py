@@ -1,22 +1,21 @@
 """Running llama.cpp's programs on a GGUF, and reading one with gguf-py."""
 
 import json
-import shutil
 import subprocess
 
 import gguf
 import numpy as np
-import pytest
 import torch
 
 from families import save_family
+from support import LLAMA_CPP
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on PATH: run make test")
 PROMPT = "The object is called when an attribute of the class is assigned to a name in the body of a function, and the "
 
 
-def llama(*command):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", timeout=120)
+def llama(program, *arguments):
+    command = [LLAMA_CPP / "bin" / program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
 

@@ -16,6 +16,8 @@ from reference.statistics import statistics
 
 ROOT = Path(__file__).parents[1]
 TINY_LLAMA = ROOT / "examples" / "tiny-llama"
+#: Where `make test` links its build of llama.cpp.
+LLAMA_CPP = Path(sys.prefix) / "llama"
 FORMATS = list(quantizing.SPECS)
 DTYPES = [np.float32, ml_dtypes.bfloat16, np.float16, np.float64]
 

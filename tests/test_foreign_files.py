@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import zipfile
 
 import gguf
@@ -19,6 +18,7 @@ from safetensors.torch import load_file
 from fewbits import analyze, diff, export, measure
 from fewbits._checkpoints import open_source
 from language_models import random_model, simulated
+from llama_cpp import llama
 from support import TINY_LLAMA, gaussian
 
 WEIGHTS = load_file(TINY_LLAMA / "model.safetensors")
@@ -70,13 +70,10 @@ def test_a_gguf_is_compared_under_transformers_names_and_order(tmp_path):
     assert diff(path, path).rows[0]["name"].startswith("blk.0")
 
 
-@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not on PATH: run make test")
 def test_auditing_llama_quantize(tmp_path, text):
     source, ours = random_model(tmp_path / "source", hidden_size=256, intermediate_size=256), tmp_path / "q8.gguf"
     export(source, "int8", ours, target="gguf")
-    subprocess.run(
-        ["llama-quantize", "--allow-requantize", ours, tmp_path / "q4.gguf", "Q4_K_M"], check=True, capture_output=True
-    )
+    llama("llama-quantize", "--allow-requantize", ours, tmp_path / "q4.gguf", "Q4_K_M")
     report = diff(source, tmp_path / "q4.gguf", text=text, samples=2, seq_len=32)
     assert all(20 < row["sqnr"] < 40 for row in report.rows if "_proj" in row["name"]) and 0 < report.kl < 1
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fewbits
-from ggml_encoder import TYPES, ggml_round_trip, kind_of, library
+from ggml_encoder import TYPES, ggml_round_trip, kind_of
 from support import DTYPES, assert_statistics, gaussian
 
 each_type = pytest.mark.parametrize("name", TYPES)
@@ -35,7 +35,6 @@ def test_gguf_py_decodes_the_bytes_to_our_values(name):
     assert_statistics(fewbits.measure(x, name), x, decoded)
 
 
-@pytest.mark.skipif(library() is None, reason="llama.cpp is not on PATH: run make test")
 @each_type
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_the_error_is_at_most_ggmls(name, is_weighted):
@@ -47,7 +46,6 @@ def test_the_error_is_at_most_ggmls(name, is_weighted):
     assert ours < theirs
 
 
-@pytest.mark.skipif(library() is None, reason="llama.cpp is not on PATH: run make test")
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])
 @pytest.mark.parametrize("size", [0.03, 1])
 def test_the_error_is_below_ggmls_when_one_column_has_nearly_all_the_importance(name, size):

@@ -7,7 +7,7 @@ import torch
 
 from fewbits import Plan, export
 from language_models import SHORT, divergence, edit_json, edited_llama, original, random_model, simulated, tokens_of
-from llama_cpp import gap, llama, logits_in_llama_cpp, needs_llama_cpp
+from llama_cpp import gap, llama, logits_in_llama_cpp
 from llama_logits import mean_kl
 from runtimes import LLAMA_CPP, runs_in
 from support import TINY_LLAMA
@@ -26,7 +26,6 @@ def test_gguf_py_decodes_what_we_simulate(tmp_path, scheme):
         np.testing.assert_allclose(decoded, expected, rtol=2e-7 * (scheme == "nvfp4"), atol=0)
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "iq4_nl", "int4", "mix"])
 @runs_in(LLAMA_CPP, lambda case: ("llama", case.scheme))
 def test_llama_cpp_gives_our_logits(tmp_path, scheme):
@@ -47,7 +46,6 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 ORIGINAL_LENGTH = {"original_max_position_embeddings": 64}
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -67,7 +65,6 @@ def test_llama_cpp_follows_the_configuration(tmp_path, kind, settings):
         assert gap(logits, simulated(source, "int8")(tokens).logits[0, -1]) > 0.1
 
 
-@needs_llama_cpp
 def test_calibration_shows_in_llama_cpps_own_score(tmp_path, text):
     (tmp_path / "scored.txt").write_text(text.read_text(encoding="utf-8")[20_000:26_000], encoding="utf-8")
 

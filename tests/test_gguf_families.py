@@ -8,7 +8,7 @@ from families import EXPERTS, save_family
 from fewbits import diff, export
 from fewbits._architectures import FAMILIES, USUAL_DEFAULTS
 from language_models import edited_llama, original
-from llama_cpp import PROMPT, fields_of, gap, logits_in_llama_cpp, needs_llama_cpp, types_of
+from llama_cpp import PROMPT, fields_of, gap, logits_in_llama_cpp, types_of
 from runtimes import LLAMA_CPP, runs_in
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "long_factor": [1.0 + n for n in range(6)]}
@@ -47,7 +47,6 @@ def logits_gap(source, path):
     return gap(logits, original(source)(tokens, use_cache=False).logits[0, -1])
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize("case", CASES)
 @runs_in(LLAMA_CPP, lambda each: (CASES[each.case][0], "f16", "q8_0"))
 def test_llama_cpp_gives_transformers_logits(tmp_path, case):
@@ -61,7 +60,6 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, case):
     assert all("vision" in name or "projector" in name for name in missing)
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize("case", ["qwen3_moe", "gemma3_text", "granitemoe", "granite-4", "gpt_oss", "gpt2"])
 @runs_in(LLAMA_CPP, lambda each: (CASES[each.case][0], "q4_0"))
 def test_calibration_reaches_every_matrix(tmp_path, text, case):
@@ -103,7 +101,6 @@ def copied_head(weights):
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize(("change", "has_head"), [(with_head(1), True), (copied_head, False), (without_prefix, False)])
 def test_a_tied_head_is_what_transformers_makes_of_it(tmp_path, change, has_head):
     source = edited_llama(tmp_path / "source", change, tie_word_embeddings=True)
@@ -111,7 +108,6 @@ def test_a_tied_head_is_what_transformers_makes_of_it(tmp_path, change, has_head
     assert logits_gap(source, path) < 0.05 and ("output.weight" in types_of(path)) == has_head
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize("case", ["llama", "qwen2", "mixtral", "granite"])
 @runs_in(LLAMA_CPP, lambda each: (each.case, "nvfp4"))
 def test_nvfp4_has_a_tensor_scale_only_where_llama_cpp_applies_it(tmp_path, case):

@@ -8,11 +8,9 @@ import pytest
 
 from fewbits import analyze, diff, export
 from ggml_encoder import TYPES
-from llama_cpp import fields_of, gap, imatrix_of, llama, logits_in_llama_cpp, needs_llama_cpp, types_of, wide_model
+from llama_cpp import fields_of, gap, imatrix_of, llama, logits_in_llama_cpp, types_of, wide_model
 from runtimes import LLAMA_CPP, runs_in
 from support import TINY_LLAMA, run_python
-
-pytestmark = needs_llama_cpp
 
 
 def tensors_of(path):

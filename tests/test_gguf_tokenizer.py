@@ -10,7 +10,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 
 from fewbits import export
 from language_models import edit_json, random_model
-from llama_cpp import PROMPT, fields_of, ids_in_llama_cpp, needs_llama_cpp
+from llama_cpp import PROMPT, fields_of, ids_in_llama_cpp
 
 AWKWARD = "Hello,  world! I'M 12345 don't\n\n\tx = f(3.14); naïve 日本語 🙂 CamelCase a/b\r\n  end "
 
@@ -66,7 +66,6 @@ def with_tokenizer(folder, kind):
     return source
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o", "default"])
 def test_llama_cpp_makes_the_tokenizers_ids(tmp_path, kind):
     source, prompt = with_tokenizer(tmp_path / "source", kind), AWKWARD + PROMPT + "end"
@@ -95,7 +94,6 @@ def add_token(source, content, **flags):
     tokenizer.save(str(source / "tokenizer.json"))
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize("has_transformers", [True, False])
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "added_tokens.json"])
 def test_a_token_that_only_a_side_file_adds(tmp_path, monkeypatch, file, has_transformers):
@@ -112,7 +110,6 @@ def test_a_token_that_only_a_side_file_adds(tmp_path, monkeypatch, file, has_tra
     assert number in ids_in_llama_cpp(path, "a<tool>b") and agrees(source, path, "a<tool>b") and not warnings
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize(("flag", "text"), [("rstrip", "a<x> b"), ("lstrip", "a <x>b"), ("single_word", "a<x>b")])
 def test_a_flag_that_llama_cpp_lacks_is_named(tmp_path, flag, text):
     add_token(source := with_tokenizer(tmp_path / "source", "gpt-2"), "<x>", **{flag: True})
@@ -120,7 +117,6 @@ def test_a_flag_that_llama_cpp_lacks_is_named(tmp_path, flag, text):
     assert f"{flag} on <x>" in warning and not agrees(source, path, text) and agrees(source, path, PROMPT)
 
 
-@needs_llama_cpp
 def test_a_space_before_the_first_piece_only_is_named(tmp_path):
     source = with_tokenizer(tmp_path / "source", "default")
     step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
@@ -130,7 +126,6 @@ def test_a_space_before_the_first_piece_only_is_named(tmp_path):
     assert [agrees(source, path, text) for text in (PROMPT, " The", "</s>The")] == [True, False, False]
 
 
-@needs_llama_cpp
 def test_gemmas_pieces_have_no_space_before_them(tmp_path):
     source = with_tokenizer(tmp_path / "source", "default")
     split = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
@@ -143,7 +138,6 @@ def test_gemmas_pieces_have_no_space_before_them(tmp_path):
     assert agrees(source, path, f"{AWKWARD}</s> The") and not warnings
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize("strips", [True, False])
 def test_the_name_phi3_changes_no_ids(tmp_path, strips):
     source = with_tokenizer(tmp_path / ("mine" if strips else "Phi-3-mine"), "gpt-2")

@@ -7,7 +7,7 @@ import pytest
 from fewbits import Plan, analyze, diff, export, plan
 from fewbits._checkpoints.gguf.presets import PRESETS
 from language_models import SHORT, edited_llama, loaded
-from llama_cpp import fields_of, llama, logits_in_llama_cpp, needs_llama_cpp, types_of, wide_model
+from llama_cpp import fields_of, llama, logits_in_llama_cpp, types_of, wide_model
 from support import TINY_LLAMA, run_python
 
 SMALL_BLOCKS = {"MXFP4", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
@@ -78,7 +78,6 @@ def test_a_plan_for_a_size_holds_when_it_is_exported(tmp_path):
     assert 390_000 < bytes_at(export(TINY_LLAMA, chosen, tmp_path / "out.gguf").path) <= 400_000
 
 
-@needs_llama_cpp
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

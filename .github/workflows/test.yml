@@ -17,7 +17,11 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/fewbits-tests
+          key: llama-cpp-${{ github.run_id }}
+          restore-keys: llama-cpp-
       # The tests need a CPU build of torch. Set this variable of the repository to an index that has one.
       - run: make test dist
         env:
