@@ -57,7 +57,7 @@ def test_more_effort_gives_less_error(tmp_path, text):
 def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, name):
     """In 8 bits, whose own error would hide no wrong fold."""
     source = save_family(tmp_path / "source", name, torch.bfloat16)
-    written = export(source, "int8", tmp_path / "out", target=CT, text=text, effort="fast", samples=8, seq_len=64)
+    written = export(source, "int8", tmp_path / "out", target=CT, text=text, effort="max", samples=2, seq_len=64)
     plain = export(source, "int8", tmp_path / "plain", target=CT)
     reference, *exports = (
         load_family(folder, name, dtype=torch.float32) for folder in (source, written.path, plain.path)
@@ -218,7 +218,9 @@ def test_a_norm_with_a_reader_that_no_fold_lists_is_left_alone(tmp_path, text):
     source = random_model(
         tmp_path / "source", "deepseek_v32", **DEEPSEEK, index_head_dim=16, index_n_heads=2, index_topk=48
     )
-    written = export(source, "int8", tmp_path / "out", target=CT, text=text, effort="fast", samples=2, seq_len=64)
+    written = export(
+        source, "int8", tmp_path / "out", target=CT, text=text, activations="int8", effort="fast", samples=2, seq_len=64
+    )
     before, after = (original(folder).model.layers[0] for folder in (source, written.path))
     assert torch.equal(before.input_layernorm.weight, after.input_layernorm.weight)
     assert not torch.equal(before.post_attention_layernorm.weight, after.post_attention_layernorm.weight)

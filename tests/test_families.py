@@ -186,7 +186,7 @@ def test_weights_beyond_the_reach_of_float16_scales(tmp_path, text, scheme, peak
     written = export(
         source, scheme, tmp_path / "out", target=CT, text=text if calibrates else None, samples=4, seq_len=64
     )
-    # Calibration folds channel scales into the weights, which `diff` undoes, and moves them on purpose.
+    # Calibration moves the weights on purpose.
     least = {"int8": 40, "int4": 19}[scheme] - 6 * calibrates
     assert all(row["exact"] or row["sqnr"] > least for row in fewbits.diff(source, written.path).rows)
     logits = (logits_of(load_family(folder, "llama")) for folder in (written.path, source))

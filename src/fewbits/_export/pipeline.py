@@ -114,6 +114,9 @@ def export(
     corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
     if corpus is None and (eval_text is not None or effort != "default"):
         raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
+    if asked.input_schemes:
+        # Inputs cannot be rounded well until their outliers have been moved into the weights.
+        how_hard = how_hard._replace(folds_scales=True)
     if isinstance(wanted, FloatType) and (corpus is not None or imatrix is not None):
         raise ValueError(f"{scheme_or_plan} only converts, so it takes neither --text nor --imatrix")
     evaluation = None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len)
