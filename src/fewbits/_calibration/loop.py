@@ -59,7 +59,7 @@ class Calibration:
         for name in ("weights", "gradients"):
             (folder / name).mkdir(exist_ok=True)
         by_layer = self.stream.architecture.folds_by_layer(self.stream.checkpoint.shapes)
-        self.folds = [fold for folds in by_layer.values() for fold in folds]
+        self.folds = [fold for folds in by_layer.values() for fold in folds] if effort.folds_scales else []
 
     def run(self, seed: int, progress: Callable[[int, int], object]) -> Checkpoint:
         """The model's checkpoint, with the results over it. What was left out goes in the model's notes."""

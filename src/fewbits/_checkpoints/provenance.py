@@ -10,6 +10,7 @@ from fewbits._words import printable
 FIGURES = {
     "bits_per_value": ("bits a value, over the whole model", ".2f"),
     "quantized_share": ("share of the values that is quantized", ".1%"),
+    "adapters": ("the original's adapters", ""),
     "scored_on": ("scored on", ""),
     "scored_tokens": ("tokens scored", ","),
     "kl": ("KL from the original, in nats per token", ".4g"),
@@ -21,7 +22,7 @@ FIGURES = {
 Figures = Mapping[str, float | str]
 
 #: An export's size is promised before anything is measured, so all this gets a fixed number of bytes.
-ROOM = 1200
+ROOM = 1300
 LONGEST_RECIPE, _LONGEST_NAME = 550, 100
 
 
