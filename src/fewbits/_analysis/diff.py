@@ -11,7 +11,7 @@ from typing import Any
 from fewbits._analysis.dumps import diff_dumps
 from fewbits._analysis.duration import expect_pass
 from fewbits._analysis.gaps import are_codes_and_values, with_harmless_gaps_named
-from fewbits._analysis.kl import SAMPLES_FOR_BLAME, Actual, with_measured_kl
+from fewbits._analysis.measured_kl import SAMPLES_FOR_BLAME, Actual, with_measured_kl
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
 from fewbits._analysis.selection import Globs, as_globs, holds_numbers, natural_order
