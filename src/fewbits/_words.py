@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def bytes_in(size: object, what: str) -> int:
@@ -42,6 +42,13 @@ def counted(count: int, noun: str) -> str:
 
 def first_few(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def closest_to(word: str, valid: Iterable[str]) -> str | None:
+    """What a misspelt word was probably meant to be."""
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word, list(valid), n=1)), None)
 
 
 def cause_of(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 import math
 import numbers
 
-from fewbits._analysis.selection import FEW_DIMENSIONS, reason_to_leave_out
+from fewbits._analysis.selection import FEW_DIMENSIONS, reason_to_leave_tensor_out
 from fewbits._architectures import Architecture
 from fewbits._arrays import item_bytes
 from fewbits._checkpoints.target import Target
@@ -77,7 +77,7 @@ def _groups(
 ) -> tuple[list[list[Choice]], PlannedInputs]:
     if report.actual is not None:
         raise ValueError("this report is a diff; a plan needs one from analyze")
-    rows = (row for row in report.rows if not reason_to_leave_out(row["name"], include, exclude))
+    rows = (row for row in report.rows if not reason_to_leave_tensor_out(row["name"], include, exclude))
     inputs = planned_inputs(rows, report.activations, architecture, target)
     if groups := choices_in(inputs.rows, architecture, target, include):
         return groups, inputs

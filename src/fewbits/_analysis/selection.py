@@ -33,7 +33,7 @@ def select(
     """The tensors to quantize, layer 2 before layer 10, and the others with their reasons."""
     chosen, skipped = [], []
     for tensor in sorted(checkpoint.tensors, key=natural_order):
-        by_glob = reason_to_leave_out(tensor.name, include, exclude, aliases.get(tensor.name, ()))
+        by_glob = reason_to_leave_tensor_out(tensor.name, include, exclude, aliases.get(tensor.name, ()))
         if reason := by_glob or _reason_to_skip(tensor, include, checkpoint.architecture):
             skipped.append({"name": tensor.name, "reason": reason})
         else:
@@ -44,23 +44,41 @@ def select(
 
 
 def idle_globs(checkpoint: Checkpoint, globs: list[str], aliases: Aliases) -> list[str]:
-    names = [name for tensor in checkpoint.tensors for name in (tensor.name, *aliases.get(tensor.name, ()))]
-    return [glob for glob in globs if not _matches(names, [glob])]
+    if not globs:
+        return []
+    names = [other for name in checkpoint for other in (name, *modules_above(name), *aliases.get(name, ()))]
+    return [glob for glob in globs if not matches(names, [glob])]
+
+
+def modules_above(name: str) -> list[str]:
+    """`a.b.weight` lies in the modules `a` and `a.b`."""
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
+def reason_to_leave_tensor_out(
+    name: str, include: list[str], exclude: list[str], aliases: Sequence[str] = ()
+) -> str | None:
+    """A glob that matches a module matches every tensor in it."""
+    return reason_to_leave_out(name, include, exclude, [*modules_above(name), *aliases])
 
 
 def reason_to_leave_out(name: str, include: list[str], exclude: list[str], aliases: Sequence[str] = ()) -> str | None:
-    if include and not _matches([name, *aliases], include):
+    if include and not matches([name, *aliases], include):
         return NOT_INCLUDED
-    return EXCLUDED if exclude and _matches([name, *aliases], exclude) else None
+    return EXCLUDED if exclude and matches([name, *aliases], exclude) else None
 
 
 def holds_numbers(tensor: Tensor) -> bool:
     return tensor.dtype.startswith(("float", "bfloat", "int", "uint", "bool")) and tensor.dtype != "float128"
 
 
-def _matches(names: list[str], globs: list[str]) -> bool:
+def matches(names: list[str], globs: list[str]) -> bool:
     # A name with brackets in it would not match itself as a glob.
-    return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
+    if any(name in globs for name in names):
+        return True
+    patterns = [glob for glob in globs if "*" in glob or "?" in glob or "[" in glob]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def _reason_to_skip(tensor: Tensor, include: list[str], architecture: Architecture) -> str | None:

@@ -11,7 +11,7 @@ _BITS = "the most bits a value, scales counted, as a mean over the tensors that 
 _SIZE = "the most bytes of the whole output, such as 4.5GB or 700MiB"
 _KEPT = (
     "Routers and vision towers are kept as they are. So are embeddings and the head, except with --size and GGUF's own "
-    "types. To add one to the rest, give its exact name: --include '*' --include NAME."
+    "types. To add one to the rest, name it: --include '*' --include '*embed*'."
 )
 #: What each `--help` starts with.
 _INVOCATIONS = {
@@ -202,5 +202,5 @@ def _scheduler(command: ArgumentParser) -> None:
 
 
 def _selection(command: ArgumentParser) -> None:
-    command.add_argument("--include", action="append", metavar="GLOB", help="take only matching tensors; repeatable")
-    command.add_argument("--exclude", action="append", metavar="GLOB", help="leave out matching tensors; repeatable")
+    for flag, verb in (("--include", "take only"), ("--exclude", "leave out")):
+        command.add_argument(flag, action="append", metavar="GLOB", help=f"{verb} these tensors or modules; repeatable")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fewbits._analysis.selection import reason_to_leave_out, select
+from fewbits._analysis.selection import reason_to_leave_tensor_out, select
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.target import Target
@@ -39,7 +39,7 @@ def assign(
     checkpoint: Checkpoint, wanted: Scheme | FloatType | Plan, target: Target, include: list[str], exclude: list[str]
 ) -> Assignment:
     """What the target cannot hold is kept, unless it was asked for by name, as a plan asks."""
-    kept = {name: reason for name in checkpoint if (reason := reason_to_leave_out(name, include, exclude))}
+    kept = {name: reason for name in checkpoint if (reason := reason_to_leave_tensor_out(name, include, exclude))}
     dtypes: dict[str, FloatType] = {}
     if isinstance(wanted, Plan):
         _check_plan(wanted, checkpoint, target)

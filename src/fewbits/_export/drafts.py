@@ -17,6 +17,7 @@ from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export.assignment import Assignment, assign
 from fewbits._export.encodings import encodings_for
+from fewbits._export.globs import resolved_globs
 from fewbits._export.rounding import AskedRounding
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
@@ -72,6 +73,8 @@ class Drafter:
             checkpoint = as_unquantized(checkpoint)
         self.source = checkpoint
         architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
+        include, exclude = resolved_globs(checkpoint.shapes, architecture, options.include, options.exclude)
+        options = options._replace(include=include, exclude=exclude)
         self.target, self.asked = kind(architecture, rounds_inputs=bool(asked.input_schemes)), asked
         self.writer, self.options, self.calibrates = self.target.writer(checkpoint, output), options, calibrates
         self._imatrix: Imatrix | None = output.imatrix

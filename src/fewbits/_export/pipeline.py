@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fewbits._analysis.analyze import imatrix_named
-from fewbits._analysis.selection import Globs, as_globs, idle_globs
+from fewbits._analysis.selection import Globs, as_globs
 from fewbits._analysis.weights import Options
 from fewbits._analysis.workers import Workers
 from fewbits._calibration.effort import EFFORTS
@@ -38,7 +38,7 @@ from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
 from fewbits._progress import Stage, begin
-from fewbits._words import bytes_in, first_few, size_in_words
+from fewbits._words import bytes_in, size_in_words
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -87,8 +87,8 @@ def export(
         activations: what the runtime rounds each projection's inputs to: "fp8_e4m3" or "int8" by token, either with
             ":block=tensor" for a static scale, "fp8_e4m3:block=128", "nvfp4", "mxfp4" or "mxfp8".
         kv_cache: "fp8". Like static scales and nvfp4 activations, it needs `text`.
-        include, exclude: globs on tensor names. Only what `include` matches is quantized, and an exact name there also
-            takes a tensor that is usually kept: `["*", "lm_head.weight"]` adds the head to the projections.
+        include, exclude: globs on the names of tensors or modules. Only what `include` matches is quantized. A glob
+            that matches no projection takes weights that are usually kept: `["*", "lm_head"]` adds the head.
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
         device: a CUDA or ROCm device on which to quantize and calibrate.
         shard_size: the largest output file. A GGUF is split only if this is given.
@@ -236,13 +236,12 @@ def _quantized_bytes(tensor: Tensor) -> int:
 
 
 def _notes(drafter: Drafter, draft: Draft) -> list[str]:
-    source, target, schemes = drafter.source, drafter.target, draft.assignment.schemes
-    include, exclude = drafter.options.include, drafter.options.exclude
+    target = drafter.target
+    schemes = draft.assignment.schemes
+    include = drafter.options.include
     notes = []
     if schemes and all(name in include and not target.architecture.role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
     if 0 < drafter.quantized_bytes < draft.nbytes:
         notes.append(f"The export is larger than its source, which has {size_in_words(drafter.quantized_bytes)}.")
-    if idle := idle_globs(source, include + exclude, {}):
-        notes.append(f"No tensor matches {first_few([repr(glob) for glob in idle])}.")
     return notes

@@ -10,6 +10,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._checkpoints.target import Output, Target, objection_to_scheme
 from fewbits._checkpoints.targets import TARGETS, target_named
 from fewbits._export.drafts import Drafter
+from fewbits._export.globs import resolved_globs
 from fewbits._export.rounding import AskedRounding
 from fewbits._export.sizing import plan_for_size
 from fewbits._export.wanted import Size
@@ -43,8 +44,8 @@ def plan(
             must still be where the report says, since its tokenizer counts too.
         max_kl: instead, the smallest plan whose predicted KL is at most this. The prediction is without calibration.
         target: "compressed-tensors" or "gguf", to choose only what that can hold.
-        include, exclude: globs on tensor names. Only what `include` matches is quantized, and an exact name there also
-            takes a tensor that is usually kept: `["*", "lm_head.weight"]` adds the head to the projections.
+        include, exclude: globs on the names of tensors or modules. Only what `include` matches is quantized. A glob
+            that matches no projection takes weights that are usually kept: `["*", "lm_head"]` adds the head.
     """
     if not isinstance(report, Report):
         raise TypeError(f"plan takes a Report, from analyze or Report.load, not {type(report).__name__}")
@@ -58,6 +59,8 @@ def plan(
         return _plan_for_size(report, bytes_in(size, "size"), kind, *globs)
     check_budget(*(("bits", bits) if max_kl is None else ("max_kl", max_kl)))
     architecture = architecture_in(report.rows, report.model_type)
+    shapes = {entry["name"]: entry.get("shape", ()) for entry in (*report.skipped, *report.rows)}
+    globs = resolved_globs(shapes, architecture, *globs)
     return plan_for(report, architecture, kind(architecture) if kind else None, *globs, bits=bits, max_kl=max_kl)
 
 
