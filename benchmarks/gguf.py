@@ -22,10 +22,16 @@ if __name__ == "gguf":
 from timing import against, best_times, print_machine, print_table, run  # noqa: E402
 
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
+#: For each size in MB, what an expert tries with llama-quantize: a preset, and after a plus a type for the embedding.
+#: A small model's embedding takes a third to a half of a plain preset's bytes.
 CELLS = {
-    GRANITE: ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"),
-    SMOLLM: ("Q4_K_M",),
-    "ibm-granite/granite-3.1-1b-a400m-instruct": ("Q4_K_M",),
+    GRANITE: {
+        144: ("IQ3_XXS+Q3_K", "Q2_K+Q3_K", "IQ2_M+Q4_K"),
+        181: ("IQ4_XS+Q3_K", "Q3_K_M+Q4_K", "Q2_K"),
+        237: ("Q5_K_M+Q4_K", "Q4_K_M+Q5_K", "Q4_K_M"),
+    },
+    SMOLLM: {105: ("Q5_K_M+Q5_1", "Q4_K_M")},
+    "ibm-granite/granite-3.1-1b-a400m-instruct": {822: ("Q4_K_M",)},
 }
 LENGTH, SCORED_CHUNKS, IMATRIX_CHUNKS = 512, 6, 16
 FEWBITS = sys.executable, "-m", "fewbits", "quantize"
@@ -46,18 +52,23 @@ class Model:
             run(*command(path))
         return path
 
-    def theirs(self, preset):
-        return self.made(
-            f"{preset}.gguf", lambda out: ("llama-quantize", "--imatrix", self.imatrix, self.bf16, out, preset)
-        )
+    def theirs(self, recipe):
+        preset, _, embedding = recipe.partition("+")
+        flags = ["--imatrix", self.imatrix]
+        if embedding:
+            flags += ["--token-embedding-type", embedding, "--output-tensor-type", embedding]
+        return self.made(f"{recipe}.gguf", lambda out: ("llama-quantize", *flags, self.bf16, out, preset))
 
-    def ours(self, preset, route):
-        size = "--size", self.theirs(preset).stat().st_size
+    def their_best(self, megabytes):
+        return min(map(self.theirs, CELLS[self.name][megabytes]), key=self.kl)
+
+    def ours(self, megabytes, route):
+        size = "--size", self.their_best(megabytes).stat().st_size
         inputs = {
             "imatrix": (self.bf16, "--imatrix", self.imatrix),
             "text": (self.name, "--text", self.options.calibration, "--effort", self.options.effort),
         }
-        return self.made(f"{preset}-{route}.gguf", lambda out: (*FEWBITS, *inputs[route], *size, "-o", out))
+        return self.made(f"{megabytes}-{route}.gguf", lambda out: (*FEWBITS, *inputs[route], *size, "-o", out))
 
     def kl(self, path):
         from llama_logits import mean_kl
@@ -76,25 +87,25 @@ class Model:
 def cells(options):
     for name in options.model or CELLS:
         model = Model(name, options)
-        yield from ((model, preset) for preset in options.preset or CELLS[name])
+        yield from ((model, size) for size in CELLS[name] if size in (options.size or CELLS[name]))
 
 
 def kl(options):
     rows, points, routes = [], {}, options.route or ("imatrix", "text")
-    for model, preset in cells(options):
-        files = [model.theirs(preset), *(model.ours(preset, route) for route in routes)]
-        megabytes, (theirs, *ours) = files[0].stat().st_size / 1e6, map(model.kl, files)
-        rows.append([model.folder.name, preset, f"{megabytes:.0f}", f"{theirs:.4f}"])
-        for route, found in zip(routes, ours, strict=True):
-            ratio = found / theirs
-            rows[-1] += [f"{found:.4f}", f"{ratio:.2f}", against(ratio, at_most=0.8 if route == "text" else 1)]
-        points.setdefault(model.name, []).append((preset, megabytes, theirs, *ours))
+    for model, size in cells(options):
+        for file in map(model.theirs, CELLS[model.name][size]):
+            print(f"{file.stem}: {file.stat().st_size:,} bytes, KL {model.kl(file):.4f}", file=sys.stderr, flush=True)
+        best = model.their_best(size)
+        megabytes = best.stat().st_size / 1e6
+        theirs = model.kl(best)
+        ours = [model.kl(model.ours(size, route)) for route in routes]
+        rows.append([model.folder.name, f"{megabytes:.0f}", best.stem, f"{theirs:.4f}"])
+        for found in ours:
+            rows[-1] += [f"{found:.4f}", f"{found / theirs:.2f}"]
+        points.setdefault(model.name, []).append((best.stem, megabytes, theirs, *ours))
         print(rows[-1], file=sys.stderr, flush=True)
-    columns = [heading for route in routes for heading in (f"ours, `--{route}`", "ratio", "target")]
-    print_table(["model", "preset", "MB", "its KL", *columns], rows)
-    if routes[-1] == "text":
-        mean = statistics.geometric_mean(point[-1] / point[2] for each in points.values() for point in each)
-        print(f"\nGeometric mean of the ratios with --text: {mean:.2f}, {against(mean, at_most=0.65)}")
+    columns = [heading for route in routes for heading in (f"ours, `--{route}`", "ratio")]
+    print_table(["model", "MB", "llama-quantize's best", "its KL", *columns], rows)
     if options.picture:
         draw(points[GRANITE], routes, options.picture)
 
@@ -105,7 +116,7 @@ def draw(points, routes, path):
 
     presets, megabytes, *curves = zip(*points, strict=True)
     figure = go.Figure()
-    names = "llama-quantize --imatrix", *(f"fewbits --size --{route}" for route in routes)
+    names = "llama-quantize --imatrix, best settings", *(f"fewbits --size --{route}" for route in routes)
     for name, curve, colour in zip(names, curves, ("#7f7f7f", "#56b4e9", "#0072b2"), strict=False):
         labels = (
             {"text": presets, "textposition": "top right", "mode": "lines+markers+text"} if name == names[0] else {}
@@ -218,13 +229,13 @@ def inference(options):
         return [max(result["samples_ts"]) for result in results]
 
     rows = []
-    for model, preset in cells(options):
-        files = model.theirs(preset), model.ours(preset, (options.route or ["text"])[-1])
+    for model, size in cells(options):
+        files = model.their_best(size), model.ours(size, (options.route or ["text"])[-1])
         rounds = [[*map(tokens_per_second, files)] for _ in range(4)]
         rates = [[*map(max, *of_file)] for of_file in zip(*rounds, strict=True)]
         ratios = [ours / theirs for theirs, ours in zip(*rates, strict=True)]
-        rows.append([model.folder.name, preset, *(f"{r:.2f}" for r in ratios), against(min(ratios), at_least=0.9)])
-    print_table(["model", "preset", "prompt", "generation", "target"], rows)
+        rows.append([model.folder.name, str(size), *(f"{r:.2f}" for r in ratios), against(min(ratios), at_least=0.9)])
+    print_table(["model", "MB", "prompt", "generation", "target"], rows)
 
 
 if __name__ == "__main__":
@@ -234,7 +245,7 @@ if __name__ == "__main__":
     parser.add_argument("evaluation", help="another, to score on")
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument("--model", action="append", choices=CELLS)
-    parser.add_argument("--preset", action="append")
+    parser.add_argument("--size", action="append", type=int, metavar="MB")
     parser.add_argument("--route", action="append", choices=("imatrix", "text"))
     parser.add_argument("--effort", default="default")
     parser.add_argument(
