@@ -84,6 +84,13 @@ def test_bad_input_gets_one_line_and_status_2(capsys, tmp_path, arguments, cause
     assert err.startswith("error: ") and cause in err
 
 
+def test_a_crash_is_not_taken_for_a_failed_gate(capsys, monkeypatch):
+    monkeypatch.setattr("fewbits._cli.diff.diff", lambda *_, **__: {}["missing"])
+    assert run(["diff", MODEL, MODEL, "--min-sqnr", "20"]) == 3
+    err = capsys.readouterr().err
+    assert "Traceback" in err and "KeyError: 'missing'" in err and "a bug in fewbits" in err
+
+
 def test_formats(capsys):
     assert run(["formats"]) == 0
     lines = capsys.readouterr().out.splitlines()

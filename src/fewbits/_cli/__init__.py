@@ -44,22 +44,36 @@ def _stop(number: int, _: object) -> NoReturn:
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 0 done, 1 a check failed, 2 bad usage or input."""
+    """The exit status: 0 done, 1 a check failed, 2 bad usage or input, 3 a fault of ours."""
     try:
         options = vars(parser().parse_args(arguments))
         status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
-    except BaseException as error:
-        if isinstance(error, OSError | ValueError | ImportError | MemoryError):
-            print(f"error: {printable(_cause_of(error))}", file=sys.stderr)
-        elif not isinstance(error, KeyboardInterrupt | SystemExit):
-            raise
-        with suppress(OSError):  # The terminal may be gone.
-            for note in getattr(error, "__notes__", ()):
-                print(printable(note), file=sys.stderr)
-        if isinstance(error, SystemExit):
-            raise
-        return 130 if isinstance(error, KeyboardInterrupt) else 2
+    except (OSError, ValueError, ImportError, MemoryError) as error:
+        _tell(f"error: {_cause_of(error)}", *_notes_on(error))
+        return 2
+    except KeyboardInterrupt as error:
+        _tell(*_notes_on(error))
+        return 130
+    except SystemExit as error:
+        _tell(*_notes_on(error))
+        raise
+    except BaseException:  # A panic in a Rust library is no Exception.
+        # Python's own status would be 1, which CI would take for a failed gate.
+        import traceback
+
+        _tell(*traceback.format_exc().splitlines(), "fewbits crashed. This is a bug in fewbits, not a failed check.")
+        return 3
     return status
+
+
+def _tell(*lines: str) -> None:
+    with suppress(OSError):  # The terminal may be gone.
+        for line in lines:
+            print(printable(line), file=sys.stderr)
+
+
+def _notes_on(error: BaseException) -> list[str]:
+    return getattr(error, "__notes__", [])
 
 
 def _cause_of(error: BaseException) -> str:
