@@ -64,12 +64,44 @@ def test_known_values(differences, beta, losses, gradients, copies):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16, np.float16])
-def test_no_intermediate_overflows_and_results_saturate(dtype):
+def test_no_intermediate_overflows(dtype):
     largest = float(ml_dtypes.finfo(dtype).max)
     x = np.array([largest, 0, 0, 0] * 16, dtype)
     assert float(smooth_l1_loss(x, -x)) == pytest.approx(largest / 2)
     assert float(huber_loss(x, -x, reduction="none", delta=0.25)[0]) == pytest.approx(largest / 2)
-    assert float(smooth_l1_loss(x, -x, reduction="sum")) == float(smooth_l1_loss(x, -x, reduction="none")[0]) == largest
+    assert float(smooth_l1_loss(x, -x, beta=math.inf)) == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16, np.float16])
+def test_a_loss_that_its_dtype_cannot_hold_is_infinite(backend, dtype):
+    x = np.full(35, ml_dtypes.finfo(dtype).max, dtype)
+    for reduction in ("none", "mean", "sum"):
+        assert np.isposinf(backend.smooth_l1_loss(x, -x, reduction=reduction).astype(float)).all()
+        assert np.isposinf(backend.huber_loss(x, -x, reduction=reduction, delta=math.inf).astype(float)).all()
+
+
+@pytest.mark.parametrize(("last", "expected"), [(15, 65504), (16, math.inf), (60_000, math.inf)])
+def test_a_float16_sum_overflows_where_rounding_does(backend, last, expected):
+    for beta in (0, 1):
+        x = np.float16([65504, last + beta])
+        assert backend.smooth_l1_loss(x, x * 0, reduction="sum", beta=beta) == expected
+        assert smooth_l1_loss(torch.from_numpy(x), torch.zeros(2).half(), reduction="sum", beta=beta) == expected
+
+
+@pytest.mark.parametrize(("delta", "expected"), [(65519, 65504), (65520, math.inf)])
+def test_a_float16_gradient_overflows_where_rounding_does(delta, expected):
+    x = torch.full((3,), 60_000.0, dtype=torch.float16, requires_grad=True)
+    for scale in (1.0, 2.0**-14):
+        loss = huber_loss(x, -x.detach(), reduction="sum", delta=delta)
+        [gradient] = torch.autograd.grad(loss, x, torch.tensor(scale).half())
+        assert gradient.tolist() == [expected if scale == 1 else float(np.float16(delta * scale))] * 3
+
+
+def test_a_weight_brings_a_float16_loss_back_into_range():
+    x, weight = np.float16([1024, 1024]), np.float16([2**-10, 0])
+    for kind in (np.asarray, torch.from_numpy):
+        loss = huber_loss(kind(x), kind(x * 0), reduction="none", delta=2000, weight=kind(weight))
+        assert loss.tolist() == [512, 0] and loss.dtype == kind(x).dtype
 
 
 def test_terms_too_small_for_float32_still_add_up():

@@ -42,17 +42,38 @@ def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float
         raise ValueError(f"delta must be positive, but is {delta}")
     if weight is None:
         loss = _loss(input, target, reduction, float(delta), True)
-    else:
-        _check_reduction(reduction)
-        if weight.shape != input.shape:
-            raise ValueError(f"weight has shape {tuple(weight.shape)}, but input has {tuple(input.shape)}")
-        loss = _loss(input, target, "none", float(delta), True) * weight
-        return loss if reduction == "none" else loss.mean() if reduction == "mean" else loss.sum()
-    if input.dtype == target.dtype or "float" not in str(input.dtype):
-        return loss
-    if not is_tensor(loss):
-        return loss.astype(input.dtype)
-    return loss if _is_autocast(loss) else loss.to(input.dtype)
+        return _narrowed(loss, input.dtype) if input.dtype != target.dtype and _is_floating(input) else loss
+    _check_reduction(reduction)
+    if weight.shape != input.shape:
+        raise ValueError(f"weight has shape {tuple(weight.shape)}, but input has {tuple(input.shape)}")
+    if not _is_all_16_bit(input, target, weight):
+        return _reduced(_loss(input, target, "none", float(delta), True) * weight, reduction)
+    # In 16 bits a loss could overflow before its weight brings it back into range.
+    wide = input.float() if is_tensor(input) else input.astype(np.float32)
+    return _narrowed(_reduced(_loss(wide, target, "none", float(delta), True) * weight, reduction), input.dtype)
+
+
+def _is_floating(operand: Any) -> bool:
+    return "float" in str(operand.dtype)
+
+
+def _is_all_16_bit(input: Any, *others: Any) -> bool:
+    """Whether `input` is of a 16-bit float dtype, and no other operand of another float dtype."""
+    is_narrow = _is_floating(input) and input.dtype.itemsize == 2
+    return is_narrow and all(other.dtype == input.dtype for other in others if _is_floating(other))
+
+
+def _reduced(losses: Any, reduction: str) -> Any:
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def _narrowed(loss: Any, dtype: Any) -> Any:
+    if is_tensor(loss):
+        return loss if _is_autocast(loss) else loss.to(dtype)
+    with np.errstate(over="ignore"):
+        return loss.astype(dtype)
 
 
 def _loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits._kernels.arithmetic.floats import saturate
+from fewbits._kernels.arithmetic.floats import overflow
 from fewbits._kernels.arithmetic.vector import Operand, Vector, maximum, minimum, multiply_add, where
 
 #: A factor that brings any sum that can give a finite mean back into float64's range.
@@ -33,20 +33,23 @@ class Curve(NamedTuple):
 
 @lru_cache(maxsize=64)
 def curve_of(knee: float, is_huber: bool) -> Curve:
-    width, slope = (1.0, min(knee, _LARGEST)) if is_huber else (knee or 1.0, 1.0)
-    return Curve(knee, width, slope, 1e-9 < knee < 1e9)
+    is_ordinary = 1e-9 < knee < 1e9
+    if is_huber:
+        return Curve(knee, 1.0, min(knee, _LARGEST), is_ordinary)
+    # Under an infinite knee every loss is 0, also where the distance is beyond float64.
+    slope = 1.0 if knee < math.inf else 0.0
+    return Curve(knee, knee or 1.0, slope, is_ordinary)
 
 
 def careful_loss(first: Vector, second: Vector, curve: tuple[Vector, ...]) -> Vector:
-    """The loss times a gain, in float64. Finite values give a finite loss."""
+    """The loss times a gain, in float64. It is infinite only if that product is beyond float64."""
     knee, width, slope, gain = curve
     first, second = first.astype(np.float64), second.astype(np.float64)
     distance, half_distance = abs(first - second), abs(first * 0.5 - second * 0.5)
-    inner = minimum(distance, knee)
+    inner = minimum(distance, minimum(knee, _LARGEST))
     halved_excess = (half_distance - inner * 0.5) * gain * slope
     excess = where(distance < np.inf, (distance - inner) * gain * slope, halved_excess + halved_excess)
-    loss = (inner * 0.5 * gain) * (inner / width) + excess
-    return where(half_distance < np.inf, minimum(loss, where(gain < 1, gain * 0 + 2.0**950, _LARGEST)), loss)
+    return (inner * 0.5 * gain) * (inner / width) + excess
 
 
 def quick_loss(first: Vector, second: Vector, knee: Vector, addend: Operand) -> Vector:
@@ -58,8 +61,4 @@ def quick_loss(first: Vector, second: Vector, knee: Vector, addend: Operand) -> 
 
 def loss_gradient(dtype: str, first: Vector, second: Vector, knee: Vector, width: Vector, upstream: Vector) -> Vector:
     """With respect to `first`. All are of one precision."""
-    gradient = maximum(-knee, minimum(knee, first - second)) / width * upstream
-    # Overflow is left to become infinite here: loss scaling watches for it.
-    if gradient.dtype == np.float64 and dtype != "float64":
-        gradient = where(abs(gradient) > abs(saturate(dtype, gradient)), gradient * np.inf, gradient)
-    return gradient
+    return overflow(dtype, maximum(-knee, minimum(knee, first - second)) / width * upstream)

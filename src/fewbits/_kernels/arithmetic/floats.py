@@ -16,6 +16,8 @@ from fewbits._kernels.arithmetic.vector import Vector, copysign, maximum, minimu
 
 STORED_AS = {"float64": np.float64, "float32": np.float32, "float16": np.uint16, "bfloat16": np.uint16}
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "float16": FLOAT16.max, "bfloat16": (2 - 2.0**-7) * 2.0**127}
+#: Halfway from the largest value to the next power of two. From here on, rounding to nearest gives infinity.
+_OVERFLOWS_AT = {"float32": (2 - 2.0**-24) * 2.0**127, "float16": 65520.0, "bfloat16": (2 - 2.0**-8) * 2.0**127}
 _GRIDS = {"float16": grid_of(FLOAT16), "bfloat16": Grid(7, 2.0**-126)}
 _FLOAT16_INFINITY = 0x7C00
 
@@ -55,6 +57,13 @@ def round_down(dtype: str, values: Vector) -> Vector:
 def saturate_finite(dtype: str, values: Vector) -> Vector:
     """Clamp finite values to the dtype's range. Infinite values stay."""
     return where(abs(values) < np.inf, saturate(dtype, values), values)
+
+
+def overflow(dtype: str, values: Vector) -> Vector:
+    """Make infinite the values that round beyond the dtype's range, so that `narrowed` does as IEEE 754 does."""
+    if dtype == "float64" or values.dtype != np.float64:
+        return values
+    return where(abs(values) >= _OVERFLOWS_AT[dtype], values * np.inf, values)
 
 
 def narrowed(dtype: str, values: Vector) -> Vector:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,16 +20,15 @@ from fewbits._kernels.arithmetic.curves import (
     loss_gradient,
     quick_loss,
 )
-from fewbits._kernels.arithmetic.floats import widened
+from fewbits._kernels.arithmetic.floats import overflow, widened
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full
 from fewbits._kernels.cpu import pool
-from fewbits._kernels.cpu.floats import load_floats, store_floats, store_saturated
+from fewbits._kernels.cpu.floats import load_floats, store_floats
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece
 from fewbits._kernels.cpu.simd import Pointer, concat, fold, inlined, kernel, load
 
 #: Values in one step of the sum, and in one run of steps that is added up in the values' own precision.
 _STEP, _RUN = 2 * LANES, 32 * LANES
-_LARGEST = sys.float_info.max
 MOST_QUICK = 4 * PIECE
 
 
@@ -67,8 +65,8 @@ def reduced_loss(first: NDArray[Any], second: NDArray[Any], dtype: str, curve: C
     if not first.size * SMALLEST_SAFE_MEAN <= total < math.inf:
         total = _total(first, second, (dtype, False), curve, 1.0)
     mean = total / divisor if divisor else math.nan
-    if total >= _LARGEST and (shrunk := _total(first, second, (dtype, False), curve, SHRINK)) < math.inf:
-        mean = min(shrunk / divisor / SHRINK, _LARGEST)
+    if total == math.inf:
+        mean = _total(first, second, (dtype, False), curve, SHRINK) / divisor / SHRINK
     result = empty((), dtype)
     _narrow[dtype](mean, result)
     return result
@@ -185,7 +183,7 @@ def _gradients(
 
 @kernel
 def _narrow(dtype: str, value: float, result: Pointer) -> None:
-    _put_finite(dtype, result, 0, value)
+    _put(dtype, result, 0, value)
 
 
 @inlined
@@ -234,7 +232,7 @@ def _one_loss(
 
 @inlined
 def _put_mean(variant: tuple[str, bool], result: Pointer, mean: Vector) -> None:
-    _put_finite(variant[0], result, 0, mean)
+    _put(variant[0], result, 0, mean)
 
 
 @inlined
@@ -248,8 +246,8 @@ def _single() -> int:
 
 
 @inlined
-def _put_finite(dtype: str, out: Pointer, index: Vector, values: Vector) -> None:
-    store_saturated(dtype, out, index, values)
+def _put(dtype: str, out: Pointer, index: Vector, values: Vector) -> None:
+    store_floats(dtype, out, index, overflow(dtype, values))
 
 
 @inlined
@@ -257,7 +255,7 @@ def _put_losses(
     dtype: str, curve: tuple[Vector, ...], first: Pointer, second: Pointer, out: Pointer, index: Vector, lanes: int
 ) -> None:
     left, right = load_floats(dtype, first, index, lanes), load_floats(dtype, second, index, lanes)
-    _put_finite(dtype, out, index, careful_loss(left, right, curve))
+    _put(dtype, out, index, careful_loss(left, right, curve))
 
 
 @inlined

@@ -1,6 +1,5 @@
 """Smooth-L1 and Huber losses, on dense tensors of one shape."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from fewbits._kernels.arithmetic.curves import (
     loss_gradient,
     quick_loss,
 )
-from fewbits._kernels.arithmetic.floats import from_bits, narrowed, saturate_finite, widened
-from fewbits._kernels.arithmetic.vector import LANES, Vector, full, minimum, where
+from fewbits._kernels.arithmetic.floats import from_bits, narrowed, overflow, widened
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full, where
 from fewbits._kernels.triton.launching import Kernel, Word, programs_for, tile_size
 from fewbits._kernels.triton.recording import allocate
 from fewbits._kernels.triton.tiles import Buffer, flat_tile, indices, program, reduced, shaped
 
 _TILE, _SUM_TILE = 1024, 2048
-_LARGEST = sys.float_info.max
 
 
 def reduced_loss(first: Any, second: Any, dtype: str, curve: Curve, divisor: int) -> Any:
@@ -74,8 +72,8 @@ def _mean(dtype: str, sums: Buffer, count: Vector, divisor: Vector, result: Buff
             for number, part in enumerate(parts):
                 part.value += sums.load(index * 2 + number, index < count)
         total, shrunk = (reduced("sum", part.value) for part in parts)
-    mean = where((total >= _LARGEST) & (shrunk < np.inf), minimum(shrunk / divisor / SHRINK, _LARGEST), total / divisor)
-    result.store(0, narrowed(dtype, saturate_finite(dtype, mean)))
+    mean = where(total == np.inf, shrunk / divisor / SHRINK, total / divisor)
+    result.store(0, narrowed(dtype, overflow(dtype, mean)))
 
 
 @Kernel
@@ -84,7 +82,7 @@ def _each(variant: tuple[str, int], first: Buffer, second: Buffer, out: Buffer, 
     index, exists = flat_tile(size, count)
     left, right = (from_bits(dtype, buffer.load(index, exists).bits) for buffer in (first, second))
     losses = careful_loss(left, right, (*curve, full(1, 1, np.float64)))
-    out.store(index, narrowed(dtype, saturate_finite(dtype, losses)), exists)
+    out.store(index, narrowed(dtype, overflow(dtype, losses)), exists)
 
 
 @Kernel
