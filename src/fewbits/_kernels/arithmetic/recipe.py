@@ -105,6 +105,8 @@ class Numbers(NamedTuple):
     top_byte: Any
     #: For integers: every scale's code is a multiple of this power of two.
     scale_unit: Any
+    #: For a codebook without zero: a block that reaches no further than this gets the scale zero.
+    least_reach: Any
     search_from: Any
     search_to: Any
     search_step: Any
@@ -183,6 +185,7 @@ def _numbers(scheme: Scheme, span: int) -> Numbers:
         headroom,
         252 if format.follows_fbgemm else 254 - headroom,
         _scale_unit(format),
+        _least_reach(scheme),
         *_search_range(format),
     )
 
@@ -190,6 +193,17 @@ def _numbers(scheme: Scheme, span: int) -> Numbers:
 def _scale_unit(format: Format) -> int:
     spare_bits = getattr(format.scale_type, "mantissa_bits", 0) - FLOAT_TYPES["bfloat16"].mantissa_bits
     return 1 << spare_bits if format.scales_fit_bfloat16 else 1
+
+
+def _least_reach(scheme: Scheme) -> float:
+    """The largest magnitude of a block below which the smallest scale might be further off than zeros."""
+    element, block = scheme.format.element, scheme.format.block
+    if not isinstance(element, Codebook) or 0 in element.values or scheme.rounding == "stochastic":
+        return 0
+    # In squared scales, rounding to IQ4_NL costs a value at most 10 more than zero would: -4.5 goes to 1. The extreme
+    # value must make up for all the others. Beyond half the largest element, the smallest scale is the nearest anyway.
+    steps = min(math.sqrt(12 * block), element.max / 2) if isinstance(block, int) else element.max / 2
+    return steps * FLOAT16.smallest_normal * 2.0**-FLOAT16.mantissa_bits
 
 
 def _top(value: float) -> int:

@@ -78,6 +78,8 @@ def candidate_codes(rules: Rules, default: Vector, maxima: Vector, attempt: Vect
     else:
         codes = maximum(codes, code_unit(rules))
     codes = minimum(codes, largest_code(rules, maxima))
+    if not rules.variant.holds_zero:  # A block too small for the smallest scale stays zero.
+        codes = where(default == 0, default, codes)
     return where(attempt == 0, default, where((maxima > 0) & (maxima < np.inf), codes, default))
 
 

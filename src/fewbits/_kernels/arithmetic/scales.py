@@ -85,8 +85,9 @@ def _float_codes(rules: Rules, extent: Extent) -> Vector:
     unit, codes = code_unit(rules), encode_magnitude(ideal, grid_of(variant.scale_type)).astype(np.int32)
     if variant.is_integer:
         codes = minimum((codes + (unit >> 1)) & -unit, largest_code(rules, needed))
-    # A scale that underflowed would wipe out its block.
-    codes = where(needed > 0, maximum(codes, unit), 0)
+    # A scale that underflowed would wipe out its block. That is better only where no element is zero.
+    least_reach = 0 if variant.holds_zero else rules.numbers.least_reach
+    codes = where(needed > least_reach, maximum(codes, unit), 0)
     if not (must_hold or variant.is_integer):
         return codes
     scale = scale_values(rules, codes).astype(np.float64)

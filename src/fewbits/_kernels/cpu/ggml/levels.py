@@ -97,7 +97,7 @@ def inverse(scale: Vector) -> Vector:
 def stored_like(format: Format, wanted: Line, other: Stored) -> Stored:
     """The nearest line that can be stored in the super-block of `other`."""
     if (integers := format.sub_scale_type) is None:
-        return other._replace(d=as_float16(wanted.scale), dmin=as_float16(wanted.offset))
+        return other._replace(d=as_float16(wanted.scale), dmin=as_float16_offset(wanted.offset))
     scale = nearest_integer(wanted.scale * inverse(other.d), integers.min, integers.max)
     least = nearest_integer(-wanted.offset * inverse(other.dmin), integers.min, integers.max)
     return other._replace(scale=scale, minimum=least)
@@ -107,6 +107,11 @@ def as_float16(values: Vector) -> Vector:
     """Saturated, and never flushed: a scale that underflowed would wipe out its block."""
     magnitude = where(values == 0, 0.0, minimum(maximum(abs(values), _SMALLEST_FLOAT16), FLOAT16.max))
     return from_float16_code(float16_code(copysign(magnitude, values)))
+
+
+def as_float16_offset(values: Vector) -> Vector:
+    """Flushed if zero is nearer: the smallest float16 would move every value of a smaller block away."""
+    return as_float16(where(abs(values) > _SMALLEST_FLOAT16 / 2, values, 0.0))
 
 
 def float16_code(values: Vector) -> Vector:
