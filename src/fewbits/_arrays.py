@@ -157,6 +157,23 @@ def as_output(out: Any, name: str, shape: Sequence[int], dtype: str, is_torch: b
     return array
 
 
+def share_memory(first: Any, second: Any) -> bool:
+    """Whether two arrays, or two tensors on one device, have a byte in common. Interleaved views need not."""
+    if is_tensor(first) and first.is_meta:
+        return False
+    return np.shares_memory(_at_own_address(first), _at_own_address(second))
+
+
+def _at_own_address(x: Any) -> Any:
+    """An array that lies where a tensor does. It must not be read: the address may be a GPU's."""
+    if not is_tensor(x):
+        return x
+    if not x.numel():
+        return np.empty(0)
+    strides = [step * x.itemsize for step in x.stride()]
+    return np.ndarray(x.shape, f"V{x.itemsize}", _Memory.from_address(x.data_ptr()), 0, strides)
+
+
 def dense(data: NDArray[Any]) -> NDArray[Any]:
     """Return the array in C order and native byte order, copying it only if it is not."""
     if data.flags.c_contiguous and data.dtype.isnative:

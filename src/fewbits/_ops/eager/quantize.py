@@ -1,14 +1,15 @@
 """The bodies of `quantize`, `dequantize` and `fake_quantize`."""
 
 import sys
+from itertools import combinations
 from typing import Any
 
-from fewbits._arrays import as_floats, float_name
+from fewbits._arrays import as_floats, float_name, share_memory
 from fewbits._formats import Scheme, as_scheme
 from fewbits._ops.backends import Backend, able_to_run, backend_for
 from fewbits._ops.jobs import checked_job, is_repeatable
 from fewbits._ops.options import axis_last, checked_axis
-from fewbits._ops.quantized import Quantized, layout_of
+from fewbits._ops.quantized import PackedLayout, Quantized, layout_of
 
 
 def quantize(
@@ -35,13 +36,11 @@ def _quantize(
     layout = layout_of(shape, axis, scheme)
     if out is not None:
         _check_out(out, scheme, shape, axis)
-        given = [
-            backend.view_output(getattr(out, name), f"out.{name}", *part, is_torch)
-            for name, part in layout.described().items()
-        ]
+        given = _writable_parts(out, layout, backend, is_torch)
     job = checked_job(backend, array, scheme, axis, importance, tensor_scale, seed)
 
-    is_direct = out is not None and 0 not in shape and all(backend.is_ready(part, job.values) for part in given)
+    inputs = (job.values,) if job.importance is None else (job.values, job.importance)
+    is_direct = out is not None and 0 not in shape and all(backend.is_ready(part, *inputs) for part in given)
     parts = given if is_direct else layout.empty(backend)
     backend.quantize(job, layout.packed(parts))
 
@@ -116,6 +115,17 @@ def _fake_quantize(
     # With one buffer for both, the backend sees at once that the call is in place.
     backend.fake_quantize(job, axis_last(data if out is x else result, axis), out is not None)
     return backend.for_caller(result, dtype, is_torch) if out is None else out
+
+
+def _writable_parts(out: Quantized, layout: PackedLayout, backend: Backend, is_torch: bool) -> list[Any]:
+    parts = {
+        name: backend.view_output(getattr(out, name), f"out.{name}", shape, dtype, is_torch)
+        for name, (shape, dtype) in layout.described().items()
+    }
+    for first, second in combinations(parts, 2):
+        if share_memory(parts[first], parts[second]):
+            raise ValueError(f"out.{first} and out.{second} share memory: give each a buffer of its own")
+    return list(parts.values())
 
 
 def _check_out(out: Quantized, scheme: Scheme, shape: tuple[int, ...], axis: int) -> None:
