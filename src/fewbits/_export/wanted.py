@@ -8,7 +8,7 @@ from fewbits._checkpoints.target import Target, objection_to_scheme
 from fewbits._checkpoints.targets import TARGETS, target_named
 from fewbits._formats import FORMATS, FloatType, Scheme, as_scheme
 from fewbits._planning import Plan
-from fewbits._words import bytes_in
+from fewbits._words import bytes_in, closest_to
 
 
 class Budget(NamedTuple):
@@ -52,16 +52,22 @@ def wanted_from(scheme_or_plan: Any, bits: float | None, size: int | str | None,
     try:
         scheme = as_scheme(scheme_or_plan)
     except ValueError as error:
-        if not kind.presets or not str(error).startswith("unknown format"):
+        if not str(error).startswith("unknown format"):
             raise
-        raise ValueError(
-            f"unknown format or preset {scheme_or_plan!r}; {kind.name} takes "
-            f"{', '.join((*kind.formats, *kind.conversions))}, and the presets {', '.join(kind.presets)}"
-        ) from None
+        raise _unknown_format(scheme_or_plan, kind) from None
     if objection := objection_to_scheme(kind, scheme):
         hint = ". For GGUF, give an output that ends in .gguf" if scheme.format._is_ggml else ""
         raise ValueError(objection + hint)
     return scheme
+
+
+def _unknown_format(spelling: str, kind: type[Target]) -> ValueError:
+    name = spelling.partition(":")[0]
+    valid = [*kind.formats, *kind.conversions, *kind.presets]
+    unknown = f"unknown format or preset {name!r}" if kind.presets else f"unknown format {name!r}"
+    if meant := closest_to(name.strip().lower(), valid):
+        return ValueError(f"{unknown}; did you mean {meant}? 'fewbits formats' lists the formats")
+    return ValueError(f"{unknown}; {kind.name} takes {', '.join(valid)}")
 
 
 def label_of(wanted: Wanted) -> str | None:

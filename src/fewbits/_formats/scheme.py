@@ -10,10 +10,13 @@ from typing import Any
 from fewbits._environment import getenv
 from fewbits._formats.numbers import E8M0, Integer
 from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, TILE, TILED, Format
+from fewbits._words import closest_to
 
 FBGEMM_RULES = ("nearest", "floor", "even", "stochastic", "ceil")
 ROUNDINGS = ("half_even", "half_away", "half_zero", "stochastic")
 _OPTIONS = ("scale", "rounding", "block", "scale_fits")
+#: Of valid words, in an error. A longer one gives way to a suggestion, if there is one.
+_LONGEST_LIST = 10
 _LONGEST_BLOCK = 1 << 16
 _MX4_VARIABLE = "MX4_QUANT_ROUNDING_MODE"
 _MX4_KEY = _MX4_VARIABLE.encode()
@@ -147,6 +150,8 @@ def one_of(word: object, valid: Collection[str], what: str) -> str:
     if not isinstance(word, str):
         raise TypeError(f"the {what} must be a string, not {type(word).__name__}")
     if (cleaned := word.strip().lower()) not in valid:
+        if len(valid) > _LONGEST_LIST and (meant := closest_to(cleaned, valid)):
+            raise ValueError(f"unknown {what} {word!r}; did you mean {meant}?")
         raise ValueError(f"unknown {what} {word!r}; valid ones: {', '.join(valid)}")
     return cleaned
 
