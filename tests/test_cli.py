@@ -67,6 +67,8 @@ def test_flags_reach_the_analysis(tmp_path):
         (["analyze", MODEL, "-f", "mxpf4"], "unknown format 'mxpf4'; did you mean mxfp4?"),
         (["quantize", MODEL, "-f", "nvpf4", "-o", "out"], "did you mean nvfp4?"),
         (["quantize", MODEL, "-f", "Q4KM", "-o", "out.gguf"], "did you mean q4_k_m?"),
+        (["quantize", MODEL, "-f", "int4", "--samples", "16", "-o", "out"], "--samples says how much of a text"),
+        (["diff", MODEL, MODEL, "--seq-len", "64"], "--seq-len says how much of a text"),
         (["analyze", MODEL, "--include", "mlp"], "matches 'mlp'"),
         (["analyze", MODEL, "--exclude", "*"], "excluded by '*'"),
         (["analyze", MODEL, "-o", "report.xls"], "valid suffixes: .json, .html, .csv, .dot"),

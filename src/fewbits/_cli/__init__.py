@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
-from fewbits._cli.arguments import parser
+from fewbits._cli.arguments import parsed
 from fewbits._words import printable
 
 _STOPPING = [
@@ -46,7 +46,7 @@ def _stop(number: int, _: object) -> NoReturn:
 def run(arguments: list[str]) -> int:
     """The exit status: 0 done, 1 a check failed, 2 bad usage or input, 3 a fault of ours."""
     try:
-        options = vars(parser().parse_args(arguments))
+        options = parsed(arguments)
         status: int = import_module(f"fewbits._cli.{options.pop('command')}").run(**options)
     except (OSError, ValueError, ImportError, MemoryError) as error:
         _tell(f"error: {_cause_of(error)}", *_notes_on(error))

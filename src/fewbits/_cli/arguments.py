@@ -1,7 +1,7 @@
 """The commands and their flags, in argparse: Typer and the Pydantic that it loads add 0.15 s to every run."""
 
-from argparse import ArgumentParser
-from typing import NoReturn
+from argparse import SUPPRESS, ArgumentParser
+from typing import Any, NoReturn
 
 from fewbits._version import __version__
 
@@ -47,6 +47,15 @@ _INVOCATIONS = {
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}. See '{self.prog} --help'.")
+
+
+def parsed(arguments: list[str]) -> dict[str, Any]:
+    """The command's name, and its options as the Python function names them."""
+    options = vars(parser().parse_args(arguments))
+    for option, flag in (("samples", "--samples"), ("seq_len", "--seq-len")):
+        if option in options and not options["text"]:
+            raise ValueError(f"{flag} says how much of a text to run on: give --text a file, or auto")
+    return options
 
 
 def parser() -> ArgumentParser:
@@ -179,8 +188,11 @@ def _text(command: ArgumentParser, purpose: str) -> None:
         metavar="FILE",
         help=f"{purpose}: plain text, JSON Lines, Parquet, or auto for the model's own; needs torch",
     )
-    command.add_argument("--samples", type=int, default=16, metavar="N", help="samples of the text (default: 16)")
-    command.add_argument("--seq-len", type=int, default=512, metavar="N", help="tokens in a sample (default: 512)")
+    for flag, summary in (
+        ("--samples", "samples of the text (default: 16)"),
+        ("--seq-len", "tokens in a sample (default: 512)"),
+    ):
+        command.add_argument(flag, type=int, default=SUPPRESS, metavar="N", help=summary)
 
 
 def _activations(command: ArgumentParser, purpose: str) -> None:
