@@ -29,7 +29,7 @@ from fewbits._export.resuming import kept_work, unused_work
 from fewbits._export.rounding import asked_rounding
 from fewbits._export.sizing import losses_from_weights, plan_for_size
 from fewbits._export.summary import Exported, count_values, kept_weights
-from fewbits._export.wanted import Budget, Size, Wanted, label_of, target_for, wanted_from
+from fewbits._export.wanted import Budget, Size, Wanted, check_rules_apply, label_of, target_for, wanted_from
 from fewbits._formats import FloatType, Scheme, activations_named, one_of
 from fewbits._llm.opening import Run, check_runnable, text_named
 from fewbits._llm.text import HELD_BACK, read_text
@@ -119,6 +119,7 @@ def export(
         how_hard = how_hard._replace(folds_scales=True)
     if isinstance(wanted, FloatType) and (corpus is not None or imatrix is not None):
         raise ValueError(f"{scheme_or_plan} only converts, so it takes neither --text nor --imatrix")
+    check_rules_apply(wanted, has_text=corpus is not None, has_imatrix=imatrix is not None)
     evaluation = None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len)
 
     output = Output(destination.name, largest_file or None, label_of(wanted), imatrix_named(imatrix, corpus))

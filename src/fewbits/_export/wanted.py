@@ -70,6 +70,21 @@ def _unknown_format(spelling: str, kind: type[Target]) -> ValueError:
     return ValueError(f"{unknown}; {kind.name} takes {', '.join(valid)}")
 
 
+def check_rules_apply(wanted: Wanted, *, has_text: bool, has_imatrix: bool) -> None:
+    """Refuse a scale rule or a rounding that calibration, or the search under an imatrix, would set aside."""
+    if isinstance(wanted, Plan):
+        schemes = [as_scheme(scheme) for scheme in set(wanted.schemes.values()) if scheme]
+    else:
+        schemes = [wanted] if isinstance(wanted, Scheme) else []
+    for scheme in sorted(schemes, key=str):
+        if has_text and scheme.rounding != scheme.format.default_rounding:
+            raise ValueError(f"--text decides how values are rounded: leave out rounding={scheme.rounding}, or --text")
+        usual_rule = Scheme(scheme.format, rounding=scheme.rounding).scale
+        if (has_text or has_imatrix) and scheme.scale not in (usual_rule, "search"):
+            option = "--text" if has_text else "--imatrix"
+            raise ValueError(f"{option} searches for each scale: leave out scale={scheme.scale}, or {option}")
+
+
 def label_of(wanted: Wanted) -> str | None:
     """The name that the user gave to the whole file, if llama-quantize has the same."""
     if isinstance(wanted, Size) and isinstance(wanted.limit, str):
