@@ -83,7 +83,7 @@ def test_keys_are_copied_and_the_imatrix_is_named(tmp_path, source, imatrix, tex
     assert changed == {"GGUF.kv_count", "general.file_type"} and "q4_k" in after["fewbits.recipe"]
     assert after["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_M
     named = [after[f"quantize.imatrix.{key}"] for key in ("file", "dataset", "entries_count", "chunks_count")]
-    assert named == [imatrix.name, str(text), len(mean_squares(imatrix)), 4]
+    assert named == [imatrix.name, text.name, len(mean_squares(imatrix)), 4]
 
 
 def test_both_forms_of_an_imatrix_and_both_sources_give_the_same_tensors(tmp_path, folder, source, imatrix):

@@ -10,18 +10,23 @@ from numpy.typing import NDArray
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import MAGIC
+from fewbits._checkpoints.gguf.local_paths import last_part
 from fewbits._checkpoints.gguf.placement import Placement, placements
 from fewbits._checkpoints.gguf.read import read_gguf
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
+from fewbits._checkpoints.provenance import cut_to, name_of
 from fewbits._ops.slabs import Importance
-from fewbits._words import counted, first_few
+from fewbits._words import counted, first_few, printable
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 #: Added to each column's importance, as a share of the median. A column that one text leaves quiet is not on another.
 _FLOOR = 0.02
+#: llama-quantize cuts a data set's name here, and ggml a tensor's before.
+_LONGEST_NAME = 127
 
 
 class Imatrix(NamedTuple):
+    #: The file's name. An export states it and the data set's, so neither has its folders.
     name: str
     #: By GGUF name: the columns of each expert in turn. Those of an expert that saw no token are zero.
     entries: dict[str, NDArray[np.float32]]
@@ -92,7 +97,7 @@ def _read_gguf_form(path: Path) -> Imatrix:
         stored.gguf.get(f"imatrix.{key}") if stored.gguf else None for key in ("datasets", "chunk_count")
     )
     dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else ""
-    return Imatrix(path.name, entries, dataset, chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0)
+    return _imatrix(path, entries, dataset, chunks)
 
 
 def _read_older_form(path: Path) -> Imatrix:
@@ -113,7 +118,12 @@ def _read_older_form(path: Path) -> Imatrix:
             entries[name] = np.frombuffer(take(4 * count()), "<f4") / np.float32(max(calls, 1))
         chunks = count() if file.tell() < left else 0
         dataset = take(count()).decode(errors="replace") if file.tell() < left else ""
-    return Imatrix(path.name, entries, dataset, max(chunks, 0))
+    return _imatrix(path, entries, dataset, chunks)
+
+
+def _imatrix(path: Path, entries: dict[str, NDArray[np.float32]], dataset: str, chunks: object) -> Imatrix:
+    dataset = cut_to(printable(last_part(dataset)), _LONGEST_NAME)
+    return Imatrix(name_of(path), entries, dataset, chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0)
 
 
 def _gguf_tensors(source: Checkpoint) -> dict[str, tuple[int, int]]:

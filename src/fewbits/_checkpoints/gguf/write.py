@@ -17,6 +17,7 @@ from fewbits._checkpoints.gguf import blocks
 from fewbits._checkpoints.gguf.files import File, files_for
 from fewbits._checkpoints.gguf.gathering import gathered
 from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
+from fewbits._checkpoints.gguf.local_paths import without_local_paths
 from fewbits._checkpoints.gguf.origin import provenance_keys
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
 from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
@@ -43,7 +44,9 @@ class GgufWriter:
         """Refuses whatever llama.cpp would not run as the source means."""
         self.source, self.architecture, self.output = source, architecture, output
         self.model = from_transformers(source, architecture) if source.gguf is None else from_gguf(source)
-        self.notes, self.files = [*self.model.notes], list[File]()
+        self.keys = without_local_paths(self.model.keys, self.model.metadata)
+        self.notes = [*self.model.notes]
+        self.files: list[File] = []
         #: The shapes and types of the tensors in those files.
         self._tensors: tuple[dict[str, tuple[int, ...]], dict[str, str]] = {}, {}
         self.rounding: RuntimeRounding = {}
@@ -135,7 +138,7 @@ class GgufWriter:
         return Loading(False, "fewbits does not run llama.cpp")
 
     def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
-        files = files_for(self.output, self.model.keys | provenance_keys(recipe, figures), *self._tensors)
+        files = files_for(self.output, self.keys | provenance_keys(recipe, figures), *self._tensors)
         for before, after in reversed([*zip(self.files, files, strict=True)]):
             if (len(before.header), before.places) != (len(after.header), after.places):
                 raise VerificationError(f"the keys of {after.name} do not fit in the room that was left for them")
@@ -172,7 +175,7 @@ class GgufWriter:
         return shapes, types, computed
 
     def _files(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> list[File]:
-        return files_for(self.output, self.model.keys | provenance_keys("", {}), shapes, types)
+        return files_for(self.output, self.keys | provenance_keys("", {}), shapes, types)
 
     def _slot(self, tensor: Tensor, places: Mapping[str, Place]) -> Slot:
         placement, runs, flat = self.model.placements[tensor.name], [], is_flat(tensor.name, tensor.shape)

@@ -1,0 +1,61 @@
+"""Keeping the folders of whoever made a model or an imatrix out of an export's keys."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PureWindowsPath
+from typing import Any
+
+from fewbits._checkpoints.gguf.header import key_writer, packed_keys
+
+_ROOT = r"(?:file://|~[\w.-]*[/\\]|\.{0,2}[/\\]|[A-Za-z]:[/\\])"
+#: A hub id has one slash, and a relative path with more cannot be one.
+_WHOLE_PATH = re.compile(rf"{_ROOT}.*|[^\s:/\\]+([/\\]+[^\s/\\]+){{2,}}[/\\]*")
+_PATH_IN_TEXT = re.compile(rf"(?<![^\s\"'(\[=,]){_ROOT}[^\s\"',)\]]+")
+#: llama.cpp's converter takes a card's `base_model` or `datasets` for a hub id, even where that is a path. It makes a
+#: title and an address of it.
+_TITLE_KEY = re.compile(r"general\.(base_model|dataset)\.\d+\.name")
+_HUB = "https://huggingface.co/"
+#: llama.cpp tokenizes differently if `general.name` holds one of these.
+_TOKENIZER_HINT = re.compile(r"phi-?3|modern-bert", re.IGNORECASE)
+
+
+def last_part(path: str) -> str:
+    """The name of a file or folder, from a path of any system."""
+    return PureWindowsPath(path).name
+
+
+def without_local_paths(keys: Mapping[str, bytes], metadata: Mapping[str, Any]) -> dict[str, bytes]:
+    """Cut each path to its last part. `metadata` has the keys' values."""
+    # What the model runs by must not change: a token or a template may look like a path.
+    settings = ("tokenizer.", "clip.", f"{metadata['general.architecture']}.")
+    writer = key_writer()
+    emptied = set()
+    for key in keys:
+        value = metadata.get(key)
+        if key.startswith(settings) or key == "general.license":
+            continue
+        if isinstance(value, str) and (cleaned := _cleaned(key, value)) != value:
+            writer.add_string(key, cleaned)
+            if not cleaned:
+                emptied.add(key)
+        elif isinstance(value, list) and all(isinstance(item, str) for item in value):
+            items = [_cleaned(key, item) for item in value]
+            if items != value:
+                writer.add_array(key, items)
+    replaced = packed_keys(writer)
+    return {key: replaced.get(key, content) for key, content in keys.items() if key not in emptied}
+
+
+def _cleaned(key: str, text: str) -> str:
+    if key.endswith("repo_url") and text.startswith(_HUB):
+        hub_id = text.removeprefix(_HUB)
+        is_path = re.match(_ROOT, hub_id) is not None
+        return "" if is_path else text
+    if _TITLE_KEY.fullmatch(key) or _WHOLE_PATH.fullmatch(text):
+        cleaned = last_part(text) if re.search(r"[/\\]", text) else text
+    else:
+        cleaned = _PATH_IN_TEXT.sub(lambda path: last_part(path[0]), text)
+    hint = _TOKENIZER_HINT.search(text)
+    if key == "general.name" and hint and not _TOKENIZER_HINT.search(cleaned):
+        return f"{hint[0]} {cleaned}"
+    return cleaned
