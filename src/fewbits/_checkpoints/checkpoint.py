@@ -26,6 +26,8 @@ class Checkpoint(Mapping[str, Tensor]):
     folder: Path | None = None
     #: The files that were opened for its tensors, the shard index first. Of a GGUF or ONNX model, only the named one.
     files: list[Path] = field(default_factory=list)
+    #: The user's texts and imatrix. An export never copies these, whatever their names, even if they lie in `folder`.
+    private_paths: tuple[Path, ...] = ()
     is_quantized: bool = False
     #: The weights that were stored as codes and scales, and the config's `quant_method` if fewbits does not know it.
     decoded: list[str] = field(default_factory=list)
