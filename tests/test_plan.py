@@ -72,7 +72,7 @@ def test_max_kl_gives_the_smallest_plan(report):
         ({"bits": float("nan")}, "finite"),
         ({}, "either bits or max_kl"),
         ({"bits": 5, "max_kl": 1}, "either bits or max_kl"),
-        ({"bits": 5, "include": "*embed*"}, "no projection left"),
+        ({"bits": 5, "exclude": "*_proj.weight"}, "no projection left"),
     ],
 )
 def test_impossible_budgets(report, options, cause):

@@ -100,7 +100,7 @@ def test_a_preset_is_no_larger_than_llama_quantizes(tmp_path, name, settings):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["-f", "q4_k_x"], "unknown format or preset 'q4_k_x'.*q4_k, .*q4_k_m"),
+        (["-f", "q4_k_x"], "unknown format or preset 'q4_k_x'.*q4_k_[sm]"),
         (["-f", "q4_k_m", "--target", "compressed-tensors"], "q4_k_m is for gguf"),
         (["-f", "q4_k", "--target", "compressed-tensors"], "cannot hold q4_k.*ends in .gguf"),
         (["--size", "big"], "size.*'big'"),
