@@ -206,7 +206,7 @@ def test_an_occupied_output_is_left_alone_and_an_empty_folder_is_used(tmp_path):
 
 @pytest.mark.parametrize(("scheme", "target"), [("int4:block=128", CT), ("nvfp4", "gguf")])
 def test_rows_that_are_not_whole_blocks_are_kept_and_listed(tmp_path, scheme, target):
-    source = random_model(tmp_path / "source", hidden_size=128, intermediate_size=96)
+    source = random_model(tmp_path / "source", hidden_size=768, intermediate_size=96)
     written = export(source, scheme, tmp_path / "out", target=target)
     unchanged = {
         row["name"] for row in fewbits.diff(source, written.path, include="*_proj.weight").rows if row["exact"]
@@ -226,3 +226,20 @@ def test_a_large_tensor_has_the_bytes_of_a_whole_one(tmp_path, scheme):
     assert in_slabs.read_bytes() == whole.read_bytes()
     if scheme == "nvfp4":
         np.testing.assert_array_equal(load_file(in_slabs)["a.weight_packed"], fewbits.quantize(weight, scheme).codes)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "width", "way_out"),
+    [
+        ("int4:block=128", 192, "Use int4:block=64,"),
+        ("fp8_e4m3:block=128x128", 192, "Use fp8_e4m3:block=row,"),
+        ("mxfp4", 48, "Choose another format"),
+    ],
+)
+def test_a_block_that_leaves_much_unquantized_is_refused(tmp_path, scheme, width, way_out):
+    weights = {"mlp.up_proj.weight": gaussian(384, width), "mlp.down_proj.weight": gaussian(width, 128)}
+    with pytest.raises(ValueError, match=f"up_proj.weight, 75% of the weights: .* not of {width}.*{way_out}"):
+        export(weights, scheme, tmp_path / "out")
+    assert export(weights, scheme, tmp_path / "out", exclude="*.up_proj").tensors == 1
+    weights["mlp.up_proj.weight"] = gaussian(2, width)
+    assert export(weights, scheme, tmp_path / "other").kept[0].names == ["mlp.up_proj.weight"]
