@@ -155,6 +155,7 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on
 
     checkpoint = draft.arranged if on_text is None else on_text.calibrate(draft)
     converted = draft.converted(checkpoint)
+    adapters_fit = not _has_folded_scales(draft.arranged, checkpoint)
     nbytes = sum(writer.file_sizes(converted).values())
     if isinstance(wanted, Size) and isinstance(wanted.limit, int) and nbytes > wanted.limit:
         raise contents.VerificationError(
@@ -181,8 +182,12 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on
         score = None if on_text is None else on_text.score(draft, changed)
         # Not after: what is slow to reach the disk must be there before anything looks complete.
         staging.flush(stage)
-        scored = on_text.figures(score) if on_text and score else {}
-        writer.complete(stage, recipe, {"bits_per_value": overall_bits, "quantized_share": values / total, **scored})
+        figures: dict[str, float | str] = {"bits_per_value": overall_bits, "quantized_share": values / total}
+        if not adapters_fit:
+            figures["adapters"] = "do not fit: channel scales were folded"
+        if on_text and score:
+            figures.update(on_text.figures(score))
+        writer.complete(stage, recipe, figures)
 
     notes = [*drafter.source.notes, *_notes(drafter, draft), *drafter.notes, *writer.notes]
     if isinstance(wanted, Size) and isinstance(wanted.limit, int) and nbytes < 0.9 * wanted.limit:
@@ -198,6 +203,7 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on
         plan=settled if isinstance(settled, Plan) and settled is not wanted else None,
         activations=dict(Counter(each.name for site, each in draft.rounding.items() if not is_cache(site))),
         kv_cache="fp8" if any(map(is_cache, draft.rounding)) else None,
+        adapters_fit=adapters_fit,
         loading=loading,
         serving=writer.serving,
         score=score,
@@ -212,6 +218,12 @@ def _planned(budget: Budget | Size, drafter: Drafter, on_text: OnText | None) ->
         return (on_text.plan_within if on_text else plan_within)(budget, drafter.source, drafter.target, options)
     losses = on_text.losses if on_text else partial(losses_from_weights, drafter)
     return plan_for_size(budget, drafter, losses, is_kl=on_text is not None)
+
+
+def _has_folded_scales(before: Checkpoint, after: Checkpoint) -> bool:
+    """Every layer with a fold has one into a norm, which nothing else changes."""
+    norms = (tensor for tensor in before.tensors if len(tensor.shape) == 1 and tensor.name.endswith(".weight"))
+    return any(after[norm.name] is not norm for norm in norms)
 
 
 def _by_arranged_name(drafter: Drafter, reasons: Mapping[str, str]) -> dict[str, str]:

@@ -51,6 +51,8 @@ class Exported:
     #: For each scheme that the runtime rounds inputs to, how many tensors have it. And "fp8" if it rounds the cache.
     activations: dict[str, int] = field(default_factory=dict)
     kv_cache: str | None = None
+    #: False once channel scales were folded between tensors, which changes what an adapter reads.
+    adapters_fit: bool = True
     loading: Loading
     serving: Serving | None = None
     #: With text: how far the written model is from the original, and on which text. Calibration did not see it.
@@ -89,6 +91,8 @@ class Exported:
             yield f"Kept as stored, {_percent(1 - self.share)} of the values:"
         for reason, names, share in self.kept if self.tensors else ():
             yield f"{_percent(share):>7}  {reason}: {first_few(names, 1)}"
+        if not self.adapters_fit:
+            yield "Channel scales were folded into the weights, so the original's adapters (LoRA) will not fit."
         yield "Read back: every tensor decodes to what was meant."
         yield (
             f"Loads: {self.loading.detail}."
