@@ -78,11 +78,15 @@ benchmark: .venv/.has-test-tools
 	$(BIN)/python benchmarks/samplers.py
 	$(BIN)/python benchmarks/scale.py
 
-# The HTML is tested in the Chromium on PATH, else Debian's where we may install it, else Playwright's own.
+# $(call apt_install,PACKAGE) changes the system, so outside CI it asks first. It fails if it may not, or cannot.
+apt_install = [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null \
+	&& { [ -n "$(CI)" ] || { [ -t 0 ] && printf 'Install %s with apt-get? [y/N] ' $(1) && read -r reply && [ "$$reply" = y ]; }; } \
+	&& apt-get update -qq && apt-get install -y -qq $(1) >/dev/null
+
+# The HTML is tested in the Chromium on PATH, else Debian's, else Playwright's own, which goes into .venv.
 browser: .venv/.has-test-tools
-	command -v chromium || command -v chromium-browser \
-		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
-		|| $(BIN)/playwright install chromium
+	@command -v chromium || command -v chromium-browser || { $(call apt_install,chromium); } \
+		|| PLAYWRIGHT_BROWSERS_PATH=0 $(BIN)/playwright install --only-shell chromium
 
 # Its library, programs and converter are the oracles of GGUF. It needs a C++ compiler.
 llama.cpp: .venv/.has-test-tools
@@ -103,7 +107,7 @@ $(VLLM)/.has-vllm: | $(BIN)/pip
 	touch $@
 
 qemu:
-	command -v qemu-aarch64 || { apt-get update -qq && apt-get install -y -qq qemu-user; }
+	@command -v qemu-aarch64 || { $(call apt_install,qemu-user); } || { echo "Install qemu-user first."; false; }
 
 # conda-forge's Python for aarch64, with the same packages as the host.
 $(ARM)/.has-python: VERSION = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')

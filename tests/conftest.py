@@ -12,6 +12,9 @@ from backends import GPU, with_backend  # noqa: E402
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
+# `make browser` keeps Playwright's Chromium inside its package.
+os.environ.setdefault("PLAYWRIGHT_BROWSERS_PATH", "0")
+
 # No deadline: the first example of a test may compile a kernel.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.function_scoped_fixture]}
 settings.register_profile("seeded", derandomize=True, max_examples=60, **_COMMON)
