@@ -1,10 +1,11 @@
 """What a GGUF export says of itself, and what it copies from a GGUF source."""
 
+import gguf
 import numpy as np
 import pytest
 
-from fewbits import export
-from gguf_files import layers_of, save_gguf
+from fewbits import Plan, export
+from gguf_files import layers_of, save_gguf, stored_in
 from llama_cpp import fields_of
 
 LAYERS = layers_of(2)
@@ -44,3 +45,46 @@ def test_local_paths_in_a_sources_keys_are_cut_to_their_names(tmp_path):
     expected = {key: after for key, (_, after) in paths.items()} | others
     assert {key: fields_of(path).get(key) for key in expected} == expected
     assert b"alice" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "advice"),
+    [
+        ("llama", {"tokenizer.ggml.model": "gpt2"}, "llama-server -m"),
+        ("llama", {}, "no tokenizer"),
+        ("clip", {}, "--mmproj"),
+        ("eagle3", {"tokenizer.ggml.model": "gpt2"}, "--model-draft"),
+    ],
+)
+def test_only_a_language_model_is_offered_to_llama_server(tmp_path, architecture, keys, advice):
+    summary = str(export(save_gguf(tmp_path / "m.gguf", LAYERS, keys, architecture), "q4_0", tmp_path / "out.gguf"))
+    assert advice in summary
+    assert ("llama-server -m" in summary) == (advice == "llama-server -m")
+
+
+@pytest.mark.parametrize(
+    ("schemes", "label"),
+    [
+        (["int8", "int8", "mxfp4", "iq4_nl", "q4_0", "q3_k"], "Q5_K_M"),  # 5.6 bits, and Q8_0 is the commonest.
+        (["q2_k", "q2_k", "q2_k", "q6_k", "q5_k", "q3_k"], "Q3_K_M"),
+        (["iq4_nl", "iq4_nl", "iq4_nl", "q4_0", "mxfp4", None], "IQ4_NL"),
+    ],
+)
+def test_a_mix_is_labelled_by_its_bits(tmp_path, schemes, label):
+    plan = Plan(schemes=dict(zip(LAYERS, schemes, strict=True)))
+    path = export(save_gguf(tmp_path / "m.gguf", LAYERS), plan, tmp_path / "out.gguf").path
+    assert gguf.LlamaFileType(fields_of(path)["general.file_type"]).name == f"MOSTLY_{label}"
+
+
+@pytest.mark.parametrize("name", ["m-00001-of-00002.gguf", "m-00002-of-00001.gguf"])
+def test_the_name_of_a_part_is_refused_before_the_work(tmp_path, name):
+    source = save_gguf(tmp_path / "m.gguf", LAYERS)
+    with pytest.raises(ValueError, match="one part of a split GGUF"):
+        export(source, "q4_0", tmp_path / name, progress=lambda done, total: pytest.fail("the work began"))
+
+
+@pytest.mark.parametrize("scheme", ["q4_0", "f16", "q4_k_m"])
+def test_a_scalar_is_copied(tmp_path, scheme):
+    source = save_gguf(tmp_path / "m.gguf", LAYERS | {"blk.0.gain.weight": np.array(2, np.float32)})
+    written = stored_in(export(source, scheme, tmp_path / "out.gguf").path)
+    assert written["blk.0.gain.weight"] == ("F32", np.float32(2).tobytes())

@@ -16,12 +16,28 @@ from fewbits._checkpoints.gguf.header import (
     names_of_split,
     packed_keys,
     padded,
+    split_names,
     type_bytes,
 )
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES
 from fewbits._checkpoints.target import Output
 
 _FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
+#: The labels that a mix can get, with about the bits a value that llama-quantize gives projections under each.
+_BITS_OF_MIX = {
+    "Q2_K": 2.9,
+    "Q3_K_S": 3.45,
+    "Q3_K_M": 3.8,
+    "Q3_K_L": 4.15,
+    "Q4_K_S": 4.55,
+    "Q4_K_M": 4.8,
+    "Q5_K_S": 5.5,
+    "Q5_K_M": 5.65,
+    "Q6_K": 6.55,
+    "Q8_0": 8.5,
+}
+#: A mix goes by the name of its commonest type if their bits a value are as close as this.
+_SAME_BITS = 0.1
 
 
 class File(NamedTuple):
@@ -30,6 +46,13 @@ class File(NamedTuple):
     #: The offsets count from the end of the header.
     places: dict[str, Place]
     size: int
+
+
+def check_name(name: str) -> None:
+    if split_names(name) != [name]:
+        raise ValueError(
+            f"{name} is the name of one part of a split GGUF. Leave the numbers out: --shard-size adds them."
+        )
 
 
 def files_for(
@@ -55,7 +78,8 @@ def files_for(
 
 
 def _quantization_keys(output: Output, places: Mapping[str, Place]) -> dict[str, bytes]:
-    writer, label = key_writer(), (output.label or _commonest_type(places)).upper()
+    writer = key_writer()
+    label = (output.label or _label_of(places)).upper()
     file_type = "ALL_F32" if label == "F32" else f"MOSTLY_{_FILE_TYPES.get(label, label)}"
     writer.add_file_type(gguf.LlamaFileType.__members__.get(file_type, gguf.LlamaFileType.GUESSED))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -72,12 +96,23 @@ def _quantization_keys(output: Output, places: Mapping[str, Place]) -> dict[str,
     return packed_keys(writer)
 
 
-def _commonest_type(places: Mapping[str, Place]) -> str:
-    """By the projections' values. A quantized type goes before any plain one."""
-    counts = Counter[str]()
-    for name, (_, _, shape, type_name) in places.items():
-        counts[type_name] += math.prod(shape) * (len(shape) > 1 and GGUF_FILE.role(name).is_projection)
-    return max(counts, key=lambda name: (name not in PLAIN_TYPES and counts[name] > 0, counts[name]))
+def _label_of(places: Mapping[str, Place]) -> str:
+    """People read the label as a size. It goes by the quantized projections, if there are any."""
+    matrices = {name: place for name, place in places.items() if len(place.shape) > 1 and all(place.shape)}
+    projections = [place for name, place in matrices.items() if GGUF_FILE.role(name).is_projection]
+    quantized = [place for place in projections if place.type_name not in PLAIN_TYPES]
+    values = Counter[str]()
+    sizes = Counter[str]()
+    for place in quantized or projections or matrices.values():
+        values[place.type_name] += math.prod(place.shape)
+        sizes[place.type_name] += type_bytes(place.shape, place.type_name)
+    commonest = max(values, key=values.__getitem__, default="F32")
+    if not quantized:
+        return commonest
+    bits = 8 * sizes.total() / values.total()
+    if abs(bits - 8 * sizes[commonest] / values[commonest]) <= _SAME_BITS:
+        return commonest
+    return min(_BITS_OF_MIX, key=lambda label: abs(_BITS_OF_MIX[label] - bits))
 
 
 def _split_keys(number: int, count: int, tensors: int) -> dict[str, bytes]:

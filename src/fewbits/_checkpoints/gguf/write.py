@@ -14,7 +14,7 @@ from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.contents import Run, Slot, VerificationError
 from fewbits._checkpoints.gguf import blocks
-from fewbits._checkpoints.gguf.files import File, files_for
+from fewbits._checkpoints.gguf.files import File, check_name, files_for
 from fewbits._checkpoints.gguf.gathering import gathered
 from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
 from fewbits._checkpoints.gguf.local_paths import without_local_paths
@@ -22,12 +22,13 @@ from fewbits._checkpoints.gguf.origin import provenance_keys
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
 from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
+from fewbits._checkpoints.gguf.serving import serving_for
 from fewbits._checkpoints.gguf.sources import from_gguf, from_transformers
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
-from fewbits._checkpoints.target import Loading, Output, Serving
+from fewbits._checkpoints.target import Loading, Output
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._ops import Quantized
@@ -42,7 +43,10 @@ _TYPE_OF_DTYPE = {dtype: type_name for type_name, dtype in PLAIN_TYPES.items()}
 class GgufWriter:
     def __init__(self, source: Checkpoint, architecture: Architecture, output: Output) -> None:
         """Refuses whatever llama.cpp would not run as the source means."""
-        self.source, self.architecture, self.output = source, architecture, output
+        check_name(output.name)
+        self.source = source
+        self.architecture = architecture
+        self.output = output
         self.model = from_transformers(source, architecture) if source.gguf is None else from_gguf(source)
         self.keys = without_local_paths(self.model.keys, self.model.metadata)
         self.notes = [*self.model.notes]
@@ -50,7 +54,7 @@ class GgufWriter:
         #: The shapes and types of the tensors in those files.
         self._tensors: tuple[dict[str, tuple[int, ...]], dict[str, str]] = {}, {}
         self.rounding: RuntimeRounding = {}
-        self.serving = Serving("llama-server -m", "It needs no GPU.")
+        self.serving = serving_for(self.model.metadata)
         for tensor in self.model.matrices.tensors if source.gguf is None else ():
             if tensor.dtype not in ("float32", "float16", "bfloat16"):
                 raise ValueError(
@@ -90,7 +94,8 @@ class GgufWriter:
         return is_plain and not others and part.name.removesuffix("weight") + "bias" not in self.model.shapes
 
     def nbytes(self, tensor: Tensor) -> int:
-        copies = sum(len(part.rows) == tensor.shape[0] for part in self.model.placements[tensor.name].parts)
+        parts = self.model.placements[tensor.name].parts
+        copies = sum((len(part.rows),) == tensor.shape[:1] for part in parts)
         if tensor.encoding is not None:
             return stored_bytes(tensor.shape, 1, tensor.encoding.scheme) * max(1, copies)
         return type_bytes(tensor.shape, self._type_of(tensor)) * max(1, copies)
