@@ -5,6 +5,7 @@ import json
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import ModelCard
@@ -56,8 +57,8 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
             body = json.dumps({"id": "id", "sha": self.server.commit, "siblings": siblings}).encode()
         else:
-            body = files["/".join(parts[4:])]
-            self.server.fetched.add("/".join(parts[4:]))
+            body = files[unquote("/".join(parts[4:]))]
+            self.server.fetched.add(unquote("/".join(parts[4:])))
         self.send_response(status)
         headers = {
             "Content-Length": len(body),

@@ -51,13 +51,12 @@ def sharded(tmp_path):
 def test_side_files_are_copied_unchanged_and_nothing_else(model, tmp_path):
     write_files(model, SIDE_FILES | NOT_SIDE_FILES | {"tokenizer.model": SENTENCEPIECE, "vocab.txt": b"<pad>\n<s>\n"})
     expected = {name: content for name, content in files_in(model).items() if name not in NOT_SIDE_FILES}
-    for name in ("corpus.txt", "data/corpus.txt"):
-        with write_files(model, {name: b""}).joinpath(name).open("wb") as file:
-            file.truncate(60_000_000)
     written = export(model, "int8", model / "out", target=CT)
     rewritten = dict.fromkeys(["README.md", "config.json", "model.safetensors"])
     assert files_in(written.path) | rewritten == expected | rewritten
-    assert any("Not copied" in note and "corpus.txt" in note for note in written.notes)
+    copied, left = (next(note for note in written.notes if note.startswith(word)) for word in ("Copied", "Not copied"))
+    assert "2_Dense/config.json" in copied and "hf_token.txt" not in copied
+    assert "hf_token.txt" in left and "1_Pooling/notes.txt" in left and "checkpoint-500/," in left
 
 
 def test_weights_among_a_users_other_files_take_none_of_them(tmp_path):

@@ -79,7 +79,7 @@ def test_the_recipe_makes_the_same_export_and_the_figures_are_the_summarys(tmp_p
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
 def test_the_longest_recipe_and_names_fit_their_room(tmp_path, text, name):
-    copy, globs = shutil.copy(text, tmp_path / ("é" * 120)), [f"{'層' * 50}{number}" for number in range(9)]
+    copy, globs = shutil.copy(text, tmp_path / ("é" * 120)), [f"[m{'層' * 50}{number}]odel.norm" for number in range(9)]
     written = export(
         TINY_LLAMA, "mxfp4", tmp_path / name, text=copy, effort="fast", samples=2, seq_len=32, exclude=globs
     )

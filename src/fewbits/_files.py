@@ -6,8 +6,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from fewbits._words import size_in_words
 
 #: Limits on JSON: how deep it nests, its size, and for each byte of that size limit how many items it may have.
 DEEPEST, LARGEST_JSON, _ITEMS_PER_BYTE = 64, 100_000_000, 0.1
+#: The disk is full, the quota is spent, or the file is larger than is allowed.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WEB_PAGE = re.compile(rb"<(!doctype html|html[\s>]|head>)", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
@@ -56,6 +58,17 @@ def _parse_json(content: bytes, what: str, largest: int) -> Any:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{what} is not valid JSON: {error}. Correct it, or copy it again.") from None
+
+
+@contextmanager
+def writing_to(place: object) -> Iterator[None]:
+    """The error of a failed write names no file, so this adds the place."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or (error.filename and error.errno not in NO_ROOM):
+            raise
+        raise OSError(error.errno, error.strerror, str(place)) from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,46 +2,113 @@
 
 import json
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.side_files import choose_side_files, file_sizes
-from fewbits._file_names import CONFIG, MODEL_CARD
+from fewbits._checkpoints.links import is_private, is_stray_link
+from fewbits._checkpoints.local_paths import settings_without_paths
+from fewbits._checkpoints.model_card import files_named_by, read_card
+from fewbits._checkpoints.side_files import choose_side_files, file_names, is_licence
+from fewbits._file_names import BARK_VOICES, CONFIG, MODEL_CARD, is_loader_file, is_settings_file, is_vocabulary
+from fewbits._files import writing_to
 from fewbits._words import first_few
+
+#: Names in a note on what was copied, or was not.
+_MOST_LISTED = 20
+
+
+def needed_files(checkpoint: Checkpoint) -> list[str]:
+    """The side files that the model is loaded with, and its licences, relative to `checkpoint.folder`."""
+    folder = checkpoint.folder
+    return choose_side_files(file_names(folder), folder.joinpath) if folder else []
 
 
 def side_files(checkpoint: Checkpoint) -> list[str]:
-    """The files to copy into an export, relative to `checkpoint.folder`. The export writes its own config.json."""
-    folder = checkpoint.folder
-    return choose_side_files(file_sizes(folder), folder.joinpath) if folder else []
+    """The files to copy into an export, relative to `checkpoint.folder`. It writes its own config.json and card."""
+    if checkpoint.folder is None:
+        return []
+    names = file_names(checkpoint.folder)
+    chosen = {*choose_side_files(names, checkpoint.folder.joinpath), *files_named_by(read_card(checkpoint), names)}
+    chosen -= {MODEL_CARD, *(file.name for file in checkpoint.files)}
+    return sorted(name for name in chosen if not is_private(checkpoint, name) and not is_stray_link(checkpoint, name))
+
+
+def check_links(checkpoint: Checkpoint) -> None:
+    """Refuse a model that needs a file which an export may not copy."""
+    for name in needed_files(checkpoint):
+        if not is_licence(name) and is_stray_link(checkpoint, name):
+            path = Path(checkpoint.folder or "", name)
+            raise ValueError(
+                f"{path} is a link to {path.resolve()}, which is no file of the model, so an export does not copy it. "
+                "If it is to be published, put a copy in the link's place."
+            )
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    """Whether an export would have one. The vocabulary of a custom tokenizer may have any name."""
+    names = side_files(checkpoint)
+    is_custom = any(name.startswith("token") and name.endswith(".py") for name in names)
+    return is_custom or any(map(is_vocabulary, names))
 
 
 def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
-    """Copy them unchanged, and add a note to the checkpoint that names what stays behind."""
-    source, names = checkpoint.folder, side_files(checkpoint)
-    if source is None:
+    """Also add notes to the checkpoint, on what was copied and on what stays behind."""
+    if (source := checkpoint.folder) is None:
         return
-    for name in names:
+    copied = side_files(checkpoint)
+    for name in copied:
         copy_file(source / name, folder / name)
-    used = {CONFIG, MODEL_CARD, *(name.partition("/")[0] for name in names), *(p.name for p in checkpoint.files)}
-    left = sorted(path.name for path in source.iterdir() if path.name not in used and not path.name.startswith("."))
-    if left and checkpoint.config:
-        checkpoint.notes.append(f"Not copied from the model's folder: {first_few(left, 6)}.")
+    if copied:
+        checkpoint.notes.append(f"Copied from the model's folder: {first_few(copied, _MOST_LISTED)}.")
+    if checkpoint.config and (left := _left_behind(checkpoint, source, copied)):
+        checkpoint.notes.append(f"Not copied from the model's folder: {first_few(left, _MOST_LISTED)}.")
+
+
+@contextmanager
+def loader_folder(checkpoint: Checkpoint) -> Iterator[Path]:
+    """The tokenizer's files as transformers can read them: it takes neither a path nor JSON that is not plain UTF-8."""
+    with tempfile.TemporaryDirectory() as temporary:
+        for name in filter(is_loader_file, needed_files(checkpoint)):
+            copy_file(Path(checkpoint.folder or "", name), Path(temporary, name))
+        yield Path(temporary)
 
 
 def copy_file(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    if source.suffix == ".json":
-        destination.write_bytes(_as_utf8(source))
-    else:
-        shutil.copyfile(source, destination)
+    with writing_to(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        if source.suffix == ".json":
+            destination.write_bytes(_public_json(source))
+        else:
+            shutil.copyfile(source, destination)
 
 
 def copied_size(source: Path) -> int:
-    return len(_as_utf8(source)) if source.suffix == ".json" else source.stat().st_size
+    return len(_public_json(source)) if source.suffix == ".json" else source.stat().st_size
 
 
-def _as_utf8(json_file: Path) -> bytes:
-    """transformers cannot read JSON with a byte-order mark or in UTF-16. Plain UTF-8 keeps its bytes."""
-    content = json_file.read_bytes()
-    return content.decode(json.detect_encoding(content)).encode()
+def _left_behind(checkpoint: Checkpoint, source: Path, copied: list[str]) -> list[str]:
+    """A subfolder of which nothing was copied is named as a whole."""
+    used = {CONFIG, *copied, *(file.name for file in checkpoint.files)}
+    if not read_card(checkpoint).notes:
+        used.add(MODEL_CARD)
+    opened = {name.partition("/")[0] for name in copied}
+    left = set()
+    for name in file_names(source) - used:
+        folder, slash, _ = name.partition("/")
+        left.add(name if folder in opened else folder + slash)
+    return sorted(left)
+
+
+def _public_json(path: Path) -> bytes:
+    """In plain UTF-8, which is all that transformers reads, and without local paths. Otherwise it keeps its bytes."""
+    content = path.read_bytes()
+    text = content.decode(json.detect_encoding(content))
+    has_settings = is_settings_file(path.name) or path.name == BARK_VOICES
+    if has_settings and isinstance(settings := json.loads(text), dict):
+        public = settings_without_paths(settings)
+        if json.dumps(public) != json.dumps(settings):
+            text = json.dumps(public, indent=2) + "\n"
+    return text.encode()

@@ -4,7 +4,7 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -15,6 +15,7 @@ from urllib.parse import quote
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files import KINDS
 from fewbits._checkpoints.folder import USUAL, USUAL_ONNX, checkpoint_files, is_index, read_file, read_folder, shards_of
+from fewbits._checkpoints.model_card import files_named_by, parse_card
 from fewbits._checkpoints.model_folder import check_no_adapter_files
 from fewbits._checkpoints.side_files import choose_side_files
 from fewbits._file_names import CONFIG, MODEL_CARD, QUANTIZER_CONFIGS, is_weights
@@ -43,8 +44,7 @@ class _Request(NamedTuple):
 
 class _Listing(NamedTuple):
     commit: str | None
-    #: Each file's bytes by its name, or 0 where that was not asked for.
-    sizes: dict[str, int]
+    names: set[str]
 
 
 def is_hub_id(source: str) -> bool:
@@ -88,7 +88,6 @@ def _listing(request: _Request, retries: int) -> _Listing:
     response = utils.http_backoff(
         "GET",
         f"{constants.ENDPOINT}/api/models/{request.repository}{revision}",
-        params={"blobs": True} if request.whole_model else {},
         headers=utils.build_hf_headers(),
         timeout=_TIMEOUT_SECONDS,
         max_retries=retries,
@@ -97,14 +96,14 @@ def _listing(request: _Request, retries: int) -> _Listing:
     )
     utils.hf_raise_for_status(response)
     model = response.json()
-    return _Listing(model["sha"], {file["rfilename"]: file.get("size") or 0 for file in model.get("siblings") or ()})
+    return _Listing(model["sha"], {file["rfilename"] for file in model.get("siblings") or ()})
 
 
 def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path]:
     from huggingface_hub import try_to_load_from_cache
 
     source, repository, revision, file, whole_model = request
-    names = listing.sizes.keys()
+    names = listing.names
     if whole_model and not file:
         check_no_adapter_files(names, source)
     if not file and USUAL_ONNX in names and not checkpoint_files(names, source):
@@ -120,8 +119,8 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
     fetch = partial(_download, repository, folder.name)
     others = [*wanted[1:], *_named_by(first, wanted[0])]
     if not file:
-        others += [name for name in (CONFIG, *[MODEL_CARD] * whole_model) if name in names]
-        others += choose_side_files(listing.sizes, fetch) if whole_model else []
+        others += [CONFIG] if CONFIG in names else []
+        others += _side_files(names, fetch) if whole_model else []
     for name in others:
         fetch(name)
     checkpoint = read_file(first, source) if file else read_folder(folder, source, names)
@@ -132,6 +131,13 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
         checkpoint = read_folder(folder, source, names)
     checkpoint.revision = folder.name
     return checkpoint, first if file else folder
+
+
+def _side_files(names: set[str], fetch: Callable[[str], Path]) -> list[str]:
+    chosen = choose_side_files(names, fetch)
+    if MODEL_CARD in names:
+        chosen += [MODEL_CARD, *files_named_by(parse_card(fetch(MODEL_CARD)), names)]
+    return chosen
 
 
 def _snapshot(path: Path, name: str) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.copying import side_files
+from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.folder import is_index, shards_of
 from fewbits._checkpoints.safetensors_file import read_safetensors
 from fewbits._file_names import ADAPTER_CONFIG, CONFIG, is_adapter_weights, is_loader_file, is_weights
@@ -13,7 +13,10 @@ from fewbits._files import check_not_a_stand_in, read_json, read_json_object
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(safetensors|bin)")
 _LORA_WEIGHT = re.compile(r"(.*)\.lora[._](A|B|down|up)(\.\w+)?\.weight")
-_HOW_TO_MERGE = "PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder)"
+_HOW_TO_MERGE = (
+    "PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder); "
+    "AutoTokenizer.from_pretrained(base.name_or_path).save_pretrained(folder)"
+)
 
 
 def check_whole_model(checkpoint: Checkpoint) -> None:
@@ -27,7 +30,7 @@ def check_whole_model(checkpoint: Checkpoint) -> None:
         _check_side_file(config_folder, CONFIG)
     if folder:
         check_no_adapter_files([path.name for path in folder.iterdir()], checkpoint.label)
-        for name in side_files(checkpoint):
+        for name in needed_files(checkpoint):
             _check_side_file(folder, name)
 
 

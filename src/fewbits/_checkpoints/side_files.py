@@ -1,92 +1,87 @@
-"""Which of the files around a model's weights go with an export. The same rule serves a folder and a hub repository.
+"""Which of the files around a model's weights it needs. The same rule serves a folder and a hub repository.
 
-Custom code and other libraries read files that no list could name, so everything goes except what is known not to.
+An export is made to be published, and a model's folder may hold anything. So a file is chosen only for a known reason.
 """
 
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from fewbits._file_names import ADAPTER_CONFIG, CONFIG, SENTENCE_MODULES, is_loader_file, is_training_state, is_weights
+from fewbits._checkpoints.custom_code import custom_code_files
+from fewbits._file_names import CONFIG, SENTENCE_MODULES, is_loader_file, is_sentence_transformers_file
 from fewbits._files import read_json
 
-#: A file or subfolder that no loader is known to need is left behind if it has more bytes or files than this.
-_LARGEST, _MOST_FILES = 50_000_000, 1000
-_LICENCE = re.compile(r".*(licen[cs]e|notice|copying|use_policy).*", re.IGNORECASE)
-#: These describe the weights as they were, so they would be wrong beside new ones.
-_STALE = re.compile(
-    rf"{ADAPTER_CONFIG}|(hf_)?quant(ize|ization)?_config\.json|recipe\.ya?ml|params\.json|checklist\.chk|SHA\d+SUMS"
+#: A subfolder with more files than this is a data set or an environment, so it is listed no further.
+_MOST_FILES = 2000
+#: "LICENSE" in capitals may have other words around it. In lower case it may be about anything, as license_server.txt.
+_LICENCE = re.compile(
+    r"(?!(?i:.*(key|token|secret)))"
+    r"((?i:licen[cs]es?|notices?|copying|use_policy)|([\w -]+[ _-])?(LICEN[CS]ES?|NOTICES?|COPYING)([ _-][\w -]+)?)"
+    r"(\.\d+|\.[A-Z][A-Za-z-]+)?(?i:\.(txt|md|rst|pdf))?"
+    r"|LICENSES/[\w.+-]+\.txt"
 )
-#: The model card with its pictures, data sets, archives, logs, reports and leftovers.
-_UNRELATED = re.compile(
-    r"readme(\W.*|_.*)?|.*~|.*\.(png|jpe?g|gif|svg|webp|mp[34]|wav|pdf|ipynb|html|dot|csv|jsonl|parquet|arrow"
-    r"|zip|tar|t?gz|xz|zst|7z|log|imatrix|pyc|bak|orig|tmp|part|incomplete|lock)",
-    re.IGNORECASE,
+#: Bark's voices, wav2vec2's language model, Qwen Omni's speakers, WeatherNext's mask, and the heads that vLLM reads.
+_OF_ONE_FAMILY = re.compile(
+    r"speaker_embeddings_path\.json|speaker_embeddings/.*_prompt\.npy"
+    r"|alphabet\.json|language_model/(attrs\.json|unigrams\.txt|[^/]+\.(arpa|bin|binary))"
+    r"|spk_dict\.pt|attention_mask\.safetensors|(decision|joint_head)_config\.json"
 )
-_UNRELATED_FOLDER = re.compile(r"checkpoint-.*|global_step\d+|onnx|openvino|coreml|original|runs|wandb|logs|venv")
+_PART_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def choose_side_files(sizes: Mapping[str, int], fetch: Callable[[str], Path]) -> list[str]:
-    """`sizes` has the bytes of each file by name, and `fetch` gives a file's path. config.json is not in the result."""
-    if CONFIG not in sizes:
-        # Weights without a configuration may lie anywhere, such as among a user's downloads.
-        return sorted(filter(is_loader_file, sizes))
-    modules = _module_folders(fetch(SENTENCE_MODULES)) if SENTENCE_MODULES in sizes else set()
-    chosen: list[str] = []
-    subfolders: dict[str, dict[str, int]] = {}
-    for name, size in sizes.items():
-        if name == CONFIG or any(map(_is_hidden, name.split("/"))):
-            continue
-        if "/" in name:
-            subfolders.setdefault(name.partition("/")[0], {})[name] = size
-        elif is_loader_file(name) or (size <= _LARGEST and not is_weights(name) and _belongs(name)):
-            chosen.append(name)
-    for folder, inside in subfolders.items():
-        if folder in modules or not _is_unrelated_folder(folder, inside):
-            chosen += [name for name in inside if _belongs(posixpath.basename(name))]
-    return sorted(name for name in chosen if not _has_safetensors_twin(name, sizes))
+def choose_side_files(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
+    """Of these files, those that a loader reads and the licences, but not config.json. `fetch` gives a file's path."""
+    chosen = set(filter(is_loader_file, names))
+    # Weights without a configuration may lie anywhere, such as among a user's downloads.
+    if CONFIG in names:
+        chosen.update(filter(is_sentence_transformers_file, names))
+        chosen.update(filter(is_licence, names))
+        chosen.update(filter(_OF_ONE_FAMILY.fullmatch, names))
+        chosen.update(_files_of_parts(names, fetch))
+        chosen.update(custom_code_files(names, fetch))
+    return sorted(chosen - {CONFIG})
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
-    """By name. A huge subfolder is listed only far enough to tell that it is huge."""
+def is_licence(name: str) -> bool:
+    return _LICENCE.fullmatch(name) is not None
+
+
+def file_names(folder: Path) -> set[str]:
+    """Relative to the folder, without hidden ones."""
     paths: list[Path] = []
     for entry in folder.iterdir():
         if not _is_hidden(entry.name):
-            paths += islice(_files_under(entry), _MOST_FILES + 1) if entry.is_dir() else [entry]
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+            paths += islice(_files_under(entry), _MOST_FILES) if entry.is_dir() else [entry]
+    names = {path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)}
     # A broken link to a tokenizer is listed, so that it is reported and not passed over.
-    return sizes | {path.name: 0 for path in folder.iterdir() if is_loader_file(path.name) and not path.exists()}
+    return names | {path.name for path in folder.iterdir() if is_loader_file(path.name) and not path.exists()}
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = [name for name in subfolders if not _is_hidden(name)]
-        yield from (Path(parent, name) for name in names)
+        yield from (Path(parent, name) for name in names if not _is_hidden(name))
 
 
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__pycache__", "__MACOSX")
 
 
-def _belongs(name: str) -> bool:
-    if _LICENCE.fullmatch(name):
-        return True
-    return not (is_training_state(name) or _STALE.fullmatch(name) or _UNRELATED.fullmatch(name))
-
-
-def _is_unrelated_folder(folder: str, sizes: Mapping[str, int]) -> bool:
-    if folder.endswith("tokenizer"):  # That of a speech or image model has weights of its own.
-        return False
-    holds_a_model = any(is_weights(name) or posixpath.basename(name) == CONFIG for name in sizes)
-    is_big = len(sizes) > _MOST_FILES or sum(sizes.values()) > _LARGEST
-    return holds_a_model or is_big or _UNRELATED_FOLDER.fullmatch(folder) is not None
-
-
-def _has_safetensors_twin(name: str, sizes: Mapping[str, int]) -> bool:
-    return name.endswith("/pytorch_model.bin") and f"{posixpath.dirname(name)}/model.safetensors" in sizes
+def _files_of_parts(names: Collection[str], fetch: Callable[[str], Path]) -> Iterator[str]:
+    """In the subfolders of sentence-transformers' modules and of a processor's other tokenizers. Some have weights."""
+    modules = _module_folders(fetch(SENTENCE_MODULES)) if SENTENCE_MODULES in names else set()
+    for name in names:
+        folder, _, inside = name.partition("/")
+        if not inside or not (folder in modules or folder.endswith("tokenizer")):
+            continue
+        parent, file = posixpath.split(name)
+        if file == "pytorch_model.bin" and f"{parent}/model.safetensors" in names:
+            continue
+        if file in _PART_WEIGHTS or is_loader_file(file) or is_sentence_transformers_file(file):
+            yield name
 
 
 def _module_folders(path: Path) -> set[str]:

@@ -1,0 +1,39 @@
+"""Which links in a model's folder an export may follow. A link may lead to any file that its user can read."""
+
+import os
+import re
+from pathlib import Path
+
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.side_files import is_licence
+from fewbits._file_names import is_loader_file
+
+#: The hub's cache keeps a repository's files, or those that several share, under their hashes. So does git-annex.
+_IN_A_STORE = re.compile(r".*/(models--[^/]+/blobs|blobs/[0-9a-f]{2}|\.git/annex/objects/.*)/[^/]+")
+
+
+def is_stray_link(model: Checkpoint, name: str) -> bool:
+    """Whether this file of the model's folder is a link, or lies behind one, that leads to no file of a model."""
+    assert model.folder is not None
+    folder = Path(os.path.realpath(model.folder))
+    target = Path(os.path.realpath(folder / name))
+    # A folder may be nothing but links to the files of another.
+    homes = {folder, *(Path(os.path.realpath(file)).parent for file in model.files)}
+    if any(target == home / name for home in homes) or _IN_A_STORE.fullmatch(target.as_posix()):
+        return False
+    if target.is_relative_to(folder):
+        return not (is_loader_file(target.name) or is_licence(target.name) or target.name == Path(name).name)
+    # A fine-tune may share its base model's tokenizer and processor.
+    return not (target.name == name and is_loader_file(name))
+
+
+def is_private(model: Checkpoint, name: str) -> bool:
+    """Whether this file of the model's folder is one of the user's texts, under any name, or in a folder of them."""
+    assert model.folder is not None
+    path = model.folder / name
+    for private in filter(os.path.exists, model.private_paths):
+        if path.exists() and path.samefile(private):
+            return True
+        if path.resolve().is_relative_to(private.resolve()):
+            return not model.folder.resolve().is_relative_to(private.resolve())
+    return False

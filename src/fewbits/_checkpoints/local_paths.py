@@ -1,0 +1,69 @@
+"""Taking the paths of this machine out of what is to be published."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import PureWindowsPath
+from typing import Any
+
+_ROOTED = re.compile(r"(/[^/\s][^/\n]*/|~[\w.-]*[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file:/).*")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?(?!checkpoint-\d+$)\w[\w.-]*", re.ASCII)
+_IN_HUB_CACHE = re.compile(r".*[/\\]models--([\w.-]+)[/\\]snapshots[/\\]\w+[/\\]?")
+_PATH_IN_A_HOME = re.compile(r"""(?<![\w.:-])(/home/|/Users/|/root/|[A-Za-z]:\\Users\\)[^\s"'`<>()\[\],]+""")
+#: Settings that name a model, by a hub id or by a path, which may be relative.
+_MODEL_KEY = re.compile(r"(.*_)?(name_or_path|base_model)")
+#: Where a path was read from. Loaders set these anew.
+_RECORD_KEY = re.compile(r"_?name_or_path|\w+_file")
+#: Settings that are the model's own text, in which "/m/09x0r" is a label and "./" a token.
+_TEXT_KEY = re.compile(r"(.*_)?(tokens?|tokens_decoder|templates?|prompts?|stop_strings|id2label|label2id|labels)")
+
+
+def is_local_path(text: str, *, names_a_model: bool = False) -> bool:
+    """Where it `names_a_model` or a file, anything with a folder is, unless it could only be a hub id."""
+    if _ROOTED.fullmatch(text):
+        return True
+    if not names_a_model or "://" in text or not re.search(r"[/\\]", text):
+        return False
+    return not _HUB_ID.fullmatch(text) or os.path.exists(text)
+
+
+def hub_id_in(path: str) -> str | None:
+    """Of a snapshot in the hub's cache."""
+    match = _IN_HUB_CACHE.fullmatch(path)
+    return match[1].replace("--", "/") if match else None
+
+
+def public_name(path: str) -> str:
+    return hub_id_in(path) or PureWindowsPath(path).name
+
+
+def settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """Of config.json or the like. A record of where it was read from goes, and any other path loses its folders."""
+    public = {}
+    for key, value in settings.items():
+        is_path = isinstance(value, str) and is_local_path(value, names_a_model=True)
+        if is_path and _RECORD_KEY.fullmatch(key) and not hub_id_in(value):
+            continue
+        public[key] = value if _TEXT_KEY.fullmatch(key) else _without_paths(value, key)
+    return public
+
+
+def text_without_paths(text: str, known: Iterable[str]) -> str:
+    """The `known` paths, and any in a home folder, lose their folders."""
+    for path in sorted(known, key=len, reverse=True):
+        name = public_name(path)
+        text = re.sub(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", name.replace("\\", "\\\\"), text)
+    return _PATH_IN_A_HOME.sub(lambda match: public_name(match[0]), text)
+
+
+def _without_paths(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        return settings_without_paths(value)
+    if isinstance(value, list):
+        return [_without_paths(each, key) for each in value]
+    if not isinstance(value, str):
+        return value
+    if is_local_path(value, names_a_model=_MODEL_KEY.fullmatch(key) is not None):
+        # In auto_map, a class may follow the folder that its code came from.
+        return public_name(value).rpartition("--")[2]
+    return value
