@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,15 @@ __all__ = ["Checkpoint", "Source", "Tensor", "open_source"]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def open_source(source: Source, *, whole_model: bool = False) -> Checkpoint:
+def open_source(
+    source: Source, *, whole_model: bool = False, check_outline: Callable[[Checkpoint], None] | None = None
+) -> Checkpoint:
     """List a source's tensors. Every file's header is checked against its size before this returns.
 
     With `whole_model`, the hub is asked for the tokenizer and the other side files too, the README among them.
+
+    Whoever will export or run the model gives `check_outline`. Before a hub model's weights are downloaded, it is
+    called with a checkpoint that has only the config, which it may refuse. A cached copy must then have its tokenizer.
     """
     if isinstance(source, Mapping):
         return with_weights_decoded(Checkpoint("arrays in memory", [tensor_in(source, name) for name in source]))
@@ -34,7 +39,7 @@ def open_source(source: Source, *, whole_model: bool = False) -> Checkpoint:
     if path.exists():
         checkpoint = read_folder(path, label) if path.is_dir() else read_file(path, label)
     elif isinstance(source, str) and is_hub_id(source):
-        checkpoint, path = read_hub(source, whole_model)
+        checkpoint, path = read_hub(source, whole_model, check_outline)
     else:
         hint = ". That is a Windows path, and this is not Windows" if "\\" in label and os.name != "nt" else ""
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + hint, label)

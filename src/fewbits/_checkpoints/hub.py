@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.copying import has_tokenizer, needed_files
 from fewbits._checkpoints.files import KINDS
 from fewbits._checkpoints.folder import USUAL, USUAL_ONNX, checkpoint_files, is_index, read_file, read_folder, shards_of
 from fewbits._checkpoints.model_card import files_named_by, parse_card
 from fewbits._checkpoints.model_folder import check_no_adapter_files
 from fewbits._checkpoints.side_files import choose_side_files
 from fewbits._file_names import CONFIG, MODEL_CARD, QUANTIZER_CONFIGS, is_weights
+from fewbits._files import NO_ROOM, read_json_object
 from fewbits._words import cause_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", re.ASCII)
@@ -40,6 +42,7 @@ class _Request(NamedTuple):
     revision: str | None
     file: str | None
     whole_model: bool
+    check_outline: Callable[[Checkpoint], None] | None
 
 
 class _Listing(NamedTuple):
@@ -53,15 +56,17 @@ def is_hub_id(source: str) -> bool:
     return _HUB_ID.fullmatch(source) is not None and not source.lower().endswith(_FILE_SUFFIXES)
 
 
-def read_hub(source: str, whole_model: bool) -> tuple[Checkpoint, Path]:
-    """Return the checkpoint, and where it now is on this machine. `whole_model` fetches its side files too."""
+def read_hub(
+    source: str, whole_model: bool, check_outline: Callable[[Checkpoint], None] | None
+) -> tuple[Checkpoint, Path]:
+    """Return the checkpoint, and where it now is on this machine. The arguments are those of `open_source`."""
     from huggingface_hub import errors
 
     repository, _, revision = source.partition("@")
     file = None
     if named := _HUB_FILE.fullmatch(source):
         repository, file, revision = named.groups("")
-    request = _Request(source, repository, revision or None, file, whole_model)
+    request = _Request(source, repository, revision or None, file, whole_model, check_outline)
     cached = _cached_weights(request)
     with _quiet_retries():
         try:
@@ -100,9 +105,7 @@ def _listing(request: _Request, retries: int) -> _Listing:
 
 
 def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path]:
-    from huggingface_hub import try_to_load_from_cache
-
-    source, repository, revision, file, whole_model = request
+    source, repository, _, file, whole_model, check_outline = request
     names = listing.names
     if whole_model and not file:
         check_no_adapter_files(names, source)
@@ -111,17 +114,16 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
     wanted = [name for name in names if name == file] if file else checkpoint_files(names, source)
     if not wanted:
         raise FileNotFoundError(f"{repository} has no {file or f'{KINDS} file at the top of its repository'}")
-    # Only a download by branch or tag records which commit that means, which is how the cache is searched offline.
-    cached = try_to_load_from_cache(repository, wanted[0], revision=revision)
-    is_current = isinstance(cached, str) and _snapshot(Path(cached), wanted[0]).name == listing.commit
-    first = _download(repository, listing.commit if is_current else revision, wanted[0])
-    folder = _snapshot(first, wanted[0])
+    has_config = CONFIG in names and not file
+    folder = _download_first(request, listing, CONFIG if has_config else wanted[0])
     fetch = partial(_download, repository, folder.name)
-    others = [*wanted[1:], *_named_by(first, wanted[0])]
-    if not file:
-        others += [CONFIG] if CONFIG in names else []
-        others += _side_files(names, fetch) if whole_model else []
-    for name in others:
+    if check_outline and has_config and not wanted[0].endswith(".gguf"):
+        check_outline(Checkpoint(source, [], read_json_object(folder / CONFIG), revision=folder.name))
+    # Before the weights, so that a cache which has these has all the rest.
+    for name in _side_files(names, fetch) if whole_model and not file else ():
+        fetch(name)
+    first = fetch(wanted[0])
+    for name in [*wanted[1:], *_named_by(first, wanted[0])]:
         fetch(name)
     checkpoint = read_file(first, source) if file else read_folder(folder, source, names)
     settings = [name for name in QUANTIZER_CONFIGS if name in names and not file]
@@ -131,6 +133,18 @@ def _read_listed(request: _Request, listing: _Listing) -> tuple[Checkpoint, Path
         checkpoint = read_folder(folder, source, names)
     checkpoint.revision = folder.name
     return checkpoint, first if file else folder
+
+
+def _download_first(request: _Request, listing: _Listing, name: str) -> Path:
+    """Returns the snapshot's folder.
+
+    Only a download by branch or tag records which commit that means, which is how the cache is searched offline.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(request.repository, name, revision=request.revision)
+    is_current = isinstance(cached, str) and _snapshot(Path(cached), name).name == listing.commit
+    return _snapshot(_download(request.repository, listing.commit if is_current else request.revision, name), name)
 
 
 def _side_files(names: set[str], fetch: Callable[[str], Path]) -> list[str]:
@@ -160,7 +174,7 @@ def _named_by(path: Path, name: str) -> list[str]:
 
 
 def _download(repository: str, revision: str | None, name: str, retries: int = 2) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
@@ -169,6 +183,8 @@ def _download(repository: str, revision: str | None, name: str, retries: int = 2
         if retries and isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 500:
             return _download(repository, revision, name, retries - 1)
         cause = _how_to_get_access(repository) if _status(error) in (401, 403) else cause_of(error)
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            cause = f"{error.strerror} in its cache, {constants.HF_HUB_CACHE}. Make room, or set HF_HUB_CACHE."
         raise OSError(f"cannot download {name} of {repository} from the Hugging Face Hub: {cause}") from error
 
 
@@ -198,8 +214,21 @@ def _read_cached(request: _Request, cached: Path, error: Exception) -> tuple[Che
     cause = "refused access (to log in again, run: hf auth login)" if _status(error) in _REFUSED else "was out of reach"
     checkpoint.notes.append(f"The Hugging Face Hub {cause}, so this is the copy in its cache.")
     if request.whole_model and not file:
-        checkpoint.notes.append("A tokenizer or other side file that was never downloaded is missing from that copy.")
+        if request.check_outline and _lacks_its_tokenizer(checkpoint):
+            raise ValueError(
+                f"the Hugging Face Hub {cause}, and the cached copy of {request.source} has no tokenizer. "
+                "Run this again once the hub answers."
+            )
+        checkpoint.notes.append("A licence or other side file that was never downloaded is missing from that copy.")
     return checkpoint, cached if file else folder
+
+
+def _lacks_its_tokenizer(checkpoint: Checkpoint) -> bool:
+    """A model of images or sound alone has none, but it has a processor."""
+    if not checkpoint.config or checkpoint.gguf is not None or has_tokenizer(checkpoint):
+        return False
+    reads_text = "vocab_size" in checkpoint.config or "text_config" in checkpoint.config
+    return reads_text or not any("processor" in name for name in needed_files(checkpoint))
 
 
 def _listing_error(request: _Request, error: Exception) -> OSError:
