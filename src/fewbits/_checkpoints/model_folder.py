@@ -4,12 +4,15 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from fewbits._architectures import Role
+from fewbits._architectures.completeness import missing_projections
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.folder import is_index, shards_of
 from fewbits._checkpoints.safetensors_file import read_safetensors
-from fewbits._file_names import ADAPTER_CONFIG, CONFIG, is_adapter_weights, is_loader_file, is_weights
+from fewbits._file_names import ADAPTER_CONFIG, CONFIG, SENTENCE_MODULES, is_adapter_weights, is_loader_file, is_weights
 from fewbits._files import check_not_a_stand_in, read_json, read_json_object
+from fewbits._words import first_few
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(safetensors|bin)")
 _LORA_WEIGHT = re.compile(r"(.*)\.lora[._](A|B|down|up)(\.\w+)?\.weight")
@@ -32,6 +35,35 @@ def check_whole_model(checkpoint: Checkpoint) -> None:
         check_no_adapter_files([path.name for path in folder.iterdir()], checkpoint.label)
         for name in needed_files(checkpoint):
             _check_side_file(folder, name)
+
+
+def check_no_missing_projections(checkpoint: Checkpoint) -> None:
+    settings = checkpoint.gguf or checkpoint.config
+    if settings and (missing := missing_projections(checkpoint.architecture, checkpoint.shapes, settings)):
+        raise _incomplete(checkpoint.label, missing)
+
+
+def check_loaded_whole(checkpoint: Checkpoint, lacking: Collection[str]) -> None:
+    """`lacking` are the modules for which transformers finds no weights of the right shape, and so draws random ones.
+
+    A model may be saved without a part that it is not used for: a pooler, a whole tower, or an embedding model's head.
+    """
+    role = checkpoint.architecture.role
+    spare = set()
+    if Role.VISION not in map(role, checkpoint):
+        spare.add(Role.VISION)
+    is_for_embeddings = checkpoint.folder is not None and (checkpoint.folder / SENTENCE_MODULES).is_file()
+    if is_for_embeddings or not checkpoint.config.get("architectures"):
+        spare.add(Role.HEAD)
+    if needed := [name for name in lacking if role(f"{name}.weight") not in spare and "pooler" not in name]:
+        raise _incomplete(checkpoint.label, sorted(needed))
+
+
+def _incomplete(label: str, missing: list[str]) -> ValueError:
+    return ValueError(
+        f"{label} lacks {first_few(missing, 2)}, or has the wrong shape there, so no runtime would run it rightly. "
+        "Download or save the model again."
+    )
 
 
 def check_no_adapter_files(names: Collection[str], label: str) -> None:
