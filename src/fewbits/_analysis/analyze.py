@@ -19,6 +19,7 @@ from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._progress import Stage
 from fewbits._report import Report
+from fewbits._text.names import GivenText
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.gguf.imatrix import Imatrix
@@ -32,7 +33,7 @@ def analyze(
     schemes: str | Scheme | Iterable[str | Scheme] | None = None,
     *,
     inputs: Any = None,
-    text: str | os.PathLike[str] | None = None,
+    text: GivenText | None = None,
     imatrix: str | os.PathLike[str] | None = None,
     activations: str | Scheme | None = None,
     include: Globs = None,
@@ -52,8 +53,8 @@ def analyze(
             mapping of arrays, or a torch model. Weights that are already quantized are decoded.
         schemes: by default, six from 4.25 to 8.25 bits a value.
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
-        text: for a language model's folder or hub id, a file of text, or "auto". Each projection's rows then get
-            `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
+        text: for a language model's folder or hub id, text as for `export`, or "auto". Each projection's rows then
+            get `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
         imatrix: in place of `text`, an importance file from llama-imatrix. It guides schemes that search, and the rows
             that it covers get `weighted_sqnr`. This needs no torch.
         activations: with `text`, what a runtime would round each projection's inputs to, as for `export`. The rows then

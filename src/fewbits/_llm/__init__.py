@@ -1,1 +1,1 @@
-"""Running a causal language model on text: KL and sensitivity. Only `text` and `memory` work without torch."""
+"""Running a causal language model on text: KL and sensitivity. Only `opening` and `memory` load without torch."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,8 +14,9 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._llm.memory import activation_budget, needs_of
-from fewbits._llm.text import HELD_BACK, Text, check_counts, read_text
 from fewbits._progress import Stage, announce
+from fewbits._text.names import GivenText, names_in
+from fewbits._text.sources import HELD_BACK, Text, check_counts, read_text
 from fewbits._words import cause_of
 
 if TYPE_CHECKING:
@@ -31,6 +31,10 @@ class OwnText(NamedTuple):
     samples: int
     seq_len: int
     label: str = "the model's own text"
+
+    @property
+    def public_label(self) -> str:
+        return self.label
 
 
 class Run(NamedTuple):
@@ -70,11 +74,18 @@ class ModelOnText(NamedTuple):
     notes: list[str]
 
 
-def text_named(name: str | os.PathLike[str] | None, samples: int, seq_len: int) -> Text | OwnText | None:
-    if isinstance(name, str) and name == "auto":
-        check_counts(samples, seq_len)
-        return OwnText(samples, seq_len)
-    return None if name is None else read_text(name, samples, seq_len)
+def text_named(text: GivenText | None, samples: int, seq_len: int) -> Text | OwnText | None:
+    if text is None:
+        return None
+    names = names_in(text)
+    if "auto" not in names:
+        return read_text(text, samples, seq_len)
+    if set(names) != {"auto"}:
+        raise ValueError(
+            "--text auto cannot be given with another text. In quantize, --effort max adds the model's own to a file."
+        )
+    check_counts(samples, seq_len)
+    return OwnText(samples, seq_len)
 
 
 def check_runnable(checkpoint: Checkpoint) -> None:
@@ -103,7 +114,6 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
         ) from None
     from fewbits._architectures import meta_model
     from fewbits._llm.duration import Tokens, seconds_by_stage
-    from fewbits._llm.samples import TokenSamples, samples_of
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
 
@@ -113,17 +123,9 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             checkpoint.folder, config=config, trust_remote_code=False
         )
-    decoder, own = config.get_text_config(), run.own_samples
-    if isinstance(text, OwnText):
-        length = min(text.seq_len, getattr(decoder, "max_position_embeddings", None) or text.seq_len)
-        nothing, own = torch.empty(0, length, dtype=torch.int64), own or text.samples
-        samples = TokenSamples(nothing, nothing, [])
-    else:
-        samples, own = samples_of(text, tokenizer, decoder, spread=run.calibrates), own or 0
-    if run.evaluation is not None:
-        samples = samples._replace(
-            held_back=samples_of(run.evaluation, tokenizer, decoder, spread=False, fewest=1).tokens
-        )
+    decoder = config.get_text_config()
+    samples = _samples_from_files(text, tokenizer, decoder, run)
+    own = run.own_samples or (text.samples if isinstance(text, OwnText) else 0)
 
     architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
     device = torch.device(run.device or "cpu")
@@ -145,6 +147,19 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     if not stream.is_streamed:
         notes.append("This model's layers cannot be run one at a time, so all of it was held in memory.")
     return ModelOnText(stream, samples, Scratch(budget, spill), notes)
+
+
+def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: Run) -> TokenSamples:
+    import torch
+
+    from fewbits._llm.samples import TokenSamples, sample_length, samples_of
+
+    if isinstance(text, Text):
+        return samples_of(text, tokenizer, config, spread=run.calibrates, evaluation=run.evaluation)
+    nothing = torch.empty(0, sample_length(text.seq_len, config), dtype=torch.int64)
+    if run.evaluation is None:
+        return TokenSamples(nothing, nothing, [])
+    return TokenSamples(nothing, samples_of(run.evaluation, tokenizer, config, spread=False, fewest=1).tokens, [])
 
 
 def _with_own_text(

@@ -1,0 +1,66 @@
+"""Reading a file by its kind, and choosing the files of a folder."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from fewbits._text.decoding import check_is_text, decoded, suffix_of
+from fewbits._text.json_rows import rows_of_array, rows_of_lines
+from fewbits._text.pieces import PIECE, Chat, Piece
+from fewbits._text.rows import pieces_in
+from fewbits._text.tables import LOADERS, rows_of_table
+
+_JSON = (".jsonl", ".ndjson", ".json")
+_ARCHIVES = (".zst", ".zstd", ".lz4", ".zip", ".7z", ".tar", ".tgz")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+#: A folder's text is in the first of these groups that it has. Files of the later ones describe it.
+_GROUPS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".csv", ".tsv"), (".json",), (".txt", ".md"))
+_TRAIN = re.compile(r"(?<![a-z])train(?![a-z])")
+
+
+def pieces_of_path(path: Path, label: str) -> Iterator[Piece | Chat]:
+    if not path.is_dir():
+        yield from _pieces_of_file(path, label)
+        return
+    for file in _files_in(path, label):
+        yield from _pieces_of_file(path / file, str(label / file))
+
+
+def _pieces_of_file(path: Path, label: str) -> Iterator[Piece | Chat]:
+    suffix = suffix_of(path)
+    if suffix in _ARCHIVES:
+        raise ValueError(f"{label} is a {suffix} file. Unpack it first: only .gz, .bz2 and .xz are read as they are.")
+    if suffix in LOADERS:
+        yield from pieces_in(rows_of_table(path, suffix, label))
+        return
+    with decoded(path, label) as (stream, head):
+        if suffix not in _JSON and not _JSON_START.match(head):
+            yield from _plain(stream, label)
+        elif suffix not in (".jsonl", ".ndjson") and head.lstrip().startswith("["):
+            yield from pieces_in(rows_of_array(stream, label))
+        else:
+            yield from pieces_in(rows_of_lines(stream, label))
+
+
+def _plain(stream: TextIO, label: str) -> Iterator[Piece]:
+    offset = 0
+    while text := stream.read(PIECE):
+        check_is_text(text, label)
+        yield Piece(text, offset, len(text))
+        offset += len(text)
+
+
+def _files_in(folder: Path, label: str) -> list[Path]:
+    """Return paths within the folder. Of a data set with splits, only the training split is taken."""
+    files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    files = [file for file in files if not _is_hidden(file)]
+    for suffixes in _GROUPS:
+        if found := [file for file in files if suffix_of(file) in suffixes]:
+            return [file for file in found if _TRAIN.search(file.as_posix())] or found
+    raise ValueError(f"{label} is a folder with no Parquet, Arrow, JSON, CSV, .txt or .md file. Name a file in it.")
+
+
+def _is_hidden(file: Path) -> bool:
+    """`datasets` keeps the results of `map` beside a saved data set."""
+    return file.match("cache-*.arrow") or any(part.startswith(".") for part in file.parts)

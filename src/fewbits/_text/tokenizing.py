@@ -1,0 +1,92 @@
+"""Turning documents and chats into a model's tokens, end to end, as training packs them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from fewbits._text.pieces import Chat, Piece, pieces_of
+from fewbits._words import cause_of
+
+#: A cut in the text is taken to change no more than this many tokens on either side.
+MARGIN = 16
+#: JSON can spell half of a surrogate pair, which no tokenizer takes.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Return what the tokenizer puts before a text, such as BOS, and after it."""
+    marked = tokenizer("a").input_ids
+    bare = tokenizer("a", add_special_tokens=False).input_ids
+    first = next(n for n in range(len(marked) + 1) if marked[n : n + len(bare)] == bare)
+    return marked[:first], marked[first + len(bare) :]
+
+
+class Packer:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.opening, self._closing = special_tokens_around(tokenizer)
+        if not self._closing and tokenizer.eos_token_id is not None:
+            self._closing = [tokenizer.eos_token_id]
+
+    def tokens(self, pieces: Sequence[Piece]) -> list[int]:
+        ids: list[int] = []
+        closing: list[int] = []
+        for run in _unbroken_runs(pieces):
+            text = _SURROGATE.sub("\ufffd", "".join(piece.text for piece in run))
+            own = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            ids += closing
+            if run[0].offset:
+                own = own[MARGIN:]
+            elif not run[0].is_templated:
+                ids += self.opening
+            ids += own
+            closing = [] if run[0].is_templated else self._closing
+        return ids
+
+    def written_out(self, chat: Chat) -> list[Piece]:
+        """Apply the chat template. The pieces share the chat's size, so that spacing need not wait for the template."""
+        is_templated = bool(self._tokenizer.chat_template)
+        if not is_templated and not chat.may_be_plain:
+            raise ValueError(
+                f"{chat.where} is a chat, but the model has no chat template. "
+                "Give plain text, or rows with only a `text` field."
+            )
+        try:
+            messages = _in_parts(chat.messages) if is_templated and self._wants_parts else chat.messages
+            text = self._rendered(messages) if is_templated else "\n\n".join(chat.contents)
+        except Exception as error:  # A template can raise anything.
+            raise ValueError(f"the model's chat template refuses {chat.where}: {cause_of(error)}") from None
+        share = chat.size / max(len(text), 1)
+        return [piece._replace(size=piece.size * share, is_templated=is_templated) for piece in pieces_of(text)]
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """The templates of some vision-language models write nothing for content that is a string."""
+        messages = [{"role": "user", "content": "fewbits"}]
+        return not self._shows_content(messages) and self._shows_content(_in_parts(messages))
+
+    def _shows_content(self, messages: list[dict[str, Any]]) -> bool:
+        try:
+            return "fewbits" in self._rendered(messages)
+        except Exception:
+            return False
+
+    def _rendered(self, messages: list[dict[str, Any]]) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
+
+
+def _in_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [each | {"content": [{"type": "text", "text": each.get("content") or ""}]} for each in messages]
+
+
+def _unbroken_runs(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """Group the pieces that follow one another in one document."""
+    run: list[Piece] = []
+    for piece in pieces:
+        if run and piece.offset != run[-1].offset + len(run[-1].text):
+            yield run
+            run = []
+        run.append(piece)
+    if run:
+        yield run
