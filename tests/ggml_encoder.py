@@ -20,7 +20,7 @@ def library():
     return ctypes.CDLL(str(min((LLAMA_CPP / "bin").glob("libggml-base.*"))))
 
 
-def ggml_round_trip(matrix, name, importance=None):
+def ggml_encoded(matrix, name, importance=None):
     matrix, (block, size) = np.ascontiguousarray(matrix, np.float32), gguf.GGML_QUANT_SIZES[kind_of(name)]
     records = np.empty((len(matrix), matrix.shape[1] // block * size), np.uint8)
     importance = None if importance is None else np.ascontiguousarray(importance, np.float32)
@@ -30,4 +30,8 @@ def ggml_round_trip(matrix, name, importance=None):
     library().ggml_quantize_chunk(
         kind_of(name).value, source, destination, *map(ctypes.c_int64, (0, *matrix.shape)), weights
     )
-    return gguf.dequantize(records, kind_of(name))
+    return records
+
+
+def ggml_round_trip(matrix, name, importance=None):
+    return gguf.dequantize(ggml_encoded(matrix, name, importance), kind_of(name))

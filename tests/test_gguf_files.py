@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from fewbits import Plan, export
-from gguf_files import layers_of, save_gguf, stored_in
+from ggml_encoder import ggml_encoded
+from gguf_files import Type, decibels, layers_of, save_gguf, stored_in, weights_in
 from llama_cpp import fields_of
+from support import gaussian
 
 LAYERS = layers_of(2)
 
@@ -88,3 +90,46 @@ def test_a_scalar_is_copied(tmp_path, scheme):
     source = save_gguf(tmp_path / "m.gguf", LAYERS | {"blk.0.gain.weight": np.array(2, np.float32)})
     written = stored_in(export(source, scheme, tmp_path / "out.gguf").path)
     assert written["blk.0.gain.weight"] == ("F32", np.float32(2).tobytes())
+
+
+def quantized_source(path):
+    """Its layer 2 is quantized, in types that fewbits cannot encode and with tensor scales."""
+
+    def encoded(name, *shape):
+        records = ggml_encoded(gaussian(*shape).reshape(-1, shape[-1]), name)
+        return records.reshape(*shape[:-1], -1), Type[name]
+
+    layer = {
+        "attn_q.weight": encoded("IQ3_S", 8, 256),
+        "attn_k.weight": encoded("TQ2_0", 8, 256),
+        "attn_v.weight": encoded("Q4_K", 8, 256),
+        "attn_v.scale": np.float32([3]),
+        "attn_output.weight": encoded("NVFP4", 8, 256),
+        "attn_output.scale": np.float32([0.01]),
+        "attn_output.input_scale": np.float32([0.5]),
+        "ffn_up_exps.weight": encoded("NVFP4", 3, 8, 256),
+        "ffn_up_exps.scale": np.float32([0.01, 0.02, 1e-8]),
+        "ffn_gate_inp_shexp.weight": encoded("Q8_0", 256),
+    }
+    return save_gguf(path, LAYERS | {f"blk.2.{name}": tensor for name, tensor in layer.items()})
+
+
+@pytest.mark.parametrize("scheme", ["q4_0", "f16", "q4_k_m"])
+def test_a_quantized_tensor_that_is_kept_is_copied_with_its_scales(tmp_path, scheme):
+    source = quantized_source(tmp_path / "m.gguf")
+    written = export(source, scheme, tmp_path / "out.gguf", exclude="blk.2.*")
+    before, after = (
+        {name: tensor for name, tensor in stored_in(path).items() if name.startswith("blk.2.")}
+        for path in (source, written.path)
+    )
+    assert after == before
+    assert written.nbytes == written.path.stat().st_size
+
+
+def test_nvfp4_is_copied_where_it_is_wanted_and_loses_its_scales_where_not(tmp_path):
+    source = quantized_source(tmp_path / "m.gguf")
+    names = ["blk.2.attn_output.weight", "blk.2.ffn_up_exps.weight"]
+    assert stored_in(export(source, "nvfp4", tmp_path / "same.gguf", include=names).path) == stored_in(source)
+    other = export(source, "q8_0", tmp_path / "other.gguf", include=names).path
+    assert [name for name in stored_in(other) if name.endswith("scale")] == ["blk.2.attn_v.scale"]
+    assert all(decibels(weights_in(source)[name], weights_in(other)[name]) > 40 for name in names)

@@ -7,12 +7,14 @@ quantized tensors with every task would take quadratic time.
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
+from fewbits._checkpoints.mapping import map_array
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.tensor import Encoding, Tensor
 from fewbits._kernels.cpu import run_large
@@ -20,6 +22,7 @@ from fewbits._ops import Quantized, compare
 
 #: A tensor scale is stored as its reciprocal, or applied after the block's, which moves values by a last place.
 _ROUNDING_DECIBELS = 130
+_COPIED_AT_ONCE = 1 << 24
 
 
 class VerificationError(OSError):
@@ -35,6 +38,14 @@ class Run(NamedTuple):
     rows: range | None = None
 
 
+class Stretch(NamedTuple):
+    """Some bytes of a file."""
+
+    path: Path
+    offset: int
+    size: int
+
+
 class Slot(NamedTuple):
     """Where a tensor's bytes go. It can be sent to another machine."""
 
@@ -47,6 +58,8 @@ class Slot(NamedTuple):
     is_exact: bool = True
     #: Whether the reader gives these codes and scales back as they are.
     keeps_codes: bool = False
+    #: If the source has the very bytes that the one run needs: where. They are then copied.
+    original: Stretch | None = None
 
 
 #: The CRC of each slab's codes, by its first row and the one after its last.
@@ -55,6 +68,9 @@ Checksums = dict[tuple[int, int], int]
 
 def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | None:
     """Returns checksums where the reader gives codes, as it does ggml's records, so that they are not made twice."""
+    if slot.original is not None:
+        _copy(slot.original, slot.runs[0])
+        return None
     tensor = quantized(tensor, encoding)
     is_summed = tensor.encoding is not None and (slot.keeps_codes or tensor.encoding.scheme.format._is_ggml)
 
@@ -72,6 +88,14 @@ def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | 
     bounds = tensor.slabs(slot.together).bounds
     checksums = run_large(write_slab, bounds)
     return dict(zip(bounds, checksums, strict=True)) if is_summed else None
+
+
+def _copy(original: Stretch, run: Run) -> None:
+    with open(run.file, "r+b") as file:
+        file.seek(run.offset)
+        for start in range(0, original.size, _COPIED_AT_ONCE):
+            size = min(_COPIED_AT_ONCE, original.size - start)
+            file.write(map_array(original.path, original.offset + start, (size,), np.dtype(np.uint8)).data)
 
 
 def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:

@@ -59,8 +59,10 @@ def _tensor(name: str, place: Place, scale: Tensor | None = None, as_matrix: boo
         return Array(rows.values(start * inner, stop * inner).reshape(stop - start, *shape[1:]), "float32")
 
     tensor = tensor_by_rows(name, shape, "float32", decode)
-    if as_matrix and len(shape) == 2 and scale is None and rows.format:
-        return tensor._replace(encoding=Encoding(Scheme(rows.format)), read_codes=rows.codes)
+    if as_matrix and len(shape) == 2 and rows.format:
+        # Codes can have only one tensor scale, and a stack has one for each expert.
+        read_codes = rows.codes if scale is None else None
+        return tensor._replace(encoding=Encoding(Scheme(rows.format)), read_codes=read_codes)
     return tensor
 
 

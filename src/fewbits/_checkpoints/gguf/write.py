@@ -19,6 +19,7 @@ from fewbits._checkpoints.gguf.gathering import gathered
 from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
 from fewbits._checkpoints.gguf.local_paths import without_local_paths
 from fewbits._checkpoints.gguf.origin import provenance_keys
+from fewbits._checkpoints.gguf.originals import Originals
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
 from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
@@ -49,6 +50,7 @@ class GgufWriter:
         self.output = output
         self.model = from_transformers(source, architecture) if source.gguf is None else from_gguf(source)
         self.keys = without_local_paths(self.model.keys, self.model.metadata)
+        self.originals = Originals(source)
         self.notes = [*self.model.notes]
         self.files: list[File] = []
         #: The shapes and types of the tensors in those files.
@@ -75,16 +77,14 @@ class GgufWriter:
             stacks.setdefault(placements[name].parts[0].name, set()).add(name in schemes)
         if partly := [stack for stack, kinds in stacks.items() if len(kinds) > 1]:
             raise ValueError(f"a layer's experts are one tensor, {partly[0]}, so all must be quantized, or none")
+        # A tensor that has its type already is taken as it is.
+        schemes = {name: each for name, each in schemes.items() if _type_of(each) != self.originals.type_of(name)}
         unscaled = [n for n, each in schemes.items() if each.format.has_tensor_scale and not self.holds_tensor_scale(n)]
         self.notes = self.model.notes + bool(unscaled) * [
             f"NVFP4 has no tensor scale in {first_few(unscaled, 1)}: not every llama.cpp applies one rightly there. "
             "Small weights lose precision that way, and iq4_nl has the same size."
         ]
-        decoded = frozenset(
-            name
-            for name, scheme in schemes.items()
-            if (own := matrices[name].encoding) and _type_of(own.scheme) != _type_of(scheme)
-        )
+        decoded = frozenset(name for name in schemes if matrices[name].encoding)
         return converted(matrices.view(_without_codes, decoded), self._by_matrix(dtypes)), schemes
 
     def holds_tensor_scale(self, name: str) -> bool:
@@ -159,6 +159,8 @@ class GgufWriter:
     def _type_of(self, tensor: Tensor) -> str:
         if tensor.encoding is not None:
             return _type_of(tensor.encoding.scheme)
+        if self.originals.is_copied(tensor):
+            return str(self.originals.type_of(tensor.name))
         name = self.model.placements[tensor.name].parts[0].name
         # What llama.cpp adds or multiplies elementwise must be float32, and it keeps routers so.
         is_small = is_flat(name, tensor.shape) or GGUF_FILE.role(name) in (Role.ROUTER, Role.OTHER)
@@ -177,21 +179,26 @@ class GgufWriter:
             if tensor.encoding and tensor.encoding.tensor_scale is not None and self.holds_tensor_scale(tensor.name):
                 scale = scale_name(part.name)
                 shapes[scale], types[scale], computed[scale] = (1,), "F32", np.array([tensor.encoding.tensor_scale])
-        return shapes, types, computed
+            if self._type_of(tensor) == self.originals.type_of(tensor.name):
+                computed |= self.originals.scales_of(tensor.name)
+        shapes |= {name: values.shape for name, values in computed.items()}
+        return shapes, types | dict.fromkeys(computed, "F32"), computed
 
     def _files(self, shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> list[File]:
         return files_for(self.output, self.keys | provenance_keys("", {}), shapes, types)
 
     def _slot(self, tensor: Tensor, places: Mapping[str, Place]) -> Slot:
-        placement, runs, flat = self.model.placements[tensor.name], [], is_flat(tensor.name, tensor.shape)
-        flat = flat and tensor.encoding is None
+        placement = self.model.placements[tensor.name]
+        flat = is_flat(tensor.name, tensor.shape) and tensor.encoding is None
+        runs = []
         for part in placement.parts:
             path, offset, _, type_name = places[part.name]
             first = type_bytes((part.first,) if flat else (part.first, tensor.shape[-1]), type_name)
             runs.append(Run(str(path), offset + first, part.rows if len(placement.parts) > 1 else None))
         to_bytes = partial(_to_bytes, placement, flat and len(runs) > 1, type_name == "F32")
         is_exact = (placement.offset, placement.factor) == (0, 1)
-        return Slot(runs, to_bytes, None if flat else placement.head or 1, is_exact)
+        original = self.originals.bytes_of(tensor.name) if self.originals.is_copied(tensor) else None
+        return Slot(runs, to_bytes, None if flat else placement.head or 1, is_exact, original=original)
 
 
 def _type_of(scheme: Scheme) -> str:
