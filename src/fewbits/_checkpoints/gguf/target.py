@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from fewbits._architectures import Architecture, Role
+from fewbits._architectures.gguf_tensor_scales import scales_role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.presets import FALLBACKS, PRESETS
 from fewbits._checkpoints.target import Holds, Output, Writer, objection_to_rows, objection_to_scheme
@@ -25,7 +26,8 @@ class GgufTarget:
         "int8": Holds((32,)),
         **{name: Holds((FORMATS[name].block,)) for name in RECORDS},
     }
-    menu: ClassVar[tuple[str, ...]] = ("mxfp4:scale=search", "nvfp4:scale=search", "iq4_nl:scale=search", "int8")
+    #: Not NVFP4: Metal does not run it, and many families cannot have its tensor scale.
+    menu: ClassVar[tuple[str, ...]] = ("mxfp4:scale=search", "iq4_nl:scale=search", "int8")
     presets: ClassVar[tuple[str, ...]] = PRESETS
     conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
     widens_scales: ClassVar[bool] = False
@@ -73,17 +75,21 @@ class GgufTarget:
         return True
 
     def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
-        return False
+        if not scheme.format.has_tensor_scale:
+            return False
+        family = self.architecture.gguf
+        return family is None or not scales_role(family.architecture, self.architecture.role(name))
 
     def fused_group(self, name: str) -> str:
+        """llama.cpp fuses nothing, and gives even each expert its own tensor scale."""
+        return name
+
+    def format_group(self, name: str) -> str:
         """A layer's experts are stacked."""
         if self.architecture.experts.stack_of(name) is None:
             return name
         *layer, _, part, _ = name.split(".")
         return ".".join([*layer, part])
-
-    def format_group(self, name: str) -> str:
-        return self.fused_group(name)
 
     def writer(self, source: Checkpoint, output: Output) -> Writer:
         # The gguf package is slow to import, and a plan does not need it.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._architectures import GGUF_FILE, Architecture, Role
+from fewbits._architectures.gguf_tensor_scales import applies_tensor_scale
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.contents import Run, Slot, VerificationError
@@ -18,6 +19,7 @@ from fewbits._checkpoints.gguf.files import File, check_name, files_for
 from fewbits._checkpoints.gguf.gathering import gathered
 from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
 from fewbits._checkpoints.gguf.local_paths import without_local_paths
+from fewbits._checkpoints.gguf.nvfp4 import check_needs_no_tensor_scale
 from fewbits._checkpoints.gguf.origin import provenance_keys
 from fewbits._checkpoints.gguf.originals import Originals
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
@@ -34,7 +36,7 @@ from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import stored_bytes
-from fewbits._words import counted, first_few
+from fewbits._words import counted
 
 Value = TypeVar("Value")
 
@@ -79,19 +81,17 @@ class GgufWriter:
             raise ValueError(f"a layer's experts are one tensor, {partly[0]}, so all must be quantized, or none")
         # A tensor that has its type already is taken as it is.
         schemes = {name: each for name, each in schemes.items() if _type_of(each) != self.originals.type_of(name)}
-        unscaled = [n for n, each in schemes.items() if each.format.has_tensor_scale and not self.holds_tensor_scale(n)]
-        self.notes = self.model.notes + bool(unscaled) * [
-            f"NVFP4 has no tensor scale in {first_few(unscaled, 1)}: not every llama.cpp applies one rightly there. "
-            "Small weights lose precision that way, and iq4_nl has the same size."
-        ]
+        for name, scheme in schemes.items():
+            if scheme.format.has_tensor_scale and not self.holds_tensor_scale(name):
+                self._check_unscaled(name)
         decoded = frozenset(name for name in schemes if matrices[name].encoding)
         return converted(matrices.view(_without_codes, decoded), self._by_matrix(dtypes)), schemes
 
     def holds_tensor_scale(self, name: str) -> bool:
-        """Other architectures ignore one, and some builds apply it after a bias."""
         part, *others = self.model.placements[name].parts
-        is_plain = self.model.metadata["general.architecture"] == "llama" and len(self.model.shapes[part.name]) == 2
-        return is_plain and not others and part.name.removesuffix("weight") + "bias" not in self.model.shapes
+        if others or scale_name(part.name) in self.model.shapes:
+            return False
+        return applies_tensor_scale(self.model.metadata["general.architecture"], part.name, self.model.shapes)
 
     def nbytes(self, tensor: Tensor) -> int:
         parts = self.model.placements[tensor.name].parts
@@ -150,6 +150,11 @@ class GgufWriter:
             with (folder / after.name).open("r+b") as file:
                 file.write(MAGIC + after.header[len(MAGIC) :])
 
+    def _check_unscaled(self, name: str) -> None:
+        if (scale := scale_name(name)) in self.model.shapes:
+            raise ValueError(f"{name} cannot be nvfp4: the model has its own {scale}. Use iq4_nl, of the same size.")
+        check_needs_no_tensor_scale(self.model.matrices[name], self.model.metadata["general.architecture"])
+
     def _by_matrix(self, by_source: Mapping[str, Value]) -> dict[str, Value]:
         return {part: by_source[name] for name in by_source if self.writes(name) for part in self._matrices_of(name)}
 
@@ -175,10 +180,12 @@ class GgufWriter:
         for tensor in checkpoint.tensors:
             for part in self.model.placements[tensor.name].parts:
                 if types.setdefault(part.name, self._type_of(tensor)) != self._type_of(tensor):
-                    raise ValueError(f"a layer's experts are one tensor, {part.name}, so they need one dtype")
+                    raise ValueError(f"a layer's experts are one tensor, {part.name}, so they need one type")
             if tensor.encoding and tensor.encoding.tensor_scale is not None and self.holds_tensor_scale(tensor.name):
-                scale = scale_name(part.name)
-                shapes[scale], types[scale], computed[scale] = (1,), "F32", np.array([tensor.encoding.tensor_scale])
+                # A stack has a scale for each expert. This tensor is one of those, or all.
+                *stack, rows, _ = shapes[part.name]
+                scales = computed.setdefault(scale_name(part.name), np.ones(math.prod(stack)))
+                scales[part.first // rows : (part.first + len(part.rows)) // rows] = tensor.encoding.tensor_scale
             if self._type_of(tensor) == self.originals.type_of(tensor.name):
                 computed |= self.originals.scales_of(tensor.name)
         shapes |= {name: values.shape for name, values in computed.items()}
