@@ -1,35 +1,52 @@
 """Telling the harmless gaps in a diff of checkpoints from those that must fail a gate."""
 
+from collections.abc import Collection
+
+from fewbits._analysis.differences import is_model
+from fewbits._analysis.heads import have_equal_values
 from fewbits._analysis.pairing import Pairing
+from fewbits._analysis.selection import holds_numbers
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.non_weights import is_weight
-from fewbits._ops import compare
 from fewbits._report import Row
-from fewbits._report.gaps import NOT_NUMBERS, ONLY_REFERENCE, UNKNOWN_METHOD
+from fewbits._report.gaps import ADDED, NOT_NUMBERS, ONLY_ACTUAL, ONLY_REFERENCE, UNKNOWN_METHOD
 
-_TIED, _NOT_A_WEIGHT = "tied to a tensor that both have", "not a weight"
+TIED = f"{ONLY_REFERENCE}, and tied to a tensor that both have"
+_NOT_A_WEIGHT = "not a weight"
 
 
-def with_harmless_gaps_named(
-    skipped: list[Row], reference: Checkpoint, actual: Checkpoint, pairing: Pairing
+def with_gaps_judged(
+    skipped: list[Row], reference: Checkpoint, actual: Checkpoint, pairs: Collection[tuple[Tensor, Tensor]]
 ) -> list[Row]:
-    """Extend the reason of each entry that loses no weight, so that `uncompared_weights` passes over it."""
-    shared = [tensor for name, tensor in reference.items() if pairing.partner_of(name) in actual]
+    """Change the reason of each entry that loses no weight, or that adds one, for `uncompared_weights`."""
+    shared = {partner.name for _, partner in pairs}
+    ends = [tensor for tensor in reference.tensors if _is_head_or_embedding(tensor, reference.architecture)]
+    missing = {entry["name"] for entry in skipped if entry["reason"] == ONLY_REFERENCE}
 
-    def explained(entry: Row) -> Row:
-        if entry["reason"] in (ONLY_REFERENCE, NOT_NUMBERS):
-            tensor = reference[entry["name"]]
-            if not is_weight(tensor):
-                return entry | {"reason": f"{entry['reason']}, and {_NOT_A_WEIGHT}"}
-            if entry["reason"] == ONLY_REFERENCE and _is_tied(tensor, shared, reference.architecture):
-                return entry | {"reason": f"{entry['reason']}, and {_TIED}"}
+    def judged(entry: Row) -> Row:
+        name, reason = entry["name"], entry["reason"]
+        if reason == ONLY_ACTUAL and _changes_output(actual[name], reference, actual, shared):
+            return entry | {"reason": ADDED}
+        if reason not in (ONLY_REFERENCE, NOT_NUMBERS):
+            return entry
+        tensor = reference[name]
+        if not is_weight(tensor):
+            return entry | {"reason": f"{reason}, and {_NOT_A_WEIGHT}"}
+        if reason == ONLY_REFERENCE and _is_head_or_embedding(tensor, reference.architecture):
+            # The values decide: transformers uses a stored head that differs, even if the config says that it is tied.
+            for twin in ends:
+                if twin.name not in missing and twin.shape == tensor.shape and have_equal_values(tensor, twin):
+                    return entry | {"reason": TIED, "tied_to": twin.name}
         return entry
 
-    # Such a runtime may do more to a weight than its tensors say.
-    unknown = [side.unknown_method for side in (reference, actual) if side.unknown_method]
-    methods = [{"name": method, "reason": UNKNOWN_METHOD} for method in unknown if method not in pairing.exclude]
-    return [*map(explained, skipped), *methods]
+    return [judged(entry) for entry in skipped]
+
+
+def unknown_methods(reference: Checkpoint, actual: Checkpoint, pairing: Pairing) -> list[Row]:
+    """Such a runtime may do more to a weight than its tensors say."""
+    methods = [side.unknown_method for side in (reference, actual) if side.unknown_method]
+    return [{"name": method, "reason": UNKNOWN_METHOD} for method in methods if method not in pairing.exclude]
 
 
 def are_codes_and_values(first: Tensor, second: Tensor) -> bool:
@@ -38,20 +55,21 @@ def are_codes_and_values(first: Tensor, second: Tensor) -> bool:
     return len(kinds) == 2 and is_weight(first)
 
 
-def _is_tied(tensor: Tensor, others: list[Tensor], architecture: Architecture) -> bool:
-    """The values decide: transformers uses a stored head that differs, even if the config says that it is tied."""
-    if not _is_head_or_embedding(tensor, architecture):
+def _changes_output(tensor: Tensor, reference: Checkpoint, actual: Checkpoint, shared: Collection[str]) -> bool:
+    """For a tensor that only the actual has. Loaders other than llama.cpp pass over a module that the model lacks."""
+    if not is_weight(tensor) or tensor.name.endswith("_zero_point"):
         return False
-    twins = (other for other in others if other.shape == tensor.shape and _is_head_or_embedding(other, architecture))
-    return any(_are_equal(tensor, twin.held()) for twin in twins)
+    parts = tensor.name.split(".")
+    is_in_shared_module = any(".".join([*parts[:depth], "weight"]) in shared for depth in range(1, len(parts)))
+    is_always_loaded = actual.gguf is not None or actual.architecture.role(tensor.name) is Role.HEAD
+    if not (is_in_shared_module or (is_always_loaded and is_model(reference))):
+        return False
+    # GPTQ's packers give every layer a bias, of zeros if it had none.
+    if parts[-1] == "bias" and holds_numbers(tensor):
+        return bool(tensor.read().widened().any())
+    return True
 
 
 def _is_head_or_embedding(tensor: Tensor, architecture: Architecture) -> bool:
-    return tensor.dtype.startswith(("float", "bfloat")) and architecture.role(tensor.name) in (
-        Role.HEAD,
-        Role.EMBEDDING,
-    )
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return all(first.slabs().each(lambda slab, start: compare(slab, second.rows_like(slab, start)).exact))
+    is_floating = tensor.dtype.startswith(("float", "bfloat"))
+    return is_floating and architecture.role(tensor.name) in (Role.HEAD, Role.EMBEDDING)

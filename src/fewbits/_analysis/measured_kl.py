@@ -2,16 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fewbits._analysis.differences.activations import ACTIVATIONS
+from fewbits._analysis.gaps import TIED
+from fewbits._analysis.padding import padded_like
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._checkpoints.compressed_tensors.read import without_options
+from fewbits._checkpoints.runtime_rounding import Rounded, is_cache
 from fewbits._llm.opening import ModelOnText
-from fewbits._report import Report, Row, finite_or_none
-from fewbits._report.gaps import is_partial, uncompared_weights
+from fewbits._report import Report, Row, finite_or_none, gaps
+from fewbits._words import counted, first_few
 
 #: Ranking the layers of a diff takes a backward pass, and needs fewer tokens than its KL does.
 SAMPLES_FOR_BLAME = 4
+
+Progress = Callable[[int, int], object]
 
 
 class Actual(NamedTuple):
@@ -22,49 +28,98 @@ class Actual(NamedTuple):
     as_run: Checkpoint
     #: What its runtime rounds, or None if fewbits cannot imitate that.
     rounding: Mapping[str, Rounded] | None
+    #: The names of the differences that lie in its config.json.
+    changed_settings: frozenset[str]
 
 
-def with_measured_kl(
-    report: Report, model: ModelOnText, actual: Actual, label: str, progress: Callable[[int, int], object]
-) -> Report:
+def with_measured_kl(report: Report, model: ModelOnText, actual: Actual, label: str, progress: Progress) -> Report:
     """From the reference model, to that model with the tensors of a diff's other side, run as its config says."""
     from fewbits._llm.divergence import score
 
-    notes, rounding, source = report.notes + model.notes, actual.rounding, actual.comparable
-    is_whole = not uncompared_weights(report) and not is_partial(report)
-    rows = [row for row in report.rows if not row["exact"]]
-    if rounding and is_whole and not any("actual_name" in row for row in report.rows):
-        # Activations are rounded as they are with its channel scales.
-        rows, source = report.rows, actual.as_run
-    elif rounding != {}:
-        rounding = {}
-        notes.append("The KL leaves out that the actual's runtime rounds activations or the cache.")
-    if uncompared_weights(report):
-        notes.append("The KL counts only the tensors that were compared.")
-    if not rows:
+    rounding = _rounding_to_count(report, actual)
+    if rounding:
+        report = _with_rounding_counted(report, rounding)
+    # Activations are rounded as they are with the actual's channel scales.
+    weights = _weights(report, model, actual.as_run if rounding else actual.comparable, is_folded=bool(rounding))
+    config = _own_config(report, model, weights, actual)
+    notes = report.notes + model.notes
+    if left_out := _left_out(report, actual.changed_settings if config else frozenset()):
+        notes.append(f"The KL leaves out {first_few(left_out, 6)}.")
+    if all(row["exact"] for row in report.rows) and not rounding and config is None:
         return replace(report, kl=0.0, totals=[report.totals[0] | {"kl": 0.0}], notes=notes)
 
-    weights = model.stream.checkpoint.with_tensors({row["name"]: _partner(row, source) for row in rows})
-    found = score(model.stream, weights, model.samples.tokens, model.scratch, progress, rounding or {})
+    found = score(model.stream, weights, model.samples.tokens, model.scratch, progress, rounding, config)
     if (kl := finite_or_none(found.kl)) is None:
         notes.append("The KL is not finite.")
     else:
-        counting = ", with activations and cache rounded as its config says" * bool(rounding)
+        counting = f", with {_sites_in_words(rounding)} rounded as its config says" if rounding else ""
         notes.append(f"On {found.tokens:,} tokens of {label}{counting}: {found}.")
         report = _with_blame(report, model, actual.comparable, progress)
     return replace(report, kl=kl, totals=[report.totals[0] | {"kl": kl}], notes=notes)
 
 
-def _with_blame(
-    report: Report, model: ModelOnText, actual: Checkpoint, progress: Callable[[int, int], object]
-) -> Report:
+def _rounding_to_count(report: Report, actual: Actual) -> Mapping[str, Rounded]:
+    is_excluded = ACTIVATIONS in report.exclude
+    is_renamed = any("actual_name" in row for row in report.rows)
+    # A tensor that is taken from the reference does not fit beside others that have channel scales folded in.
+    borrows = gaps.is_partial(report) or gaps.uncompared_weights(report)
+    if is_excluded or is_renamed or (borrows and actual.comparable is not actual.as_run):
+        return {}
+    return actual.rounding or {}
+
+
+def _with_rounding_counted(report: Report, rounding: Mapping[str, Rounded]) -> Report:
+    detail = f"its runtime rounds {_sites_in_words(rounding)}, which only the KL shows"
+    counted_in = {"status": gaps.IN_THE_KL, "detail": detail}
+    differences = [entry | counted_in if entry["name"] == ACTIVATIONS else entry for entry in report.differences]
+    return replace(report, differences=differences)
+
+
+def _sites_in_words(rounding: Mapping[str, Rounded]) -> str:
+    return " and ".join(sorted({"the cache" if is_cache(site) else "activations" for site in rounding}))
+
+
+def _weights(report: Report, model: ModelOnText, actual: Checkpoint, is_folded: bool) -> Checkpoint:
+    """The reference's tensors, with the actual's in place of all that were compared, and with any that it adds."""
+    reference = model.stream.checkpoint
+    partners = {row["name"]: padded_like(_partner(row, actual), reference) for row in report.rows}
+    tensors = {row["name"]: partners[row["name"]] for row in report.rows if is_folded or not row["exact"]}
+    for entry in report.skipped:
+        if entry["reason"] == TIED and entry["tied_to"] in partners:
+            tensors[entry["name"]] = partners[entry["tied_to"]]
+        elif entry["reason"] == gaps.ADDED:
+            tensors[entry["name"]] = actual[entry["name"]]
+    tensors = dict(reference) | {name: tensor._replace(name=name) for name, tensor in tensors.items()}
+    return replace(reference, tensors=[*tensors.values()], reopen=None)
+
+
+def _own_config(report: Report, model: ModelOnText, weights: Checkpoint, actual: Actual) -> Any:
+    """The actual's config, if it differs from the reference's, none of that is excluded, and it fits the tensors."""
+    from fewbits._llm.divergence import config_that_fits
+
+    statuses = {entry["status"] for entry in report.differences if entry["name"] in actual.changed_settings}
+    if gaps.DIFFERS not in statuses or gaps.EXCLUDED in statuses:
+        return None
+    return config_that_fits(model.stream, weights, without_options(actual.as_run.config))
+
+
+def _left_out(report: Report, counted_settings: frozenset[str]) -> list[str]:
+    entries = gaps.differences_with(report, gaps.DIFFERS, gaps.NOT_COMPARED, gaps.EXCLUDED)
+    names = [entry["name"] for entry in entries if entry["name"] not in counted_settings]
+    if count := sum(map(len, gaps.uncompared_weights(report).values())):
+        names.append(f"the {counted(count, 'tensor')} that could not be compared")
+    return list(dict.fromkeys(names))
+
+
+def _with_blame(report: Report, model: ModelOnText, actual: Checkpoint, progress: Progress) -> Report:
     """Each projection that differs gets the KL that its own error is predicted to cause."""
     from fewbits._llm.sensitivity import AsStored, predicted_kl
 
     stream, tokens = model.stream, model.samples.tokens[:SAMPLES_FOR_BLAME]
     rows = (row for row in report.rows if not row["exact"] and not row["nonfinite"] and len(row["shape"]) > 1)
-    weights = {row["name"]: AsStored(_partner(row, actual)) for row in rows}
-    if not any(stream.architecture.role(name).is_projection for name in weights):
+    projections = (row for row in rows if stream.architecture.role(row["name"]).is_projection)
+    weights = {row["name"]: AsStored(_partner(row, actual)) for row in projections}
+    if not weights:
         return report
     found = predicted_kl(stream, tokens, weights, 0, model.scratch, progress, with_ends=False, will_calibrate=False)
     blame = {name: {"kl": finite_or_none(kl)} for name, (kl,) in found.items()}

@@ -1,6 +1,6 @@
 """Which name on one side goes with which on the other, and what is left over."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from fewbits._analysis.selection import reason_to_leave_out
@@ -26,7 +26,11 @@ class Pairing:
         return name
 
     def pair(
-        self, reference: Collection[str], actual: Collection[str], labels: tuple[str, str]
+        self,
+        reference: Collection[str],
+        actual: Collection[str],
+        labels: tuple[str, str],
+        why_left_out: Callable[[str, list[str], list[str]], str | None] = reason_to_leave_out,
     ) -> tuple[dict[str, str], list[Row]]:
         """The chosen pairs, and every other name with its reason."""
         for side, label, given in zip((reference, actual), labels, (self.names, self.names.values()), strict=True):
@@ -38,15 +42,13 @@ class Pairing:
         pairs, skipped = {}, []
         for name, partner in partners.items():
             is_alone = partner not in actual or (partner == name and name in claimed)
-            if reason := reason_to_leave_out(name, self.include, self.exclude) or (is_alone and ONLY_REFERENCE):
+            if reason := why_left_out(name, self.include, self.exclude) or (is_alone and ONLY_REFERENCE):
                 skipped.append({"name": name, "reason": reason})
             else:
                 pairs[name] = partner
         taken = set(partners.values())
         for name in (name for name in actual if name not in taken):
-            skipped.append(
-                {"name": name, "reason": reason_to_leave_out(name, self.include, self.exclude) or ONLY_ACTUAL}
-            )
+            skipped.append({"name": name, "reason": why_left_out(name, self.include, self.exclude) or ONLY_ACTUAL})
         return pairs, skipped
 
 

@@ -5,14 +5,19 @@ import math
 from fewbits._arrays import FLOATS, Array
 from fewbits._kernels import cpu
 from fewbits._ops import compare
+from fewbits._ops.backends import backend_on, checked_device
 from fewbits._report import Row, error_figures, finite_or_none
 from fewbits._stats import ErrorStats
 
 
-def compare_named(reference: Array, actual: Array, what: str, places: tuple[str, str]) -> ErrorStats:
-    """`compare`, with errors that say which tensor and where."""
+def compare_named(
+    reference: Array, actual: Array, what: str, places: tuple[str, str], device: str | None = None
+) -> ErrorStats:
+    """`compare`, with errors that say which tensor and where. `device` is what `device_for_files` returned."""
     check_shapes(reference.data.shape, actual.data.shape, what, places)
     if reference.dtype in FLOATS and actual.dtype in FLOATS:
+        if device is not None:
+            return backend_on(checked_device(device)).compare(reference, actual)
         return cpu.compare(reference, actual)
     try:
         return compare(reference, actual)

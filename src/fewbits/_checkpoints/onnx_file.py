@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,21 @@ except ImportError:
 #: Operators whose inputs after the first are scales, zero points or codes.
 _QUANTIZING = re.compile(r"Quantize|^QLinear|^Q(Gemm|Attention|MoE|Embed)|Integer|NBits|Bnb4|FpQ4")
 _NARROW_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+#: Operators that round their first input, or that take it rounded.
+_ROUNDING = re.compile(r"(?<!Block)Quantize|^QLinear|^QOrdered|^Q(Gemm|Attention|Embed)|Integer|^GemmFloat8")
+
+
+class Quantizer(NamedTuple):
+    """A node that rounds activations."""
+
+    operator: str
+    inputs: tuple[str, ...]
+    #: The bytes of those inputs that are scales or zero points.
+    parameters: tuple[bytes, ...]
 
 
 def read_onnx(path: Path) -> tuple[list[Tensor], int]:
-    """Also how many were decoded."""
+    """Return the tensors, and how many of them were decoded."""
     graphs = _graphs_in(path)
     check_count(path, sum(len(graph.initializer) for graph in graphs))
     stored = {_text(proto.name): _initializer(path, proto) for graph in graphs for proto in graph.initializer}
@@ -64,6 +75,33 @@ def read_onnx(path: Path) -> tuple[list[Tensor], int]:
     return list(tensors.values()), len(weights)
 
 
+def activation_quantizers(path: Path) -> list[Quantizer]:
+    """List the nodes that round a value which depends on the model's inputs."""
+    graphs = _graphs_in(path)
+    nodes = [node for graph in graphs for node in graph.node]
+    stored = {proto.name: proto for graph in graphs for proto in graph.initializer}
+    for node in nodes:
+        if node.op_type == "Constant" and node.output and node.attribute:
+            stored[node.output[0]] = node.attribute[0].t
+    constants = {"", *stored}
+    quantizers = []
+    for node in nodes:
+        if node.input and constants.issuperset(node.input):
+            constants.update(node.output)
+        elif _rounds_activations(node):
+            small = [stored[name] for name in node.input if name in stored and len(stored[name].dims) < 2]
+            parameters = tuple(proto.SerializeToString() for proto in small)
+            quantizers.append(Quantizer(_text(node.op_type), tuple(node.input), parameters))
+    return quantizers
+
+
+def _rounds_activations(node: Any) -> bool:
+    if node.op_type != "Cast":
+        return _ROUNDING.search(_text(node.op_type)) is not None
+    narrow = {number for name, number in onnx.TensorProto.DataType.items() if re.match("FLOAT[468]", name)}
+    return any(attribute.name == "to" and attribute.i in narrow for attribute in node.attribute)
+
+
 def external_files(path: Path) -> list[str]:
     entries = (entry for graph in _graphs_in(path) for proto in graph.initializer for entry in proto.external_data)
     return sorted({check_inside(path, _text(entry.value)) for entry in entries if entry.key == "location"})
@@ -71,7 +109,9 @@ def external_files(path: Path) -> list[str]:
 
 def _graphs_in(path: Path) -> list[Any]:
     try:
-        return list(_graphs(onnx.load(path, "protobuf", load_external_data=False).graph))
+        model = onnx.load(path, "protobuf", load_external_data=False)
+        functions = [onnx.GraphProto(node=function.node) for function in model.functions]
+        return [graph for outer in (model.graph, *functions) for graph in _graphs(outer)]
     except Exception as error:  # protobuf's classes differ between its implementations.
         raise ValueError(f"{path} is cut short, damaged or not an ONNX model: {error}") from None
 

@@ -1,6 +1,7 @@
 """`fewbits diff`."""
 
 import math
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from fewbits._cli.progress import progress_shown
 from fewbits._files import write_atomically
 from fewbits._outputs import check_output
 from fewbits._report import Report, check_destination, label, quality, visq
-from fewbits._report.gaps import uncompared_weights, unknown_methods
+from fewbits._report.gaps import DIFFERS, IN_THE_KL, NOT_COMPARED, differences_with, uncompared_weights, unknown_methods
+from fewbits._text.names import names_in
 from fewbits._words import counted, first_few, printable
 
 
@@ -32,7 +34,7 @@ def run(
         raise ValueError("--min-sqnr must be a number, not nan")
     if max_kl is not None and (options["text"] is None or not max_kl >= 0):
         raise ValueError("--max-kl needs --text, and a number that is not negative")
-    inputs = reference, actual, options["text"]
+    inputs = reference, actual, *names_in(options["text"])
     for output in outputs:
         check_destination(output, *inputs)
     visq_paths = {m: check_output(path, *inputs) for m in VISQ_METRICS if (path := options.pop(f"{m}_output"))}
@@ -47,6 +49,7 @@ def run(
     # Dump folders hold activations, which a quantized graph may rightly lack.
     if (min_sqnr is not None or max_kl is not None) and not (is_dump(reference) or is_dump(actual)):
         verdicts.append(_covers_all_weights(report))
+        verdicts.append(_is_the_same_model(report, judges_kl=max_kl is not None))
     return 0 if all(verdicts) else 1
 
 
@@ -66,6 +69,18 @@ def _covers_all_weights(report: Report) -> bool:
         listed = f"{counted(len(names), 'weight')} {cause}: {printable(first_few(names, 2))}"
         print(f"failed: {listed}. To judge the rest without them, use --exclude.", file=sys.stderr)
     return not (gaps or methods)
+
+
+def _is_the_same_model(report: Report, judges_kl: bool) -> bool:
+    verbs = {DIFFERS: "differs", NOT_COMPARED: "not compared"}
+    if not judges_kl:
+        verbs[IN_THE_KL] = "not compared without --max-kl"
+    failures = differences_with(report, *verbs)
+    for entry in failures:
+        name = shlex.quote(entry["name"])
+        cause = f"{entry['name']} {verbs[entry['status']]}: {entry['detail']}"
+        print(printable(f"failed: {cause}. To judge without that, give --exclude {name}."), file=sys.stderr)
+    return not failures
 
 
 def _is_within(kl: float | None, max_kl: float) -> bool:

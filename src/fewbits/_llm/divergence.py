@@ -1,10 +1,13 @@
 """Scoring a model against the same model with its original weights."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
+from fewbits._architectures import meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.runtime_rounding import Rounded
 from fewbits._llm.products import running
@@ -13,6 +16,7 @@ from fewbits._llm.samples import in_batches
 from fewbits._llm.score import Score
 from fewbits._llm.scratch import Scratch
 from fewbits._llm.stream import LayerStream
+from fewbits._llm.weights import Weights, weightless_model
 from fewbits._progress import Stage, begin
 
 #: Neighbouring tokens' errors go together, so the standard error is that of the means of runs of this many.
@@ -26,10 +30,16 @@ def score(
     scratch: Scratch,
     progress: Callable[[int, int], object],
     rounding: Mapping[str, Rounded],
+    config: Any = None,
 ) -> Score:
-    """`rounding` is what a runtime does, by site, as it runs the model with these `weights`."""
+    """`rounding` is what a runtime does, by site, as it runs the model with these `weights` and any other `config`."""
     begin(Stage.SCORE)
-    actual, batches, flows, figures = reference.of(weights), in_batches(tokens), [], list[torch.Tensor]()
+    actual = copy.copy(reference)
+    actual.config = reference.config if config is None else config
+    actual = actual.of(weights)
+    batches = in_batches(tokens)
+    flows = []
+    figures = list[torch.Tensor]()
     with running(reference.device):
         for number, stream in enumerate((reference, actual)):
             flows.append(flow := stream.start(batches, scratch))
@@ -52,6 +62,22 @@ def score(
     return Score(
         max(float(kl.mean()), 0.0), error, float(same_top.mean()), next(perplexities), next(perplexities), len(kl)
     )
+
+
+def config_that_fits(reference: LayerStream, weights: Checkpoint, stated: Mapping[str, Any]) -> Any:
+    """Parse a config.json. Return None unless it builds the reference's kind of model, and `weights` fill that."""
+    cpu = torch.device("cpu")
+    with meta_model.quietly():
+        try:
+            config = meta_model.parsed_config(stated)
+            model = weightless_model(config, cpu)
+        except Exception:  # transformers raises many kinds.
+            return None
+        filled = Weights(model, weights, reference.architecture, cpu).sources
+    shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+    expected = {key: tensor.shape for key, tensor in reference.model.state_dict().items()}
+    fits = expected.items() <= shapes.items() and all(key in filled for key in shapes.keys() - expected.keys())
+    return config if fits and type(model) is type(reference.model) else None
 
 
 def _by_token(expected: torch.Tensor, found: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

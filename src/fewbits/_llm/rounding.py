@@ -33,7 +33,7 @@ def rounded(how: Rounded, values: torch.Tensor) -> torch.Tensor:
     scheme, element = how.scheme.rounding, how.scheme.rounding.format.element
     if how.scale is None or scheme.format.has_tensor_scale:
         return cast(torch.Tensor, fake_quantize(values, scheme, tensor_scale=how.scale))
-    scale = torch.tensor(how.scale).view((-1, 1, 1) if how.scale.size > 1 else ())
+    scale = torch.tensor(how.scale, device=values.device).view((-1, 1, 1) if how.scale.size > 1 else ())
     steps = values.float() / scale
     if isinstance(element, Integer):
         result = steps.round_().clamp_(element.min, element.max)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fewbits._files import read_json_object, render_json
+from fewbits._report.headline import headline
 from fewbits._report.rows import METRICS, Row
 from fewbits._version import __version__
 
@@ -21,7 +22,7 @@ _Check = Callable[[Any], bool]
 
 
 def render(report: Report) -> str:
-    return render_json({"version": VERSION, "fewbits": __version__, **vars(report)})
+    return render_json({"version": VERSION, "fewbits": __version__, "headline": headline(report), **vars(report)})
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -91,6 +92,7 @@ _REPORT: dict[str, _Check] = {
     "actual": _TEXT,
     "totals": _a(list),
     "skipped": _a(list),
+    "differences": _a(list),
     "notes": _list_of(_a(str)),
     "include": _list_of(_a(str)),
     "exclude": _list_of(_a(str)),
@@ -110,4 +112,5 @@ _ENTRIES = {
     "rows": ({"name": _a(str), "kind": _a(str), "shape": _list_of(_is_count), **_ERRORS}, _IDENTITY | _FIGURES),
     "totals": ({"scheme": _TEXT, **_ERRORS}, _FIGURES),
     "skipped": ({"name": _a(str), "reason": _a(str)}, _IDENTITY),
+    "differences": ({"name": _a(str), "status": _a(str), "detail": _a(str)}, {}),
 }

@@ -6,7 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from fewbits._report.decision import Decision, exportable
-from fewbits._report.gaps import uncompared_weights, unknown_methods
+from fewbits._report.gaps import DIFFERS, IN_THE_KL, NOT_COMPARED, differences_with
+from fewbits._report.headline import described, harmless, headline
 from fewbits._report.rows import DECIBELS_PER_BIT, Row, decibels, label, nats, quality, rank, worst_first
 from fewbits._words import count_in_words, counted, first_few, printable, size_in_words
 
@@ -53,7 +54,8 @@ def model_output(report: Report, scheme: str, kind: str) -> Row | None:
 def findings(report: Report, made: list[Decision]) -> list[str]:
     """`made` are the report's decisions."""
     sentences = [
-        incomplete(report),
+        *headline(report),
+        *differences(report),
         measured_kl(report),
         *(map(_recommended, made) if made and primary_kind(report) == "tensor" else [_best_scheme(report, made)]),
         all_exact(report),
@@ -61,6 +63,7 @@ def findings(report: Report, made: list[Decision]) -> list[str]:
         _worst(report),
         _inputs(report),
         nonfinite(report),
+        harmless(report),
     ]
     return [sentence for sentence in sentences if sentence]
 
@@ -72,17 +75,13 @@ def measured_kl(report: Report) -> str | None:
 def all_exact(report: Report) -> str | None:
     if not all(row["exact"] for row in report.rows):
         return None
-    return "What could be compared is exact." if incomplete(report) else "No error: everything compared is exact."
+    is_all = not headline(report) and not differences_with(report, IN_THE_KL)
+    return "No error: everything compared is exact." if is_all else "The values that were compared are exact."
 
 
-def incomplete(report: Report) -> str | None:
-    """For a diff that cannot vouch for the whole model."""
-    if report.actual is None:
-        return None
-    noun = "tensor" if report.rows[0]["kind"] == "tensor" else "output"
-    gaps = [f"{counted(len(names), noun)} {cause}" for cause, names in uncompared_weights(report).items()]
-    gaps += [f"the unknown quantization method {printable(method)}" for method in unknown_methods(report)]
-    return f"Incomplete: {'; '.join(gaps)}." if gaps else None
+def differences(report: Report) -> list[str]:
+    """A sentence for each that changes the output, or might."""
+    return [described(entry) for entry in differences_with(report, DIFFERS, NOT_COMPARED)]
 
 
 def error_growth(report: Report) -> str | None:

@@ -6,27 +6,47 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
+    from fewbits._report.rows import Row
 
-#: Reasons in a report's `skipped`. Stored reports have them, so they cannot change.
-ONLY_REFERENCE, ONLY_ACTUAL = "only in the reference", "only in the actual"
-NOT_NUMBERS, UNKNOWN_METHOD = "not plain real numbers", "quantized by a method that fewbits does not know"
-NOT_INCLUDED, EXCLUDED = "not included", "excluded"
+# Reasons in a report's `skipped`. Stored reports have them, so they cannot change.
+ONLY_REFERENCE = "only in the reference"
+ONLY_ACTUAL = "only in the actual"
+ADDED = "only in the actual, whose output it changes"
+NOT_NUMBERS = "not plain real numbers"
+UNKNOWN_METHOD = "quantized by a method that fewbits does not know"
+NOT_INCLUDED = "not included"
+EXCLUDED = "excluded"
+
+# Statuses in a report's `differences`, beside `EXCLUDED`.
+DIFFERS = "differs"
+NOT_COMPARED = "not compared"
+IN_THE_KL = "counted in the KL"
+HARMLESS = "harmless"
 
 
 def uncompared_weights(report: Report) -> dict[str, list[str]]:
-    """The selected weights of the reference that a gate cannot vouch for, by the cause."""
+    """The selected weights that a gate cannot vouch for, by the cause."""
     causes = {
-        "missing from the actual": [entry["name"] for entry in report.skipped if entry["reason"] == ONLY_REFERENCE],
-        "that cannot be decoded": [entry["name"] for entry in report.skipped if entry["reason"] == NOT_NUMBERS],
+        "missing from the actual": skipped_for(report, ONLY_REFERENCE),
+        "that the reference lacks": skipped_for(report, ADDED),
+        "that cannot be decoded": skipped_for(report, NOT_NUMBERS),
         "stored as integers with no known scale": [row["name"] for row in report.rows if row.get("raw_codes")],
     }
     return {cause: names for cause, names in causes.items() if names}
 
 
 def unknown_methods(report: Report) -> list[str]:
-    return sorted({entry["name"] for entry in report.skipped if entry["reason"] == UNKNOWN_METHOD})
+    return sorted(set(skipped_for(report, UNKNOWN_METHOD)))
 
 
 def is_partial(report: Report) -> bool:
     """Whether globs left some tensors out."""
-    return any(entry["reason"] in (NOT_INCLUDED, EXCLUDED) for entry in report.skipped)
+    return bool(skipped_for(report, NOT_INCLUDED, EXCLUDED))
+
+
+def skipped_for(report: Report, *reasons: str) -> list[str]:
+    return [entry["name"] for entry in report.skipped if entry["reason"] in reasons]
+
+
+def differences_with(report: Report, *statuses: str) -> list[Row]:
+    return [entry for entry in report.differences if entry["status"] in statuses]

@@ -27,6 +27,8 @@ class Report:
     totals: list[Row] = field(default_factory=list)
     #: The `name` and `reason` of all that was left out.
     skipped: list[Row] = field(default_factory=list)
+    #: For a diff of two models: the `name`, `status` and `detail` of all that differs besides the tensors.
+    differences: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     revision: str | None = None
     seed: int | None = None

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fewbits._report import findings
+from fewbits._report.headline import harmless, headline
 from fewbits._report.rows import METRICS, Row, decibels, label, nats, quality, worst_first
 from fewbits._words import counted, printable, size_in_words
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _LINES = 21
 _FEWEST_WORST, _MOST_WORST = 3, 10
 _WORST_INPUTS = 5
+_MOST_DIFFERENCES = 6
 _NAME_WIDTH = 32
 _FIGURE_WIDTH = 7
 _DIFF_METRICS = ("cosine", "mse", "max_error", "mpeir", "tae", "srmse", "zeroed")
@@ -37,20 +39,12 @@ def show(report: Report, console: Console) -> None:
     totals = findings.scheme_totals(report)
     if totals:
         parts += ["", _schemes(report, totals)]
-    verdict = (
-        [
-            Text(line, style="bold")
-            for line in (findings.incomplete(report), *_verdict(report), findings.measured_kl(report))
-            if line
-        ]
-        if not totals
-        else []
-    )
+    verdict = [] if totals else _verdict(report)
     remarks = [Text(printable(line), style=style) for line, style in _remarks(report, console.width)]
     used = len(totals) + sum(len(text.wrap(console, console.width)) for text in (*verdict, *remarks)) + 7
     inputs = findings.worst_inputs(report)[:_WORST_INPUTS]
     used += (len(inputs) + 3) * bool(inputs)
-    parts += [*verdict, "", *_worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)]
+    parts += [*verdict, *_worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)]
     parts += ["", *_inputs(report, inputs, console.width)] if inputs else []
     for part in [*parts, "", *remarks] if remarks else parts:
         console.print(part)
@@ -70,12 +64,22 @@ def table(*headings: str, left: Iterable[int] = (0,)) -> Table:
     return result
 
 
-def _verdict(report: Report) -> list[str]:
+def _verdict(report: Report) -> list[Text]:
+    lines = [Text(sentence, style="bold") for sentence in headline(report)]
+    details = findings.differences(report)
+    lines += [Text(f"  {sentence}", style="red") for sentence in details[:_MOST_DIFFERENCES]]
+    if len(details) > _MOST_DIFFERENCES:
+        lines.append(Text(f"  And {len(details) - _MOST_DIFFERENCES:,} more, which -o writes.", style="red"))
+    figures = (_errors_in_words(report), findings.measured_kl(report))
+    return lines + [Text(sentence, style="bold") for sentence in figures if sentence]
+
+
+def _errors_in_words(report: Report) -> str:
     if sentence := findings.all_exact(report) or findings.error_growth(report):
-        return [sentence]
+        return sentence
     exact = sum(row["exact"] for row in report.rows)
     pooled = "".join(f"; SQNR over all values: {decibels(total)} dB" for total in report.totals if total["sqnr"])
-    return [f"{len(report.rows) - exact:,} with errors, {exact:,} exact{pooled}."]
+    return f"{len(report.rows) - exact:,} with errors, {exact:,} exact{pooled}."
 
 
 def _schemes(report: Report, totals: list[Row]) -> Table:
@@ -100,7 +104,10 @@ def _schemes(report: Report, totals: list[Row]) -> Table:
 
 def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     kind, has_kl = findings.primary_kind(report), findings.has_kl(report)
-    groups = worst_first(findings.rows_of(report, kind))[:most]
+    groups = worst_first(findings.rows_of(report, kind))
+    groups = [group for group in groups if not all(row["exact"] for row in group)][:most]
+    if not groups:
+        return []
     names = [label(group[0]) for group in groups]
     longest = max(map(cell_len, names))
     schemes = list(dict.fromkeys(row["scheme"] for row in report.rows if row["scheme"] is not None))
@@ -117,7 +124,7 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     for name, line in zip(names, lines, strict=True):
         worst.add_row(Text(_shortened(name, width - _width_of(columns))), *line)
     measure = "predicted KL in nats per token" if has_kl else "SQNR in dB"
-    return [Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
+    return ["", Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
 
 
 def _inputs(report: Report, rows: list[Row], width: int) -> list[RenderableType]:
@@ -161,6 +168,8 @@ def _remarks(report: Report, width: int) -> list[tuple[str, str]]:
         shown = max([1, *(n for n in range(1, min(len(names), 20) + 1) if cell_len(", ".join(names[:n])) <= room)])
         listed = _shortened(", ".join(names[:shown]), room) + (", ..." if shown < len(names) else "")
         remarks.append((f"{line}{listed})", "yellow" if "only" in reason else "dim"))
+    if sentence := harmless(report):
+        remarks.append((sentence, "dim"))
     return remarks + [(note, "yellow") for note in report.notes]
 
 

@@ -6,19 +6,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits._architectures import Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.config import input_arguments
 from fewbits._checkpoints.compressed_tensors.read import options_in
 from fewbits._checkpoints.runtime_rounding import Rounded, cache_sites, with_scales_read
 from fewbits._checkpoints.tensor import Tensor
+from fewbits._file_names import CONFIG
+from fewbits._files import read_json_object
 from fewbits._formats import ACTIVATIONS, FP8_CACHE, ActivationScheme
 
 _STATIC_FP8 = ACTIVATIONS["fp8_e4m3:block=tensor"]
+#: By `quant_algo`.
+_MODELOPT_INPUTS = {
+    "FP8": _STATIC_FP8,
+    "NVFP4": ACTIVATIONS["nvfp4"],
+    **dict.fromkeys((None, "W4A16_NVFP4", "W4A16_AWQ", "W8A16")),
+}
 
 
 def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
     """By site. None if it rounds in a way that fewbits cannot imitate, or lacks a scale for that."""
-    options = options_in(checkpoint.config) if checkpoint.decoded else {}
+    options = stated_options(checkpoint)
     method = str(options.get("quant_method"))
     try:
         if method.startswith("compressed"):
@@ -31,18 +40,32 @@ def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
             return with_scales_read(dict.fromkeys(checkpoint.decoded, scheme), checkpoint)
     except (LookupError, TypeError, ValueError, AttributeError, re.error):
         return None
-    return None if options.get("load_in_8bit") else {}
+    # bitsandbytes' int8, MXFP8 releases and AutoRound's `act_bits`.
+    rounds = options.get("load_in_8bit") or method == "mxfp8" or options.get("act_bits") not in (None, 16, 32)
+    return None if rounds and checkpoint.decoded else {}
+
+
+def stated_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The quantization_config. A checkpoint drops it if no weight is quantized, but the cache may be all the same."""
+    if checkpoint.is_quantized or not checkpoint.config or checkpoint.folder is None:
+        return options_in(checkpoint.config)
+    return options_in(read_json_object(checkpoint.folder / CONFIG))
 
 
 def _of_compressed_tensors(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded] | None:
     groups, sites = [*options.get("config_groups", {}).values()], {}
     if any(group.get("output_activations") for group in groups):
         return None
+    if any(group.get("input_activations") and not group.get("weights") for group in groups):
+        return None
     for name in checkpoint.decoded if any(group.get("input_activations") for group in groups) else ():
         modules = name.removesuffix(".weight"), checkpoint.architecture.module_name(name)
         named = [group for group in groups if any(_matches(t, m) for t in group["targets"] for m in modules)]
         if arguments := (named or [each for each in groups if "Linear" in each["targets"]])[0].get("input_activations"):
             sites[name] = _scheme_with(arguments)
+    # Only decoder layers are run with rounding.
+    if Role.HEAD in map(checkpoint.architecture.role, sites):
+        return None
     if arguments := options.get("kv_cache_scheme"):
         scheme = _scheme_with(arguments | ({"strategy": "tensor"} if arguments["strategy"] == "attn_head" else {}))
         sites |= dict.fromkeys(_caches(checkpoint), scheme)
@@ -68,12 +91,14 @@ def _scheme_with(arguments: dict[str, Any]) -> ActivationScheme:
 
 def _of_modelopt(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded]:
     """Its scales are all multipliers. Those of the cache lie in the projections, and are 1 where it stores none."""
-    scheme = {"FP8": _STATIC_FP8, "NVFP4": ACTIVATIONS["nvfp4"], "W4A16_NVFP4": None}[options["quant_algo"]]
+    scheme = _MODELOPT_INPUTS[options.get("quant_algo")]
     sites = {}
     for name in checkpoint.decoded:
         if scheme is not None:
             sites[name] = Rounded(scheme, _number(checkpoint[name.removesuffix("weight") + "input_scale"]))
-    if options.get("kv_cache_quant_algo") == "FP8" or options.get("kv_cache_scheme"):
+    if cache := options.get("kv_cache_quant_algo") or options.get("kv_cache_scheme"):
+        if cache != "FP8" and (cache["type"], cache["num_bits"]) != ("float", 8):
+            raise LookupError
         for site in _caches(checkpoint):
             attention, _, part = site.rpartition(".")
             stored = checkpoint.get(f"{attention}.{part[0]}_proj.{part}")

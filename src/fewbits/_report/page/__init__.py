@@ -15,6 +15,7 @@ from fewbits._planning.knapsack import frontier
 from fewbits._report import findings
 from fewbits._report.decision import Decision, decisions, exportable
 from fewbits._report.gaps import is_partial
+from fewbits._report.headline import alarms, headline
 from fewbits._report.page.columns import packed_rows
 from fewbits._report.palette import COLOURS
 from fewbits._report.rows import KINDS, METRICS, decibels, label, nats, rank
@@ -71,7 +72,8 @@ def render(report: Report) -> str:
 
 def notebook_summary(report: Report) -> str:
     """No script and no 5 MB of charts, so that a notebook stays small and shows it anywhere."""
-    worst = sorted(findings.rows_of(report, findings.primary_kind(report)), key=rank)[:_NOTEBOOK_ROWS]
+    inexact = [row for row in findings.rows_of(report, findings.primary_kind(report)) if not row["exact"]]
+    worst = sorted(inexact, key=rank)[:_NOTEBOOK_ROWS]
     rows = [(label(row), printable(row["scheme"] or ""), decibels(row)) for row in worst]
     return _template("notebook.html").render(**_words(report, decisions(report)), rows=rows, count=len(report.rows))
 
@@ -80,7 +82,8 @@ def _words(report: Report, made: list[Decision]) -> dict[str, Any]:
     return {
         "title": findings.title(report),
         "extent": findings.size_summary(report),
-        "incomplete": findings.incomplete(report),
+        "alarms": alarms(report),
+        "flag": next((sentence.partition(":")[0] for sentence in headline(report)), None),
         "findings": findings.findings(report, made) + [printable(note) for note in report.notes],
     }
 

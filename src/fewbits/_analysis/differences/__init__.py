@@ -1,0 +1,44 @@
+"""All that decides a model's output besides the values of its tensors: settings, tokenizer and rounded activations."""
+
+from fewbits._analysis.differences.activations import activation_differences
+from fewbits._analysis.differences.config import SETTINGS, config_differences
+from fewbits._analysis.differences.difference import Difference
+from fewbits._analysis.differences.side_settings import side_differences
+from fewbits._checkpoints import Checkpoint
+from fewbits._report.gaps import DIFFERS, HARMLESS
+
+__all__ = ["Difference", "are_models", "differences_in_config", "is_model", "other_differences"]
+
+
+def are_models(reference: Checkpoint, actual: Checkpoint) -> bool:
+    """Whether the reference is a model and the actual is meant as one, and not as a bare file of tensors."""
+    return is_model(reference) and (is_model(actual) or actual.folder is not None)
+
+
+def differences_in_config(reference: Checkpoint, actual: Checkpoint) -> list[Difference]:
+    """Those between two config.json files."""
+    if not (is_model(reference) and reference.config and actual.config):
+        return []
+    return config_differences(reference.config, actual.config)
+
+
+def other_differences(reference: Checkpoint, actual: Checkpoint, exclude: list[str]) -> list[Difference]:
+    differences = activation_differences(reference, actual)
+    if not is_model(reference):
+        return differences
+    if not are_models(reference, actual):
+        return [*differences, Difference("settings and tokenizer", HARMLESS, "the actual is only tensors")]
+
+    if actual.gguf is None and not actual.config:
+        differences.append(Difference(SETTINGS, DIFFERS, "the actual has no config.json that can be read"))
+    elif reference.gguf is not None or actual.gguf is not None:
+        from fewbits._analysis.differences.gguf_settings import gguf_differences
+
+        differences += gguf_differences(reference, actual)
+    elif reference.folder and actual.folder:
+        differences += side_differences(reference.folder, actual.folder, reference.config)
+    return differences
+
+
+def is_model(checkpoint: Checkpoint) -> bool:
+    return checkpoint.gguf is not None or "model_type" in checkpoint.config
