@@ -1,5 +1,6 @@
 """A calibration that is cut off goes on from its finished work, and writes what an unbroken one does."""
 
+import os
 import signal
 
 import pytest
@@ -56,7 +57,10 @@ def test_changed_inputs_start_afresh(tmp_path, text, change):
         copy.write_bytes(text.read_bytes()[500:])
     elif change == "weights":
         other = edited_llama(tmp_path / "other", lambda weights: weights["model.layers.0.mlp.up_proj.weight"].mul_(2))
-        (source / "model.safetensors").write_bytes((other / "model.safetensors").read_bytes())
+        before = (path := source / "model.safetensors").stat()
+        path.write_bytes((other / "model.safetensors").read_bytes())
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert path.stat().st_size == before.st_size
     scheme, options = "int4" if change == "scheme" else "mxfp4", {"seed": {"seed": 1}, "effort": {"effort": "fast"}}
     second, fresh = (
         export(source, scheme, tmp_path / name, text=copy, **OPTIONS, **options.get(change, {}))

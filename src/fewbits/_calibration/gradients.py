@@ -12,28 +12,31 @@ import torch
 from torch import nn
 
 from fewbits._calibration.hessian import Moments
-from fewbits._checkpoints.overlay import file_for
-from fewbits._files import write_atomically
+from fewbits._checkpoints.kept_files import KeptFiles
+from fewbits._checkpoints.overlay import file_name_for
 from fewbits._llm.backward import backward_through
 from fewbits._llm.memory import GRADIENT_BLOCK
 from fewbits._llm.opening import ModelOnText
 from fewbits._llm.samples import in_batches
+from fewbits._llm.snapshot import snapshots_in
+
+_DONE = "done"
 
 
 class GradientMoments:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._kept = KeptFiles(folder)
 
     def collect(
         self, model: ModelOnText, names: Collection[str], seed: int, progress: Callable[[int, int], object]
     ) -> None:
         """Of those named weights that are linear layers'. What an earlier run finished is not done again."""
-        stream, done = model.stream, self._folder / "done"
-        if done.exists():
+        if _DONE in self._kept.names:
             return
 
+        stream = model.stream
         batches = in_batches(model.samples.tokens)
-        for layer, run in backward_through(stream, batches, seed, model.scratch, progress, self._folder / "snapshot"):
+        for layer, run in backward_through(stream, batches, seed, model.scratch, progress, self._kept):
             sums: dict[str, list[Moments]] = {}
             with ExitStack() as hooks:
                 for name, location in stream.locations(layer, names).items():
@@ -47,14 +50,15 @@ class GradientMoments:
             for name, blocks in sums.items():
                 # With a mean diagonal of 1, float16 holds them. The damping covers its rounding.
                 np.savez(content := io.BytesIO(), *(block.normalized()[0].half().cpu().numpy() for block in blocks))
-                write_atomically(file_for(self._folder, name), content.getvalue())
-        done.touch()
+                self._kept.write(file_name_for(name), [content.getvalue()])
+        self._kept.write(_DONE, [])
+        self._kept.commit(obsolete=snapshots_in(self._kept))
 
     def blocks(self, name: str, row_scales: torch.Tensor | None) -> list[torch.Tensor] | None:
         """`row_scales` are what the weight's rows have since been divided by, which multiplies their gradients."""
-        if not (path := file_for(self._folder, name)).exists():
+        if file_name_for(name) not in self._kept.names:
             return None
-        with np.load(path) as stored:
+        with np.load(self._kept.folder / file_name_for(name)) as stored:
             blocks = [torch.tensor(block).float() for block in stored.values()]
         if row_scales is None:
             return blocks

@@ -19,6 +19,7 @@ from fewbits._calibration.solving import Projection, solve
 from fewbits._calibration.static_scales import StaticScales
 from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Encoder, Encoding
@@ -52,12 +53,10 @@ class Calibration:
     ) -> None:
         self.model, self.stream, self.effort = model, model.stream, effort
         self.encodings, self.encode = encodings, encode
-        self.folder, self.overlay = folder, Overlay(folder / "weights")
+        self.overlay = Overlay(KeptFiles(folder / "layers"))
         self.rounding, self.static_scales = rounding, StaticScales(self.stream, rounding, self.overlay)
         self.smooths = any(scheme.is_integer for scheme in rounding.values())
         self.gradients = GradientMoments(folder / "gradients")
-        for name in ("weights", "gradients"):
-            (folder / name).mkdir(exist_ok=True)
         by_layer = self.stream.architecture.folds_by_layer(self.stream.checkpoint.shapes)
         self.folds = [fold for folds in by_layer.values() for fold in folds] if effort.folds_scales else []
 
@@ -74,7 +73,7 @@ class Calibration:
             begin(Stage.CALIBRATE)
             original, quantized = (stream.start(in_batches(tokens), scratch) for _ in range(2))
             probe = stream.start([tokens[:1, :_PROBE]], scratch)
-            snapshot = Snapshot(self.folder / "snapshot", [original, quantized, probe])
+            snapshot = Snapshot(self.overlay.kept, [original, quantized, probe])
             state = {"layers": 0, "unrepaired": 0} | snapshot.restore(stream.device)
             with quickly(stream.device, allowed=is_coarse):
                 for layer in stream.layers(range(state["layers"], len(stream))):

@@ -9,10 +9,10 @@ import numpy as np
 
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.numpy_files import read_npz
 from fewbits._checkpoints.quantizing import tensor_of_codes
 from fewbits._checkpoints.tensor import Encoding, Tensor
-from fewbits._files import write_atomically
 from fewbits._formats import Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import matrix_from
@@ -21,33 +21,33 @@ _PARTS = ("codes", "scales", "zero_points")
 
 
 class Overlay:
-    """Each tensor is one .npz file, written whole or not at all."""
+    """Each tensor is one .npz file."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, kept: KeptFiles) -> None:
+        self.kept = kept
 
     def put(self, name: str, result: Quantized, encoding: Encoding) -> None:
         described = json.dumps([str(encoding.scheme), encoding.tensor_scale, encoding.exponent]).encode()
         content, parts = io.BytesIO(), dict(zip(_PARTS, result._parts, strict=False))
         np.savez(content, encoding=np.frombuffer(described, np.uint8), **parts)
-        write_atomically(file_for(self.folder, name), content.getvalue())
+        self.kept.write(file_name_for(name), [content.getvalue()])
 
     def put_values(self, name: str, values: Array) -> None:
         """A tensor that changed but is not quantized, such as a rescaled norm. It must have the original's dtype."""
         np.savez(content := io.BytesIO(), values=values.data)
-        write_atomically(file_for(self.folder, name), content.getvalue())
+        self.kept.write(file_name_for(name), [content.getvalue()])
 
     def over(self, checkpoint: Checkpoint) -> Checkpoint:
-        return checkpoint.view(_overlaid, self.folder)
+        return checkpoint.view(_overlaid, self.kept.folder)
 
 
-def file_for(folder: Path, name: str) -> Path:
+def file_name_for(name: str) -> str:
     """A tensor's name need not be a valid file name."""
-    return folder / f"{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:32]}.npz"
+    return f"{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:32]}.npz"
 
 
 def _overlaid(checkpoint: Checkpoint, folder: Path) -> list[Tensor]:
-    paths = [file_for(folder, tensor.name) for tensor in checkpoint.tensors]
+    paths = [folder / file_name_for(tensor.name) for tensor in checkpoint.tensors]
     return [
         _read(tensor, path) if path.exists() else tensor for tensor, path in zip(checkpoint.tensors, paths, strict=True)
     ]

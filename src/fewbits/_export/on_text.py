@@ -11,15 +11,17 @@ from fewbits._analysis.kl import with_predicted_kl
 from fewbits._analysis.weights import Options, seed_for
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.copying import needed_files
+from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.provenance import Figures, name_of
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.target import Target
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft
-from fewbits._export.resuming import KeptWork, identity_of
+from fewbits._export.resuming import KeptWork, checksums_of
 from fewbits._export.sizing import Losses, Menus
 from fewbits._export.wanted import Budget
-from fewbits._files import write_atomically
+from fewbits._file_names import is_loader_file
 from fewbits._llm.opening import ModelOnText, OwnText, Run, open_on_text
 from fewbits._llm.score import Score
 from fewbits._llm.text import Text
@@ -27,6 +29,8 @@ from fewbits._planning import Plan
 from fewbits._progress import Stage, expect
 from fewbits._report import Report
 from fewbits._report.document import render
+
+_ANALYSIS = "analysis.json"
 
 
 class OnText:
@@ -40,7 +44,7 @@ class OnText:
             more_disk=run.more_disk - work.nbytes,
             own_samples=own,
             spill=work.folder,
-            own_text_folder=lambda: work.stage("own_text", identity_of(source), inputs),
+            own_text_folder=lambda: work.stage("own_text", self._identity, _tokenizer_identity(source), inputs),
         )
 
     @cached_property
@@ -48,11 +52,16 @@ class OnText:
         """Opened when first needed, since writing its own text takes a while."""
         return open_on_text(self.source, self.text, self.run)
 
+    @cached_property
+    def _identity(self) -> object:
+        """Of the model, wherever it lies. This reads all of its weights, so it waits until nothing was refused."""
+        return self.source.config, checksums_of(self.source.files)
+
     @property
     def inputs(self) -> object:
         """All that the results depend on, but for the schemes."""
         tokens = hashlib.sha256(self.model.samples.tokens.numpy().tobytes()).hexdigest()
-        return identity_of(self.source), tokens, self.model.samples.tokens.shape, self.run.seed, self.run.device
+        return self._identity, tokens, self.model.samples.tokens.shape, self.run.seed, self.run.device
 
     @property
     def scored_on(self) -> str:
@@ -75,21 +84,20 @@ class OnText:
     def plan_within(self, budget: Budget, source: Checkpoint, target: Target, options: Options) -> Plan:
         def with_kl(report: Report) -> Report:
             inputs = self.inputs, options.schemes, options.include, options.exclude, self.text.samples
-            if not (path := self.work.stage("analysis", inputs) / "report.json").exists():
-                write_atomically(
-                    path,
-                    render(
-                        with_predicted_kl(report, self.model, options, self.text.samples, will_calibrate=True)
-                    ).encode(),
-                )
+            kept = KeptFiles(self.work.stage("analysis", inputs) / "predictions")
+            if _ANALYSIS not in kept.names:
+                predicted = with_predicted_kl(report, self.model, options, self.text.samples, will_calibrate=True)
+                kept.write(_ANALYSIS, [render(predicted).encode()])
+                kept.commit()
             expect({Stage.PREDICT: 0})  # An earlier run may have done it.
-            return Report.load(path)
+            return Report.load(kept.folder / _ANALYSIS)
 
         return plan_within(budget, source, target, options, with_kl)
 
     def losses(self, menus: Menus) -> Losses:
         """The predicted KL of each of these tensors in each of its schemes."""
-        if not (path := self.work.stage("analysis", self.inputs, menus, self.text.samples) / "losses.json").exists():
+        kept = KeptFiles(self.work.stage("analysis", self.inputs, menus, self.text.samples) / "predictions")
+        if _ANALYSIS not in kept.names:
             from fewbits._llm.sensitivity import AsAnalyzed, predicted_kl
 
             (stream, samples, scratch, _), tensors = self.model, [self.source[name] for name in menus]
@@ -99,9 +107,10 @@ class OnText:
             found = predicted_kl(
                 stream, tokens, weights, self.run.seed, scratch, self.run.progress, with_ends=True, will_calibrate=True
             )
-            write_atomically(path, json.dumps(found).encode())
+            kept.write(_ANALYSIS, [json.dumps(found).encode()])
+            kept.commit()
         expect({Stage.PREDICT: 0})
-        found = json.loads(path.read_bytes())
+        found = json.loads((kept.folder / _ANALYSIS).read_bytes())
         # What the text never reached, such as an expert, is taken to be like the median of the others.
         typical = {
             scheme: statistics.median(
@@ -119,7 +128,8 @@ class OnText:
         model = self.model
         from fewbits._calibration.loop import Calibration
 
-        folder = self.work.stage("calibration", self.inputs, self.effort, encodings, draft.rounding)
+        layout = [(tensor.name, tensor.shape, tensor.dtype) for tensor in checkpoint.tensors]
+        folder = self.work.stage("calibration", self.inputs, self.effort, layout, encodings, draft.rounding)
         model = model._replace(stream=model.stream.of(checkpoint))
         calibration = Calibration(model, encodings, draft.encode, draft.rounding, self.effort, folder)
         return calibration.run(self.run.seed, self.run.progress)
@@ -136,3 +146,8 @@ class OnText:
             notes.append("Text like the calibration text flatters the KL. To score on other text, give --eval-text.")
         actual, rounding = draft.arranged.with_tensors(written), with_scales_read(draft.rounding, written)
         return score(stream.of(draft.arranged), actual, samples.held_back, scratch, self.run.progress, rounding)
+
+
+def _tokenizer_identity(source: Checkpoint) -> list[str]:
+    assert source.folder is not None
+    return checksums_of([source.folder / name for name in needed_files(source) if is_loader_file(name)])

@@ -2,36 +2,52 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.kept_files import PRIVATE_FOLDER, checksum_of, discard_unsound, has_finished_work
 from fewbits._export.staging import bytes_in_folder, folder_beside, locked
 from fewbits._progress import LOG
 from fewbits._version import __version__
 from fewbits._words import size_in_words
 
 _PURPOSE = "resume"
+#: Files that are hashed at once. One thread is slower than a fast disk.
+_HASHING_THREADS = 4
 
 
 class KeptWork:
+    """A folder for each stage and set of inputs. Each subfolder of those holds one series of `KeptFiles`."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.notes = folder, list[str]()
+        self.folder = folder
+        self.notes: list[str] = []
+        self._from_earlier_runs = [stage for stage in folder.glob("*-*") if has_finished_work(stage)]
+        self._opened: set[Path] = set()
 
     def stage(self, name: str, *inputs: object) -> Path:
-        """The folder for one stage. What an earlier run left there is kept only if `inputs` were the same."""
+        """The folder for one stage. It has what an earlier run finished with the same `inputs`, if that is sound.
+
+        Work for other inputs stays until this run is done: the change may be a mistake.
+        """
         key = hashlib.sha256(repr((__version__, inputs)).encode(errors="backslashreplace")).hexdigest()[:16]
-        folder, words = self.folder / f"{name}-{key}", name.replace("_", " ")
-        for other in self.folder.glob(f"{name}-*"):
-            if other != folder:
-                shutil.rmtree(other)
-                self._tell(f"The inputs or options have changed since an earlier run, so the {words} starts afresh.")
-            elif _holds_files(folder):
-                self._tell(f"Resuming the {words} that an earlier run left in {self.folder.name}.")
-        if not any(self.folder.glob("*-*")):
+        folder = self.folder / f"{name}-{key}"
+        if folder in self._opened:
+            return folder
+        if not self._opened and not self._from_earlier_runs:
             LOG.info(f"Finished work goes to {self.folder}, in case this run is cut off.")
-        folder.mkdir(exist_ok=True)
+        self._opened.add(folder)
+        folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        words = name.replace("_", " ")
+        if damaged := [part for part in folder.iterdir() if part.is_dir() and discard_unsound(part)]:
+            parts = " and ".join(sorted(part.name for part in damaged))
+            self._tell(f"The {parts} that an earlier run kept of the {words} were damaged, and are made again.")
+        if has_finished_work(folder):
+            self._tell(f"Resuming the {words} that an earlier run left in {self.folder.name}.")
+        elif not damaged and any(other.match(f"{name}-*") for other in self._from_earlier_runs):
+            self._tell(f"The inputs or options have changed since an earlier run, so the {words} starts afresh.")
         return folder
 
     @property
@@ -43,22 +59,26 @@ class KeptWork:
         self.notes.append(line)
 
 
-def identity_of(checkpoint: Checkpoint) -> object:
-    """It changes whenever a file of weights does. Hashing the weights themselves would take minutes."""
-    files = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in checkpoint.files]
-    return checkpoint.config, files
+def checksums_of(files: Sequence[Path]) -> list[str]:
+    """Neither size nor date tells a model from its fine-tune, so this reads every byte."""
+    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        return list(threads.map(checksum_of, files))
 
 
 @contextmanager
 def kept_work(destination: Path) -> Iterator[KeptWork]:
     """Removed on success. Whatever else ends the run is told where the work is, if any was finished."""
     folder = folder_beside(destination, _PURPOSE)
+    folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+    # It may be an earlier release's, or a copy. Some file systems have no permissions.
+    with suppress(OSError):
+        folder.chmod(PRIVATE_FOLDER)
     with ExitStack() as afterwards, locked(folder, destination):
         afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
         try:
             yield KeptWork(folder)
         except BaseException as error:
-            if any(map(_holds_files, folder.glob("*-*"))):
+            if has_finished_work(folder):
                 afterwards.pop_all()
                 error.add_note(f"Finished work is kept in {folder}. Run the same command to go on from there.")
             raise
@@ -70,7 +90,3 @@ def unused_work(destination: Path) -> list[str]:
         return []
     size = size_in_words(bytes_in_folder(folder))
     return [f"An unfinished calibration left {size} in {folder.name}. A run without --text does not use or remove it."]
-
-
-def _holds_files(folder: Path) -> bool:
-    return any(path.is_file() for path in folder.rglob("*"))

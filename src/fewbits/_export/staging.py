@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fewbits._checkpoints.kept_files import PRIVATE_FILE
 from fewbits._file_names import CONFIG
-from fewbits._files import check_parent
+from fewbits._files import NO_ROOM, check_parent
 from fewbits._words import size_in_words
 
 
@@ -30,6 +31,10 @@ def vacant(path: str | os.PathLike[str], *inputs: object, is_folder: bool) -> Pa
         raise FileExistsError(f"{path} already exists, and is never overwritten. Remove it, or name another output.")
     if os.path.ismount(destination):  # On Windows, Path.is_mount needs Python 3.12.
         raise ValueError(f"{path} is a mount point, which a finished export cannot replace; name a folder inside it")
+    if is_folder and not _is_utf8(destination):
+        raise ValueError(
+            f"the path {destination} is not UTF-8, so safetensors could not open an export there. Name another output."
+        )
     check_parent(destination, path)
     return destination
 
@@ -57,7 +62,7 @@ def locked(folder: Path, destination: Path) -> Iterator[None]:
 
     folder.mkdir(exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / "lock", timeout=0).acquire()
+        lock = filelock.FileLock(folder / "lock", timeout=0, mode=PRIVATE_FILE).acquire()
     except filelock.Timeout:
         raise FileExistsError(f"another run is writing {destination}; wait for it, or name another output") from None
     with lock:
@@ -93,8 +98,10 @@ def staged(destination: Path, files: Sequence[str] | None) -> Iterator[Path]:
             flush(stage)
             _move_all(_moves(stage, destination, files))
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise OSError(error.errno, f"{error.strerror}; nothing was written", str(destination)) from None
+        if error.errno in NO_ROOM:
+            is_elsewhere = error.filename and not Path(error.filename).is_relative_to(holder)
+            place = error.filename if is_elsewhere else str(destination)
+            raise OSError(error.errno, f"{error.strerror}; nothing was written", place) from None
         raise
 
 
@@ -117,6 +124,11 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
                 if not built.exists():
                     place.rename(built)
         raise
+
+
+def _is_utf8(path: Path) -> bool:
+    """Python holds a name's other bytes as surrogates, which no encoding takes."""
+    return str(path).encode(errors="ignore").decode() == str(path)
 
 
 def _holder(destination: Path) -> Path:

@@ -4,10 +4,10 @@ The second moments of these gradients are the Fisher information, which is the c
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import torch
 
+from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._llm.drawing import drawn_tokens
 from fewbits._llm.flow import Layer
 from fewbits._llm.scratch import Activations, Scratch
@@ -21,12 +21,12 @@ def backward_through(
     seed: int,
     scratch: Scratch,
     progress: Callable[[int, int], object],
-    saved_as: Path | None = None,
+    kept: KeptFiles | None = None,
     at_embedding: Callable[[torch.Tensor, torch.Tensor], None] | None = None,
 ) -> Iterator[tuple[Layer, Callable[[], None]]]:
     """Each loaded layer, last first, with a function that the caller must call once its own hooks are on the layer.
 
-    The function runs each batch forward and backward through the layer. With `saved_as`, a later call leaves out the
+    The function runs each batch forward and backward through the layer. With `kept`, a later call leaves out the
     layers that the caller has finished. At the end, `at_embedding` gets each batch and its first layer's gradient.
     """
     flow, steps = stream.start(batches, scratch), 4 * len(stream)
@@ -39,7 +39,7 @@ def backward_through(
         flow.advance(layer)
 
     gradients, generator = flow.hidden, torch.Generator().manual_seed(seed)
-    snapshot = Snapshot(saved_as, [flow])
+    snapshot = Snapshot(kept, [flow])
     left = snapshot.restore(stream.device).get("left", len(stream))
     if left == len(stream):
         with stream.head():

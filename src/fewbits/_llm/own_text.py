@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from fewbits._architectures import Role, meta_model
-from fewbits._files import write_atomically
+from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._llm.drawing import drawn_tokens
 from fewbits._llm.duration import seconds_a_multiplication
 from fewbits._llm.memory import available_memory, release_freed_memory
@@ -47,20 +47,22 @@ def own_samples(
     vocabulary = min(len(tokenizer), stream.config.get_text_config().vocab_size)
     sequences = -(-shape[0] * shape[1] // length)
     sizes = [len(batch) for batch in np.array_split(range(sequences), -(-sequences // _BATCH))]
+    kept = KeptFiles(folder / "samples") if folder else None
     model, batches = None, []
     for number, size in enumerate(sizes):
-        path = folder and folder / f"{number}.npy"
-        if path and path.exists():
-            batches.append(np.load(path))
+        name = f"{number}.npy"
+        if kept and name in kept.names:
+            batches.append(np.load(kept.folder / name))
             continue
         model = model or _whole_model(stream, max(sizes), length, (len(sizes) - number) * length)
         random = np.random.default_rng([seed, number])
         starts = np.column_stack([*(np.full(size, token) for token in opening), random.integers(vocabulary, size=size)])
         sampler = _Sampler(random, lambda step, number=number: progress(number * length + step, len(sizes) * length))  # type: ignore[misc]
         batches.append(_write(model, torch.tensor(starts, device=stream.device), length, sampler))
-        if path:
+        if kept:
             np.save(content := io.BytesIO(), batches[-1])
-            write_atomically(path, content.getvalue())
+            kept.write(name, [content.getvalue()])
+            kept.commit()
     del model
     release_freed_memory()
     return torch.from_numpy(np.concatenate(batches).ravel()[: shape[0] * shape[1]]).view(shape)

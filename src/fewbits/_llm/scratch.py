@@ -3,10 +3,13 @@
 import tempfile
 import weakref
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import torch
+
+from fewbits._files import writing_to
 
 
 class Scratch:
@@ -49,13 +52,15 @@ class Activations:
             self._entries[key] = tensor.clone()
             self.bytes_in_memory += tensor.nbytes
             return
-        if self._file is None:
-            # It has no name, so not even a kill leaves it behind.
-            self._file = tempfile.TemporaryFile(dir=self._scratch.folder)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
         fits = isinstance(old, _Spilled) and (old.shape, old.dtype) == (tensor.shape, tensor.dtype)
-        offset = self._file.seek(old.offset) if isinstance(old, _Spilled) and fits else self._file.seek(0, 2)
-        self._file.write(_bytes_of(tensor.cpu().contiguous()))
+        with writing_to(self._scratch.folder or tempfile.gettempdir()):
+            if self._file is None:
+                # It has no name, so no other user can open it, and not even a kill leaves it behind.
+                self._file = tempfile.TemporaryFile(dir=self._scratch.folder)  # noqa: SIM115
+                weakref.finalize(self, _discard, self._file)
+            offset = self._file.seek(old.offset) if isinstance(old, _Spilled) and fits else self._file.seek(0, 2)
+            self._file.write(_bytes_of(tensor.cpu().contiguous()))
+            self._file.flush()
         self._entries[key] = _Spilled(offset, tensor.shape, tensor.dtype, tensor.device)
 
     def __getitem__(self, key: Hashable) -> torch.Tensor:
@@ -67,6 +72,12 @@ class Activations:
         self._file.seek(entry.offset)
         self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
         return tensor.to(entry.device)
+
+
+def _discard(file: IO[bytes]) -> None:
+    # On a full disk, closing fails again to write what it could not before.
+    with suppress(OSError):
+        file.close()
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
