@@ -23,12 +23,12 @@ Figures = Mapping[str, float | str]
 
 #: An export's size is promised before anything is measured, so all this gets a fixed number of bytes.
 ROOM = 1300
-LONGEST_RECIPE, _LONGEST_NAME = 550, 100
+LONGEST_RECIPE, LONGEST_NAME = 550, 100
 
 
 def name_of(path: str | os.PathLike[str]) -> str:
     """Without its folders, which are no business of whoever gets the export."""
-    return cut_to(printable(Path(os.path.abspath(path)).name), _LONGEST_NAME)
+    return cut_to(printable(Path(os.path.abspath(path)).name), LONGEST_NAME)
 
 
 def cut_to(text: str, most_bytes: int) -> str:

@@ -13,7 +13,7 @@ from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._checkpoints.provenance import Figures, name_of
+from fewbits._checkpoints.provenance import LONGEST_NAME, Figures, cut_to
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.target import Target
 from fewbits._export.budget import plan_within
@@ -24,11 +24,12 @@ from fewbits._export.wanted import Budget
 from fewbits._file_names import is_loader_file
 from fewbits._llm.opening import ModelOnText, OwnText, Run, open_on_text
 from fewbits._llm.score import Score
-from fewbits._llm.text import Text
 from fewbits._planning import Plan
 from fewbits._progress import Stage, expect
 from fewbits._report import Report
 from fewbits._report.document import render
+from fewbits._text.sources import Text
+from fewbits._words import printable
 
 _ANALYSIS = "analysis.json"
 
@@ -70,7 +71,7 @@ class OnText:
     def figures(self, score: Score) -> Figures:
         """As the export states them."""
         text = self.run.evaluation or self.text
-        name = text.label if isinstance(text, OwnText) else name_of(text.label)
+        name = cut_to(printable(text.public_label), LONGEST_NAME)
         return {
             "scored_on": name if self.run.evaluation else f"{name}, held back from calibration",
             "scored_tokens": score.tokens,

@@ -1,6 +1,5 @@
 """The command that would make an export again."""
 
-import os
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +10,10 @@ from fewbits._checkpoints.provenance import LONGEST_RECIPE, cut_to, name_of
 from fewbits._export.wanted import Budget, Size, Wanted
 from fewbits._formats import FloatType
 from fewbits._planning import Plan
+from fewbits._text.names import public_names
 from fewbits._words import printable
 
 _DEFAULTS = {"effort": "default", "samples": 16, "seq_len": 512, "seed": 0}
-_FILES = ("text", "imatrix", "eval_text")
 
 
 def recipe_of(source: Checkpoint, wanted: Wanted, target: str, options: Mapping[str, Any]) -> str:
@@ -22,9 +21,10 @@ def recipe_of(source: Checkpoint, wanted: Wanted, target: str, options: Mapping[
     model = f"{hub_id}@{source.revision}" if (hub_id := hub_id_of(source)) else name_of(source.label)
     words = ["fewbits", "quantize", model, *_wanted(wanted), "--target", target]
     for option, value in options.items():
-        if option in _FILES and value is not None:
-            is_named_auto = value != "auto" and os.path.basename(value) == "auto"
-            value = "./auto" if is_named_auto else name_of(value)
+        if option in ("text", "eval_text") and value is not None:
+            value = public_names(value)
+        elif option == "imatrix" and value is not None:
+            value = name_of(value)
         for each in value if isinstance(value, list) else [] if value == _DEFAULTS.get(option) else [value]:
             words += f"--{option.replace('_', '-')}", str(each)
     return cut_to(printable(shlex.join([*words, "-o", "OUT"])), LONGEST_RECIPE)

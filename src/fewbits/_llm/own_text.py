@@ -6,6 +6,7 @@ Every token needs every layer, so this alone holds the whole model.
 
 import copy
 import io
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from fewbits._llm.products import gains_from_bfloat16, quickly, running
 from fewbits._llm.stream import LayerStream
 from fewbits._llm.weights import Weights, weightless_model
 from fewbits._progress import Stage, begin
+from fewbits._text.tokenizing import special_tokens_around
 from fewbits._words import size_in_words
 
 #: Longer sequences drift, and make each step slower. A sample is several in a row, as training packs them.
@@ -42,10 +44,10 @@ def own_samples(
 ) -> torch.Tensor:
     """Tokens of this shape, [samples, length]. Each batch is kept in `folder`, where a later run finds it."""
     begin(Stage.OWN_TEXT)
-    opening = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
+    opening = special_tokens_around(tokenizer)[0]
     length = max(min(_SEQUENCE, shape[1]), len(opening) + 2)
     vocabulary = min(len(tokenizer), stream.config.get_text_config().vocab_size)
-    sequences = -(-shape[0] * shape[1] // length)
+    sequences = shape[0] * math.ceil(shape[1] / length)
     sizes = [len(batch) for batch in np.array_split(range(sequences), -(-sequences // _BATCH))]
     kept = KeptFiles(folder / "samples") if folder else None
     model, batches = None, []
@@ -65,7 +67,9 @@ def own_samples(
             kept.commit()
     del model
     release_freed_memory()
-    return torch.from_numpy(np.concatenate(batches).ravel()[: shape[0] * shape[1]]).view(shape)
+    # Each sample starts with a sequence, and so with any BOS.
+    samples = np.concatenate(batches).reshape(shape[0], -1)
+    return torch.from_numpy(samples[:, : shape[1]].copy())
 
 
 class _Sampler(transformers.LogitsProcessor):
