@@ -64,8 +64,10 @@ def test_the_recipe_makes_the_same_export_and_the_figures_are_the_summarys(tmp_p
         card = (written.path / "README.md").read_text()
         recipe = card.split("```\n")[1]
         assert f"| {written.kl:.4g} |" in card and "| `a _b_ _ c.txt, held back from calibration` |" in card
+        assert "flatters the KL" in card
     else:
         recipe = (keys := keys_of(written.path))["recipe"]
+        assert "flatters the KL" in keys["caveat"]
         assert (keys["version"], keys["kl"], keys["perplexity"]) == (
             fewbits.__version__,
             written.kl,
@@ -81,7 +83,7 @@ def test_the_recipe_makes_the_same_export_and_the_figures_are_the_summarys(tmp_p
 def test_the_longest_recipe_and_names_fit_their_room(tmp_path, text, name):
     copy, globs = shutil.copy(text, tmp_path / ("é" * 120)), [f"[m{'層' * 50}{number}]odel.norm" for number in range(9)]
     written = export(
-        TINY_LLAMA, "mxfp4", tmp_path / name, text=copy, effort="fast", samples=2, seq_len=32, exclude=globs
+        TINY_LLAMA, "mxfp4", tmp_path / name, text=copy, effort="max", samples=2, seq_len=32, exclude=globs
     )
     files = written.path.iterdir() if name == "out" else [written.path]
     assert written.nbytes == sum(file.stat().st_size for file in files)

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.links import is_private, is_stray_link
 from fewbits._checkpoints.local_paths import text_without_paths
-from fewbits._checkpoints.provenance import FIGURES, ROOM, Figures, name_of
+from fewbits._checkpoints.provenance import CAVEAT, FIGURES, ROOM, Figures, name_of
 from fewbits._file_names import MODEL_CARD
 from fewbits._version import __version__
 from fewbits._words import size_in_words
@@ -117,8 +117,11 @@ def _file_at(link: str) -> str:
 def _our_part(recipe: str, figures: Mapping[str, float | str]) -> str:
     lines = [f"Made by fewbits {__version__}, with:", "", "```", recipe, "```", "", "| measured | |", "| --- | --- |"]
     for key, value in figures.items():
-        heading, spec = FIGURES[key]
-        lines.append(f"| {heading} | {_as_code(value) if isinstance(value, str) else format(value, spec)} |")
+        if key != CAVEAT:
+            heading, spec = FIGURES[key]
+            lines.append(f"| {heading} | {_as_code(value) if isinstance(value, str) else format(value, spec)} |")
+    if CAVEAT in figures:
+        lines += ["", str(figures[CAVEAT])]
     return "\n".join([*lines, ""])
 
 

@@ -19,10 +19,12 @@ FIGURES = {
     "perplexity": ("perplexity", ".4g"),
     "original_perplexity": ("the original's perplexity", ".4g"),
 }
+#: The key of a sentence on how to read the figures.
+CAVEAT = "caveat"
 Figures = Mapping[str, float | str]
 
 #: An export's size is promised before anything is measured, so all this gets a fixed number of bytes.
-ROOM = 1300
+ROOM = 1450
 LONGEST_RECIPE, LONGEST_NAME = 550, 100
 
 

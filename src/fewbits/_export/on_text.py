@@ -13,7 +13,7 @@ from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._checkpoints.provenance import LONGEST_NAME, Figures, cut_to
+from fewbits._checkpoints.provenance import CAVEAT, LONGEST_NAME, Figures, cut_to
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.target import Target
 from fewbits._export.budget import plan_within
@@ -72,7 +72,7 @@ class OnText:
         """As the export states them."""
         text = self.run.evaluation or self.text
         name = cut_to(printable(text.public_label), LONGEST_NAME)
-        return {
+        figures: dict[str, float | str] = {
             "scored_on": name if self.run.evaluation else f"{name}, held back from calibration",
             "scored_tokens": score.tokens,
             "kl": score.kl,
@@ -81,6 +81,9 @@ class OnText:
             "perplexity": score.perplexity,
             "original_perplexity": score.original_perplexity,
         }
+        if self.run.evaluation is None or self.model.samples.shares_evaluation:
+            figures[CAVEAT] = "Text like the calibration text flatters the KL. Expect more on other text."
+        return figures
 
     def plan_within(self, budget: Budget, source: Checkpoint, target: Target, options: Options) -> Plan:
         def with_kl(report: Report) -> Report:
