@@ -92,8 +92,12 @@ class Calibration:
                 f"Calibration did not repair the residual stream in {counted(state['unrepaired'], 'layer')}: this "
                 "model does not simply add its branches to it. Expect a slightly higher KL."
             )
-        if others := [name for name in self.encodings if calibrated[name].encoding is None]:
-            self.model.notes.append(f"Rounded without calibration, as no text reaches them: {first_few(others, 2)}.")
+        by_cause: dict[str, list[str]] = {}
+        for name in self.encodings:
+            if calibrated[name].encoding is None:
+                by_cause.setdefault(_why_uncalibrated(stream.architecture.role(name)), []).append(name)
+        for cause, names in by_cause.items():
+            self.model.notes.append(f"Rounded without calibration, as {cause}: {first_few(names, 2)}.")
         return calibrated
 
     def _layer(self, layer: Layer, original: Flow, quantized: Flow, probe: Flow) -> bool:
@@ -178,3 +182,11 @@ class Calibration:
             self.overlay.put(projection.name, result, projection.encoding)
             decoded = torch.from_numpy(dequantize(result)).mul_(2.0**projection.encoding.exponent)
             projection.weight.copy_(decoded.T if projection.is_transposed else decoded)
+
+
+def _why_uncalibrated(role: Role) -> str:
+    if role is Role.EMBEDDING:
+        return "rows that are looked up have no inputs to calibrate on"
+    if role in (Role.EXPERT, Role.VISION):
+        return "no text reaches them"
+    return "they are no projections of the decoder layers that were run"
