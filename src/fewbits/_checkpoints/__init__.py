@@ -19,7 +19,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def open_source(
-    source: Source, *, whole_model: bool = False, check_outline: Callable[[Checkpoint], None] | None = None
+    source: Source, *, whole_model: bool = False, check_outline: Callable[[Checkpoint], object] | None = None
 ) -> Checkpoint:
     """List a source's tensors. Every file's header is checked against its size before this returns.
 

@@ -42,7 +42,7 @@ class _Request(NamedTuple):
     revision: str | None
     file: str | None
     whole_model: bool
-    check_outline: Callable[[Checkpoint], None] | None
+    check_outline: Callable[[Checkpoint], object] | None
 
 
 class _Listing(NamedTuple):
@@ -57,7 +57,7 @@ def is_hub_id(source: str) -> bool:
 
 
 def read_hub(
-    source: str, whole_model: bool, check_outline: Callable[[Checkpoint], None] | None
+    source: str, whole_model: bool, check_outline: Callable[[Checkpoint], object] | None
 ) -> tuple[Checkpoint, Path]:
     """Return the checkpoint, and where it now is on this machine. The arguments are those of `open_source`."""
     from huggingface_hub import errors
