@@ -1,4 +1,4 @@
-"""GPTQ, AWQ, ModelOpt and bitsandbytes checkpoints, from bytes that their makers' own code packed."""
+"""GPTQ, AWQ, AutoRound, ModelOpt and bitsandbytes checkpoints, from bytes that their makers' own code packed."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from compressed_tensors.compressors.mxfp6.helpers import pack_fp6_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file, save_file
 
@@ -29,6 +30,8 @@ def settings_of(case):
     if method == "gptq":
         layout = {"checkpoint_format": "gptq_v2"} if more[1] == "2" else {}
         return {"quant_method": method, "bits": int(more[0]), "group_size": 32, "desc_act": "desc_act" in more} | layout
+    if method == "auto-round":
+        return {"quant_method": method, "bits": 4, "group_size": 32, "packing_format": more[0]}
     return {"quant_method": method} | ({"bits": 4, "group_size": 32, "version": "GEMM"} if method == "awq" else {})
 
 
@@ -82,3 +85,48 @@ def test_an_unknown_method_is_named_and_fails_a_gate(tmp_path, capsys):
     assert run(gate) == 1
     assert "does not know the quantization method quip" in capsys.readouterr().err
     assert run([*gate, "--exclude", "quip"]) == 0
+
+
+def test_a_layer_with_a_group_size_of_its_own(tmp_path):
+    """Two groups of 64 cover 96 columns, and so would two of 48."""
+    parts, _ = parts_of("auto-round auto_round")
+    parts["up.qweight"] = torch.full_like(parts["up.qweight"], 0x11111111)
+    parts |= {"up.qzeros": parts["up.qzeros"][:2] * 0, "up.scales": torch.tensor([[1.0], [2]]).expand(2, 32)}
+    settings = settings_of("auto-round auto_round") | {"extra_config": {"up": {"group_size": 64}}}
+    assert open_source(written(tmp_path, parts, **settings))["up.weight"].read().data[0].tolist() == [1] * 64 + [2] * 32
+
+
+def test_compressed_tensors_mxfp6(tmp_path):
+    levels = torch.tensor([0, 0.125, -1.25, 7.5, -3, 2.25])
+    values = levels[torch.randint(6, (5, 64), generator=torch.Generator().manual_seed(0))]
+    scales = torch.arange(122, 132, dtype=torch.uint8).view(5, 2)
+    written(tmp_path, {"up.weight_packed": pack_fp6_to_uint8(values), "up.weight_scale": scales})
+    expected = values * 2.0 ** (scales.repeat_interleave(32, 1) - 127.0)
+    np.testing.assert_array_equal(open_source(tmp_path)["up.weight"].read().data, expected)
+
+
+def test_an_order_of_columns_that_names_no_group_is_refused(tmp_path):
+    parts = {"weight": torch.ones(4, 8).char(), "weight_scale": torch.ones(4, 2), "weight_g_idx": torch.arange(8)}
+    with pytest.raises(ValueError, match="g_idx does not put each of 8 columns in one of 2 groups"):
+        open_source({f"up.{name}": part for name, part in parts.items()})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("[" * 100_000 + "]" * 100_000, "has 200,000 bytes"),
+        ("[" * 1500 + "]" * 1500, "nested more than 64 deep"),
+        ("[]", "not a JSON object"),
+        ({"blocksize": 2**28}, "block size 268435456"),
+        ({"nested_blocksize": 10**30}, "block size 1000"),
+        ({"nested_offset": 10**400}, "nested_offset"),
+        ({"shape": [1] * 100 + [32, 96]}, "no valid shape"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_hostile_bitsandbytes_state_is_refused(change, message):
+    parts, _ = parts_of("bitsandbytes nested")
+    name = "up.weight.quant_state.bitsandbytes__nf4"
+    state = change if isinstance(change, str) else json.dumps(json.loads(parts[name].numpy().tobytes()) | change)
+    with pytest.raises(ValueError, match=rf"cannot decode up\.weight: .*{message}"):
+        open_source(parts | {name: np.frombuffer(state.encode(), np.uint8)})

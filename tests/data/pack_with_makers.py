@@ -1,7 +1,8 @@
 """Makes packed_by_makers.safetensors: one matrix in each layout, by its maker's own code, and as that code decodes it.
 
 Usage: python pack_with_makers.py GPTQMODEL AUTOAWQ, the unpacked sources of gptqmodel 7.7.0 and autoawq 0.2.9. It also
-needs bitsandbytes 0.51.0 and nvidia-modelopt 0.49.0. A tensor's name is its case, a slash, and its name in a model.
+needs auto-round 0.16.1, bitsandbytes 0.51.0 and nvidia-modelopt 0.49.0. A tensor's name is its case, a slash, and its
+name in a model.
 """
 
 import ast
@@ -17,6 +18,8 @@ import bitsandbytes
 import numpy as np
 import torch
 import transformers
+from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
+from modelopt.torch.export.quant_utils import pack_int4_in_uint8
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from safetensors.torch import save_file
 
@@ -105,6 +108,38 @@ def modelopt_fp8():
     return {"weight": codes._quantized_data, "weight_scale": scale}, codes.dequantize(torch.float32, scale=scale)
 
 
+def modelopt_fp8_in_tiles():
+    """Its last tiles are short, and 192 rows could be taken for two tiles of 96."""
+    weight = torch.randn(192, 130, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    tiles = {-1: 128, -2: 128}
+    codes, scales = FP8QTensor.quantize(weight, block_sizes=tiles)
+    decoded = codes.dequantize(torch.float32, scale=scales, block_sizes=tiles)
+    return {"weight": codes._quantized_data, "weight_scale": scales[:, None, :, None]}, decoded
+
+
+def modelopt_int4():
+    weight, factors = linear().weight, torch.linspace(0.5, 2, INPUTS)
+    scales = weight.view(OUTPUTS, -1, GROUP).abs().amax(-1) / 7.5
+    spread = scales.repeat_interleave(GROUP, 1)
+    parts = {"weight": pack_int4_in_uint8(weight, scales, GROUP), "weight_scale": scales, "pre_quant_scale": factors}
+    return parts, (weight / spread).round().clamp(-8, 7) * spread * factors
+
+
+def auto_round(packing):
+    layer, groups = linear(), torch.arange(INPUTS) // GROUP
+    layer.weight.sub_(0.02)  # Its GPTQ packer cannot store a zero point of 0.
+    scales, zeros = min_max(layer.weight, 4, groups)
+    kind = dynamic_import_quant_linear_for_packing(packing, 4, GROUP, False)
+    if "awq" in packing:
+        module = kind.from_linear(layer, 4, GROUP, scales=scales.T.contiguous(), zeros=zeros.T.contiguous())
+    else:
+        module = kind(4, GROUP, INPUTS, OUTPUTS, bias=False)
+        module.device = "cpu"
+        module.pack(layer, scales, zeros, None, device="cpu")
+    scales, zeros = scales[:, groups], zeros[:, groups]
+    return module.state_dict(), ((layer.weight / scales + zeros).round().clamp(0, 15) - zeros) * scales
+
+
 if __name__ == "__main__":
     cases = {
         f"gptq {bits} {version} {order}": gptq(sys.argv[1], bits, version, order == "desc_act")
@@ -114,6 +149,8 @@ if __name__ == "__main__":
     cases |= {"awq": awq(sys.argv[2]), "modelopt NVFP4": modelopt_nvfp4(), "modelopt FP8": modelopt_fp8()}
     cases |= {"bitsandbytes nf4": four_bits("nf4", False), "bitsandbytes nested": four_bits("nf4", True)}
     cases |= {"bitsandbytes fp4": four_bits("fp4", False), "bitsandbytes int8": llm_int8()}
+    cases |= {"modelopt FP8_PB_WO": modelopt_fp8_in_tiles(), "modelopt W4A16_AWQ": modelopt_int4()}
+    cases |= {f"auto-round auto_round{end}": auto_round(f"auto_round{end}") for end in ("", ":auto_gptq", ":auto_awq")}
     tensors = {
         f"{case}/{name}": tensor.contiguous().clone()
         for case, (parts, decoded) in cases.items()

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._arrays import FLOATS, Array, as_floats_or_widened
 from fewbits._checkpoints.bit_fields import unpacked
+from fewbits._checkpoints.gptq_awq import check_column_order
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 from fewbits._ops import Quantized, dequantize
 
@@ -17,9 +18,16 @@ Parts = Mapping[str, Tensor]
 #: The decoded shape, and a function from a range of rows to their values.
 _Decoder = tuple[tuple[int, ...], Callable[[int, int], Any]]
 
+#: What the decoders read, or know to hold nothing that changes a weight.
+WEIGHT_PARTS = (
+    *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
+    *("scale", "weight_scale", "weight_scale_inv", "weight_global_scale", "weight_scale_2"),
+)
 #: The dtypes in which power-of-two scales are stored, and the value of each byte.
 _E8M0_DTYPES = ("uint8", "float8_e8m0fnu")
 _E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
+#: That of every release whose config does not state one.
+_USUAL_TILE = [128, 128]
 _E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -27,12 +35,20 @@ def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, optio
     """`options` is the quantization_config. It is needed only for a block size that the shapes do not give."""
     if len(codes.shape) < 2:
         raise ValueError(f"its codes have the shape {codes.shape}")
-    is_by_row = scales.shape == (codes.shape[0], 1) and len(codes.shape) == 2 and "weight_zero_point" not in parts
+    if len(codes.shape) == 2 and len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):
+        # ModelOpt keeps the axes over which it took each tile's maximum.
+        scales = scales.reshaped(*scales.shape[::2])
+    is_plain = parts.keys().isdisjoint(("weight_zero_point", "weight_global_scale"))
+    is_by_row = scales.shape == (codes.shape[0], 1) and len(codes.shape) == 2 and is_plain
     if is_by_row and (codes.dtype, scales.dtype) == ("float8_e4m3fn", "float32") and all(codes.shape):
         return _fp8_by_row(name, codes, scales)
     # DeepSeek-V4 keeps two FP4 codes in each int8, so a scale for 32 values covers 16 bytes.
     may_be_fp4 = codes.dtype == "int8" and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 16)
-    if codes.dtype == "uint8" or (may_be_fp4 and scales.dtype in _E8M0_DTYPES):
+    if codes.dtype == "uint8" and len(codes.shape) == 2 and scales.shape[:-1] == (2 * codes.shape[0],):
+        shape, decode = _int4_in_pairs_of_rows(codes, scales)
+    elif codes.dtype == "uint8" and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 24):
+        shape, decode = _mxfp6(codes, scales)
+    elif codes.dtype == "uint8" or (may_be_fp4 and scales.dtype in _E8M0_DTYPES):
         shape, decode = _fp4(codes, scales, parts)
     elif may_be_fp4 and options.get("quant_method") == "fp8":
         shape, decode = _fp4_with_float_scales(codes, scales)
@@ -75,10 +91,12 @@ def _fp4(codes: Tensor, scales: Tensor, parts: Parts) -> _Decoder:
     """MXFP4 or NVFP4: two codes a byte, the low four bits first."""
     shape = (*codes.shape[:-1], 2 * codes.shape[-1])
     scheme, block = ("nvfp4", 16) if scales.dtype == "float8_e4m3fn" else ("mxfp4", 32)
+    if scheme == "nvfp4" and scales.shape[-1:] == (shape[-1] / 32,):  # ModelOpt's, for FP8 activations.
+        scheme, block = "nvfp4:block=32", 32
     if scales.dtype not in (*_E8M0_DTYPES, "float8_e4m3fn") or scales.shape != (*shape[:-1], shape[-1] / block):
         raise ValueError(f"codes of shape {codes.shape} do not go with {scales.dtype} scales of shape {scales.shape}")
     tensor_scale = None
-    if scheme == "nvfp4":
+    if scheme != "mxfp4":
         if "weight_global_scale" in parts:  # compressed-tensors stores a divisor, and ModelOpt a multiplier.
             tensor_scale = 1 / _positive_number(parts["weight_global_scale"])
         elif "weight_scale_2" in parts:
@@ -93,6 +111,35 @@ def _fp4(codes: Tensor, scales: Tensor, parts: Parts) -> _Decoder:
         )
 
     return shape, decode
+
+
+def _mxfp6(codes: Tensor, scales: Tensor) -> _Decoder:
+    """E2M3, four codes in three bytes."""
+    if scales.dtype not in _E8M0_DTYPES:
+        raise ValueError(f"codes of shape {codes.shape} do not go with {scales.dtype} scales of shape {scales.shape}")
+    shape = (*codes.shape[:-1], 32 * scales.shape[-1])
+
+    def decode(start: int, stop: int) -> Any:
+        stored = _bytes(codes.rows(start, stop)), _bytes(scales.rows(start, stop))
+        return dequantize(Quantized(*stored, shape=(stop - start, *shape[1:]), scheme="mxfp6_e2m3"))
+
+    return shape, decode
+
+
+def _int4_in_pairs_of_rows(codes: Tensor, scales: Tensor) -> _Decoder:
+    """ModelOpt's INT4: two's complement, with even rows in the low four bits, and a float scale for each group."""
+    rows, groups = scales.shape
+    columns = codes.shape[1]
+    if scales.dtype not in FLOATS or not groups or columns % groups:
+        raise ValueError(f"codes of shape {codes.shape} do not go with {scales.dtype} scales of shape {scales.shape}")
+
+    def decode(start: int, stop: int) -> Any:
+        packed = codes.rows(start // 2, -(-stop // 2)).data.view(np.int8)
+        pairs = np.stack([(packed << 4) >> 4, packed >> 4], axis=1)
+        values = pairs.reshape(2 * len(packed), columns)[start % 2 :][: stop - start]
+        return values * scales.rows(start, stop).converted(np.float32).repeat(columns // groups, axis=1)
+
+    return (rows, columns), decode
 
 
 def _fp4_with_float_scales(codes: Tensor, scales: Tensor) -> _Decoder:
@@ -117,20 +164,22 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
         bits = _width(shape, codes.shape, options)
     grid = (*scales.shape, *[1] * len(shape))[: len(shape)]
     tile = _tile(shape, grid, options)
-    zero_points, groups = parts.get("weight_zero_point"), parts.get("weight_g_idx")
+    zero_points = parts.get("weight_zero_point")
     if math.prod(grid) != math.prod(scales.shape) or any(
         -(-n // t) != g for n, t, g in zip(shape, tile, grid, strict=True)
     ):
         raise ValueError(f"values of shape {shape} do not go with scales of shape {scales.shape}")
+    order = _column_order(parts, shape[-1], grid[-1])
+    divisor = _positive_number(parts["weight_global_scale"]) if "weight_global_scale" in parts else 1
 
     def spread(table: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
         """Repeat each scale or zero point over the values that share it, for these rows."""
         table = table.reshape(grid)[np.arange(start, stop) // tile[0]]
         for axis in (axis for axis in range(1, len(shape)) if grid[axis] > 1):
             owners = np.arange(shape[axis]) // tile[axis]
-            if groups is not None and axis == len(shape) - 1 and (order := groups.read().data).min() >= 0:
-                owners = order
-            table = table.take(owners, axis, mode="clip")
+            if order is not None and axis == len(shape) - 1:
+                owners = order.read().data
+            table = table.take(owners, axis)
         return table
 
     def decode(start: int, stop: int) -> Any:
@@ -144,6 +193,8 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
                 else _numbers(offsets)
             )
             values -= spread(table, start, stop).astype(np.float32)
+        if divisor != 1:
+            values /= np.float32(divisor)
         stored = scales.read()
         if stored.dtype in _E8M0_DTYPES:
             return np.multiply(values, _E8M0_VALUES[spread(_bytes(stored), start, stop)], out=values)
@@ -151,6 +202,15 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
         return np.multiply(values, factors.converted(np.float32), out=values)
 
     return shape, decode
+
+
+def _column_order(parts: Parts, columns: int, groups: int) -> Tensor | None:
+    """The group of each column, if they were reordered. Until then, compressed-tensors fills it with -1."""
+    order = parts.get("weight_g_idx")
+    if order is None or groups == 1 or (order.read().data == -1).any():
+        return None
+    check_column_order(order, columns, groups)
+    return order
 
 
 def _width(shape: tuple[int, ...], words: tuple[int, ...], options: dict[str, Any]) -> int:
@@ -175,14 +235,14 @@ def _stated(options: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _tile(shape: tuple[int, ...], grid: tuple[int, ...], options: dict[str, Any]) -> list[int]:
-    """Return how many values share a scale along each axis. If the last tile is short, only the config can tell."""
+    """Return how many values share a scale along each axis. If the last tile is short, the shapes cannot tell."""
     stated = [options.get("weight_block_size")]
     for weights in _stated(options):
         stated += [weights.get("block_structure"), [1, weights.get("group_size")]]
     even = [max(1, -(-length // max(count, 1))) for length, count in zip(shape, grid, strict=True)]
     is_even = all(length == count * size for length, count, size in zip(shape, grid, even, strict=True))
-    for size in [*stated, *([] if is_even else [[128, 128]])]:
-        if isinstance(size, list) and len(size) == 2 and all(type(n) is int and n > 0 for n in size):
+    for size in [*stated, _USUAL_TILE]:
+        if isinstance(size, list) and len(size) == 2 and all(type(n) is int and 0 < n < 1 << 62 for n in size):
             tile = [*even[:-2], *size]
             if tuple(-(-length // each) for length, each in zip(shape, tile, strict=True)) == grid:
                 return tile
