@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 _INTO_MLP = (
     r"(mlp|shared_mlp|block_sparse_moe|feed_forward)\.(.*\.)?"
-    r"(gate_proj|up_proj|gate_up_proj|w1|w3|input_linear|gate|shared_expert_gate|router|router\.layer)"
+    r"(gate_proj|up_proj|gate_up_proj|w1|w3|input_linear|c_fc|dense_h_to_4h"
+    r"|gate|shared_expert_gate|router|router\.layer)"
 )
 #: Within a layer: each module whose output channels can be scaled, and a pattern for those that read them. Of two
 #: modules with the same pattern, a layer's last counts: in Gemma, the MLP has a norm of its own.
 USUAL_FOLDS = {
-    "input_layernorm": r"self_attn\.([qkv]_proj|qkv_proj|q_a_proj|kv_a_proj_with_mqa)",
+    "input_layernorm": r"self_attn\.([qkv]_proj|qkv_proj|q_a_proj|kv_a_proj_with_mqa)|attention\.query_key_value",
     "post_attention_layernorm": _INTO_MLP,
     "pre_feedforward_layernorm": _INTO_MLP,
     "self_attn.v_proj": r"self_attn\.o_proj",
