@@ -110,7 +110,7 @@ def test_another_process_gets_the_same_tensors(tmp_path):
 def test_a_release_that_is_not_wholly_decoded_is_refused(tmp_path, extra):
     source = release(tmp_path, "fp8")[0]
     if extra == "rotation":
-        edit_json(source / "config.json", quantization_config=TILES | {"transform_config": {"config_groups": {}}})
+        edit_json(source / "config.json", quantization_config=TILES | {"rotation_config": {"block_size": 32}})
     else:
         tensors = {name: tensor.clone() for name, tensor in load_file(source / "model.safetensors").items()}
         save_file(tensors | {extra: torch.ones(8, 8, dtype=torch.int8)}, source / "model.safetensors")

@@ -29,9 +29,13 @@ class Checkpoint(Mapping[str, Tensor]):
     #: The user's texts and imatrix. An export never copies these, whatever their names, even if they lie in `folder`.
     private_paths: tuple[Path, ...] = ()
     is_quantized: bool = False
-    #: The weights that were stored as codes and scales, and the config's `quant_method` if fewbits does not know it.
+    #: The weights that were stored as codes and scales.
     decoded: list[str] = field(default_factory=list)
-    unknown_method: str | None = None
+    #: The tensors into which a step of the runtime was folded. Where that step only multiplies the layer's inputs
+    #: before they are rounded, the value holds those factors.
+    folded: dict[str, Tensor | None] = field(default_factory=dict)
+    #: What its runtime may do and fewbits cannot follow, by its name in the file: a `quant_method`, or a rotation.
+    unknown_methods: tuple[str, ...] = ()
     #: A GGUF file's metadata, without its long arrays.
     gguf: dict[str, Any] | None = None
     #: A function and its arguments, with which another process gets the same tensors.
@@ -55,6 +59,10 @@ class Checkpoint(Mapping[str, Tensor]):
         if self.reopen is None:
             raise ValueError("an executor's tasks carry paths, not arrays: save the tensors, or leave the executor out")
         return self.reopen
+
+    @property
+    def unknown_method(self) -> str | None:
+        return self.unknown_methods[0] if self.unknown_methods else None
 
     @property
     def nbytes(self) -> int:

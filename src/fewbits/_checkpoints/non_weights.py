@@ -6,7 +6,12 @@ from fewbits._architectures import is_buffer
 from fewbits._checkpoints.tensor import Tensor
 
 #: Scales for what a runtime quantizes as it runs: activations and the KV cache.
-RUNTIME_SCALE = re.compile(r"(^|\.)((input|output|[qkv]|kv)_(global_)?scale|input_zero_point)$|[._]activation_scale$")
+RUNTIME_SCALE = re.compile(
+    r"(^|\.)((input|output|[qkv]|kv)_(global_)?scale|input_zero_point|input_scale_ub)$"
+    r"|[._]activation_scale$|_proj_input_scale$|\.[kv]_proj\.[kv]_bias$"
+)
+#: Zero points for the same.
+RUNTIME_ZERO_POINT = re.compile(r"\.(output|[qkv])_zero_point$")
 
 
 def is_weight(tensor: Tensor) -> bool:

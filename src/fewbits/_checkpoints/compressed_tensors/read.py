@@ -11,18 +11,21 @@ from typing import Any
 
 from fewbits._checkpoints import bitsandbytes, gptq_awq
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors.decode import Parts, decoded_gpt_oss_experts, decoded_weight
+from fewbits._checkpoints.compressed_tensors.decode import WEIGHT_PARTS, Parts, decoded_gpt_oss_experts, decoded_weight
+from fewbits._checkpoints.compressed_tensors.transforms import with_transforms_folded
+from fewbits._checkpoints.input_scales import with_input_scales_folded
 from fewbits._checkpoints.matrices import transposed
-from fewbits._checkpoints.non_weights import RUNTIME_SCALE, is_weight
+from fewbits._checkpoints.non_weights import RUNTIME_SCALE, RUNTIME_ZERO_POINT, is_weight
 from fewbits._checkpoints.tensor import Tensor
+from fewbits._checkpoints.unknown_methods import gguf_rotation, unknown_in_words, unknown_method, unknown_steps
 from fewbits._words import counted
 
 _OPTIONS = "quantization_config"
-#: Those whose tensors say all that their runtimes do to a weight. Others may rotate it, or scale its inputs.
-_METHODS = re.compile(r"compressed[-_]tensors|(fbgemm_)?fp8|mxfp[48]|modelopt\w*|gptq|awq|bitsandbytes\w*")
+#: Early releases of compressed-tensors wrote the second name, which vLLM still reads.
+_OPTION_KEYS = (_OPTIONS, "compression_config")
 #: A weight's codes, scales or zero points, in the layouts that we decode and in torchao's.
 _PART = re.compile(
-    r"(^|\.)(_?weight_(packed|qdata|shape|g_idx|\w*scale\w*|zero_point)|\w+_scale_inv|pre_quant_scale"
+    r"(^|\.)(_?weight_(packed|qdata|shape|g_idx|\w*scale\w*|zero_point)|\w+_scale_inv|\w*pre_quant_scale"
     r"|qweight|qzeros|g_idx|SCB|weight\.(absmax|quant_\w+|nested_\w+).*)$"
 )
 _SCALES = ("weight_scale", "weight_scale_inv", "scale")
@@ -36,7 +39,39 @@ _Found = tuple[Tensor, list[str]]
 
 def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
     """Parts that cannot be decoded stay, with "packed" before their dtype, so that nothing takes them for weights."""
-    label, options = checkpoint.label, options_in(checkpoint.config)
+    label = checkpoint.label
+    options = options_in(checkpoint.config)
+    found = _decoded(checkpoint, options)
+    found = with_input_scales_folded(found, options)
+    found = with_transforms_folded(found, options)
+    undecoded = _undecoded(found) | _unread_side_tensors(found)
+    # Integers or FP8 with no scale that we know are codes only if the configuration says that there are some.
+    has_codes = bool(undecoded or (options and any(map(may_be_codes, found.tensors))))
+    steps = (*found.unknown_methods, *unknown_steps(options))
+    is_quantized = bool(found.decoded or found.folded or has_codes or steps)
+
+    config = checkpoint.config
+    unknown = (*unknown_method(options), *steps, *gguf_rotation(checkpoint))
+    notes = [*found.notes, *(unknown_in_words(name, label) for name in unknown)]
+    if found.decoded:
+        notes.append(f"Decoded {counted(len(found.decoded), 'quantized tensor')} of {label}.")
+    elif has_codes:
+        layout = f" ({named})" if (named := gptq_awq.layout_in(options) or options.get("quant_method")) else ""
+        notes.append(f"{label} is already quantized, in a layout{layout} that fewbits cannot decode.")
+    elif options and not is_quantized:
+        config = without_options(config)
+        notes.append(f"Ignored the {_OPTIONS} of {label}: its weights are not quantized.")
+    tensors = [
+        tensor._replace(dtype=f"packed {tensor.dtype}") if name in undecoded or RUNTIME_SCALE.search(name) else tensor
+        for name, tensor in found.items()
+    ]
+    is_quantized = is_quantized or checkpoint.is_quantized
+    return replace(
+        found, tensors=tensors, config=config, notes=notes, is_quantized=is_quantized, unknown_methods=unknown
+    )
+
+
+def _decoded(checkpoint: Checkpoint, options: dict[str, Any]) -> Checkpoint:
     tensors = dict(checkpoint)
     decoded = []
     for module, parts in _by_module(tensors).items():
@@ -45,42 +80,20 @@ def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
                 del tensors[module + part]
             tensors[weight.name] = weight
             decoded.append(weight.name)
-
-    undecoded = _undecoded(tensors)
-    listed = [
-        tensor._replace(dtype=f"packed {tensor.dtype}") if name in undecoded or RUNTIME_SCALE.search(name) else tensor
-        for name, tensor in tensors.items()
-    ]
-    # Integers or FP8 with no scale that we know are codes only if the configuration says that there are some.
-    has_codes = bool(undecoded or (options and any(map(may_be_codes, tensors.values()))))
-    config, notes = checkpoint.config, list(checkpoint.notes)
-    method = options.get("quant_method")
-    unknown = str(method) if method is not None and not _METHODS.fullmatch(str(method)) else None
-    if unknown:
-        notes.append(f"{label} names the quantization method {unknown}, which fewbits does not know.")
-    if decoded:
-        notes.append(f"Decoded {counted(len(decoded), 'quantized tensor')} of {label}.")
-    elif has_codes:
-        layout = f" ({named})" if (named := gptq_awq.layout_in(options) or method) else ""
-        notes.append(f"{label} is already quantized, in a layout{layout} that fewbits cannot decode.")
-    elif options:
-        config = without_options(config)
-        notes.append(f"Ignored the {_OPTIONS} of {label}: its weights are not quantized.")
-    is_quantized = bool(decoded or has_codes or checkpoint.is_quantized)
-    found = replace(checkpoint, tensors=listed, config=config, notes=notes, is_quantized=is_quantized)
-    return replace(found, decoded=decoded, unknown_method=unknown)
+    return replace(checkpoint, tensors=[*tensors.values()], decoded=decoded)
 
 
 def options_in(config: dict[str, Any]) -> dict[str, Any]:
     """Return the quantization_config. A multimodal model may have it in its text_config or another sub-config."""
     for section in (config, *config.values()):
-        if isinstance(section, dict) and (options := section.get(_OPTIONS)):
-            return options if isinstance(options, dict) else {"quant_method": options}
+        for key in _OPTION_KEYS:
+            if isinstance(section, dict) and (options := section.get(key)):
+                return options if isinstance(options, dict) else {"quant_method": options}
     return {}
 
 
 def without_options(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key != _OPTIONS}
+    kept = {key: value for key, value in config.items() if key not in _OPTION_KEYS}
     return {key: without_options(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
@@ -115,7 +128,7 @@ def _weight_with_codes(name: str, module: str, parts: Parts, options: dict[str, 
     if name == ("weight_packed" if "weight_packed" in parts else "weight"):
         scales = next((parts[part] for part in _SCALES if part in parts), None)
         if scales is not None and codes.dtype.startswith(("uint8", "int8", "int32", "float8")):
-            used = [part for part in parts if part in ("weight", *_SCALES) or part.startswith("weight_")]
+            used = [part for part in parts if part in WEIGHT_PARTS]
             yield decoded_weight(f"{module}weight", codes, scales, parts, options), used
         elif name == "weight_packed" and options.get("quant_method") == "compressed-tensors":
             raise ValueError("it has no weight_scale")
@@ -146,6 +159,22 @@ def _undecoded(tensors: Mapping[str, Tensor]) -> set[str]:
             if scales:
                 names |= {name, *scales}
     return names
+
+
+def _unread_side_tensors(checkpoint: Checkpoint) -> set[str]:
+    """A linear layer has a weight and a bias. Whatever else a quantizer put in it, its runtime does something with."""
+    layers = {
+        name.removesuffix(".weight")
+        for name in checkpoint.decoded
+        if name.endswith(".weight") and checkpoint.architecture.role(name).is_projection
+    }
+    names = set()
+    for name in checkpoint if layers else ():
+        parts = name.split(".")
+        for depth in range(1, len(parts)):
+            if ".".join(parts[:depth]) in layers and parts[depth:] not in (["weight"], ["bias"]):
+                names.add(name)
+    return {name for name in names if not (RUNTIME_SCALE.search(name) or RUNTIME_ZERO_POINT.search(name))}
 
 
 def may_be_codes(tensor: Tensor) -> bool:

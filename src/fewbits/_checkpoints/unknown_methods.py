@@ -1,0 +1,50 @@
+"""Naming what a quantized model's runtime may do to it, beyond what fewbits decodes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.gguf.header import read_header
+from fewbits._checkpoints.gptq_awq import AUTO_ROUND
+
+#: Those whose tensors and settings we can follow. Others may rotate a weight, or scale its inputs.
+_METHODS = re.compile(r"compressed[-_]tensors|(fbgemm_)?fp8|mxfp[48]|modelopt\w*|gptq|awq|bitsandbytes\w*")
+#: Settings under which a runtime rotates activations, or adds a low-rank correction: AutoRound's and GPTQModel's.
+_STEPS = ("rotation_config", "spinquant_config", "hadamard_config", "rotation", "adapter")
+#: Prism's fork of llama.cpp rotates the inputs of the weights that the keys under this one name.
+_GGUF_ROTATION = "prism.hadamard"
+
+
+def unknown_method(options: Mapping[str, Any]) -> list[str]:
+    """The `quant_method` of a quantization_config, unless we know it."""
+    method = options.get("quant_method")
+    is_known = method is None or method in AUTO_ROUND or _METHODS.fullmatch(str(method))
+    return [] if is_known else [str(method)]
+
+
+def unknown_steps(options: Mapping[str, Any]) -> list[str]:
+    return [key for key in _STEPS if options.get(key)]
+
+
+def gguf_rotation(checkpoint: Checkpoint) -> list[str]:
+    is_rotated = any(key.startswith(f"{_GGUF_ROTATION}.") for key in checkpoint.gguf or ())
+    return [_GGUF_ROTATION] if is_rotated else []
+
+
+def unknown_in_words(name: str, label: str) -> str:
+    return f"{label} uses {name}, which fewbits cannot undo, so its tensors may not be comparable with the original's."
+
+
+def unknown_between(first: Checkpoint, second: Checkpoint) -> list[str]:
+    """What keeps two checkpoints from being compared. GGUFs that are rotated alike can be."""
+    names = dict.fromkeys((*first.unknown_methods, *second.unknown_methods))
+    if gguf_rotation(first) and gguf_rotation(second) and _rotation_keys(first) == _rotation_keys(second):
+        del names[_GGUF_ROTATION]
+    return list(names)
+
+
+def _rotation_keys(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """As the file has them, since the checkpoint's metadata leaves out the long table of signs."""
+    keys = read_header(checkpoint.files[0], checkpoint.label).keys
+    return {name: content for name, content in keys.items() if name.startswith(_GGUF_ROTATION)}
