@@ -8,7 +8,7 @@ import torch
 import fewbits
 from families import DEEPSEEK, FAMILIES, load_family, save_family
 from language_models import CT, SHORT, divergence, original, random_model, tokens_of
-from support import output_of
+from support import TINY_LLAMA, output_of
 
 CAUSAL = [name for name, family in FAMILIES.items() if "Causal" in family.auto or "Image" in family.auto]
 
@@ -41,6 +41,18 @@ def test_layers_that_pass_more_than_hidden_states_are_run_together(tmp_path, tex
     expected = divergence(original(source), original(written.path).float(), tokens_of(source, text, length=32))
     assert written.kl == pytest.approx(expected, rel=1e-3) and "held in memory" in " ".join(written.notes)
     assert fewbits.analyze(source, "mxfp4", text=text, samples=2, seq_len=32).totals[0]["kl"] > 0
+
+
+def exhaust_a_gpu(*_):
+    raise torch.OutOfMemoryError("CUDA error")
+
+
+@pytest.mark.parametrize("exhaust", [lambda *_: torch.empty(1 << 60, dtype=torch.uint8), exhaust_a_gpu])
+def test_running_out_of_memory_while_probing_is_reported(text, monkeypatch, exhaust):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", exhaust)
+    monkeypatch.setattr("fewbits._llm.stream.LayerStream._join_layers", lambda _: pytest.fail("the model was held"))
+    with pytest.raises(MemoryError):
+        fewbits.analyze(TINY_LLAMA, "mxfp4", text=text, samples=2, seq_len=16)
 
 
 def test_spilling_changes_nothing(tmp_path, text, monkeypatch):

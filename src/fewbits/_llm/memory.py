@@ -23,6 +23,7 @@ _MOST_ACTIVATIONS = 300e6
 BATCH_TOKENS = 2048
 #: A gradient's second moments have the square of the output's width, so only blocks of this many rows are kept.
 GRADIENT_BLOCK = 2048
+_OUT_OF_MEMORY = re.compile(r"out of memory|not enough memory|can(no|')t allocate|bad_alloc|MemoryError", re.IGNORECASE)
 
 
 class Needs(NamedTuple):
@@ -90,6 +91,11 @@ def check_memory(needed: float, device: Any = None) -> None:
             f"this model needs about {size_in_words(needed)} of memory, and {size_in_words(available)} is free. "
             "Lower --seq-len, or go without --text."
         )
+
+
+def says_out_of_memory(message: str) -> bool:
+    """On a CPU, torch raises a plain RuntimeError, so only the words tell."""
+    return _OUT_OF_MEMORY.search(message) is not None
 
 
 def release_freed_memory() -> None:

@@ -114,6 +114,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
         ) from None
     from fewbits._architectures import meta_model
     from fewbits._llm.duration import Tokens, seconds_by_stage
+    from fewbits._llm.products import memory_errors
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
 
@@ -134,7 +135,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     needs = needs._replace(disk=needs.disk + run.more_disk)
     budget = activation_budget(needs, spill, device)
     memory = needs.memory + min(budget, needs.activations)
-    with meta_model.quietly(), _as_one_error(checkpoint.label):
+    with meta_model.quietly(), _as_one_error(checkpoint.label), memory_errors():
         stream = LayerStream(checkpoint, architecture, config, device)
     counts = own, min(shape[0], run.most_observed or shape[0]), HELD_BACK if run.calibrates else shape[0]
     tokens = Tokens(*(count * shape[1] for count in counts))

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from fewbits._llm.attention import plain_attention
+from fewbits._llm.memory import says_out_of_memory
 from fewbits._ops.torch_threads import torchs_threads
+from fewbits._words import cause_of
 
 
 @contextmanager
@@ -24,7 +26,19 @@ def running(device: torch.device) -> Iterator[None]:
             settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
             stack.callback(setattr, settings, "fp32_precision", settings.fp32_precision)
             settings.fp32_precision = "bf16"
+        with memory_errors():
+            yield
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raise MemoryError where torch runs out of memory, so that it is not taken for a fault of the model or of ours."""
+    try:
         yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or says_out_of_memory(str(error)):
+            raise MemoryError(cause_of(error)) from error
+        raise
 
 
 def gains_from_bfloat16(device: torch.device) -> bool:

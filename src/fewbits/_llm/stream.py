@@ -5,6 +5,7 @@ each layer is called with; run with a stand-in that returns the last hidden stat
 """
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -18,7 +19,7 @@ from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._llm.flow import Call, Flow, Layer, Stop, Wrapper, first_tensor, forward_replaced, wrapper_like
 from fewbits._llm.memory import check_memory
-from fewbits._llm.products import running
+from fewbits._llm.products import memory_errors, running
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.weights import Location, Weights, as_torch, weightless_model
 from fewbits._llm.whole_model import WholeModel
@@ -32,6 +33,8 @@ class LayerStream:
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, config: Any, device: torch.device) -> None:
         self.architecture, self.config, self.device = architecture, config, device
+        #: The layers that the model passes over when it gets only text, such as those that attend to a picture.
+        self._unreached: set[str] = set()
         self._build(checkpoint)
         self._wrappers: list[Wrapper] = []
         with running(device):
@@ -150,12 +153,11 @@ class LayerStream:
         modules = {
             name: each for name, each in self.model.named_modules() if not self.architecture.tower_of(f"{name}.")
         }
-        lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
-        longest = max(lists, key=lambda name: sum(p.numel() for p in modules[name].parameters()), default=None)
-        self._layers = [
-            Layer(number, module, [*module.state_dict(prefix=f"{longest}.{number}.")])
-            for number, module in enumerate(modules[longest] if longest else ())
-        ]
+        found = _decoder_layers(self.model, modules)
+        keys = {name: list(module.state_dict(prefix=f"{name}.")) for name, module in found.items()}
+        reached = [name for name in found if name not in self._unreached]
+        self._layers = [Layer(number, found[name], keys[name]) for number, name in enumerate(reached)]
+        self._layer_names = reached
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         if head is None:
             raise ValueError("it has no head that predicts tokens")
@@ -164,7 +166,7 @@ class LayerStream:
         )
         #: The stored tensors that are the embedding and the head. If they are tied, these are the same.
         self.embedding_name, self.head_name = map(self._stored_name, (self._embedding_keys, self._head_keys))
-        later = {*self._embedding_keys, *self._head_keys, *(key for layer in self._layers for key in layer.keys)}
+        later = {*self._embedding_keys, *self._head_keys, *itertools.chain(*keys.values())}
         self.weights.load([k for k in self.model.state_dict() if k not in later and not self.architecture.tower_of(k)])
 
     def _stored_name(self, keys: list[str]) -> str:
@@ -190,19 +192,27 @@ class LayerStream:
 
         try:
             with (
+                memory_errors(),
                 self.weights.loaded(self._embedding_keys),
                 self._standing_in(run),
                 self.model.get_output_embeddings().register_forward_pre_hook(load_head),
             ):
                 expected = self._forward(tokens)[0]
             self.weights.unload(self._head_keys)
+            ran = {self._layer_names[number] for number, _ in inputs}
+            if 0 < len(ran) < len(self._layers):
+                self._unreached |= set(self._layer_names) - ran
+                self._wrappers.clear()
+                self._build(self.checkpoint)
+                return self._layers_run_apart()
             if tokens.shape[1] not in outputs[-1].shape:
                 return False
             self._batch_axis = outputs[-1].shape.index(tokens.shape[1]) - 1
             self.is_streamed = True
-            stand_in_calls = self.start([tokens], Scratch(1 << 30))._calls[0]
-            with self.head():
-                logits = self.logits(outputs[-1])
+            with memory_errors():
+                stand_in_calls = self.start([tokens], Scratch(1 << 30))._calls[0]
+                with self.head():
+                    logits = self.logits(outputs[-1])
         except (TypeError, AttributeError, IndexError, RuntimeError):
             return False
         return (
@@ -214,7 +224,7 @@ class LayerStream:
 
     def _join_layers(self) -> None:
         """For a model whose layers cannot be run apart: all of it before the head is one layer, and stays loaded."""
-        check_memory(4 * sum(parameter.numel() for parameter in self.model.parameters()), self.device)
+        check_memory(4 * sum(each.numel() for each in self.model.parameters() if each.is_meta), self.device)
         self.weights.load([*self._embedding_keys, *self._head_keys, *(k for layer in self._layers for k in layer.keys)])
         keys = [key for layer in self._layers for key in layer.keys]
         self._layers = [Layer(0, WholeModel(self.model, [layer.module for layer in self._layers]), keys)]
@@ -247,6 +257,20 @@ class LayerStream:
             for layer in self._layers:
                 stack.enter_context(forward_replaced(layer.module, partial(stand_in, layer)))
             yield
+
+
+def _decoder_layers(model: Any, modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Return the largest list of modules by name. One outside the decoder, such as a resampler's, comes second."""
+    in_decoder = set(model.get_decoder().modules())
+
+    def rank(name: str) -> tuple[bool, int]:
+        return modules[name] in in_decoder, sum(parameter.numel() for parameter in modules[name].parameters())
+
+    lists = {name: module for name, module in modules.items() if isinstance(module, nn.ModuleList)}
+    if not lists:
+        return {}
+    best = max(lists, key=rank)
+    return {f"{best}.{number}": module for number, module in enumerate(lists[best])}
 
 
 def _tensors_in(calls: list[Call]) -> list[torch.Tensor]:

@@ -16,7 +16,7 @@ from fewbits._arrays import as_floats_or_widened
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import stacked, stacks_of_parts
 from fewbits._checkpoints.matrices import transposed_back, untransposed_name
-from fewbits._llm.memory import release_freed_memory
+from fewbits._llm.memory import release_freed_memory, says_out_of_memory
 from fewbits._words import first_few
 
 
@@ -74,6 +74,10 @@ class Weights:
         for first, second in (*((source, tied) for tied, source in ties.items()), *ties.items()):
             if first not in self.sources and len(self.sources.get(second, ())) == 1:
                 self.sources[first] = {first: next(iter(self.sources[second].values()))}
+        # No text reaches a tower, so it is never loaded. But a model's `device` is that of its first parameter.
+        for key, parameter in list(model.named_parameters()):
+            if architecture.tower_of(key):
+                self.set(key, torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape))
 
     def location(self, name: str) -> Location | None:
         """None if the model does not use the tensor."""
@@ -95,6 +99,10 @@ class Weights:
         state = {name: _Lazy(tensor) for key in keys for name, tensor in self.sources.get(key, {}).items()}
         with meta_model.quietly():
             report = convert_and_load_state_dict_in_model(self.model, state, self._settings)[0]
+        # transformers notes whatever goes wrong as it merges or splits a tensor, and goes on without it.
+        for key, cause in report.conversion_errors.items():
+            if says_out_of_memory(cause):
+                raise MemoryError(f"while loading {key}")
         for key, found, wanted in report.mismatched_keys:
             raise ValueError(f"config.json gives {key} the shape {tuple(wanted)}, but it is stored as {tuple(found)}")
         parameters = {key: held for key in keys if isinstance(held := self._get(key), nn.Parameter)}
