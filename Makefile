@@ -5,14 +5,16 @@ LLAMA := .venv/llama
 # CI starts from a fresh clone each time, so there the build of llama.cpp is kept outside the checkout.
 LLAMA_CACHE ?= $(if $(CI),$(HOME)/.cache/fewbits-tests,.venv/llama-builds)
 VLLM := .venv/vllm
+FLOORS := .venv/floors
 ARM := .venv/arm
 OUT ?= gpu-check
 GPU_HOST ?= x86_64
 GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
 LOCK := tests/locked/main.txt
+FLOOR_TESTS := calibration cli export families hub reports text
 export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
 
-.PHONY: demo test test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
+.PHONY: demo test test-floors test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
 
 demo: .venv/.has-fewbits
 	$(BIN)/fewbits analyze "$(MODEL)" -o report.json -o report.html
@@ -41,6 +43,17 @@ lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/pip install --quiet --disable-pip-version-check --editable ".[test]"
 	build/lock/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' > $(LOCK)
+
+# One test file or more for each library, on the lowest versions that pyproject.toml allows.
+test-floors: $(FLOORS)/.has-fewbits
+	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(FLOOR_TESTS:%=tests/test_%.py)
+
+$(FLOORS)/.has-fewbits: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(PYTHON) tests/floors.py > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install -qq --disable-pip-version-check --constraint $(FLOORS)/floors.txt \
+		--editable ".[torch,onnx,cluster]" gfloat hypothesis pytest pytest-xdist scipy
+	touch $@
 
 test-vllm: .venv/.has-test-tools $(VLLM)/.has-vllm
 	VLLM_PYTHON="$(CURDIR)/$(VLLM)/bin/python" $(BIN)/pytest -q -n auto --maxprocesses 8 tests/in_vllm.py
