@@ -115,7 +115,11 @@ def _analyze(command: ArgumentParser) -> None:
 
 
 def _diff(command: ArgumentParser) -> None:
-    command.epilog = "Circle model files are not read: compare the dump folders that visq makes from them."
+    command.epilog = (
+        "Both gates also fail on a setting, tokenizer or chat template that changes the output, and on what could not "
+        "be compared. --exclude also takes tokenizer, chat_template, activations, or a setting's name. "
+        "Circle model files are not read: compare the dump folders that visq makes from them."
+    )
     command.add_argument("reference", metavar="REFERENCE", help="anything that analyze reads, or a visq dump folder")
     command.add_argument("actual", metavar="ACTUAL", help="what to compare with it")
     _outputs(command)
@@ -125,6 +129,7 @@ def _diff(command: ArgumentParser) -> None:
     command.add_argument("--min-sqnr", type=float, metavar="DB", help="exit with status 1 if any tensor is below this")
     _text(command, "measure the KL from the reference model on this text")
     command.add_argument("--max-kl", type=float, metavar="X", help="exit with status 1 if that KL is above this")
+    command.add_argument("--device", metavar="NAME", help="a GPU to compare on, such as cuda or cuda:1; needs torch")
     _scheduler(command)
     for metric in VISQ_METRICS:
         flags = f"--{metric}-output", f"--{metric}_output"
