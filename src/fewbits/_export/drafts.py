@@ -61,6 +61,11 @@ class Drafter:
         calibrates: bool,
     ) -> None:
         checkpoint = open_source(source, whole_model=True)
+        if checkpoint.gguf is not None and not kind.copies_codes_of(checkpoint):
+            raise ValueError(
+                f"{checkpoint.label} is a GGUF, and {kind.runtimes} know neither its tensors' names nor its settings. "
+                f"Give an output that ends in .gguf, or for {kind.name} the original model's folder."
+            )
         check_whole_model(checkpoint)
         #: The bytes of a source that is already quantized.
         self.quantized_bytes = sum(file.stat().st_size for file in checkpoint.files) * checkpoint.is_quantized
@@ -96,10 +101,10 @@ class Drafter:
             device=options.device,
             calibrating=self.calibrates,
         )
-        draft = Draft(assignment, arranged, encode(self._largest_magnitudes(arranged)), encode, writer.rounding, {})
+        draft = Draft(assignment, arranged, encode(self.largest_magnitudes(arranged)), encode, writer.rounding, {})
         return draft._replace(file_sizes=writer.file_sizes(draft.converted()))
 
-    def _largest_magnitudes(self, checkpoint: Checkpoint) -> dict[str, float]:
+    def largest_magnitudes(self, checkpoint: Checkpoint) -> dict[str, float]:
         """Refuses NaN and infinity, except in buffers: a stored attention mask may hold minus infinity."""
         names = [name for name in checkpoint if self.target.architecture.role(name) is not Role.BUFFER]
         if new := [name for name in names if name not in self._largest]:
