@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any, NoReturn
 
+from fewbits._text.names import TypedName
 from fewbits._version import __version__
 
 VISQ_METRICS = ("mpeir", "mse", "tae", "srmse")
@@ -167,9 +168,8 @@ def _quantize(command: ArgumentParser) -> None:
     command.add_argument("--kv-cache", metavar="fp8", help="have it round its keys and values too; needs --text")
     summary = "how long calibration may take; max adds text of the model's own"
     command.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
-    command.add_argument(
-        "--eval-text", metavar="FILE", help="score the result on this text, which is never calibrated on"
-    )
+    summary = "score the result on this text, which is never calibrated on; repeatable"
+    command.add_argument("--eval-text", action="append", type=TypedName, metavar="FILE", help=summary)
     summary = "the largest output file (default: 5GB in a folder; a GGUF is not split)"
     command.add_argument("--shard-size", metavar="SIZE", help=summary)
     _selection(command)
@@ -188,11 +188,9 @@ def _outputs(command: ArgumentParser) -> None:
 
 
 def _text(command: ArgumentParser, purpose: str) -> None:
-    command.add_argument(
-        "--text",
-        metavar="FILE",
-        help=f"{purpose}: plain text, JSON Lines, Parquet, or auto for the model's own; needs torch",
-    )
+    kinds = "plain text, JSON, CSV, Parquet, a folder, a hub data set, or auto for the model's own"
+    summary = f"{purpose}: {kinds}; repeatable; needs torch"
+    command.add_argument("--text", action="append", type=TypedName, metavar="FILE", help=summary)
     for flag, summary in (
         ("--samples", "samples of the text (default: 16)"),
         ("--seq-len", "tokens in a sample (default: 512)"),

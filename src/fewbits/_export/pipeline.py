@@ -32,12 +32,13 @@ from fewbits._export.summary import Exported, count_values, kept_weights
 from fewbits._export.wanted import Budget, Size, Wanted, check_rules_apply, label_of, target_for, wanted_from
 from fewbits._formats import FloatType, Scheme, activations_named, one_of
 from fewbits._llm.opening import Run, check_runnable, text_named
-from fewbits._llm.text import HELD_BACK, read_text
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
 from fewbits._progress import Stage, begin
+from fewbits._text.names import GivenText, names_in
+from fewbits._text.sources import HELD_BACK, read_text
 from fewbits._words import bytes_in, size_in_words
 
 if TYPE_CHECKING:
@@ -53,10 +54,10 @@ def export(
     target: str | None = None,
     bits: float | None = None,
     size: int | str | None = None,
-    text: str | os.PathLike[str] | None = None,
+    text: GivenText | None = None,
     imatrix: str | os.PathLike[str] | None = None,
     effort: str = "default",
-    eval_text: str | os.PathLike[str] | None = None,
+    eval_text: GivenText | None = None,
     activations: str | Scheme | None = None,
     kv_cache: str | None = None,
     include: Globs = None,
@@ -79,11 +80,12 @@ def export(
         target: "compressed-tensors" or "gguf". By default gguf if the path ends so, else the plan's, else a folder.
         bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
         size: or with at most these bytes of output in all, such as "4.5GB". The embedding and head take part.
-        text: a file to calibrate on, in `samples` samples of `seq_len` tokens: plain text, JSON Lines or Parquet. With
-            "auto" the model writes its own. This needs torch. A run that is cut off goes on when it is called again.
+        text: what to calibrate on, in `samples` samples of `seq_len` tokens: a file, a folder, a data set on the hub, a
+            list of those, or an iterable of strings or rows. With "auto" the model writes its own. This needs torch.
+            A run that is cut off goes on when it is called again.
         imatrix: in place of `text`, an importance file from llama-imatrix. This needs no torch.
         effort: how long calibration may take: "fast", "default" or "max".
-        eval_text: a file on which the written model is scored. It is never calibrated on.
+        eval_text: text on which the written model is scored. It is never calibrated on.
         activations: what the runtime rounds each projection's inputs to: "fp8_e4m3" or "int8" by token, either with
             ":block=tensor" for a static scale, "fp8_e4m3:block=128", "nvfp4", "mxfp4" or "mxfp8".
         kv_cache: "fp8". Like static scales and nvfp4 activations, it needs `text`.
@@ -110,7 +112,7 @@ def export(
     asked = asked_rounding(activations, kv_cache, wanted, kind, has_text=text is not None)
     menu, workers = asked.menu(kind.menu), Workers(executor, progress)
     options = Options(menu, *globs, checked_seed(seed), None, workers, device_for_files(device))
-    destination = staging.vacant(path, source, text, eval_text, imatrix, is_folder=kind.is_folder)
+    destination = staging.vacant(path, source, *names_in(text), *names_in(eval_text), imatrix, is_folder=kind.is_folder)
     corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
     if corpus is None and (eval_text is not None or effort != "default"):
         raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
