@@ -1,0 +1,28 @@
+"""Opening the model that is to be exported."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fewbits._checkpoints import Checkpoint, open_source
+from fewbits._checkpoints.copying import check_links
+from fewbits._checkpoints.local_paths import settings_without_paths
+from fewbits._checkpoints.model_folder import check_no_missing_projections, check_whole_model
+from fewbits._checkpoints.target import Target
+
+
+def open_for_export(
+    source: Any, kind: type[Target], private: Iterable[str | os.PathLike[str]], *, calibrates: bool
+) -> Checkpoint:
+    """Return a whole model with nothing private in its config or side files. `private` names the texts and imatrix."""
+    checkpoint = open_source(source, whole_model=True)
+    check_whole_model(checkpoint)
+    check_no_missing_projections(checkpoint)
+    check_links(checkpoint)
+    return replace(
+        checkpoint,
+        config=settings_without_paths(checkpoint.config),
+        private_paths=tuple(Path(os.path.expanduser(name)).absolute() for name in private),
+    )
