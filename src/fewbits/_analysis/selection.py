@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.non_weights import is_weight
 from fewbits._report import Row
 from fewbits._report.gaps import EXCLUDED, NOT_INCLUDED
 from fewbits._words import first_few
@@ -97,6 +98,8 @@ def _reason_to_skip(tensor: Tensor, include: list[str], architecture: Architectu
         return "a stack of biases"
     if len(tensor.shape) < 2 and tensor.name not in include:
         return FEW_DIMENSIONS
+    if tensor.name not in include and not is_weight(tensor):
+        return "a buffer, such as a stored mask"
     return None
 
 
