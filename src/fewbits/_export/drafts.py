@@ -1,6 +1,6 @@
 """An export before any value is rounded: which tensors it has, in which encodings, and in which files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,8 +8,7 @@ from fewbits._analysis.selection import natural_order
 from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._architectures.inspection import inspected
-from fewbits._checkpoints import Checkpoint, contents, open_source
-from fewbits._checkpoints.model_folder import check_whole_model
+from fewbits._checkpoints import Checkpoint, contents
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.target import Output, Target
@@ -19,9 +18,11 @@ from fewbits._export.assignment import Assignment, assign
 from fewbits._export.encodings import encodings_for
 from fewbits._export.globs import resolved_globs
 from fewbits._export.rounding import AskedRounding
+from fewbits._export.source import open_for_export
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
 from fewbits._progress import Stage, begin
+from fewbits._text.names import Name
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.gguf.imatrix import Imatrix
@@ -59,14 +60,14 @@ class Drafter:
         asked: AskedRounding,
         *,
         calibrates: bool,
+        private: Iterable[Name] = (),
     ) -> None:
-        checkpoint = open_source(source, whole_model=True)
+        checkpoint = open_for_export(source, kind, private, calibrates=calibrates)
         if checkpoint.gguf is not None and not kind.copies_codes_of(checkpoint):
             raise ValueError(
                 f"{checkpoint.label} is a GGUF, and {kind.runtimes} know neither its tensors' names nor its settings. "
                 f"Give an output that ends in .gguf, or for {kind.name} the original model's folder."
             )
-        check_whole_model(checkpoint)
         #: The bytes of a source that is already quantized.
         self.quantized_bytes = sum(file.stat().st_size for file in checkpoint.files) * checkpoint.is_quantized
         if checkpoint.is_quantized and kind.copies_codes_of(checkpoint):

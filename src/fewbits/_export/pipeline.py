@@ -112,7 +112,8 @@ def export(
     asked = asked_rounding(activations, kv_cache, wanted, kind, has_text=text is not None)
     menu, workers = asked.menu(kind.menu), Workers(executor, progress)
     options = Options(menu, *globs, checked_seed(seed), None, workers, device_for_files(device))
-    destination = staging.vacant(path, source, *names_in(text), *names_in(eval_text), imatrix, is_folder=kind.is_folder)
+    private = [*names_in(text), *names_in(eval_text), *names_in(imatrix)]
+    destination = staging.vacant(path, source, *private, is_folder=kind.is_folder)
     corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
     if corpus is None and (eval_text is not None or effort != "default"):
         raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
@@ -125,7 +126,7 @@ def export(
     evaluation = None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len)
 
     output = Output(destination.name, largest_file or None, label_of(wanted), imatrix_named(imatrix, corpus))
-    drafter = Drafter(source, kind, output, options, asked, calibrates=corpus is not None)
+    drafter = Drafter(source, kind, output, options, asked, calibrates=corpus is not None, private=private)
     drafter.notes += staging.clear_leftovers(destination) + (unused_work(destination) if corpus is None else [])
     sampling = {} if corpus is None else {"effort": effort, "samples": samples, "seq_len": seq_len}
     files = {"text": text, "imatrix": imatrix, "eval_text": eval_text}
