@@ -18,6 +18,7 @@ from fewbits._arrays import Array
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_rounding
 from fewbits._checkpoints.experts import stored_like
+from fewbits._checkpoints.non_weights import is_weight
 from fewbits._llm.opening import OwnText, Run, open_on_text
 from fewbits._ops.slabs import Slabs
 from fewbits._progress import Stage, begin
@@ -52,6 +53,8 @@ def diff_checkpoints(
     model = None if text is None else open_on_text(reference, text, run)
     begin(Stage.COMPARE)
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels, device) for a, b in pairs])
+    # A stored mask that was copied would only lift the total.
+    totalled = [stats for pair, stats in zip(pairs, pooled, strict=True) if is_weight(pair[0]) or not stats.exact]
 
     notes = first.notes + second.notes
     if coded := [a.name for a, b in pairs if are_codes_and_values(a, b)]:
@@ -60,7 +63,7 @@ def diff_checkpoints(
         source=reference.label,
         actual=actual.label,
         rows=[_row(pair, stats) for pair, stats in zip(pairs, pooled, strict=True)],
-        totals=[{"scheme": None} | error_figures(ErrorStats._merged(pooled))],
+        totals=[{"scheme": None} | error_figures(ErrorStats._merged(totalled or pooled))],
         skipped=skipped,
         differences=[difference.entry(pairing.exclude) for difference in differences],
         notes=notes,

@@ -9,6 +9,7 @@ from fewbits._analysis.selection import holds_numbers
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.non_weights import is_weight
+from fewbits._checkpoints.unknown_methods import unknown_between
 from fewbits._report import Row
 from fewbits._report.gaps import ADDED, NOT_NUMBERS, ONLY_ACTUAL, ONLY_REFERENCE, UNKNOWN_METHOD
 
@@ -45,7 +46,7 @@ def with_gaps_judged(
 
 def unknown_methods(reference: Checkpoint, actual: Checkpoint, pairing: Pairing) -> list[Row]:
     """Such a runtime may do more to a weight than its tensors say."""
-    methods = [side.unknown_method for side in (reference, actual) if side.unknown_method]
+    methods = unknown_between(reference, actual)
     return [{"name": method, "reason": UNKNOWN_METHOD} for method in methods if method not in pairing.exclude]
 
 

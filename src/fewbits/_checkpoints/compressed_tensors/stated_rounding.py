@@ -31,9 +31,9 @@ def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
     method = str(options.get("quant_method"))
     try:
         if method.startswith("compressed"):
-            return _of_compressed_tensors(checkpoint, options)
+            return _with_folded_steps(_of_compressed_tensors(checkpoint, options), checkpoint)
         if method.startswith("modelopt"):
-            return _of_modelopt(checkpoint, options | options.get("quantization", {}))
+            return _with_folded_steps(_of_modelopt(checkpoint, options | options.get("quantization", {})), checkpoint)
         if method in ("fp8", "fbgemm_fp8"):
             dynamic = ACTIVATIONS["fp8_e4m3:block=128" if options.get("weight_block_size") else "fp8_e4m3"]
             scheme = _STATIC_FP8 if options.get("activation_scheme") == "static" else dynamic
@@ -43,6 +43,11 @@ def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
     # bitsandbytes' int8, MXFP8 releases and AutoRound's `act_bits`.
     rounds = options.get("load_in_8bit") or method == "mxfp8" or options.get("act_bits") not in (None, 16, 32)
     return None if rounds and checkpoint.decoded else {}
+
+
+def _with_folded_steps(sites: dict[str, Rounded] | None, checkpoint: Checkpoint) -> dict[str, Rounded] | None:
+    """The runtime scales or rotates some inputs before it rounds them, which decoding has moved into the weights."""
+    return sites if sites is None or checkpoint.folded.keys().isdisjoint(sites) else None
 
 
 def stated_options(checkpoint: Checkpoint) -> dict[str, Any]:
