@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from fewbits._checkpoints.local_paths import hub_id_in, is_local_path, public_name
+from fewbits._checkpoints.local_paths import hub_id_in, is_local_path, public_name, text_without_paths
 
 #: Keys whose values are hub ids, or else paths.
 _HUB_ID_KEYS = ("base_model", "datasets")
@@ -57,6 +57,7 @@ class FrontMatter:
             if is_local_path(path, names_a_model=bool(separator)):
                 self.paths.add(path)
                 scalar.value = scalar.value.replace(path, public_name(path))
+            scalar.value = text_without_paths(scalar.value)
         return True
 
     def _make_hub_id(self, item: yaml.Node) -> bool:

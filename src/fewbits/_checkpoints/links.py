@@ -34,6 +34,7 @@ def is_private(model: Checkpoint, name: str) -> bool:
     for private in filter(os.path.exists, model.private_paths):
         if path.exists() and path.samefile(private):
             return True
-        if path.resolve().is_relative_to(private.resolve()):
-            return not model.folder.resolve().is_relative_to(private.resolve())
+        holds_the_model = model.folder.resolve().is_relative_to(private.resolve())
+        if path.resolve().is_relative_to(private.resolve()) and not holds_the_model:
+            return True
     return False

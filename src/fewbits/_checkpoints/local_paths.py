@@ -9,7 +9,11 @@ from typing import Any
 _ROOTED = re.compile(r"(/[^/\s][^/\n]*/|~[\w.-]*[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file:/).*")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?(?!checkpoint-\d+$)\w[\w.-]*", re.ASCII)
 _IN_HUB_CACHE = re.compile(r".*[/\\]models--([\w.-]+)[/\\]snapshots[/\\]\w+[/\\]?")
-_PATH_IN_A_HOME = re.compile(r"""(?<![\w.:-])(/home/|/Users/|/root/|[A-Za-z]:\\Users\\)[^\s"'`<>()\[\],]+""")
+_PATH_IN_TEXT = re.compile(r"""(?<![\w.<-])(/[\w.-]+/|[A-Za-z]:\\Users\\)[^\s"'`<>()\[\],]+""")
+_HOMES = ("/home/", "/Users/", "/root/")
+_SYSTEM_FOLDERS = ("/bin/", "/dev/", "/etc/", "/lib/", "/proc/", "/sbin/", "/sys/", "/usr/")
+#: Some releases of transformers saved the user's `use_auth_token` with the tokenizer.
+_ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 #: Settings that name a model, by a hub id or by a path, which may be relative.
 _MODEL_KEY = re.compile(r"(.*_)?(name_or_path|base_model)")
 #: Where a path was read from. Loaders set these anew.
@@ -41,19 +45,31 @@ def settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """Of config.json or the like. A record of where it was read from goes, and any other path loses its folders."""
     public = {}
     for key, value in settings.items():
-        is_path = isinstance(value, str) and is_local_path(value, names_a_model=True)
-        if is_path and _RECORD_KEY.fullmatch(key) and not hub_id_in(value):
+        if isinstance(value, str) and _is_private_record(key, value):
             continue
         public[key] = value if _TEXT_KEY.fullmatch(key) else _without_paths(value, key)
     return public
 
 
-def text_without_paths(text: str, known: Iterable[str]) -> str:
-    """The `known` paths, and any in a home folder, lose their folders."""
+def text_without_paths(text: str, known: Iterable[str] = ()) -> str:
+    """The `known` paths lose their folders, and so does any other that seems to be a user's own."""
     for path in sorted(known, key=len, reverse=True):
         name = public_name(path)
         text = re.sub(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", name.replace("\\", "\\\\"), text)
-    return _PATH_IN_A_HOME.sub(lambda match: public_name(match[0]), text)
+    return _PATH_IN_TEXT.sub(lambda match: public_name(match[0]) if _is_a_users(match[0]) else match[0], text)
+
+
+def _is_a_users(path: str) -> bool:
+    """Not "/v1/completions" or "/path/to/model": it is in a home, or its first two parts are on this machine."""
+    if path.startswith(_HOMES) or not path.startswith("/"):
+        return True
+    return not path.startswith(_SYSTEM_FOLDERS) and os.path.exists("/".join(path.split("/")[:3]))
+
+
+def _is_private_record(key: str, value: str) -> bool:
+    if _ACCESS_TOKEN.fullmatch(value):
+        return True
+    return bool(_RECORD_KEY.fullmatch(key)) and is_local_path(value, names_a_model=True) and not hub_id_in(value)
 
 
 def _without_paths(value: Any, key: str) -> Any:
@@ -66,4 +82,4 @@ def _without_paths(value: Any, key: str) -> Any:
     if is_local_path(value, names_a_model=_MODEL_KEY.fullmatch(key) is not None):
         # In auto_map, a class may follow the folder that its code came from.
         return public_name(value).rpartition("--")[2]
-    return value
+    return text_without_paths(value)

@@ -127,8 +127,7 @@ def _check_side_file(folder: Path, name: str) -> None:
         return
     with path.open("rb") as file:
         head = file.read(64)
-    if path.suffix != ".html":
-        check_not_a_stand_in(head, path, may_start_with_a_tag=True)
+    check_not_a_stand_in(head, path, may_start_with_a_tag=True)
     is_sentencepiece = is_loader_file(name) and head[:1] == head[2:3] == b"\n" and path.suffix in (".model", ".spm")
     if (not head and (is_loader_file(name) or is_weights(name))) or (is_sentencepiece and _ends_early(path)):
         raise ValueError(f"{path} is {'cut short' if head else 'empty'}. Download it again.")
