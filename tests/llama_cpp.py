@@ -42,9 +42,16 @@ def types_of(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
-def ids_in_llama_cpp(path, text):
+def ids_in_llama_cpp(path, text, *options):
     (prompt := path.with_suffix(".txt")).write_bytes(text.encode())
-    return json.loads(llama("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape", "--log-disable"))
+    options = "--ids", "--no-escape", "--log-disable", *options
+    return json.loads(llama("llama-tokenize", "-m", path, "-f", prompt, *options))
+
+
+def load_log(path):
+    """What llama.cpp says as it loads the vocabulary."""
+    command = [LLAMA_CPP / "bin" / "llama-tokenize", "-m", path, "-p", "a", "--verbose"]
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120, check=True).stderr
 
 
 def imatrix_of(path, text):

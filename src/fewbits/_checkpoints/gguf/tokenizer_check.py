@@ -1,109 +1,112 @@
-"""Tokenizing probe texts as llama.cpp would from a GGUF's keys, and comparing that with the model's own tokenizer."""
+"""Comparing the ids that llama.cpp would give sample texts with the model's own, and naming the cause of a gap."""
 
 import copy
-import re
-from collections.abc import Callable, Iterator, Mapping
-from itertools import pairwise
-from typing import Any, NamedTuple
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import decoders
 
-from fewbits._checkpoints.gguf.pre_tokenizers import PreTokenizer
+from fewbits._checkpoints.gguf.pre_tokenizers import PROBE
+from fewbits._checkpoints.gguf.tokenizer_files import ModelTokenizer
+from fewbits._checkpoints.gguf.tokenizer_imitation import llama_cpp_encoder
+from fewbits._checkpoints.gguf.tokenizer_vocabulary import Vocabulary, prefixes_space
 
-SPACE = "\u2581"
 _SENTENCES = (
     "The quick brown fox jumps over the lazy dog, and it doesn't stop.",
     'In 1969, NASA\'s Apollo 11 flew 384,400 km; Armstrong said: "one small step".',
-    "def area(r):\n    return 3.14159 * r**2  # square metres\n\nprint(area(2))\n",
+    "def area(r):\n    if r:\n        return 3.14159 * r**2  # square   metres\n\nprint(area(2))\n",
     "Über den naïven Señor: ½ ﬁn. Привет, мир! 日本語のテキスト 🙂",
+    # llama.cpp never composes accents, and nearly all text comes composed.
+    unicodedata.normalize("NFC", PROBE),
 )
-_LEADING_SPACES = " The cat", "  The cat"
 _FLAGS = "rstrip", "lstrip", "single_word"
-
-Encoder = Callable[[str], list[int]]
-
-
-class LlamaCpp(NamedTuple):
-    """It cuts out the special tokens, and encodes what lies between them."""
-
-    special: Mapping[str, int]
-    #: Those special tokens that take the white space after them along.
-    stripping: frozenset[str]
-    encode_between: Encoder
-
-    def encode(self, text: str) -> list[int]:
-        present = sorted((token for token in self.special if token in text), key=len, reverse=True)
-        pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
-        ids = []
-        for number, piece in enumerate(pieces):
-            piece = piece.lstrip() if number % 2 == 0 and number and pieces[number - 1] in self.stripping else piece
-            ids += [self.special[piece]] if number % 2 else self.encode_between(piece) if piece else []
-        return ids
+_MOST_WORDS = 20
 
 
-def by_merges(tokenizer: Tokenizer, splitting: PreTokenizer) -> Encoder:
-    model = tokenizer.model
-    if model.ignore_merges != splitting.ignores_merges:
-        model = copy.deepcopy(model)
-        model.ignore_merges = splitting.ignores_merges
-    return lambda text: [each.id for word, _ in splitting.steps.pre_tokenize_str(text) for each in model.tokenize(word)]
+class Chat(NamedTuple):
+    """As the model's template gives it, and as llama.cpp renders that with the file's first and end tokens."""
+
+    own: str
+    in_llama_cpp: str
 
 
-def by_scores(ids: Mapping[str, int], scores: list[float], prefixes_space: bool) -> Encoder:
-    """SentencePiece's way: join the neighbours whose result scores highest, and spell what is left in bytes."""
+def difference(tokenizer: ModelTokenizer, vocabulary: Vocabulary, chats: list[Chat]) -> str | None:
+    """Name the setting by which plain text or a chat gets other ids, with an example."""
+    encode = llama_cpp_encoder(vocabulary, tokenizer.byte_level)
+    # Where a chat needs llama.cpp to add no space, a plain prompt has to bring its own.
+    lead = " " if prefixes_space(tokenizer) and not vocabulary.prefixes_space else ""
+    for text, setting in _plain_texts(tokenizer, vocabulary):
+        expected, found = tokenizer.encode(text), encode(lead + text)
+        if expected != found:
+            return f"{setting}: in {text[:70]!r} {_example(tokenizer, expected, found)}"
+    for chat in chats:
+        expected, found = tokenizer.encode(chat.own), encode(chat.in_llama_cpp)
+        if expected != found:
+            setting = _setting_in_chat(tokenizer, len(vocabulary.tokens), chat, expected, found)
+            return f"{setting}: in a chat {_example(tokenizer, expected, found)}"
+    return None
 
-    def encode(text: str) -> list[int]:
-        symbols = [*(" " * prefixes_space + text).replace(" ", SPACE)]
-        while joins := [(scores[ids[a + b]], -place) for place, (a, b) in enumerate(pairwise(symbols)) if a + b in ids]:
-            place = -max(joins)[1]
-            symbols[place : place + 2] = [symbols[place] + symbols[place + 1]]
-        spelled = ([each] if each in ids else [f"<0x{byte:02X}>" for byte in each.encode()] for each in symbols)
-        return [ids.get(token, -1) for tokens in spelled for token in tokens]
 
-    return encode
-
-
-def sentence_that_differs(tokenizer: Tokenizer, llama: LlamaCpp) -> str | None:
-    return next(_differences(tokenizer, llama, _SENTENCES), None)
-
-
-def warnings_for(tokenizer: Tokenizer, described: Mapping[str, Any], llama: LlamaCpp) -> list[str]:
-    """One for each setting by which leading spaces, or the text around special tokens, get other ids."""
-    spacing, found = _spacing_setting(described), {}
-    if example := next(_differences(tokenizer, llama, _LEADING_SPACES), None):
-        found[f"{spacing}, at the start of a text"] = example
-    # One token of each kind stands for the others.
-    kinds = {
-        (*(token[flag] for flag in _FLAGS), token["normalized"], token["special"]): token
-        for token in reversed(described["added_tokens"])
-        if token["content"] in llama.special
+def _plain_texts(tokenizer: ModelTokenizer, vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
+    """Yield texts, each with the setting that is to blame if it differs."""
+    for text in _SENTENCES:
+        yield text, tokenizer.steps
+    for word in _words_that_merges_miss(tokenizer, vocabulary):
+        yield word, "ignore_merges"
+    # Words that were added to the vocabulary occur in plain text. One of each kind stands for the others.
+    words = {
+        (*(getattr(token, flag) for flag in _FLAGS), token.normalized): text
+        for text, token in tokenizer.added.items()
+        if text.strip().isalnum() and not token.special and tokenizer.ids[text] < len(vocabulary.tokens)
     }
-    for token in kinds.values():
-        text, flags = token["content"], " and ".join(flag for flag in _FLAGS if token[flag])
-        probes = f"{text}The cat", f"the cat {text} sat", f"the{text}cat", f"the cat{text}\nsat"
-        if example := next(_differences(tokenizer, llama, probes), None):
-            setting = f"{flags} on {text}" if flags else f"{spacing}, beside special tokens as in a chat"
-            found.setdefault(setting, example)
-    return [f"Warning: llama.cpp cannot follow the tokenizer's {setting}: {text}." for setting, text in found.items()]
+    for word in words.values():
+        for text in (f"the {word} sat", f"the{word}cat"):
+            yield text, _flags_on(tokenizer, word) or f"added token {word!r} with its {tokenizer.steps}"
 
 
-def _differences(tokenizer: Tokenizer, llama: LlamaCpp, texts: tuple[str, ...]) -> Iterator[str]:
-    for text in texts:
-        ours, theirs = tokenizer.encode(text, add_special_tokens=False).ids, llama.encode(text)
-        if ours != theirs:
-            start = next((n for n, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), 0)
-            shown = ([tokenizer.id_to_token(max(n, 0)) for n in ids[start : start + 3]] for ids in (theirs, ours))
-            yield f"in {text!r} it finds {next(shown)}, where transformers finds {next(shown)}"
+def _words_that_merges_miss(tokenizer: ModelTokenizer, vocabulary: Vocabulary) -> list[str]:
+    """Find tokens that only a look-up of the whole word gives, if just one of the two tokenizers looks words up."""
+    own, splitting = tokenizer.byte_level, vocabulary.splitting
+    if own is None or splitting is None or own.model.ignore_merges == splitting.ignores_merges:
+        return []
+    model = copy.deepcopy(own.model)
+    model.ignore_merges = False
+    missed = (token for token in tokenizer.ids if token not in tokenizer.added and len(model.tokenize(token)) > 1)
+    texts = (decoders.ByteLevel().decode([token]) for token in sorted(missed))
+    return [text for text in texts if len(splitting.steps.pre_tokenize_str(text)) == 1][:_MOST_WORDS]
 
 
-def _spacing_setting(described: Mapping[str, Any]) -> str:
-    for step in (steps := steps_of(described)):
-        if step["type"] == "Metaspace":
-            return f"Metaspace prepend_scheme={step.get('prepend_scheme')} (see legacy in tokenizer_config.json)"
-    return f"{' + '.join(step['type'] for step in steps)} on normalized tokens"
+def _setting_in_chat(tokenizer: ModelTokenizer, size: int, chat: Chat, expected: list[int], found: list[int]) -> str:
+    if chat.own != chat.in_llama_cpp:
+        return "post_processor, which adds another token than the chat template's bos_token or eos_token"
+    start = _first_difference(expected, found)
+    nearby = slice(max(start - 1, 0), start + 2)
+    for token in _spelled(tokenizer, expected[nearby] + found[nearby]):
+        if flags := _flags_on(tokenizer, token):
+            return flags
+    for token in _spelled(tokenizer, expected[nearby]):
+        if tokenizer.ids.get(token, 0) >= size:
+            return f"added token {token}, for which the model has no embedding"
+    return tokenizer.steps
 
 
-def steps_of(described: Mapping[str, Any]) -> list[Any]:
-    """The normalizers and pre-tokenizers of a tokenizer.json."""
-    stages = [step for step in (described["normalizer"], described["pre_tokenizer"]) if step]
-    return [step for stage in stages for step in stage.get("normalizers", stage.get("pretokenizers", [stage]))]
+def _flags_on(tokenizer: ModelTokenizer, token: str) -> str | None:
+    flags = [flag for flag in _FLAGS if token in tokenizer.added and getattr(tokenizer.added[token], flag)]
+    return f"{' and '.join(flags)} on {token}" if flags else None
+
+
+def _example(tokenizer: ModelTokenizer, expected: list[int], found: list[int]) -> str:
+    start = max(_first_difference(expected, found) - 1, 0)
+    shown = slice(start, start + 4)
+    return f"it finds {_spelled(tokenizer, found[shown])}, and the model expects {_spelled(tokenizer, expected[shown])}"
+
+
+def _first_difference(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def _spelled(tokenizer: ModelTokenizer, ids: list[int]) -> list[str]:
+    tokens = {number: token for token, number in tokenizer.ids.items() if number in ids}
+    return [tokens.get(number, "?") for number in ids]
