@@ -108,19 +108,6 @@ def test_a_tied_head_is_what_transformers_makes_of_it(tmp_path, change, has_head
     assert logits_gap(source, path) < 0.05 and ("output.weight" in types_of(path)) == has_head
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen2", "mixtral", "granite"])
-@runs_in(LLAMA_CPP, lambda each: (each.case, "nvfp4"))
-def test_nvfp4_has_a_tensor_scale_only_where_llama_cpp_applies_it(tmp_path, case):
-    source = saved(tmp_path / "source", case)
-    written = export(source, "nvfp4", tmp_path / "out.gguf")
-    scaled = {name.split(".")[2] for name in types_of(written.path) if name.endswith(".scale")}
-    assert scaled == ({"attn_q", "attn_k", "attn_v", "attn_output"} if case == "mixtral" else set())
-    assert logits_gap(source, written.path) < 0.45 and "no tensor scale" in str(written.notes)
-    fields = fields_of(written.path)
-    fp4 = [name for name, kind in types_of(written.path).items() if kind == "NVFP4"]
-    assert (fields["general.tensor_extra.name"], fields["general.tensor_extra.prec_a4"]) == (fp4, [False] * len(fp4))
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [

@@ -4,24 +4,31 @@ from fewbits._architectures.in_gguf import InGguf
 
 _QKV, _MLP = ("attn_q", "attn_k", "attn_v"), ("ffn_gate", "ffn_up", "ffn_down")
 _SILU = {"hidden_act": ("silu", "swish")}
-_NO_BIAS = {"attention_bias": (False,)}
+_ATTENTION_BIASES = {"attention_bias": r"self_attn\.[qkvo]_proj\.bias$"}
+#: All are GELU's approximation by tanh.
+_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
+_EXPERT_COUNT = {"num_local_experts": "num_experts"}
 
 LLAMA = InGguf(
     "llama",
     biases={"attention_bias": (*_QKV, "attn_output"), "mlp_bias": _MLP},
     permutes_rotary=True,
-    fixed=_SILU | {"rope_interleaved": (False,)},
+    fixed=_SILU,
     ropes=("linear", "llama3", "yarn"),
 )
 MISTRAL = LLAMA._replace(
-    biases={}, defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+    biases={},
+    defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    reads_layer_types=True,
 )
 MIXTRAL = MISTRAL._replace(
     defaults={
         **MISTRAL.defaults,
         **{"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
         **{"num_local_experts": 8, "num_experts_per_tok": 2},
-    }
+    },
+    overrides=_EXPERT_COUNT,
+    reads_layer_types=False,
 )
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False}
@@ -31,12 +38,15 @@ QWEN2 = InGguf(
     defaults=_QWEN | {"num_key_value_heads": 32, "max_window_layers": 28},
     fixed=_SILU,
     has_free_head_size=False,
+    reads_layer_types=True,
 )
 QWEN3 = InGguf(
     "qwen3",
     layer=(*LLAMA.layer, "attn_q_norm", "attn_k_norm"),
+    lacking_biases=_ATTENTION_BIASES,
     defaults={**QWEN2.defaults, "head_dim": 128},
-    fixed=_SILU | _NO_BIAS,
+    fixed=_SILU,
+    reads_layer_types=True,
 )
 QWEN3_MOE = QWEN3._replace(
     architecture="qwen3moe",
@@ -45,13 +55,15 @@ QWEN3_MOE = QWEN3._replace(
         **{"num_key_value_heads": 4, "moe_intermediate_size": 768, "norm_topk_prob": False},
         **{"num_local_experts": 128, "num_experts_per_tok": 8},
     },
-    aliases={"num_local_experts": "num_experts"},
+    aliases=_EXPERT_COUNT,
     fixed={**QWEN3.fixed, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+    reads_layer_types=False,
 )
 
 GEMMA3 = InGguf(
     "gemma3",
     layer=(*QWEN3.layer, "post_attention_norm", "post_ffw_norm"),
+    lacking_biases=_ATTENTION_BIASES,
     norm_offset=1,
     defaults={
         **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
@@ -59,14 +71,11 @@ GEMMA3 = InGguf(
         **{"max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
         **{"sliding_window": 4096, "tie_word_embeddings": True},
     },
-    fixed={
-        **_NO_BIAS,
-        "hidden_activation": ("gelu_pytorch_tanh", "gelu_new"),
-        "attn_logit_softcapping": (None,),
-        "use_bidirectional_attention": (False,),
-    },
+    model_type_with_tower="gemma3",
+    fixed={"hidden_activation": _GELU, "use_bidirectional_attention": (False,)},
     keys={"final_logit_softcapping": "final_logit_softcapping"},
     window_period=6,
+    reads_layer_types=True,
 )
 
 PHI3 = InGguf(
@@ -123,9 +132,11 @@ GPT_OSS = InGguf(
             "original_max_position_embeddings": 4096,
         },
     },
-    fixed={"attention_bias": (True,), "swiglu_limit": (7,)},
+    overrides=_EXPERT_COUNT,
+    fixed={"attention_bias": (True,), "swiglu_limit": (7,), "swiglu_alpha": (1.702,)},
     window_period=2,
     needs_window=True,
+    reads_layer_types=True,
 )
 
 GPT2 = InGguf(
@@ -143,7 +154,7 @@ GPT2 = InGguf(
         "max_position_embeddings": "n_positions",
     },
     fixed={
-        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        "activation_function": ("gelu_new", *_GELU),
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
     },

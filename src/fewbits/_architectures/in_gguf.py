@@ -25,6 +25,8 @@ class InGguf(NamedTuple):
     mlp: tuple[str, ...] = ("ffn_gate", "ffn_up", "ffn_down")
     #: Those with a bias: always under None, and otherwise if that setting is on.
     biases: Mapping[str | None, tuple[str, ...]] = {}
+    #: By setting, a pattern of the biases that it adds in transformers and llama.cpp lacks. They must be zero.
+    lacking_biases: Mapping[str, str] = {}
     #: Whether the rows of q and k are reordered, so that rotary pairs are neighbours.
     permutes_rotary: bool = False
     #: What transformers adds to a norm's weights as it runs, and llama.cpp does not.
@@ -37,6 +39,10 @@ class InGguf(NamedTuple):
     defaults: Mapping[str, Any] = {}
     #: From the usual name of a setting to this family's.
     aliases: Mapping[str, str] = {}
+    #: Likewise, for other names that outrank the usual one where config.json has both.
+    overrides: Mapping[str, str] = {}
+    #: The `model_type` whose language settings are under `text_config`.
+    model_type_with_tower: str | None = None
     #: The only values that llama.cpp runs, of settings that it has no key for. The first is the default.
     fixed: Mapping[str, tuple[Any, ...]] = {}
     #: More of the architecture's float keys, and the settings that they hold.
@@ -48,3 +54,5 @@ class InGguf(NamedTuple):
     #: If llama.cpp has a sliding window for it: every so many layers, by default, one attends to all tokens.
     window_period: int | None = None
     needs_window: bool = False
+    #: Whether transformers takes the layers that have a window from `layer_types`.
+    reads_layer_types: bool = False

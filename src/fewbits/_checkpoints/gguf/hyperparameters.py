@@ -37,6 +37,7 @@ class Hyperparameters:
         self.expert_inner = self._if_the_family_has("moe_intermediate_size") or self.inner
         is_optional = "position_embedding_type" in family.defaults
         self.has_rope = not is_optional or settings.get("position_embedding_type") == "rope"
+        self.is_causal = bool(settings.get("is_causal", True))
         self.architecture = (not (self.experts and self.has_rope) and family.plain_architecture) or family.architecture
 
     @property
@@ -50,11 +51,16 @@ class Hyperparameters:
     def describe(self, writer: gguf.GGUFWriter) -> dict[str, Any]:
         """Returns the tensors that go with the keys."""
         settings, family = self.settings, self.family
-        settings.require(family.fixed, self.architecture)
+        settings.require(self._fixed_settings(), self.architecture)
         if self.layers > _MOST_LAYERS:
-            raise ValueError(f"config.json has {self.layers} layers, and llama.cpp takes up to {_MOST_LAYERS}")
+            raise ValueError(f"config.json has num_hidden_layers={self.layers}; llama.cpp takes up to {_MOST_LAYERS}")
         if not family.has_free_head_size and self.head * self.heads != self.width:
-            raise ValueError(f"llama.cpp's {self.architecture} cannot hold config.json's head_dim={self.head}")
+            raise ValueError(
+                f"llama.cpp's {self.architecture} cannot hold config.json's head_dim={self.head}; it needs "
+                "hidden_size / num_attention_heads. Use --target compressed-tensors."
+            )
+        if not self.is_causal:
+            writer.add_causal_attention(False)
         writer.add_context_length(self._describe_window(writer))
         writer.add_vocab_size(self.vocabulary)
         writer.add_embedding_length(self.width)
@@ -75,9 +81,23 @@ class Hyperparameters:
             writer.add_expert_feed_forward_length(self.expert_inner)
             if self.shared_inner:
                 writer.add_expert_shared_feed_forward_length(self.shared_inner)
+        if "position_embedding_type" in family.defaults:
+            writer.add_rope_scaling_finetuned(self.has_rope)
         if not self.has_rope:
-            writer.add_rope_scaling_finetuned(False)
-        return describe_rope(writer, settings, family, self.head, all(self._sliding_layers()), self.notes)
+            return {}
+        return describe_rope(writer, settings, family, self.head, self._sliding_layers(), self.notes)
+
+    def _fixed_settings(self) -> dict[str, tuple[Any, ...]]:
+        """Those of the family's that make a difference in this model."""
+        settings = self.settings
+        fixed = {"per_layer_config": ({},), **self.family.fixed}
+        # The weights of all experts together add up to one anyway.
+        if settings.get("num_experts_per_tok") == self.experts:
+            fixed.pop("norm_topk_prob", None)
+        dense = settings.get("mlp_only_layers", [])
+        if isinstance(dense, list) and not any(number in range(self.layers) for number in dense):
+            fixed.pop("mlp_only_layers", None)
+        return fixed
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of every tensor that llama.cpp needs, in the order of the file. It does not always need the head."""
@@ -121,21 +141,34 @@ class Hyperparameters:
         return {stem + suffix: (rows[stem], inner if stem == "ffn_down" else self.width) for stem in self.family.mlp}
 
     def _describe_window(self, writer: gguf.GGUFWriter) -> int:
-        """Returns the context within which llama.cpp attends to the same tokens as transformers."""
-        context, is_sliding = self.settings.count("max_position_embeddings"), self._sliding_layers()
-        if self.family.needs_window and len(set(is_sliding)) < 2:
-            raise ValueError(f"llama.cpp's {self.architecture} needs both kinds of layer in config.json's layer_types")
-        if not any(is_sliding):
-            return context
-        window = self.settings.count("sliding_window")
+        """Return the context within which llama.cpp attends to the same tokens as transformers."""
+        context = self.settings.count("max_position_embeddings")
+        sliding = self._sliding_layers()
+        window = self.settings.count("sliding_window") if any(sliding) else context
         # llama.cpp's window needs layers of both kinds.
-        if self.family.window_period and not all(is_sliding):
-            period = is_sliding.index(False) + 1
-            if is_sliding != [number % period < period - 1 for number in range(self.layers)]:
-                raise ValueError(f"llama.cpp's {self.architecture} cannot hold config.json's irregular layer_types")
+        has_both_kinds = any(sliding) and not all(sliding)
+        if self.family.window_period and has_both_kinds:
+            period = sliding.index(False) + 1
+            # Only recent builds read a list of layers, and older ones would take their default in silence.
+            is_regular = sliding == [number % period < period - 1 for number in range(self.layers)]
+            if is_regular:
+                writer.add_sliding_window(window)
+                writer.add_uint32(f"{self.architecture}.attention.sliding_window_pattern", period)
+                # It looks only backward.
+                return context if self.is_causal else self._cut_context(context, window)
+            if window < context or "rope_local_base_freq" in self.family.defaults:
+                raise ValueError(
+                    f"llama.cpp's {self.architecture} cannot hold config.json's irregular layer_types; it needs a full "
+                    "layer after each equal run of sliding ones. Use --target compressed-tensors."
+                )
+        if self.family.needs_window:
             writer.add_sliding_window(window)
-            writer.add_uint32(f"{self.architecture}.attention.sliding_window_pattern", period)
-            return context
+        elif self.architecture == "phi3":
+            # llama.cpp ignores it, but older builds tell Phi-3 from Phi-4 by it.
+            writer.add_sliding_window(window if any(sliding) else 0)
+        return self._cut_context(context, window)
+
+    def _cut_context(self, context: int, window: int) -> int:
         if window < context:
             self.notes.append(
                 f"llama.cpp has no sliding window for this model, so the context is cut to {window} tokens."
@@ -147,14 +180,16 @@ class Hyperparameters:
         is_switched_off = "use_sliding_window" in defaults and not settings.get("use_sliding_window")
         if "sliding_window" not in defaults or not settings.get("sliding_window") or is_switched_off:
             return [False] * self.layers
-        if not self.family.window_period and "max_window_layers" not in defaults:
-            return [True] * self.layers
-        if isinstance(kinds := settings.get("layer_types"), list):
+        if self.family.reads_layer_types and isinstance(kinds := settings.get("layer_types"), list):
+            if len(kinds) != self.layers:
+                raise ValueError(f"config.json has {len(kinds)} layer_types for num_hidden_layers={self.layers}")
             return [kind == "sliding_attention" for kind in kinds]
-        if not self.family.window_period:
-            return [number >= settings.count_or_zero("max_window_layers") for number in numbers]
-        period = settings.count("sliding_window_pattern", self.family.window_period)
-        return [number % period < period - 1 for number in numbers]
+        if period := self.family.window_period:
+            if "rope_local_base_freq" in defaults:  # Only Gemma has this setting.
+                period = settings.count("sliding_window_pattern", period)
+            return [number % period < period - 1 for number in numbers]
+        first = self._if_the_family_has("max_window_layers")
+        return [number >= first for number in numbers]
 
     def _if_the_family_has(self, key: str) -> int:
         """transformers ignores a setting that a family does not have."""

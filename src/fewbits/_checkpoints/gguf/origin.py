@@ -1,32 +1,63 @@
 """Where a GGUF comes from: the model's name, licence and base model, and what fewbits did to it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
+import yaml
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import key_writer, packed_keys
-from fewbits._checkpoints.model_card import hub_id_of, read_card
-from fewbits._checkpoints.provenance import ROOM, Figures
+from fewbits._checkpoints.local_paths import hub_id_in
+from fewbits._checkpoints.model_card import Card, hub_id_of, read_card
+from fewbits._checkpoints.provenance import ROOM, Figures, name_of
 from fewbits._version import __version__
 
-_FIELDS = ("license", "license_name", "license_link")
+#: The fields of a card that gguf reads as lists. It reads any other as one text.
+_LISTS = (
+    *("base_model", "base_models", "base_model_sources", "datasets", "dataset", "dataset_sources"),
+    *("tags", "language", "languages"),
+)
 
 
-def describe_origin(writer: gguf.GGUFWriter, source: Checkpoint, safe_name: Callable[[str], str]) -> list[str]:
-    """As `general` keys, from its README. Returns notes. A model from the hub is itself the first base model."""
-    card, hub_id = read_card(source), hub_id_of(source)
-
-    def listed(key: str) -> list[str]:
-        values = card.metadata.get(key)
-        return [each for each in (values if isinstance(values, list) else [values]) if isinstance(each, str) and each]
-
-    known = {key: ",".join(listed(key)) for key in _FIELDS if listed(key)}
-    known |= {"base_model": [hub_id] * bool(hub_id) + listed("base_model")}  # type: ignore[dict-item]
-    metadata = gguf.Metadata(name=safe_name(Path(hub_id or source.label).absolute().name))
-    gguf.Metadata.apply_metadata_heuristic(metadata, known).set_gguf_meta_model(writer)
+def describe_origin(
+    writer: gguf.GGUFWriter,
+    source: Checkpoint,
+    safe_name: Callable[[str], str],
+    shapes: Mapping[str, tuple[int, ...]],
+    experts: int,
+) -> list[str]:
+    """Add the `general` keys that llama.cpp's converter derives from the model's name and card. Return notes."""
+    card = read_card(source)
+    fields = _fields_as_typed(card)
+    hub_id = hub_id_of(source) or hub_id_in(str(source.folder))
+    if hub_id:
+        fields["base_model"] = list(dict.fromkeys([hub_id, *fields.get("base_model", [])]))
+    name = name_of(hub_id or source.folder or source.label)
+    total = sum(math.prod(shape) for shape in shapes.values())
+    metadata = gguf.Metadata(name=safe_name(name))
+    gguf.Metadata.apply_metadata_heuristic(metadata, fields, model_path=Path(name), total_params=total)
+    if metadata.size_label is None:
+        in_experts = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 3)
+        metadata.size_label = gguf.size_label(total, total - in_experts, in_experts // max(experts, 1), experts)
+    writer.add_type(gguf.GGUFType.MODEL)
+    metadata.set_gguf_meta_model(writer)
     return card.notes
+
+
+def _fields_as_typed(card: Card) -> dict[str, Any]:
+    """Read the front matter as text: to YAML, the language `no` is false, and the version 1.10 is 1.1."""
+    if card.front_matter is None:
+        return {}
+    typed = yaml.load(card.front_matter.edited((), {}, ()), yaml.BaseLoader)
+    fields: dict[str, Any] = {}
+    for key, value in typed.items():
+        texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each]
+        if texts and card.metadata.get(key) is not None:
+            fields[key] = texts if key in _LISTS else ",".join(texts)
+    return fields
 
 
 def provenance_keys(recipe: str, figures: Figures) -> dict[str, bytes]:

@@ -14,10 +14,11 @@ class Settings:
     @classmethod
     def of_model(cls, config: Mapping[str, Any], family: InGguf) -> "Settings":
         """Those of its language part."""
-        if isinstance(text := config.get("text_config"), dict):
-            config = text | {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        if family.model_type_with_tower and config.get("model_type") == family.model_type_with_tower:
+            config = _language_part(config, family)
         renamed = {usual: config[own] for usual, own in family.aliases.items() if own in config}
-        return cls({**USUAL_DEFAULTS, **family.defaults, **renamed, **config})
+        outranking = {usual: config[other] for usual, other in family.overrides.items() if other in config}
+        return cls({**USUAL_DEFAULTS, **family.defaults, **renamed, **config, **outranking})
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
@@ -40,5 +41,14 @@ class Settings:
             if self.get(key, values[0]) not in values:
                 raise ValueError(
                     f"llama.cpp's {architecture} cannot hold config.json's {key}={self.get(key)!r}; "
-                    f"it always runs as with {values[0]!r}"
+                    f"it always runs as with {values[0]!r}. Use --target compressed-tensors."
                 )
+
+
+def _language_part(config: Mapping[str, Any], family: InGguf) -> dict[str, Any]:
+    text = config.get("text_config") or {}
+    if not isinstance(text, dict):
+        raise ValueError(f"config.json's text_config is {text!r}, and not a group of settings")
+    # The head belongs to the outer model, which ties it by its own setting and never caps its logits.
+    is_tied = config.get("tie_word_embeddings", family.defaults.get("tie_word_embeddings"))
+    return text | {"tie_word_embeddings": is_tied, "final_logit_softcapping": None}

@@ -1,6 +1,7 @@
 """The two kinds of model that a GGUF is written from: another GGUF, and a transformers checkpoint."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -9,17 +10,19 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from fewbits._architectures import Architecture, Role
+from fewbits._architectures import Architecture, InGguf, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import packed_keys, read_header
 from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
 from fewbits._checkpoints.gguf.origin import describe_origin
 from fewbits._checkpoints.gguf.placement import Part, Placement, in_layer, is_flat, layer_of, placements, row_count
 from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.gguf.side_settings import describe_sampling, pooling_of
 from fewbits._checkpoints.gguf.tokenizer import describe_tokenizer
+from fewbits._checkpoints.gguf.unused_tensors import drop_unused
 from fewbits._checkpoints.matrices import as_matrices
+from fewbits._checkpoints.model_card import hub_id_of
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._words import first_few
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 #: Keys that describe a file, and not its model.
@@ -55,24 +58,32 @@ def from_gguf(source: Checkpoint) -> Model:
     return Model(matrices, whole, {name: places[name].shape for name in matrices}, {}, kept, metadata, [])
 
 
+def check_convertible(source: Checkpoint) -> None:
+    """Refuse what config.json alone shows. A hub model is checked so before its weights are downloaded."""
+    model = Hyperparameters(source.config, _family_of(source, source.architecture))
+    model.describe(gguf.GGUFWriter(None, model.architecture))
+
+
 def from_transformers(source: Checkpoint, architecture: Architecture) -> Model:
-    if (family := architecture.gguf) is None:
-        kind = f"is {source.config.get('model_type')}" if source.config else "has no config.json"
-        raise _unsupported(source, f"{source.label} {kind}, a family that fewbits does not convert to GGUF")
-    if any(".mamba." in name for name in source):
-        raise _unsupported(source, f"{source.label} has Mamba layers, which fewbits does not convert to GGUF")
+    family = _family_of(source, architecture)
     model, matrices = Hyperparameters(source.config, family), as_matrices(source, architecture)
     writer = gguf.GGUFWriter(None, model.architecture)
     computed, shapes = model.describe(writer), model.shapes()
     found = placements(matrices, architecture, family, model.head, model.query_factor)
-    if unknown := [n for n in matrices if n not in found and architecture.role(n) not in (Role.BUFFER, Role.VISION)]:
-        raise ValueError(f"config.json describes a model that has no place for {first_few(unknown)}")
+    notes = drop_unused(matrices, architecture, model, found, shapes)
+    pooling = pooling_of(source)
     if model.settings.get("tie_word_embeddings"):
         _tie_head(matrices, found, shapes, family.ties_head)
+    elif family.ties_head and (pooling or _is_base_model(source)) and not _holders_of(_HEAD, found):
+        del shapes[_HEAD]  # It gives embeddings, and no logits.
     _check_shapes(matrices, found, shapes)
+    if pooling is not None:
+        writer.add_pooling_type(pooling)
 
-    safe_name, notes = describe_tokenizer(writer, source, model.vocabulary)
-    notes += describe_origin(writer, source, safe_name)
+    safe_name, tokenizer_notes = describe_tokenizer(writer, source, model.vocabulary)
+    notes += tokenizer_notes
+    notes += describe_origin(writer, source, safe_name, shapes, model.experts)
+    describe_sampling(writer, source)
     if any(architecture.role(name) is Role.VISION for name in source):
         notes.append("The vision tower is left out: llama.cpp reads it from a file of its own, an mmproj.")
     written = matrices.view(_only, frozenset(found))
@@ -81,18 +92,41 @@ def from_transformers(source: Checkpoint, architecture: Architecture) -> Model:
     return Model(written, found, shapes, computed, packed_keys(writer), metadata, model.notes + notes)
 
 
+def _family_of(source: Checkpoint, architecture: Architecture) -> InGguf:
+    if architecture.gguf is None:
+        kind = f"is {source.config.get('model_type')}" if source.config else "has no config.json"
+        raise _unsupported(source, f"{source.label} {kind}, a family that fewbits does not convert to GGUF")
+    layer_types = source.config.get("layer_types")
+    states_mamba = isinstance(layer_types, list) and ("mamba" in layer_types or "linear_attention" in layer_types)
+    if states_mamba or any(".mamba." in name for name in source):
+        raise _unsupported(source, f"{source.label} has Mamba layers, which fewbits does not convert to GGUF")
+    return architecture.gguf
+
+
 def _unsupported(source: Checkpoint, cause: str) -> ValueError:
+    model = str(source.folder or source.label)
+    if hub_id := hub_id_of(source):
+        model = f'"$(hf download {hub_id} --revision {source.revision} --quiet)"'
     name = Path(source.label).absolute().name
     return ValueError(
         f"{cause}. Convert it with llama.cpp, and quantize that file: "
-        f"python convert_hf_to_gguf.py {source.folder or source.label} --outtype bf16 --outfile {name}-bf16.gguf; "
+        f"python convert_hf_to_gguf.py {model} --outtype bf16 --outfile {name}-bf16.gguf; "
         f"fewbits quantize {name}-bf16.gguf -f q4_k_m -o {name}.gguf"
     )
 
 
+def _is_base_model(source: Checkpoint) -> bool:
+    classes = source.config.get("architectures")
+    return isinstance(classes, list) and any(re.fullmatch(r"(?!.*LMHead).*Model", str(name)) for name in classes)
+
+
+def _holders_of(gguf_name: str, found: dict[str, Placement]) -> list[str]:
+    return [name for name, placement in found.items() if placement.parts[0].name == gguf_name]
+
+
 def _tie_head(matrices: Checkpoint, found: dict[str, Placement], shapes: dict[str, Any], can_tie: bool) -> None:
     """As transformers does: either of the two stands for both, unless both are stored and differ."""
-    ends = [name for end in (_EMBEDDING, _HEAD) for name, each in found.items() if each.parts[0].name == end]
+    ends = _holders_of(_EMBEDDING, found) + _holders_of(_HEAD, found)
     if not ends or (len(ends) == 2 and not _are_equal(*(matrices[name] for name in ends))):
         return
     rows = range(row_count(matrices[ends[0]]))
@@ -116,8 +150,7 @@ def _check_shapes(matrices: Checkpoint, found: dict[str, Placement], shapes: dic
     for name, placement in found.items():
         held = matrices[name].shape
         for part in placement.parts:
-            if (shape := shapes.get(part.name)) is None:
-                raise ValueError(f"config.json describes a model that has no place for {name}")
+            shape = shapes[part.name]
             row = 1 if is_flat(part.name, shape) else shape[-1]
             is_too_long = (part.first + len(part.rows)) * row > math.prod(shape)
             if is_too_long or (1 if is_flat(name, held) else held[-1]) != row or len(held) > 2:
