@@ -14,7 +14,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import open_source
 from fewbits._formats import ActivationScheme, Scheme, activations_named, as_scheme
-from fewbits._llm.opening import Run, open_on_text, text_named
+from fewbits._llm.opening import Run, open_on_text, runnable_config, text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._progress import Stage
@@ -84,7 +84,10 @@ def analyze(
         return analyze_model(source, inputs, options)
     if inputs is not None:
         raise TypeError(f"inputs need a torch model to run them, not {type(source).__name__}")
-    checkpoint = open_source(source, whole_model=corpus is not None)
+    if corpus is None:
+        checkpoint = open_source(source)
+    else:
+        checkpoint = open_source(source, whole_model=True, check_outline=runnable_config)
     tensors, skipped = select(checkpoint, *globs, {})
     chosen = list(zip(tensors, input_axes(checkpoint, tensors, axis), strict=True))
     if importance is not None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.copying import loader_folder
 from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._llm.memory import activation_budget, needs_of
@@ -100,30 +101,39 @@ def check_runnable(checkpoint: Checkpoint) -> None:
         )
 
 
+def runnable_config(checkpoint: Checkpoint) -> Any:
+    """Parse the config, and refuse a model that it shows cannot be run. This needs no weights."""
+    try:
+        import torch  # noqa: F401
+
+        from fewbits._architectures import meta_model
+    except ImportError as error:
+        raise ImportError(
+            f"running a model on text needs {error.name}: install fewbits with its [torch] extra"
+        ) from None
+    with meta_model.quietly(), _as_one_error(checkpoint.label):
+        config = meta_model.parsed_config(checkpoint.config)
+        _check_is_causal(config)
+    return config
+
+
 def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> ModelOnText:
     """Too little text, memory or disk is refused before any weight is read."""
     check_whole_model(checkpoint)
     check_runnable(checkpoint)
     checkpoint = as_unquantized(checkpoint)
-    try:
-        import torch
-        import transformers
-    except ImportError as error:
-        raise ImportError(
-            f"running a model on text needs {error.name}: install fewbits with its [torch] extra"
-        ) from None
+    config = runnable_config(checkpoint)
+    import torch
+    import transformers
+
     from fewbits._architectures import meta_model
     from fewbits._llm.duration import Tokens, seconds_by_stage
     from fewbits._llm.products import memory_errors
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
 
-    with meta_model.quietly(), _as_one_error(checkpoint.label):
-        config = meta_model.parsed_config(checkpoint.config)
-        _check_is_causal(config)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.folder, config=config, trust_remote_code=False
-        )
+    with loader_folder(checkpoint) as folder, meta_model.quietly(), _as_one_error(checkpoint.label):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     decoder = config.get_text_config()
     samples = _samples_from_files(text, tokenizer, decoder, run)
     own = run.own_samples or (text.samples if isinstance(text, OwnText) else 0)
