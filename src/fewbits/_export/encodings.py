@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from fewbits._analysis.weights import seed_for
 from fewbits._checkpoints.target import Target
 from fewbits._checkpoints.tensor import Encoding
-from fewbits._formats import FLOAT16, Scheme
+from fewbits._formats import FLOAT16, Format, Scheme
 from fewbits._ops.options import tensor_scale_for
 from fewbits._ops.slabs import Importance
 
 #: Calibration moves weights, and tries block scales above absmax's. This leaves both room under the largest scale.
-_HEADROOM = 1.75
+HEADROOM = 1.75
 #: So that its reciprocal is a float32 too.
 _LEAST_TENSOR_SCALE = 2.0**-126
 #: Below this, a float16 scale is a subnormal with fewer than eight bits.
@@ -32,7 +32,7 @@ def encodings_for(
 ) -> dict[str, Encoding]:
     """For those of the weights in `largest` that have a scheme."""
     schemes = {name: schemes[name] for name in largest if name in schemes}
-    room, peaks = _HEADROOM if calibrating else 1, dict[str, float]()
+    room, peaks = HEADROOM if calibrating else 1, dict[str, float]()
     for name in schemes:
         peaks[target.fused_group(name)] = max(peaks.get(target.fused_group(name), 0.0), largest[name] * room)
     encodings = {}
@@ -51,6 +51,17 @@ def encodings_for(
     return encodings
 
 
+def float16_scales_follow(format: Format, largest: float) -> bool:
+    """Whether a weight of this largest magnitude keeps the format's precision. It does with any other kind of scale."""
+    if format.scale_type != FLOAT16 or not largest:
+        return True
+    largest_scale = FLOAT16.max * (format.sub_scale_type.max if format.sub_scale_type else 1)
+    # A block's minimum is stored as its scale is, and no code multiplies it.
+    most = largest_scale if format._is_unsigned else largest_scale * format.element.max
+    least = format.element.max * _LEAST_FLOAT16_SCALE / 16
+    return least <= largest <= most
+
+
 def _no_tensor_scale(name: str, scheme: Scheme, largest: float) -> float:
     """1, unless the block scales alone cannot follow the weight."""
     if largest and not _LEAST_E4M3_SCALE <= largest / scheme.format.element.max <= scheme.format.scale_type.max:
@@ -65,15 +76,13 @@ def _exponent(name: str, scheme: Scheme, largest: float, target: Target) -> int:
     """A power of two that brings a weight within the reach of float16 scales, or 0 if it is there."""
     if scheme.format.scale_type != FLOAT16 or not largest:
         return 0
-    scale = largest / scheme.format.element.max
     if target.widens_scales:
+        scale = largest / scheme.format.element.max
         # Loaders decode in the scales' dtype, so the values themselves must fit in a float16 too.
         return 0 if scale >= _LEAST_FLOAT16_SCALE and largest <= FLOAT16.max / 2 else math.frexp(largest)[1] - 10
-    # The minimum of a small block is itself a float16.
-    is_too_low = scheme.format._is_unsigned and not scheme.format.sub_scale_type and largest > FLOAT16.max
-    if is_too_low or scale > FLOAT16.max or scale < _LEAST_FLOAT16_SCALE / 16:
+    if not float16_scales_follow(scheme.format, largest):
         raise ValueError(
             f"{name} reaches {largest:.3g}, which the float16 scales of {scheme.format.name} in {target.name} cannot "
-            "follow. Leave it out with --exclude, or use mxfp4."
+            "follow. Leave it out with --exclude, use mxfp4, or let --size choose its type."
         )
     return 0

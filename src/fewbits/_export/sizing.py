@@ -9,8 +9,10 @@ from typing import NamedTuple
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.noise import outlier_ratio, relative_noise
 from fewbits._checkpoints import Tensor
+from fewbits._checkpoints.target import Target
 from fewbits._export.assignment import candidates
 from fewbits._export.drafts import Drafter
+from fewbits._export.reach import Reach
 from fewbits._export.wanted import Size
 from fewbits._formats import Scheme, as_scheme
 from fewbits._ops.quantized import stored_bytes
@@ -23,12 +25,15 @@ from fewbits._words import size_in_words
 Menus = Mapping[str, Sequence[Scheme]]
 Losses = Mapping[str, Mapping[Scheme, float]]
 
+#: Its scales follow any weight, so it is added where the usual schemes' do not.
+_OF_ANY_RANGE = Scheme("mxfp4:scale=search")
+
 
 class _Group(NamedTuple):
-    """Tensors that get one scheme, and their bytes in each."""
+    """Tensors that get one scheme, and their bytes in each. None keeps them as they are stored."""
 
     names: list[str]
-    sizes: dict[Scheme, int]
+    sizes: dict[Scheme | None, int]
 
 
 def plan_for_size(
@@ -44,42 +49,53 @@ def plan_for_size(
     tensors = candidates(source, target, options.include, options.exclude, with_ends=True)
     tensors = [tensor for tensor in tensors if target.mixes(source, tensor.name)]
     groups = _groups(drafter, tensors, menu or partial(_usual_menu, drafter))
-    limit = size.limit
-    if isinstance(limit, str):
-        limit = drafter.writer.preset_size(
-            limit, [t.name for t in tensors if target.adapted(t.name, t.shape, Scheme("q8_0"))]
-        )
+    reach = Reach(source, target, [name for group in groups for name in group.names], drafter.largest_magnitudes)
+    groups = [_within_reach(group, drafter, reach, may_add=menu is None) for group in groups]
 
-    def plan_of(chosen: Sequence[Scheme]) -> Plan:
-        schemes = {name: str(scheme) for group, scheme in zip(groups, chosen, strict=True) for name in group.names}
+    def plan_of(chosen: Sequence[Scheme | None]) -> Plan:
+        schemes: dict[str, str | None] = {}
+        quantized_bytes = 0
+        for group, scheme in zip(groups, chosen, strict=True):
+            if scheme is not None:
+                schemes |= dict.fromkeys(group.names, str(scheme))
+                quantized_bytes += group.sizes[scheme]
         shapes = {
             tensor.name: tensor.shape for tensor in source.tensors if len(tensor.shape) > 1 or tensor.name in schemes
         }
         plan = Plan(schemes=dict.fromkeys(shapes) | schemes, shapes=shapes, source=source.label, target=target.name)
+        nbytes = drafter.draft(plan).nbytes
         values = sum(math.prod(shapes[name]) for name in schemes)
-        return replace(plan, bits=8 * bytes_of(chosen) / values, nbytes=drafter.draft(plan).nbytes)
+        return replace(plan, bits=8 * quantized_bytes / values, nbytes=nbytes)
 
-    def bytes_of(chosen: Sequence[Scheme]) -> int:
+    def bytes_of(chosen: Sequence[Scheme | None]) -> int:
         return sum(group.sizes[scheme] for group, scheme in zip(groups, chosen, strict=True))
 
-    chosen = [min(group.sizes, key=group.sizes.__getitem__) for group in groups]
-    fewest, least = bytes_of(chosen), plan_of(chosen).nbytes or 0
+    smallest = [min(group.sizes, key=group.sizes.__getitem__) for group in groups]
+    fewest = bytes_of(smallest)
+    least = plan_of(smallest).nbytes or 0
+    limit = size.limit
+    if isinstance(limit, str):
+        names = [tensor.name for tensor in tensors if target.adapted(tensor.name, tensor.shape, Scheme("q8_0"))]
+        # A preset is no promise of bytes, and a tensor may need a larger type than it counts on.
+        limit = max(drafter.writer.preset_size(limit, names), least)
     if limit < least:
-        most = plan_of([max(group.sizes, key=group.sizes.__getitem__) for group in groups]).nbytes or 0
+        largest = [max(group.sizes, key=lambda each: group.sizes[each] if each else 0) for group in groups]
+        most = plan_of(largest).nbytes or 0
         raise ValueError(
             f"a size of {size_in_words(limit)} cannot be reached: {source.label} takes from {size_in_words(least)} "
             f"({least:,} bytes) to {size_in_words(most)} in {target.name}"
         )
 
-    losses = losses_for({name: [*group.sizes] for group in groups for name in group.names})
+    menus = {name: [each for each in group.sizes if each] for group in groups for name in group.names}
+    losses = losses_for({name: schemes for name, schemes in menus.items() if schemes})
 
-    def loss(group: _Group, scheme: Scheme) -> float:
-        return sum(losses[name][scheme] for name in group.names)
+    def loss(group: _Group, scheme: Scheme | None) -> float:
+        return 0.0 if scheme is None else sum(losses[name][scheme] for name in group.names)
 
-    priced = [
-        [(cost, loss(group, each) * target.handicaps.get(each.format.name, 1)) for each, cost in group.sizes.items()]
-        for group in groups
-    ]
+    def handicap(scheme: Scheme | None) -> float:
+        return 1.0 if scheme is None else target.handicaps.get(scheme.format.name, 1.0)
+
+    priced = [[(cost, loss(group, each) * handicap(each)) for each, cost in group.sizes.items()] for group in groups]
     # Headers and padding depend a little on the choice, so the room for the tensors is lowered until all fits.
     room = fewest + limit - least
     while True:
@@ -88,7 +104,7 @@ def plan_for_size(
         if (excess := (plan.nbytes or 0) - limit) <= 0:
             return replace(plan, kl=sum(map(loss, groups, best)) if is_kl else None)
         if (room := bytes_of(best) - excess) < fewest:
-            return plan_of(chosen)
+            return plan_of(smallest)
 
 
 def losses_from_weights(drafter: Drafter, menus: Menus) -> Losses:
@@ -125,8 +141,8 @@ def _groups(drafter: Drafter, tensors: list[Tensor], menu: Callable[[Tensor], It
         suited = [scheme for scheme, objection in objections.items() if not objection]
         suited = [scheme for scheme in suited if not target.misreads(name, scheme)] or suited
         if suited:
-            axis = len(shape) - 1 - target.architecture.is_transposed(name)
-            members.setdefault(target.format_group(name), {})[name] = {s: stored_bytes(shape, axis, s) for s in suited}
+            own = {scheme: _bytes_in(scheme, tensor, target) for scheme in suited}
+            members.setdefault(target.format_group(name), {})[name] = own
         elif objections:
             refusal = f"cannot quantize {name}: {next(iter(objections.values()))}"
     if not members:
@@ -138,3 +154,23 @@ def _groups(drafter: Drafter, tensors: list[Tensor], menu: Callable[[Tensor], It
             raise ValueError(f"no scheme suits {min(sizes)} and all that must share its format")
         groups.append(_Group([*sizes], {scheme: sum(each[scheme] for each in sizes.values()) for scheme in common}))
     return groups
+
+
+def _within_reach(group: _Group, drafter: Drafter, reach: Reach, *, may_add: bool) -> _Group:
+    """Without the schemes that cannot hold these tensors. If the most precise is one, they may also be kept."""
+    sizes: dict[Scheme | None, int] = {
+        scheme: size
+        for scheme, size in group.sizes.items()
+        if scheme and all(reach.holds(name, scheme) for name in group.names)
+    }
+    if max(group.sizes, key=group.sizes.__getitem__) not in sizes:
+        tensors = [drafter.source[name] for name in group.names]
+        if may_add:
+            sizes[_OF_ANY_RANGE] = sum(_bytes_in(_OF_ANY_RANGE, tensor, drafter.target) for tensor in tensors)
+        sizes[None] = sum(tensor.nbytes for tensor in tensors)
+    return _Group(group.names, sizes)
+
+
+def _bytes_in(scheme: Scheme, tensor: Tensor, target: Target) -> int:
+    axis = len(tensor.shape) - 1 - target.architecture.is_transposed(tensor.name)
+    return stored_bytes(tensor.shape, axis, scheme)
