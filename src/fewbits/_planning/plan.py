@@ -74,7 +74,7 @@ class Plan:
         if self.nbytes is not None:
             lines.append(f"Predicted file size: {size_in_words(self.nbytes)}")
         if self.kl is None:
-            return "\n".join([*lines, "Chosen by SQNR. Running the original model on --text gives better plans."])
+            return "\n".join([*lines, "Chosen by each weight's error. Running the original on --text chooses better."])
         return "\n".join([*lines, f"Predicted KL without calibration: {self.kl:.4g} nats per token"])
 
     def __repr__(self) -> str:
