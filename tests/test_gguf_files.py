@@ -133,3 +133,11 @@ def test_nvfp4_is_copied_where_it_is_wanted_and_loses_its_scales_where_not(tmp_p
     other = export(source, "q8_0", tmp_path / "other.gguf", include=names).path
     assert [name for name in stored_in(other) if name.endswith("scale")] == ["blk.2.attn_v.scale"]
     assert all(decibels(weights_in(source)[name], weights_in(other)[name]) > 40 for name in names)
+
+
+@pytest.mark.parametrize("wanted", [{"scheme_or_plan": "int8"}, {"bits": 6}, {"size": "1MB"}])
+def test_a_gguf_does_not_become_a_folder(tmp_path, wanted):
+    source = save_gguf(tmp_path / "m.gguf", LAYERS)
+    with pytest.raises(ValueError, match=r"is a GGUF.* Give an output that ends in \.gguf"):
+        export(source, path=tmp_path / "out", **wanted)
+    assert [*tmp_path.iterdir()] == [source]
