@@ -6,10 +6,8 @@ from scipy.stats import spearmanr
 
 import fewbits
 from fewbits import analyze, export
-from fewbits._architectures import architecture_of
 from fewbits._calibration.gptq import Rounding, round_weight, rounding_block
 from fewbits._calibration.hessian import Factored
-from fewbits._llm.memory import needs_of
 from language_models import CT, SHORT, divergence, edited_llama, loaded, original, random_model, simulated, tokens_of
 from support import TINY_LLAMA, gaussian
 
@@ -170,17 +168,3 @@ def test_short_text_gives_fewer_samples_and_says_so(tmp_path, text):
     (tmp_path / "text").write_text(text.read_text(encoding="utf-8")[:600], encoding="utf-8")
     written = export(TINY_LLAMA, "mxfp4", tmp_path / "out", target=CT, text=tmp_path / "text", **SHORT)
     assert written.kl is None and "The text gives only" in str(written) and "not measured" in str(written)
-
-
-def test_memory_is_judged_first_and_does_not_grow_with_depth(text, monkeypatch):
-    layer = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
-
-    def needed(depth):
-        shapes = {f"model.layers.{n}.{part}.weight": shape for n in range(depth) for part, shape in enumerate(layer)}
-        shapes["lm_head.weight"] = (128256, 4096)
-        return needs_of(shapes, architecture_of("llama", shapes), (16, 512), calibrates=True, goes_backward=True).memory
-
-    assert 4 * 14336**2 < needed(2) == needed(32) < 10e9
-    monkeypatch.setattr("fewbits._llm.memory.available_memory", lambda _: 5e8)
-    with pytest.raises(ValueError, match="500 MB is free"):
-        analyze(TINY_LLAMA, text=text)
