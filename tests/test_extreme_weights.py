@@ -24,7 +24,7 @@ def with_a_tiny_expert(request, tmp_path_factory):
     return folder, export(folder, "bf16", folder.with_name("bf16.gguf")).path
 
 
-@pytest.mark.parametrize("wanted", [{"scheme_or_plan": "q4_k_m"}, {"size": "3MB"}])
+@pytest.mark.parametrize("wanted", [{"scheme_or_plan": "q4_k_m"}, {"size": "3MB"}, {"bits": 7}])
 def test_one_tiny_expert_keeps_its_values(tmp_path, with_a_tiny_expert, wanted):
     name = "blk.1.ffn_down_exps.weight"
     exact = weights_in(with_a_tiny_expert[1])[name]
@@ -67,3 +67,10 @@ def test_a_plan_keeps_what_no_scheme_of_its_report_holds(tmp_path):
     chosen = plan(analyze(source, ["q4_0", "q8_0"]), size="1MB")
     types = types_of(export(source, chosen, tmp_path / "out.gguf").path)
     assert (types.pop(DOWN), set(types.values())) == ("F32", {"Q8_0"})
+
+
+@pytest.mark.parametrize("peak", [1e-8, 2e-5, 3e9])
+def test_a_budget_of_bits_holds_any_magnitude_too(tmp_path, peak):
+    source = model_that_reaches(tmp_path / "m.gguf", peak)
+    written = export(source, path=tmp_path / "out.gguf", bits=8.5)
+    assert decibels(weights_in(source)[DOWN], weights_in(written.path)[DOWN]) > 18
