@@ -24,7 +24,7 @@ CT, SMOLLM = "compressed-tensors", "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: For each effort: its text, the most KL for MXFP4 and NVFP4 on SmolLM2-135M, and the most time over the peer's.
 EFFORTS = {
     "fast": ("the file", {"mxfp4": 0.16, "nvfp4": 0.063}, 0.35),
-    "default": ("auto", {"mxfp4": 0.13, "nvfp4": 0.054}, 1.25),
+    "default": ("auto", {"mxfp4": 0.12, "nvfp4": 0.054}, 1.25),
     "max": ("auto", {"mxfp4": 0.095, "nvfp4": 0.040}, 6),
 }
 #: The observers with which llm-compressor's GPTQ has the least KL.
