@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import MAGIC
-from fewbits._checkpoints.gguf.local_paths import last_part
 from fewbits._checkpoints.gguf.placement import Placement, placements
+from fewbits._checkpoints.gguf.public_keys import last_part
 from fewbits._checkpoints.gguf.read import read_gguf
 from fewbits._checkpoints.mapping import MOST_TENSORS
 from fewbits._checkpoints.matrices import as_matrices, matrices_of

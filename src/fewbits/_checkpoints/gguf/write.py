@@ -18,12 +18,12 @@ from fewbits._checkpoints.gguf import blocks
 from fewbits._checkpoints.gguf.files import File, check_name, files_for
 from fewbits._checkpoints.gguf.gathering import gathered
 from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
-from fewbits._checkpoints.gguf.local_paths import without_local_paths
 from fewbits._checkpoints.gguf.nvfp4 import check_needs_no_tensor_scale
 from fewbits._checkpoints.gguf.origin import provenance_keys
 from fewbits._checkpoints.gguf.originals import Originals
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
 from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
+from fewbits._checkpoints.gguf.public_keys import without_local_paths
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
 from fewbits._checkpoints.gguf.serving import serving_for
 from fewbits._checkpoints.gguf.sources import from_gguf, from_transformers
