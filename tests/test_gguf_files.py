@@ -26,8 +26,8 @@ def test_an_imatrix_and_its_data_set_are_named_without_their_folders(tmp_path, d
 
 def test_local_paths_in_a_sources_keys_are_cut_to_their_names(tmp_path):
     paths = {
-        "general.name": ("/home/alice/Phi-3 runs/last", "Phi-3 last"),
-        "general.description": ("Tuned on /home/alice/a.txt and ~/alice/b.txt.", "Tuned on a.txt and b.txt."),
+        "general.name": ("/home/alice/Phi-3 runs/last", "last (Phi-3)"),
+        "general.description": ("Tuned on /home/alice/a.txt and /Users/alice/b.txt.", "Tuned on a.txt and b.txt."),
         "general.source.url": ("file:///home/alice/base", "base"),
         "general.base_model.0.name": ("Home/alice/my Models/base", "base"),
         "general.base_model.0.repo_url": ("https://huggingface.co//home/alice/my-models/base", None),

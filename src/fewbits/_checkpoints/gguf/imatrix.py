@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import MAGIC
 from fewbits._checkpoints.gguf.placement import Placement, placements
-from fewbits._checkpoints.gguf.public_keys import last_part
 from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.local_paths import public_name
 from fewbits._checkpoints.mapping import MOST_TENSORS
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._checkpoints.provenance import cut_to, name_of
@@ -154,7 +154,7 @@ def _not_an_imatrix(path: Path, cause: str) -> ValueError:
 
 
 def _imatrix(path: Path, entries: dict[str, NDArray[np.float32]], dataset: str, chunks: object) -> Imatrix:
-    dataset = cut_to(printable(last_part(dataset)), _LONGEST_NAME)
+    dataset = cut_to(printable(public_name(dataset)), _LONGEST_NAME)
     return Imatrix(name_of(path), entries, dataset, chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0)
 
 

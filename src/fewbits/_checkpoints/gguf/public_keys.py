@@ -1,27 +1,18 @@
-"""Keeping the folders of whoever made a model or an imatrix out of an export's keys."""
+"""Keeping the folders of whoever made a model out of an export's keys."""
 
 import re
 from collections.abc import Mapping
-from pathlib import PureWindowsPath
 from typing import Any
 
 from fewbits._checkpoints.gguf.header import key_writer, packed_keys
+from fewbits._checkpoints.local_paths import is_local_path, public_name, text_without_paths
 
-_ROOT = r"(?:file://|~[\w.-]*[/\\]|\.{0,2}[/\\]|[A-Za-z]:[/\\])"
-#: A hub id has one slash, and a relative path with more cannot be one.
-_WHOLE_PATH = re.compile(rf"{_ROOT}.*|[^\s:/\\]+([/\\]+[^\s/\\]+){{2,}}[/\\]*")
-_PATH_IN_TEXT = re.compile(rf"(?<![^\s\"'(\[=,]){_ROOT}[^\s\"',)\]]+")
 #: llama.cpp's converter takes a card's `base_model` or `datasets` for a hub id, even where that is a path. It makes a
 #: title and an address of it.
 _TITLE_KEY = re.compile(r"general\.(base_model|dataset)\.\d+\.name")
 _HUB = "https://huggingface.co/"
 #: llama.cpp tokenizes differently if `general.name` holds one of these.
 _TOKENIZER_HINT = re.compile(r"phi-?3|modern-bert", re.IGNORECASE)
-
-
-def last_part(path: str) -> str:
-    """The name of a file or folder, from a path of any system."""
-    return PureWindowsPath(path).name
 
 
 def without_local_paths(keys: Mapping[str, bytes], metadata: Mapping[str, Any]) -> dict[str, bytes]:
@@ -47,15 +38,13 @@ def without_local_paths(keys: Mapping[str, bytes], metadata: Mapping[str, Any]) 
 
 
 def _cleaned(key: str, text: str) -> str:
-    if key.endswith("repo_url") and text.startswith(_HUB):
-        hub_id = text.removeprefix(_HUB)
-        is_path = re.match(_ROOT, hub_id) is not None
-        return "" if is_path else text
-    if _TITLE_KEY.fullmatch(key) or _WHOLE_PATH.fullmatch(text):
-        cleaned = last_part(text) if re.search(r"[/\\]", text) else text
-    else:
-        cleaned = _PATH_IN_TEXT.sub(lambda path: last_part(path[0]), text)
+    if key.endswith("repo_url") and text.startswith(_HUB + "/"):
+        return ""
+    # A sentence may have slashes too.
+    may_be_relative = " " not in text or _TITLE_KEY.fullmatch(key) is not None
+    is_path = is_local_path(text, names_a_model=may_be_relative)
+    cleaned = public_name(text) if is_path else text_without_paths(text)
     hint = _TOKENIZER_HINT.search(text)
     if key == "general.name" and hint and not _TOKENIZER_HINT.search(cleaned):
-        return f"{hint[0]} {cleaned}"
+        return f"{cleaned} ({hint[0]})"
     return cleaned
