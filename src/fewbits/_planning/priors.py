@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fewbits._architectures import Architecture, Role
+from fewbits._architectures.gguf_draft_layers import gguf_draft_layers
 
 #: KL over relative squared error, as a multiple of that of a layer's up projection. docs/plans.md gives the method.
 _OF_ATTENTION = {"q": 0.6, "k": 0.5, "v": 2.3, "qkv": 3.4, "o": 0.4}
@@ -17,16 +18,21 @@ _OF_END = {Role.EMBEDDING: 0.15, Role.HEAD: 1.35}
 
 
 def sensitivities(shapes: Mapping[str, Sequence[int]], architecture: Architecture) -> dict[str, float]:
-    """`shapes` has all the model's tensors. Where there is no head, the embedding is also that."""
-    roles = {name: architecture.role(name) for name in shapes}
-    numbered = {name: re.search(r"\.(\d+)\.", name) for name in shapes if roles[name].is_projection}
+    """`shapes` has all the model's tensors. Where there is no head, the embedding is also that.
+
+    A draft layer only proposes tokens. So it is not the last layer, and its own embedding and head are not the model's.
+    """
+    drafts = gguf_draft_layers(shapes)
+    roles = {name: architecture.role(name) for name in shapes if not name.startswith(drafts)}
+    numbered = {name: re.search(r"\.(\d+)\.", name) for name, role in roles.items() if role.is_projection}
     layers = {name: int(match[1]) for name, match in numbered.items() if match}
     depth = max(layers.values(), default=0) + 1
     ends = _OF_END | ({} if Role.HEAD in roles.values() else {Role.EMBEDDING: sum(_OF_END.values())})
-    counts, found = Counter(map(architecture.experts.stack_of, shapes)), {}
-    for name, role in roles.items():
-        if role in ends:
-            found[name] = ends[role] * depth
+    counts = Counter(map(architecture.experts.stack_of, shapes))
+    found = {}
+    for name in shapes:
+        if name in roles and roles[name] in ends:
+            found[name] = ends[roles[name]] * depth
         elif (part := architecture.part(name)) in _OF_ATTENTION:
             found[name] = _OF_ATTENTION[part]
         else:
