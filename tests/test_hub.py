@@ -18,6 +18,7 @@ COMMIT = "c0ffee00" * 5
 WEIGHTS = {name: save({name: gaussian(2, 32)}) for name in ("first", "second")}
 #: One float32 tensor, "w", of 1 x 32 zeros.
 GGUF = struct.pack("<4sIQQQ1sIQQIQ", b"GGUF", 3, 1, 0, 1, b"w", 2, 32, 1, 0, 0).ljust(96 + 128, b"\0")
+BERT = {"model_type": "bert", "architectures": ["BertModel"]}
 REPOSITORIES = {
     "org/sharded": {
         "model.safetensors.index.json": json.dumps({"weight_map": {n: f"{n}.safetensors" for n in WEIGHTS}}).encode(),
@@ -28,6 +29,7 @@ REPOSITORIES = {
     },
     "org/tiny": {path.name: path.read_bytes() for path in TINY_LLAMA.iterdir()} | SIDE_FILES | NOT_SIDE_FILES,
     "org/adapter": {"adapter_config.json": b"{}", "adapter_model.safetensors": b"not wanted"},
+    "org/bert": {"config.json": json.dumps(BERT).encode(), "model.safetensors": b"not wanted"},
     "org/empty": {"README.md": b""},
     "org/several": {"a.gguf": b"not wanted", "q4/b.gguf": GGUF, "c.gguf": b"not wanted"},
 }
@@ -89,7 +91,7 @@ def hub(tmp_path):
             return run_python(*arguments, cwd=tmp_path, no_proxy="127.0.0.1", HF_HUB_DISABLE_TELEMETRY=1, **settings)
 
         server.analyze = lambda source: fewbits("analyze", source, "-o", "report.json")
-        server.export = lambda source: fewbits("quantize", source, "--target", "compressed-tensors", "-o", "out")
+        server.export = lambda source, *options: fewbits("quantize", source, "-o", "out", *options)
         yield server
         server.shutdown()
 
@@ -180,3 +182,18 @@ def test_an_export_fetches_the_side_files_that_it_copies(hub, tmp_path):
 def test_an_adapter_is_refused_before_it_is_downloaded(hub):
     done = hub.export("org/adapter")
     assert done.returncode == 2 and "merge_and_unload" in done.stderr and not hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [(("--target", "gguf"), "does not convert"), (("--text", "auto"), "not a causal")]
+)
+def test_an_unsupported_family_is_refused_before_it_is_downloaded(hub, options, cause):
+    done = hub.export("org/bert", *options)
+    assert done.returncode == 2 and cause in done.stderr and hub.fetched == {"config.json"}
+
+
+def test_a_cached_model_without_its_tokenizer_is_not_exported(hub, tmp_path):
+    assert hub.analyze("org/tiny").returncode == 0
+    hub.faults = always(503)
+    done = hub.export("org/tiny")
+    assert done.returncode == 2 and "has no tokenizer" in done.stderr and not (tmp_path / "out").exists()
