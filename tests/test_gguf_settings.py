@@ -46,6 +46,7 @@ EXPORTED = {
     ),
     "all experts at once": ("qwen3_moe", {"num_experts_per_tok": 4, "mlp_only_layers": [7]}),
     "not causal": ("qwen3", {"is_causal": False}),
+    "not causal, gpt2": ("gpt2", {"is_causal": False}),
     "biases that config.json switches off": ("llama", {"attention_bias": False}),
     "a layer too many": ("llama", {"num_hidden_layers": 1}),
 }

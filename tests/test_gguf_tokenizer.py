@@ -196,6 +196,11 @@ def test_a_chat_that_needs_a_space_only_at_its_start_is_refused(source):
     check_refused(save_pieces(source, "first", chat_template=folders.ZEPHYR), "prepend_scheme=first.*in a chat")
 
 
+def test_a_token_that_the_normalizer_hides_in_a_chat_is_refused(source):
+    save_pieces(source, "prepend", [AddedToken("<x>", normalized=True)], chat_template="Hello<x>")
+    check_refused(source, "normalized on <x>")
+
+
 def test_a_chat_with_a_token_that_has_no_embedding_is_refused(source):
     save_bytes(source, added=special("</s>", *(f"<{n}>" for n in range(200))), chat_template="Hello<199>")
     check_refused(source, "<199>, for which the model has no embedding")

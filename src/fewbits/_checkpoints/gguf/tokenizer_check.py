@@ -88,6 +88,10 @@ def _setting_in_chat(tokenizer: ModelTokenizer, size: int, chat: Chat, expected:
     for token in _spelled(tokenizer, expected[nearby]):
         if tokenizer.ids.get(token, 0) >= size:
             return f"added token {token}, for which the model has no embedding"
+    # A normalizer that puts a space before the text also puts one before such a token, which is then missed elsewhere.
+    for token in _spelled(tokenizer, found[nearby]):
+        if token in tokenizer.added and tokenizer.added[token].normalized:
+            return f"normalized on {token}, with its {tokenizer.steps}"
     return tokenizer.steps
 
 
