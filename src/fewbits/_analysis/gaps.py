@@ -8,6 +8,7 @@ from fewbits._analysis.pairing import Pairing
 from fewbits._analysis.selection import holds_numbers
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._checkpoints.non_weights import is_weight
 from fewbits._checkpoints.unknown_methods import unknown_between
 from fewbits._report import Row
@@ -24,6 +25,7 @@ def with_gaps_judged(
     shared = {partner.name for _, partner in pairs}
     ends = [tensor for tensor in reference.tensors if _is_head_or_embedding(tensor, reference.architecture)]
     missing = {entry["name"] for entry in skipped if entry["reason"] == ONLY_REFERENCE}
+    unused = _unused(reference) if missing and actual.gguf is not None else set()
 
     def judged(entry: Row) -> Row:
         name, reason = entry["name"], entry["reason"]
@@ -34,7 +36,13 @@ def with_gaps_judged(
         tensor = reference[name]
         if not is_weight(tensor):
             return entry | {"reason": f"{reason}, and {_NOT_A_WEIGHT}"}
-        if reason == ONLY_REFERENCE and _is_head_or_embedding(tensor, reference.architecture):
+        if reason == NOT_NUMBERS:
+            return entry
+        if actual.gguf is not None and reference.gguf is None and reference.architecture.role(name) is Role.VISION:
+            return entry | {"reason": f"{reason}, and for llama.cpp in a file of its own"}
+        if name in unused or _is_zero_bias(tensor):
+            return entry | {"reason": f"{reason}, and without effect"}
+        if _is_head_or_embedding(tensor, reference.architecture):
             # The values decide: transformers uses a stored head that differs, even if the config says that it is tied.
             for twin in ends:
                 if twin.name not in missing and twin.shape == tensor.shape and have_equal_values(tensor, twin):
@@ -63,12 +71,31 @@ def _changes_output(tensor: Tensor, reference: Checkpoint, actual: Checkpoint, s
     parts = tensor.name.split(".")
     is_in_shared_module = any(".".join([*parts[:depth], "weight"]) in shared for depth in range(1, len(parts)))
     is_always_loaded = actual.gguf is not None or actual.architecture.role(tensor.name) is Role.HEAD
-    if not (is_in_shared_module or (is_always_loaded and is_model(reference))):
-        return False
-    # GPTQ's packers give every layer a bias, of zeros if it had none.
-    if parts[-1] == "bias" and holds_numbers(tensor):
-        return bool(tensor.read().widened().any())
-    return True
+    return (is_in_shared_module or (is_always_loaded and is_model(reference))) and not _is_zero_bias(tensor)
+
+
+def _is_zero_bias(tensor: Tensor) -> bool:
+    """GPTQ's packers give every layer a bias, of zeros if it had none."""
+    return tensor.name.endswith(".bias") and holds_numbers(tensor) and not tensor.read().widened().any()
+
+
+def _unused(model: Checkpoint) -> set[str]:
+    """The tensors that an export to GGUF leaves out, since the model's config does not call for them."""
+    from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
+    from fewbits._checkpoints.gguf.placement import placements
+    from fewbits._checkpoints.gguf.unused_tensors import drop_unused
+
+    architecture = model.architecture
+    if architecture.gguf is None:
+        return set()
+    matrices = as_matrices(model, architecture)
+    try:
+        sizes = Hyperparameters(model.config, architecture.gguf)
+        placed = placements(matrices, architecture, architecture.gguf, sizes.head)
+        drop_unused(matrices, architecture, sizes, placed, sizes.shapes())
+    except ValueError:  # The model may need them.
+        return set()
+    return {tensor.name for tensor in model.tensors if placed.keys().isdisjoint(matrices_of(tensor, architecture))}
 
 
 def _is_head_or_embedding(tensor: Tensor, architecture: Architecture) -> bool:

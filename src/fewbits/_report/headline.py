@@ -37,7 +37,7 @@ def harmless(report: Report) -> str | None:
     if not entries:
         return None
     listed = first_few([f"{entry['name']} ({entry['detail']})" for entry in entries], _MOST_NAMES)
-    return printable(f"No gate minds {listed}.")
+    return printable(f"Other differences, which fail no gate: {listed}.")
 
 
 def _differs(report: Report) -> list[str]:

@@ -78,7 +78,7 @@ class Report:
         return notebook_summary(self)
 
 
-def check_destination(path: str | os.PathLike[str], *inputs: str | None) -> Path:
+def check_destination(path: str | os.PathLike[str], *inputs: str | os.PathLike[str] | None) -> Path:
     """Raise now what saving there would raise after the work is done."""
     if Path(path).suffix.lower() not in _RENDERERS:
         raise ValueError(f"cannot tell a report format from the name {path}; valid suffixes: {', '.join(_RENDERERS)}")

@@ -3,7 +3,6 @@
 from fewbits._analysis.differences.activations import activation_differences
 from fewbits._analysis.differences.config import SETTINGS, config_differences
 from fewbits._analysis.differences.difference import Difference
-from fewbits._analysis.differences.side_settings import side_differences
 from fewbits._checkpoints import Checkpoint
 from fewbits._report.gaps import DIFFERS, HARMLESS
 
@@ -29,15 +28,18 @@ def other_differences(reference: Checkpoint, actual: Checkpoint, exclude: list[s
     if not are_models(reference, actual):
         return [*differences, Difference("settings and tokenizer", HARMLESS, "the actual is only tensors")]
 
+    # These import gguf and tokenizers, which a diff of bare tensors has no use for.
+    from fewbits._analysis.differences.gguf_settings import gguf_differences
+    from fewbits._analysis.differences.side_settings import side_differences
+    from fewbits._analysis.differences.tokenizer_pairs import tokenizer_differences
+
     if actual.gguf is None and not actual.config:
         differences.append(Difference(SETTINGS, DIFFERS, "the actual has no config.json that can be read"))
     elif reference.gguf is not None or actual.gguf is not None:
-        from fewbits._analysis.differences.gguf_settings import gguf_differences
-
         differences += gguf_differences(reference, actual)
     elif reference.folder and actual.folder:
         differences += side_differences(reference.folder, actual.folder, reference.config)
-    return differences
+    return [*differences, *tokenizer_differences(reference, actual, exclude)]
 
 
 def is_model(checkpoint: Checkpoint) -> bool:

@@ -45,8 +45,7 @@ class _Section(NamedTuple):
 
 
 def config_differences(reference: Mapping[str, Any], actual: Mapping[str, Any]) -> list[Difference]:
-    configs = reference, actual
-    differences = [*_compared(*(_Section(dict(config), None) for config in configs), ())]
+    differences = [*_compared(_Section(dict(reference), None), _Section(dict(actual), None), ())]
     # Importing transformers takes seconds, and most quantizers copy the config.
     if all(difference.status == HARMLESS for difference in differences):
         return differences
@@ -143,7 +142,9 @@ def _normalized(config: Mapping[str, Any]) -> dict[str, Any]:
 
     stated = values.pop("rope_scaling", None) or values.get("rope_parameters") or {}
     if isinstance(stated, dict):
-        outer = {key: values.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in values}
+        outer: dict[str, Any] = {
+            key: values.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in values
+        }
         stated = _rope(stated, outer) if stated or outer else None
     values["rope_parameters"] = stated
     return values

@@ -1,6 +1,7 @@
 """Comparing a GGUF's settings, as llama.cpp resolves them, with another GGUF's or with a config.json."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gguf
@@ -13,6 +14,7 @@ from fewbits._architectures import FAMILIES, InGguf
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
 from fewbits._checkpoints.gguf.settings import Settings
+from fewbits._checkpoints.gguf.side_settings import pooling_of
 from fewbits._report.gaps import DIFFERS, HARMLESS, NOT_COMPARED
 
 _WINDOW = "attention.sliding_window"
@@ -73,8 +75,9 @@ def gguf_differences(reference: Checkpoint, actual: Checkpoint) -> list[Differen
     try:
         config, unheld = _within_llama_cpp(folder.config, family)
         expected = _of_config(config, family)
+        expected.keys["pooling_type"] = int(pooling_of(folder) or 0)
     except ValueError as error:
-        return [Difference(SETTINGS, DIFFERS, str(error).removesuffix("."))]
+        return [Difference(SETTINGS, DIFFERS, str(error).partition(". Use ")[0].removesuffix("."))]
     first, second = (expected, files[0]) if folder is reference else (files[0], expected)
     return [*unheld, *_compared(first, second, family)]
 
@@ -97,6 +100,9 @@ def _of_file(checkpoint: Checkpoint) -> _Stated:
 
 def _within_llama_cpp(config: Mapping[str, Any], family: InGguf) -> tuple[dict[str, Any], list[Difference]]:
     """Give the config the values that llama.cpp always runs with, and list those that it had otherwise."""
+    with suppress(ValueError):
+        _of_config(config, family)
+        return dict(config), []
     settings = Settings.of_model(config, family)
     fixed = {key: held[0] for key, held in family.fixed.items() if settings.get(key, held[0]) not in held}
     differences = [

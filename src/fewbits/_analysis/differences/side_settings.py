@@ -7,7 +7,7 @@ from typing import Any
 
 from fewbits._analysis.differences.config import SETTINGS
 from fewbits._analysis.differences.difference import Difference, are_equal, contrast
-from fewbits._files import read_json_object
+from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._report.gaps import DIFFERS, HARMLESS
 
 #: The generation settings that change even a greedy output, with their defaults.
@@ -45,10 +45,6 @@ def side_differences(reference: Path, actual: Path, config: dict[str, Any]) -> I
             twin = actual / path.name
             if twin.is_file() and twin.read_bytes().splitlines() != path.read_bytes().splitlines():
                 yield Difference(path.name, DIFFERS, "the model's code is not the same")
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.is_file() else {}
 
 
 def _generation(folder: Path) -> dict[str, Any]:
