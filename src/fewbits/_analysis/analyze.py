@@ -94,7 +94,7 @@ def analyze(
         by_tensor, notes = importance.for_tensors(checkpoint, checkpoint)
         options, checkpoint.notes = options._replace(importance=by_tensor), checkpoint.notes + notes
     expect_pass(Stage.MEASURE, tensors, options.schemes, is_all=corpus is None)
-    run = Run(workers.progress, options.seed, options.device, (Stage.PREDICT,))
+    run = Run(workers.progress, options.seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes))
     model = None if corpus is None else open_on_text(checkpoint, corpus, run)
     report = measure_weights(checkpoint, chosen, skipped, options, {})
     return report if model is None else with_predicted_kl(report, model, options, activations=rounding)

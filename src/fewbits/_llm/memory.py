@@ -1,26 +1,22 @@
-"""The memory and disk that a run with text needs, judged before the model is loaded."""
+"""The memory and disk that this machine has for a run with text."""
 
 import ctypes
 import errno
-import math
 import re
 import shutil
 import sys
-from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewbits._architectures import Architecture, Role
 from fewbits._words import size_in_words
 
-#: torch, transformers and the logits of one chunk.
-_BASE = 0.8e9
 #: Activations beyond this go to disk, where the system still caches them if it has the room.
 _MOST_ACTIVATIONS = 300e6
 #: Fewer leave the matrix products short of their speed, and more only take memory.
 BATCH_TOKENS = 2048
+#: Logits held at a time.
+LOGITS = 1 << 22
 #: A gradient's second moments have the square of the output's width, so only blocks of this many rows are kept.
 GRADIENT_BLOCK = 2048
 _OUT_OF_MEMORY = re.compile(r"out of memory|not enough memory|can(no|')t allocate|bad_alloc|MemoryError", re.IGNORECASE)
@@ -39,37 +35,6 @@ class Needs(NamedTuple):
     def disk_with(self, budget: float) -> float:
         """With the activations that spill, if `budget` bytes of them may stay in memory."""
         return max(0, self.disk + max(0, self.activations - budget))
-
-
-def needs_of(
-    shapes: Mapping[str, tuple[int, ...]],
-    architecture: Architecture,
-    tokens: tuple[int, int],
-    *,
-    calibrates: bool,
-    goes_backward: bool,
-) -> Needs:
-    """`tokens` is the number of samples, and their length."""
-    values, widths, rows = Counter[str](), Counter[str](), 0
-    widest = largest = ends = hidden = 0
-    for name, shape in shapes.items():
-        role, layer = architecture.role(name), re.search(r"\.(\d+)\.", name)
-        if role in (Role.EMBEDDING, Role.HEAD) and len(shape) == 2:
-            ends, hidden = max(ends, math.prod(shape)), max(hidden, shape[1])
-        elif layer and role not in (Role.VISION, Role.BUFFER) and len(shape) > 1:
-            values[layer[1]] += math.prod(shape)
-            widths[layer[1]] += 0 if role is Role.EXPERT else sum(shape)
-            rows += 0 if role is Role.EXPERT else shape[0] * min(shape[0], GRADIENT_BLOCK)
-            widest, largest = max(widest, shape[-1]), max(largest, math.prod(shape[-2:] if calibrates else shape))
-    layer_values, count = max(values.values(), default=0), math.prod(tokens)
-    batch = max(tokens[1], BATCH_TOKENS) * max(widths.values(), default=0)
-    work = max(2 * widest**2 + 3 * largest, 7 * largest) if calibrates else layer_values * goes_backward
-    memory = _BASE + 4 * max(layer_values + max(work, batch * (1 + goes_backward)), 2 * ends)
-    activations = 4 * count * (11 * hidden + widest if calibrates else 2 * hidden)
-    disk = 4 * count * hidden * (len(values) * goes_backward + 4 * calibrates) + 2 * rows * (
-        calibrates and goes_backward
-    )
-    return Needs(memory, activations, disk)
 
 
 def activation_budget(needs: Needs, spill: Path, device: Any = None) -> float:

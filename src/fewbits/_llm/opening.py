@@ -14,7 +14,9 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.copying import loader_folder
 from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
-from fewbits._llm.memory import activation_budget, needs_of
+from fewbits._llm.memory import activation_budget, check_memory
+from fewbits._llm.model_sizes import sizes_of
+from fewbits._llm.needs import Work, as_one_layer, memory_to_write, needs_of
 from fewbits._progress import Stage, announce
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import HELD_BACK, Text, check_counts, read_text
@@ -51,6 +53,8 @@ class Run(NamedTuple):
     most_observed: int | None = None
     #: Samples for the model to write, beside any from a file. By default, as many as `OwnText` asks for.
     own_samples: int | None = None
+    #: The schemes whose KL is predicted for each weight.
+    schemes: int = 1
     #: The text on which a calibrated model is scored, in place of held-back samples.
     evaluation: Text | None = None
     #: Where activations spill, what else will be written there, and where the model's own text is kept.
@@ -61,10 +65,6 @@ class Run(NamedTuple):
     @property
     def calibrates(self) -> bool:
         return Stage.CALIBRATE in self.stages
-
-    @property
-    def goes_backward(self) -> bool:
-        return Stage.PREDICT in self.stages or Stage.GRADIENTS in self.stages
 
 
 class ModelOnText(NamedTuple):
@@ -128,7 +128,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
 
     from fewbits._architectures import meta_model
     from fewbits._llm.duration import Tokens, seconds_by_stage
-    from fewbits._llm.products import memory_errors
+    from fewbits._llm.products import gains_from_bfloat16, memory_errors
     from fewbits._llm.scratch import Scratch
     from fewbits._llm.stream import LayerStream
 
@@ -140,13 +140,28 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
 
     architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
     device = torch.device(run.device or "cpu")
-    shape, spill = (len(samples.tokens) + own, samples.tokens.shape[1]), run.spill or Path(tempfile.gettempdir())
-    needs = needs_of(checkpoint.shapes, architecture, shape, calibrates=run.calibrates, goes_backward=run.goes_backward)
-    needs = needs._replace(disk=needs.disk + run.more_disk)
+    shape = (len(samples.tokens) + own, samples.tokens.shape[1])
+    spill = run.spill or Path(tempfile.gettempdir())
+    work = Work(
+        *shape,
+        calibrates=run.calibrates,
+        predicts=Stage.PREDICT in run.stages,
+        feeds_rows=Stage.GRADIENTS in run.stages,
+        schemes=run.schemes,
+        has_fused_attention=getattr(meta_model.model_class(config), "_supports_sdpa", False),
+        more_disk=run.more_disk,
+    )
+    sizes = sizes_of(checkpoint.shapes, architecture, decoder)
+    needs = needs_of(sizes, decoder, work)
     budget = activation_budget(needs, spill, device)
-    memory = needs.memory + min(budget, needs.activations)
     with meta_model.quietly(), _as_one_error(checkpoint.label), memory_errors():
         stream = LayerStream(checkpoint, architecture, config, device)
+    if not stream.is_streamed:
+        needs = needs_of(as_one_layer(sizes), decoder, work)
+        check_memory(needs.memory - 4 * sizes.whole, device)  # Its weights are loaded by now.
+    memory = needs.memory + min(budget, needs.activations)
+    if own:
+        memory = max(memory, memory_to_write(sizes, decoder, 2 if gains_from_bfloat16(device) else 4))
     counts = own, min(shape[0], run.most_observed or shape[0]), HELD_BACK if run.calibrates else shape[0]
     tokens = Tokens(*(count * shape[1] for count in counts))
     seconds = seconds_by_stage(checkpoint.shapes, architecture, decoder, tokens, run.sweeps, device)

@@ -18,14 +18,11 @@ from torch.utils._pytree import tree_leaves
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._llm.flow import Call, Flow, Layer, Stop, Wrapper, first_tensor, forward_replaced, wrapper_like
-from fewbits._llm.memory import check_memory
+from fewbits._llm.memory import LOGITS, check_memory
 from fewbits._llm.products import memory_errors, running
 from fewbits._llm.scratch import Activations, Scratch
 from fewbits._llm.weights import Location, Weights, as_torch, weightless_model
 from fewbits._llm.whole_model import WholeModel
-
-#: Logits held at a time.
-_LOGITS = 1 << 22
 
 
 class LayerStream:
@@ -120,9 +117,7 @@ class LayerStream:
         """The last layer's output, a sample and a few positions at a time."""
         vocabulary = self.config.get_text_config().vocab_size
         samples = hidden.split(1, self._batch_axis)
-        return [
-            chunk for each in samples for chunk in each.split(max(128, _LOGITS // vocabulary), self._batch_axis + 1)
-        ]
+        return [chunk for each in samples for chunk in each.split(max(128, LOGITS // vocabulary), self._batch_axis + 1)]
 
     def logits(self, chunk: torch.Tensor) -> torch.Tensor:
         """[positions, vocabulary], after the final norm, the head, and any scaling or capping."""
