@@ -18,6 +18,8 @@ from fewbits._checkpoints.tensor import Tensor
 
 #: Up to this size, reading a file is quicker than mapping it.
 _SMALL_FILE = 1 << 17
+#: NumPy's own limit.
+_LARGEST_HEADER = 10_000
 
 
 class _Header(NamedTuple):
@@ -85,8 +87,9 @@ def read_npz(path: Path) -> list[Tensor]:
 
 def _read_header(file: IO[bytes], file_size: int, label: str) -> _Header:
     try:
-        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        header = _Header(*read(file), file.tell())
+        header = _parsed_header(file)
+    except (RecursionError, MemoryError):  # What Python's parser raises, for a long chain of operators.
+        raise ValueError(f"{label} is damaged: its header is nested too deeply") from None
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         if "f1'" in str(error):  # How NumPy writes E5M2, which it cannot read back.
             raise _untyped(label, 1) from None
@@ -98,6 +101,17 @@ def _read_header(file: IO[bytes], file_size: int, label: str) -> _Header:
     if not header.dtype.hasobject:
         check_length(label, file_size, header.size + math.prod(header.shape) * header.dtype.itemsize)
     return header
+
+
+def _parsed_header(file: IO[bytes]) -> _Header:
+    """NumPy would read a header of any claimed length, up to 4 GB, before it looked at that length."""
+    is_first_version = npy.read_magic(file) == (1, 0)
+    field = file.read(2 if is_first_version else 4)
+    length = int.from_bytes(field, "little")
+    if length > _LARGEST_HEADER:
+        raise ValueError(f"its header claims {length:,} bytes, and the limit is {_LARGEST_HEADER:,}")
+    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    return _Header(*read(io.BytesIO(field + file.read(length))), file.tell())
 
 
 def _untyped(label: str, itemsize: int) -> ValueError:

@@ -158,8 +158,8 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
     """Integers or FP8, with a scale for the tensor, each row, each group, or each tile of a matrix."""
     shape, bits = codes.shape, 0
     if codes.dtype == "int32":
-        if "weight_shape" not in parts:
-            raise ValueError("it is packed into int32, but has no weight_shape")
+        if "weight_shape" not in parts or not parts["weight_shape"].dtype.startswith(("int", "uint")):
+            raise ValueError("it is packed into int32, but has no weight_shape of integers")
         shape = tuple(int(length) for length in parts["weight_shape"].read().data.ravel()[:8])
         bits = _width(shape, codes.shape, options)
     grid = (*scales.shape, *[1] * len(shape))[: len(shape)]
@@ -169,6 +169,8 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
         -(-n // t) != g for n, t, g in zip(shape, tile, grid, strict=True)
     ):
         raise ValueError(f"values of shape {shape} do not go with scales of shape {scales.shape}")
+    if zero_points is not None:
+        _check_zero_points(zero_points, grid, bits)
     order = _column_order(parts, shape[-1], grid[-1])
     divisor = _positive_number(parts["weight_global_scale"]) if "weight_global_scale" in parts else 1
 
@@ -202,6 +204,13 @@ def _scaled(codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]
         return np.multiply(values, factors.converted(np.float32), out=values)
 
     return shape, decode
+
+
+def _check_zero_points(zero_points: Tensor, grid: tuple[int, ...], bits: int) -> None:
+    """Those of packed integers may be packed too, down their columns."""
+    rows = -(-grid[0] * bits // 32) if bits and zero_points.dtype == "int32" else grid[0]
+    if math.prod(zero_points.shape) != rows * math.prod(grid[1:]):
+        raise ValueError(f"zero points of shape {zero_points.shape} do not go with scales of shape {grid}")
 
 
 def _column_order(parts: Parts, columns: int, groups: int) -> Tensor | None:
