@@ -145,6 +145,8 @@ def test_layouts_that_we_cannot_decode_are_never_taken_for_weights(tmp_path):
 
 def test_an_audit_by_kl_is_a_gate(tmp_path, text, capsys):
     folder = by_compressed_tensors(tmp_path / "theirs", preset_name_to_scheme("MXFP4A16", ["Linear"]))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_bytes((TINY_LLAMA / name).read_bytes())
     expected = divergence(original(TINY_LLAMA), loaded(folder), tokens_of(TINY_LLAMA, text, count=6))
     command = ["diff", str(TINY_LLAMA), str(folder), "--text", str(text), "--samples", "6", "--seq-len", "64"]
     assert run([*command, "--max-kl", str(expected * 1.01), "-o", str(tmp_path / "report.json")]) == 0
