@@ -61,10 +61,6 @@ class Checkpoint(Mapping[str, Tensor]):
         return self.reopen
 
     @property
-    def unknown_method(self) -> str | None:
-        return self.unknown_methods[0] if self.unknown_methods else None
-
-    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
