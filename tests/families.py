@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from language_models import SIZES
 from support import TINY_LLAMA
@@ -28,6 +29,17 @@ DEEPSEEK = {
 }
 GRANITE = {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.1}
 GRANITE_4 = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 128, "mamba_n_heads": 4}
+SHARED_CACHE = {
+    **{"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    **{"head_dim": 16, "sliding_window": 16, "vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32},
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}
+QWEN3_VL_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+QWEN3_VL_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+GLM4 = {
+    **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 96},
+    **{"first_k_dense_replace": 1, "head_dim": 16},
+}
 BART = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128, "init_std": 0.1}
 
 
@@ -92,12 +104,25 @@ WITHOUT_RECORDS = {
     ),
     "bart": decoder("bart", **BART)._replace(auto="AutoModelForSeq2SeqLM"),
 }
+#: Each has tests of its own, for what sets it apart.
+PECULIAR = {
+    "gemma3n_text": decoder("gemma3n_text", **SHARED_CACHE, laurel_rank=32, activation_sparsity_pattern=[0.0] * 4),
+    "gemma4_text": decoder("gemma4_text", **SHARED_CACHE, global_head_dim=32, attention_k_eq_v=True),
+    "gemma4_text-experts": decoder("gemma4_text", **SHARED_CACHE, **GEMMA4_EXPERTS, global_head_dim=32),
+    "qwen3_vl_moe": with_tower(
+        "qwen3_vl_moe",
+        SIZES | QWEN_EXPERTS | {"head_dim": 16, "rope_parameters": QWEN3_VL_ROPE},
+        QWEN3_VL_TOWER | {"deepstack_visual_indexes": [0]},
+    ),
+    "glm4_moe": decoder("glm4_moe", **GLM4),
+}
 FAMILIES = WITH_RECORDS | WITHOUT_RECORDS
+EVERY_FAMILY = FAMILIES | PECULIAR
 
 
 def save_family(folder, name, dtype=torch.float32, **settings):
     """Norms and biases are random too, so that a lost or misplaced one shows in the logits."""
-    family = FAMILIES[name]
+    family = EVERY_FAMILY[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family.model_type, **family.settings | settings)
     model = getattr(transformers, family.auto).from_config(config)
@@ -110,9 +135,34 @@ def save_family(folder, name, dtype=torch.float32, **settings):
     return folder
 
 
+def edit_weights(folder, change):
+    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def transpose_stacks(weights):
+    """Qwen3-VL is released with stacks of [experts, in, out], which transformers reads but does not save."""
+    weights.update({name: each.mT.contiguous() for name, each in weights.items() if ".experts." in name})
+
+
+def add_draft_layer(weights):
+    """A third layer that predicts one token further, laid out as GLM-4.5's and DeepSeek-V3's."""
+    draft = {name.replace("layers.1.", "layers.2."): each for name, each in weights.items() if "layers.1." in name}
+    others = {
+        "eh_proj": torch.randn(64, 128) / 10,
+        "embed_tokens": weights["model.embed_tokens.weight"],
+        "shared_head.head": weights["lm_head.weight"],
+        **dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], weights["model.norm.weight"]),
+    }
+    draft |= {f"model.layers.2.{name}.weight": each for name, each in others.items()}
+    weights.update({name: each.clone() for name, each in draft.items()})
+
+
 def load_family(folder, name, **options):
     """A plain `from_pretrained`, which must find every tensor."""
-    auto = getattr(transformers, FAMILIES[name].auto)
+    auto = getattr(transformers, EVERY_FAMILY[name].auto)
     model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model.requires_grad_(False)

@@ -4,7 +4,7 @@ import itertools
 from importlib import import_module
 from types import SimpleNamespace
 
-from families import FAMILIES
+from families import EVERY_FAMILY
 from support import ROOT
 
 TRANSFORMERS, VLLM, LLAMA_CPP = RUNTIMES = (
@@ -38,7 +38,7 @@ def claims_of(test):
         )
     for parts in itertools.product(*axes):
         if found := claim(SimpleNamespace(**{key: value for part in parts for key, value in part.items()})):
-            yield FAMILIES[found[0]].model_type, runtime, found[1:]
+            yield EVERY_FAMILY[found[0]].model_type, runtime, found[1:]
 
 
 def table():
@@ -50,7 +50,7 @@ def table():
                     cells.setdefault(family, {}).setdefault(runtime, set()).update(formats)
     rows = [
         [family, *(", ".join(f"`{each}`" for each in sorted(cells[family].get(runtime, ()))) for runtime in RUNTIMES)]
-        for family in dict.fromkeys(each.model_type for each in FAMILIES.values())
+        for family in dict.fromkeys(each.model_type for each in EVERY_FAMILY.values())
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in (["family", *RUNTIMES], ["---"] * 4, *rows))
 

@@ -1,7 +1,7 @@
 """The record that describes a model family. Its defaults are the plain case, so a family states only what differs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, NamedTuple
@@ -21,6 +21,9 @@ class Role(Enum):
     MLP = "MLPs"
     EXPERT = "experts"
     VISION = "the vision or audio tower"
+    #: What a layer for speculative decoding (multi-token prediction) has beside the projections of a decoder layer.
+    #: One that is not numbered with the decoder's layers has this role as a whole.
+    DRAFT = "draft layers"
     #: A linear layer that is none of the above.
     LINEAR = "linear layers"
     #: Stored by some checkpoints, but computed anew by every loader: masks and position tables.
@@ -33,15 +36,19 @@ class Role(Enum):
         return self in (Role.ATTENTION, Role.MLP, Role.EXPERT, Role.LINEAR)
 
 
+#: A draft layer that is numbered after the decoder's is known by what only it has.
+_DRAFT_PART = re.compile(r"((?:.*\.)?layers\.\d+\.)(?:\w+\.)?(?:eh_proj|shared_head|embed_tokens)\.")
+_DRAFT_APART = re.compile(r"(?:^|\.)(mtp(?:_\w+)?)\.")
 #: The first pattern that is found in a name decides.
 _USUAL_ROLES = {
     Role.BUFFER: r"(^|\.)(\w*inv_freq|(cos|sin)_cached|rope\.freqs|freqs_cis|rope_(freqs|factors_\w+)\.weight"
     r"|position_ids|token_type_ids|masked_bias|causal_mask|num_batches_tracked|(attn|attention)\.bias)$",
     Role.VISION: r"(^|\.)((vision|audio)_(tower|model|encoder)|visual|(multi_modal|mm)_projector)\.",
     Role.NORM: r"([nN]orm|(^|\.)ln_?[\df])\.(weight|bias)$",
+    Role.DRAFT: f"{_DRAFT_PART.pattern}|{_DRAFT_APART.pattern}",
     Role.EMBEDDING: r"embed(?!_out)|token_embd|(^|\.)(wte|wpe|shared|relative_attention_bias)\.weight$",
     Role.HEAD: r"lm_head|embed_out|^(output|head|score|classifier)\.weight$|^cls\.",
-    Role.ROUTER: r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate|ffn_gate_inp)\.weight$",
+    Role.ROUTER: r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate|ffn_gate_inp|altup\.\w+)\.weight$",
     Role.EXPERT: r"(^|\.)experts\.|_exps\.",
     Role.ATTENTION: r"attn|[aA]ttention",
     Role.MLP: r"mlp|feed_forward|ffn",
@@ -78,6 +85,12 @@ def is_buffer(name: str) -> bool:
     return re.search(_USUAL_ROLES[Role.BUFFER], name) is not None
 
 
+def draft_layers_in(names: Iterable[str]) -> tuple[str, ...]:
+    """Find the starts of the names of those draft layers that are numbered with the decoder's."""
+    matches = (_DRAFT_PART.match(name) for name in names if ".eh_proj." in name)
+    return tuple(sorted({match[1] for match in matches if match}))
+
+
 class Experts(NamedTuple):
     """The two ways to store a layer's experts: in stacks, `experts.STACK`, or one by one, `experts.N.PART.weight`."""
 
@@ -92,6 +105,13 @@ class Experts(NamedTuple):
     is_interleaved: bool = False
     #: The ends of other names under which stacks are stored, and what transformers makes of them.
     older_names: Mapping[str, str] = {}
+    #: Whether transformers turns a transposed stack into [experts, out, in] as it loads it.
+    is_turned_on_load: bool = False
+
+    @property
+    def is_held_transposed(self) -> bool:
+        """Whether a stack is [experts, in, out] in transformers' model."""
+        return self.is_transposed and not self.is_turned_on_load
 
     def parts_in(self, name: str) -> tuple[str, ...]:
         """The parts that the stack of this name holds. For any other tensor, none."""
@@ -120,10 +140,12 @@ class InVllm(NamedTuple):
     #: Whether it reads unquantized experts in stacks, and a quantized embedding that is not also the head.
     reads_stacks: bool = True
     packs_embedding: bool = False
+    #: Whether it reads quantized experts one by one, in a family where transformers reads only unquantized stacks.
+    reads_split_stacks: bool = False
     #: A pattern for the weights whose rows it reorders as it loads them. Zero points and tiles' scales do not follow.
     reordered: str | None = None
     #: A pattern for the weights that it never builds quantized.
-    plain: str = r"indexer\.(wk|weights_proj)\."
+    plain: str = r"indexer\.(wk|weights_proj)\.|altup\.modality_router\.|\.(eh_proj|shared_head)\."
 
     def module_name(self, name: str) -> str:
         for part, own in self.renames.items():
@@ -158,6 +180,12 @@ class Architecture:
     folds: Mapping[str, str] = field(default_factory=lambda: USUAL_FOLDS)
     #: Whether transformers can build this model with its weights still packed, which a mix of formats needs.
     loads_packed: bool = True
+    #: Whether it can build this model with a rounded cache.
+    loads_rounded_cache: bool = True
+    #: For each attention module that has no cache of its own, the one whose cache it reads, by their names on disk.
+    cache_writers: Mapping[str, str] = field(default_factory=dict)
+    #: The starts of the names of the draft layers that are numbered with the decoder's.
+    draft_layers: tuple[str, ...] = ()
     in_vllm: InVllm = field(default_factory=InVllm)
     gguf: InGguf | None = None
     #: For a family without a record: what transformers' own model says of each tensor. It overrules the patterns.
@@ -185,6 +213,15 @@ class Architecture:
         """The name of the vision or audio tower, or of its projector, that holds this tensor."""
         match = re.search(_USUAL_ROLES[Role.VISION], name)
         return match[2] if match else None
+
+    def is_in_draft(self, name: str) -> bool:
+        """Whether this tensor serves only speculative decoding. transformers' model does not load it."""
+        return name.startswith(self.draft_layers) or self.draft_module_of(name) is not None
+
+    def draft_module_of(self, name: str) -> str | None:
+        """The name of the module that holds this tensor's draft layer, if that is not among the decoder's layers."""
+        match = _DRAFT_APART.search(name)
+        return match[1] if match else None
 
     def fused_group(self, name: str) -> str:
         """A key that fused projections share. Any other tensor's key is its own name."""

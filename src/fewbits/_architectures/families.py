@@ -74,7 +74,6 @@ FAMILIES = (
     Architecture(
         "DeepSeek-V3",
         ("deepseek_v3",),
-        roles={Role.HEAD: r"shared_head\.head"},
         experts=Experts(loading="merged"),
         in_vllm=InVllm(reads_stacks=False),
     ),

@@ -2,23 +2,50 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from fewbits._architectures.architecture import Architecture, Experts, InVllm
+from fewbits._architectures.architecture import Architecture, Experts, InVllm, draft_layers_in
 from fewbits._architectures.families import CONV1D, FAMILIES, NUMBERED_PARTS
 
 Shapes = Mapping[str, Sequence[int]]
 
+#: transformers reads their experts only in unquantized stacks. vLLM also reads them quantized, one by one.
+_SPLIT_FOR_VLLM = ("gemma4", "gemma4_text", "qwen3_vl_moe")
+#: They are released with experts one by one, and vLLM reads unquantized stacks too.
+_STACKS_IN_VLLM = ("glm4_moe", "olmoe")
+#: Families without a record whose exports are tested in vLLM's loader.
+_TESTED_IN_VLLM = ("gemma3n_text", "gemma4_text", "glm4_moe", "olmoe", "qwen3_vl_moe")
+
 
 def architecture_of(model_type: object, shapes: Shapes) -> Architecture:
     """`model_type` is that of config.json, or None. A generic record has no `model_types`."""
-    if record := next((family for family in FAMILIES if model_type in family.model_types), None):
-        return record
+    record = next((family for family in FAMILIES if model_type in family.model_types), None)
+    architecture = record or _generic(model_type, shapes)
+    if draft_layers := draft_layers_in(shapes):
+        return replace(architecture, draft_layers=draft_layers)
+    return architecture
+
+
+def _generic(model_type: object, shapes: Shapes) -> Architecture:
     has_conv1d = any(_is_stored_inputs_first(name, shape) for name, shape in shapes.items())
+    experts = _experts(shapes)
+    is_stacked = not any(".experts.0." in name for name in shapes)
+    reads_stacks = is_stacked or model_type in _STACKS_IN_VLLM
+    if model_type in _SPLIT_FOR_VLLM:
+        experts = experts._replace(loading="stacks")
+    if model_type == "qwen3_vl_moe":
+        # It is released with transposed stacks, and vLLM takes that for granted. transformers saves them turned.
+        experts = experts._replace(is_turned_on_load=True)
+        reads_stacks = experts.is_transposed
     return Architecture(
         model_type if isinstance(model_type, str) else "an unknown family",
         transposed=CONV1D if has_conv1d else None,
-        experts=_experts(shapes),
-        in_vllm=InVllm(is_tested=False, reads_stacks=not any(".experts.0." in name for name in shapes)),
+        experts=experts,
+        in_vllm=InVllm(
+            is_tested=model_type in _TESTED_IN_VLLM,
+            reads_stacks=reads_stacks,
+            reads_split_stacks=model_type in _SPLIT_FOR_VLLM,
+        ),
         # `generate` calls the encoder directly, which skips the hook that unpacks the weights.
         loads_packed=not has_conv1d and not _is_encoder_decoder(shapes),
     )

@@ -28,11 +28,15 @@ def inspected(architecture: Architecture, config: Mapping[str, Any], names: Coll
         for name, destination in destinations.items()
         if destination.key.endswith(".weight")
     }
+    for name in _beside_the_decoder(model, parsed, modules):
+        modules[name] = modules[name]._replace(role=Role.VISION)
     has_odd_modules = any(module.is_transposed or module.is_converted for module in modules.values())
     return replace(
         architecture,
         modules=modules,
         experts=_experts(architecture.experts, rules, modules),
+        cache_writers=_cache_writers(model, modules),
+        loads_rounded_cache=_has_uniform_heads(parsed),
         loads_packed=architecture.loads_packed
         and not has_odd_modules
         and not parsed.is_encoder_decoder
@@ -57,6 +61,46 @@ def _module(model: Any, parameter: str, is_converted: bool, by_name: Role) -> Mo
     else:
         role = by_name if isinstance(module, nn.Linear | Conv1D) else Role.OTHER
     return Module(name, role, isinstance(module, Conv1D), is_converted)
+
+
+def _cache_writers(model: Any, modules: Mapping[str, Module]) -> dict[str, str]:
+    """A layer that shares a cache names its source, or else reads that of the last layer of its own type."""
+    stored_names = {}
+    for name, module in modules.items():
+        if name.endswith(".q_proj.weight") and module.role is Role.ATTENTION:
+            attention = model.get_submodule(module.name.removesuffix(".q_proj"))
+            stored_names[attention] = name.removesuffix(".q_proj.weight")
+    sharing = [attention for attention in stored_names if hasattr(attention, "is_kv_shared_layer")]
+    writers = {each.layer_idx: each for each in sharing if not each.is_kv_shared_layer}
+    found = {}
+    for reader in (each for each in sharing if each.is_kv_shared_layer):
+        source = getattr(reader, "kv_source_layer", None)
+        if source is None:
+            kind = getattr(reader, "layer_type", None)
+            alike = (number for number, each in writers.items() if getattr(each, "layer_type", None) == kind)
+            source = max(alike, default=None)
+        if source in writers:
+            found[stored_names[reader]] = stored_names[writers[source]]
+    return found
+
+
+def _has_uniform_heads(config: Any) -> bool:
+    """compressed-tensors asks the config for one size and number of heads, which raises if they vary by layer."""
+    try:
+        for setting in ("head_dim", "num_attention_heads", "num_key_value_heads"):
+            getattr(config.get_text_config(decoder=True), setting, None)
+    except Exception:  # transformers' class for this is its own.
+        return False
+    return True
+
+
+def _beside_the_decoder(model: Any, config: Any, modules: Mapping[str, Module]) -> list[str]:
+    """Return the projections that only pictures or sound reach, whatever the family calls its tower and projector."""
+    if config.is_encoder_decoder or not {"vision_config", "audio_config"} & set(config.sub_configs):
+        return []
+    in_decoder = set(model.get_decoder().modules())
+    projections = {name: module for name, module in modules.items() if module.role.is_projection}
+    return [name for name, module in projections.items() if model.get_submodule(module.name) not in in_decoder]
 
 
 def _builds_packed(model: Any) -> bool:
