@@ -93,8 +93,12 @@ def test_the_other_families_have_no_record(tmp_path):
     assert not any(open_source(save_family(tmp_path / n, n)).architecture.model_types for n in WITHOUT_RECORDS)
 
 
-@pytest.mark.parametrize("name", MIXTURES)
-@pytest.mark.parametrize("exclude", ["*.experts.*", "*.layers.1.*.experts.*"])
+@pytest.mark.parametrize(
+    ("name", "exclude"),
+    # In these two, experts that are kept beside quantized ones are for vLLM alone.
+    [(name, "*.layers.1.*.experts.*") for name in MIXTURES if name not in ("mixtral", "phimoe")]
+    + [(name, "*.experts.*") for name in MIXTURES],
+)
 def test_experts_that_are_kept_still_load(tmp_path, name, exclude):
     source = save_family(tmp_path / "source", name)
     written = export(source, "int8", tmp_path / "out", target=CT, exclude=exclude)
@@ -102,26 +106,23 @@ def test_experts_that_are_kept_still_load(tmp_path, name, exclude):
     assert 0 < share < 0.8 and error < 0.03 and "experts (excluded)" in str(written)
 
 
-def test_experts_whose_rows_are_not_whole_blocks_are_kept(tmp_path):
+def test_one_projection_of_the_experts_can_be_kept(tmp_path):
     source = save_family(tmp_path / "source", "qwen3_moe")
-    written = export(source, "int8:block=64", tmp_path / "out", target=CT)
+    written = export(source, "int8:block=64", tmp_path / "out", target=CT, exclude="*.experts.*.down_proj.*")
     assert assert_quantized_well(source, written.path, "qwen3_moe", 40)[1] < 0.03
-    assert [kept.names[0] for kept in written.kept if "not of 96" in kept.reason] == [
-        "model.layers.0.mlp.experts.down_proj"
-    ]
+    assert written.kept[0].names[0] == "model.layers.0.mlp.experts.down_proj"
 
 
-def test_experts_that_transformers_would_misread(tmp_path):
-    stacked, single = (save_family(tmp_path / name, name) for name in ("mixtral-stacked", "mixtral"))
-    written = export(stacked, "nvfp4", tmp_path / "kept", target=CT)
-    assert (
-        assert_quantized_well(stacked, written.path, "mixtral", 19)[0] < 0.2
-        and "wrongly in nvfp4" in written.kept[0].reason
-    )
-    summary = str(export(single, "nvfp4", tmp_path / "for-vllm", target=CT))
-    assert "Warning: transformers 5.27 loads experts wrongly" in summary and "Loads:" not in summary
+def test_stacks_that_neither_runtime_would_read_quantized_are_kept(tmp_path):
+    source = save_family(tmp_path / "source", "mixtral-stacked")
+    written = export(source, "nvfp4", tmp_path / "kept", target=CT)
+    assert assert_quantized_well(source, written.path, "mixtral", 19)[0] < 0.2
+    assert "vLLM does not know their names" in written.kept[0].reason
+
+
+def test_a_layers_experts_are_quantized_together(tmp_path):
     with pytest.raises(ValueError, match="all of them must be quantized, or none"):
-        export(single, "int8", tmp_path / "partly", target=CT, exclude="*.experts.0.*")
+        export(save_family(tmp_path / "source", "mixtral"), "int8", tmp_path / "out", exclude="*.experts.0.*")
 
 
 def test_shared_experts_keep_their_own_format(tmp_path):
@@ -235,13 +236,7 @@ def test_an_export_that_the_loader_misses_tensors_in_gets_no_name(tmp_path, monk
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-@pytest.mark.parametrize(
-    ("change", "config", "cause"),
-    [
-        (lambda weights: None, {"model_type": "unheard_of"}, "cannot load the source either"),
-        (lambda weights: weights.pop("model.norm.weight"), {}, "the source itself lacks model.norm"),
-    ],
-)
-def test_no_claim_is_made_that_was_not_checked(tmp_path, change, config, cause):
-    written = export(edited_llama(tmp_path / "source", change, **config), "int8", tmp_path / "out", target=CT)
+def test_no_claim_is_made_that_was_not_checked(tmp_path):
+    written = export(edited_llama(tmp_path / "source", model_type="unheard_of"), "int8", tmp_path / "out", target=CT)
+    cause = "cannot load the source either"
     assert cause in written.loading.detail and "Loads:" not in str(written) and "Read back:" in str(written)

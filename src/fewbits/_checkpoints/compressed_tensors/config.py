@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.compressed_tensors import guards
+from fewbits._checkpoints.compressed_tensors.merging import is_merged_expert, unquantized_parts, why_misread
 from fewbits._checkpoints.compressed_tensors.patterns import patterns_for
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._formats import E8M0, FP8_CACHE, TILE, TILED, ActivationScheme, Format, Integer, Scheme
@@ -41,24 +43,6 @@ def is_unpacked(format: Format, inputs: ActivationScheme | None) -> bool:
     return format.name == "int8" and inputs is not None
 
 
-def is_merged_expert(architecture: Architecture, name: str) -> bool:
-    """Whether transformers decodes this weight into a stack of experts, and not into a module of its own.
-
-    The few other weights that it converts as it loads them take the same route, and so count too.
-    """
-    if name in architecture.modules:
-        return architecture.modules[name].is_converted
-    return architecture.role(name) is Role.EXPERT and architecture.experts.loading in ("merged", None)
-
-
-def misreads_experts(format: Format, inputs: ActivationScheme | None = None) -> bool:
-    """As it merges experts, transformers ignores global scales, zero points and tiles, and misreads MXFP8's scales.
-
-    It fails on unpacked integers.
-    """
-    return format.name in ("nvfp4", "mxfp8_e4m3", "uint4") or format.block == TILED or is_unpacked(format, inputs)
-
-
 def has_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> bool:
     return bool(checkpoint.config.get("tie_word_embeddings", Role.HEAD not in map(architecture.role, checkpoint)))
 
@@ -71,26 +55,46 @@ def export_config(
         name: _Group(scheme.format, is_merged_expert(architecture, name), rounding.get(name))
         for name, scheme in schemes.items()
     }
-    dense_formats = {group.format for group in groups.values() if not group.is_experts}
+    dense = {(group.format, group.storage) for group in groups.values() if not group.is_experts}
+    rounds_cache = any(map(is_cache, rounding))
     # Told to dequantize as it loads, transformers serves every dtype and every kind of module, but only one format.
     # It then rounds neither activations nor the cache.
-    dequantizes = len(dense_formats) <= 1 and not (rounding and architecture.loads_packed)
+    can_round = architecture.loads_packed and (architecture.loads_rounded_cache or not rounds_cache)
+    dequantizes = len(dense) <= 1 and not (rounding and can_round)
     _check_loadable(checkpoint, architecture, groups, dequantizes)
 
     config, notes = dict(checkpoint.config), []
     if config and not (config.get("dtype") or config.get("torch_dtype")):
         # Without it the loader would take the dtype of the file's first tensor, which may be a scale.
         config["dtype"] = _commonest_dtype(checkpoint)
+    options = _quantization_config(checkpoint, architecture, groups) | {"dequantize": dequantizes}
+    if rounds_cache:
+        options["kv_cache_scheme"] = input_arguments(FP8_CACHE)
+    if why_misread(checkpoint, architecture, schemes, rounding):
+        guard = guards.against_loading() if architecture.experts.loading == "stacks" else guards.against_merging()
+        # Only when it does not dequantize does transformers print the guard's reason.
+        options |= {"config_groups": guard | options["config_groups"], "dequantize": False}
+        return config | {"quantization_config": options}, notes
+
+    if len(dense) > 1:
+        has_packed_weights = any("pack" in storage for _, storage in dense)
+        guard = guards.against_dequantizing(has_packed_weights=has_packed_weights)
+        options["config_groups"] = guard | options["config_groups"]
+        options["ignore"].append(guards.IDLE_TARGET)
+    if any(map(architecture.is_transposed, schemes)):
+        # It packs only linear layers, and would draw the others at random.
+        options["config_groups"] |= guards.against_packing()
+    if unquantized_parts(checkpoint, architecture, schemes):
+        options["config_groups"] |= guards.for_unquantized_experts()
     dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-    if not dequantizes and dtype != "bfloat16" and any(each.name in _DECODED_TO_BFLOAT16 for each in dense_formats):
+    if not dequantizes and dtype != "bfloat16" and any(format.name in _DECODED_TO_BFLOAT16 for format, _ in dense):
         config = _with_dtype(config, "bfloat16")
         notes.append(f"The config says bfloat16, not {dtype}: transformers runs this export in no other dtype.")
-    config["quantization_config"] = _quantization_config(checkpoint, architecture, groups) | {"dequantize": dequantizes}
-    if any(map(is_cache, rounding)):
-        config["quantization_config"]["kv_cache_scheme"] = input_arguments(FP8_CACHE)
     if rounding and dequantizes:
         notes.append(f"transformers runs {architecture.name} with its activations and cache unrounded.")
-    return config, notes
+    elif any(group.is_experts and group.inputs for group in groups.values()):
+        notes.append("transformers leaves the experts' inputs unrounded, where vLLM rounds them.")
+    return config | {"quantization_config": options}, notes
 
 
 def _check_loadable(
@@ -99,14 +103,17 @@ def _check_loadable(
     roles = {architecture.role(name): name for name in groups}
     is_tied = has_tied_head(checkpoint, architecture)
     if is_tied and Role.HEAD in roles:
-        raise ValueError("the head is tied to the embedding, so compressed-tensors cannot hold it quantized")
+        raise ValueError(
+            f"compressed-tensors cannot hold {roles[Role.HEAD]} quantized, since tie_word_embeddings in config.json "
+            "ties it to the embedding; keep it as it is stored"
+        )
     if not architecture.loads_packed and len({(group.format, group.storage) for group in groups.values()}) > 1:
         raise ValueError(f"transformers cannot load {architecture.name} in a mix of formats; give all its weights one")
     if dequantizes:
         return
     if unpacked := roles.get(Role.OTHER) or roles.get(Role.EMBEDDING):
         raise ValueError(
-            f"transformers cannot load {unpacked} quantized in a mix of formats, or with activations or the cache; "
+            f"transformers cannot load {unpacked} quantized in a mix of formats, or with --activations or --kv-cache; "
             "keep it, or give all weights one format and round nothing else"
         )
 
@@ -116,18 +123,27 @@ def _quantization_config(
 ) -> dict[str, Any]:
     weights = [tensor.name for tensor in checkpoint.tensors if len(tensor.shape) > 1 and tensor.name.endswith("weight")]
     ignore = [] if Role.HEAD in map(architecture.role, groups) else ["lm_head"]
-    if Role.VISION not in map(architecture.role, groups):
-        # A tower's layers are named like the decoder's. Ignoring it keeps the decoder's patterns short.
-        towers = {name: architecture.tower_of(name) for name in weights}
-        ignore += [rf"re:(.*\.)?{re.escape(tower)}\." for tower in dict.fromkeys(towers.values()) if tower]
-        weights = [name for name in weights if not towers[name]]
+    # The layers of a tower or a draft are named like the decoder's. Ignoring them keeps the decoder's patterns short.
+    for holder_of in (architecture.tower_of, architecture.draft_module_of):
+        if not any(map(holder_of, groups)):
+            holders = {name: holder_of(name) for name in weights}
+            ignore += [rf"re:(.*\.)?{re.escape(holder)}\." for holder in dict.fromkeys(holders.values()) if holder]
+            weights = [name for name in weights if not holders[name]]
     # Merged experts are no modules in transformers, and other runtimes know them by their names on disk.
     modules = {
         name.removesuffix(".weight") if is_merged_expert(architecture, name) else architecture.module_name(name): name
         for name in weights
     }
+    # To vLLM, kept stacks are experts like any others. No pattern for those of other layers may take them in.
+    for stack in checkpoint:
+        if not architecture.draft_module_of(stack):
+            modules |= {part.removesuffix(".weight"): stack for part in architecture.experts.part_names(stack, 0)}
     if architecture.in_vllm.renames:
         modules |= {architecture.in_vllm.module_name(name): name for name in weights}
+    # Where the keys serve as the values too, as in Gemma 4, vLLM still looks up all three parts of its fused matrix.
+    for module, name in [*modules.items()]:
+        if module.endswith(".k_proj"):
+            modules.setdefault(module.removesuffix("k_proj") + "v_proj", name)
     targets = patterns_for({module: groups.get(name) for module, name in modules.items()})
     config_groups = [
         {

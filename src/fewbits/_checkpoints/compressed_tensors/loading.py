@@ -10,12 +10,15 @@ from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.contents import VerificationError
+from fewbits._checkpoints.model_folder import check_loaded_whole
 from fewbits._checkpoints.target import Loading
 from fewbits._words import cause_of, first_few
 
 _NEEDED = ("torch", "transformers", "accelerate", "compressed_tensors")
 _FAULTS = {"missing_keys": "misses", "mismatched_keys": "finds the wrong shape for", "unexpected_keys": "ignores"}
-
+#: transformers has no use for these where it rounds nothing: in merged experts, in draft layers, in layers that read
+#: another's cache, and in a model that it dequantizes. Where it does want one, it reports it as missing.
+_RUNTIME_SCALE = re.compile(r"\.(input_(global_)?|[kv]_)scale$")
 
 #: Each tensor's shape and dtype.
 Outlines = Mapping[str, tuple[tuple[int, ...], str]]
@@ -34,7 +37,7 @@ def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[s
         cause = cause_of(error).partition(". ")[0]
     if cause or any(exported.values()):
         try:
-            original = _faults({t.name: (t.shape, t.dtype) for t in source.tensors}, source.config)
+            original = _faults_of_source(source)
         except Exception as error:
             return Loading(False, f"transformers cannot load the source either: {cause_of(error)}")
         for kind, verb in _FAULTS.items():
@@ -42,11 +45,39 @@ def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[s
                 cause = f"it {verb} {first_few(new, 2)}"
         if cause:
             raise VerificationError(f"transformers loads {source.label}, but not once it is quantized: {cause}")
-        if lacking := sorted(original["missing_keys"] | original["mismatched_keys"]):
+        if lacking := _lacking(original):
+            check_loaded_whole(source, lacking)
             return Loading(False, f"the source itself lacks {first_few(lacking, 2)}, or has the wrong shape there")
     import transformers
 
     return Loading(True, f"transformers {transformers.__version__} finds every tensor where it expects it")
+
+
+def check_refusal(source: Checkpoint, export: Outlines, config: Mapping[str, Any]) -> None:
+    """Raise if transformers takes an export that it is meant to fail on, or finds that the source is not whole."""
+    if not all(map(find_spec, _NEEDED)):
+        return
+    try:
+        original = _faults_of_source(source)
+    except Exception:  # transformers has no one class of error.
+        return
+    check_loaded_whole(source, _lacking(original))
+    try:
+        _faults(export, config)
+    except Exception:
+        return
+    raise VerificationError(
+        "this version of transformers would misread the experts without an error; "
+        "keep them with --exclude '*.experts.*'"
+    )
+
+
+def _faults_of_source(source: Checkpoint) -> dict[str, set[str]]:
+    return _faults({tensor.name: (tensor.shape, tensor.dtype) for tensor in source.tensors}, source.config)
+
+
+def _lacking(faults: Mapping[str, set[str]]) -> list[str]:
+    return sorted(faults["missing_keys"] | faults["mismatched_keys"])
 
 
 def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[str]]:
@@ -73,8 +104,7 @@ def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[
             folder, config=parsed, output_loading_info=True, local_files_only=True, **options
         )
     names = {kind: [key if isinstance(key, str) else key[0] for key in report[kind]] for kind in _FAULTS}
-    # It has no use for the scales of merged experts' inputs, which it leaves unrounded. The summary says so.
-    names["unexpected_keys"] = [n for n in names["unexpected_keys"] if not re.search(r"experts\..*input_scale$", n)]
+    names["unexpected_keys"] = [name for name in names["unexpected_keys"] if not _RUNTIME_SCALE.search(name)]
     return {kind: {_module_of(name) for name in keys} for kind, keys in names.items()}
 
 

@@ -1,12 +1,14 @@
 """What compressed-tensors can hold, as transformers and vLLM load it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors import vllm
-from fewbits._checkpoints.compressed_tensors.config import has_tied_head, is_merged_expert, misreads_experts
+from fewbits._checkpoints.compressed_tensors.config import has_tied_head
+from fewbits._checkpoints.compressed_tensors.merging import is_merged_expert, merges_wrongly
 from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
 from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
@@ -41,8 +43,8 @@ class CompressedTensorsTarget:
     handicaps: ClassVar[Mapping[str, float]] = {}
 
     def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None:
-        # transformers rounds no expert's inputs, so whoever asks for that will serve the model in vLLM.
-        self.architecture, self.is_for_vllm = architecture, rounds_inputs
+        self.architecture = architecture
+        self.rounds_inputs = rounds_inputs
 
     @staticmethod
     def copies_codes_of(checkpoint: Checkpoint) -> bool:
@@ -76,8 +78,9 @@ class CompressedTensorsTarget:
         return objection_to_rows(self, shape[1], scheme)
 
     def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
-        is_misread = is_merged_expert(self.architecture, name) and misreads_experts(scheme.format, inputs)
-        return is_misread or vllm.objection(self.architecture.role(name), scheme, inputs) is not None
+        if is_merged_expert(self.architecture, name) and merges_wrongly(scheme.format, inputs):
+            return True
+        return vllm.objection(self.architecture.role(name), scheme, rounds_inputs=inputs is not None) is not None
 
     def fused_group(self, name: str) -> str:
         return self.architecture.fused_group(name)
@@ -95,10 +98,15 @@ class CompressedTensorsTarget:
         experts = self.architecture.experts
         if experts.loading is None:
             return "it is not known here how transformers loads this family's stacked experts"
-        if experts.loading == "stacks" or not is_stack(shape, name, experts):
+        rules = self.architecture.in_vllm
+        is_for_vllm_only = experts.loading == "stacks"
+        if not is_stack(shape, name, experts) or (is_for_vllm_only and not rules.reads_split_stacks):
             return "transformers loads this family's stacked experts only unquantized"
-        if misreads_experts(scheme.format) and is_merged_expert(self.architecture, name) and not self.is_for_vllm:
-            return f"transformers loads experts wrongly in {scheme}; it reads mxfp4, int4, int8 and fp8_e4m3"
+        if is_for_vllm_only or (is_merged_expert(self.architecture, name) and merges_wrongly(scheme.format)):
+            if cause := vllm.objection(Role.EXPERT, scheme, rounds_inputs=self.rounds_inputs):
+                return f"transformers does not read them in {scheme}, and nor does vLLM: {cause}"
+            if rules.unknown and re.search(rules.unknown, name):
+                return f"transformers does not read them in {scheme}, and vLLM does not know their names"
         outputs, inputs = shape[:0:-1] if experts.is_transposed else shape[1:]
         if scheme.format.block == TILED and outputs % (TILE * len(experts.parts_in(name))):
             return vllm.NOT_WHOLE_TILES

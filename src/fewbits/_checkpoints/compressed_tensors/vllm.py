@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.config import has_tied_head
+from fewbits._checkpoints.copying import has_tokenizer
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._checkpoints.target import Serving
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
@@ -15,7 +16,11 @@ NOT_WHOLE_TILES = f"vLLM fuses only projections of whole tiles, with a multiple 
 _GROUPS = (32, 64, 128)
 _GPUS = {7.5: "T4, RTX 20", 8.0: "A100, RTX 30", 8.9: "L4, RTX 40, H100", 10.0: "B200, RTX 50"}
 #: By format: the least compute capability for such weights, and for matrix units that take such inputs too.
-_FOR_WEIGHTS, _FOR_INPUTS = {"mxfp4": 8.0}, {"fp8_e4m3": 8.9, "nvfp4": 10.0, "mxfp4": 10.0, "mxfp8_e4m3": 10.0}
+_FOR_WEIGHTS = {"mxfp4": 8.0}
+_FOR_INPUTS = {"fp8_e4m3": 8.9, "nvfp4": 10.0, "mxfp4": 10.0, "mxfp8_e4m3": 10.0}
+_FOR_FP8_CACHE = 8.0
+#: From this compute capability on, it has no kernel for int8 inputs.
+_WITHOUT_INT8 = 10.0
 
 
 def reason_to_keep(architecture: Architecture, name: str, rows: int, scheme: Scheme) -> str | None:
@@ -28,16 +33,16 @@ def reason_to_keep(architecture: Architecture, name: str, rows: int, scheme: Sch
     return NOT_WHOLE_TILES if is_tiled and rows % TILE and architecture.is_followed_when_fused(name) else None
 
 
-def objection(role: Role, scheme: Scheme, inputs: ActivationScheme | None) -> str | None:
-    """To a scheme for all weights of this role. transformers takes these, so they can still be written."""
+def objection(role: Role, scheme: Scheme, *, rounds_inputs: bool) -> str | None:
+    """To a scheme for all weights of this role. Where transformers takes these, they can still be written."""
     format = scheme.format
     if isinstance(format.element, Integer) and isinstance(format.block, int) and format.block not in _GROUPS:
         return f"it takes integers in blocks of 32, 64 or 128, not of {format.block}"
-    if format.block == TILED and inputs is None:
+    if format.block == TILED and not rounds_inputs:
         return "it takes FP8 in tiles only with --activations fp8_e4m3:block=128"
-    if role is Role.EXPERT and inputs is None and format.name == "fp8_e4m3":
+    if role is Role.EXPERT and not rounds_inputs and format.name == "fp8_e4m3":
         return "it takes FP8 experts only with --activations"
-    if role is Role.EXPERT and inputs is None and format.block == "row":
+    if role is Role.EXPERT and not rounds_inputs and format.block == "row":
         return "on some GPUs it takes integer experts only in blocks of 32, 64 or 128, not by row"
     return None
 
@@ -62,34 +67,55 @@ def module_of(architecture: Architecture, name: str) -> str:
 def serving(
     checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
 ) -> Serving:
-    if cause := _objection_to_model(checkpoint, architecture, schemes, rounding):
+    if cause := objection_to_model(checkpoint, architecture, schemes, rounding):
         return Serving(None, f"vLLM will not load it: {cause}.")
-    inputs = {site: scheme for site, scheme in rounding.items() if not is_cache(site)}
-    least = max(
-        *(_FOR_WEIGHTS.get(scheme.format.name, 7.5) for scheme in schemes.values()),
-        *(_FOR_INPUTS.get(scheme.rounding.format.name, 7.5) for scheme in inputs.values()),
-        7.5,
-    )
+    if not has_tokenizer(checkpoint):
+        return Serving(None, "vLLM will not load it: it has no tokenizer. Copy the model's into it.")
     cautions = [] if architecture.in_vllm.is_tested else [f"fewbits was not tested in vLLM on {architecture.name}."]
-    if any(scheme.format.name.startswith("mx") and name not in inputs for name, scheme in schemes.items()):
+    if any(scheme.format.name.startswith("mx") and name not in rounding for name, scheme in schemes.items()):
         cautions.append("From compute capability 10.0, vLLM rounds the inputs of MX weights too, which adds error.")
-    needs = f"The least GPU for full speed: compute capability {least} ({_GPUS[least]})."
-    return Serving("vllm serve", needs, tuple(cautions))
+    return Serving("vllm serve", _gpu_in_words(schemes, rounding), tuple(cautions))
 
 
-def _objection_to_model(
+def _gpu_in_words(schemes: Mapping[str, Scheme], rounding: RuntimeRounding) -> str:
+    inputs = {scheme.rounding.format.name for site, scheme in rounding.items() if not is_cache(site)}
+    needs = [7.5]
+    needs += [_FOR_WEIGHTS.get(scheme.format.name, 7.5) for scheme in schemes.values()]
+    needs += [_FOR_INPUTS.get(format, 7.5) for format in inputs]
+    if any(map(is_cache, rounding)):
+        needs.append(_FOR_FP8_CACHE)
+    if "int8" in inputs:
+        # Formats that ask for a newer GPU run on these with their inputs unrounded.
+        least = max(need for need in needs if need < _WITHOUT_INT8)
+        return f"It needs compute capability {least} ({_GPUS[least]}) or more, but below {_WITHOUT_INT8}."
+    least = max(needs)
+    return f"Full speed needs compute capability {least} ({_GPUS[least]}) or more."
+
+
+def objection_to_model(
     checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
 ) -> str | None:
     if "model_type" not in checkpoint.config:
         return "there is no config.json that names its family"
+    for name, scheme in schemes.items():
+        if cause := objection(architecture.role(name), scheme, rounds_inputs=name in rounding):
+            return cause
+    if cause := why_loader_fails(checkpoint, architecture, schemes, rounding):
+        return cause
+    stacks = [name for name in checkpoint if architecture.experts.parts_in(name)]
+    if stacks and not architecture.in_vllm.reads_stacks:
+        return f"it does not read experts that are stacked as {stacks[0]} is"
+    return None
+
+
+def why_loader_fails(
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+) -> str | None:
+    """Say what makes vLLM raise on every GPU, if anything does."""
     firsts: dict[str, tuple[str, object]] = {}
     for tensor in (each for each in checkpoint.tensors if len(each.shape) > 1 and not each.name.endswith("bias")):
         name, scheme = tensor.name, schemes.get(tensor.name)
         role, rules = architecture.role(name), architecture.in_vllm
-        if scheme and (cause := objection(role, scheme, rounding.get(name))):
-            return cause
-        if architecture.experts.parts_in(name) and not rules.reads_stacks:
-            return f"experts that are kept go in stacks for transformers, and it misses those, such as {name}"
         if scheme and role is Role.EMBEDDING and (has_tied_head(checkpoint, architecture) or not rules.packs_embedding):
             return "it builds this model's embedding only unquantized"
         if rules.unknown and re.search(rules.unknown, name):

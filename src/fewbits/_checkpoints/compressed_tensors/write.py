@@ -3,16 +3,16 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors import vllm
-from fewbits._checkpoints.compressed_tensors.config import export_config, is_merged_expert, misreads_experts
+from fewbits._checkpoints.compressed_tensors.config import export_config
 from fewbits._checkpoints.compressed_tensors.layouts import entries_of, slot_of
-from fewbits._checkpoints.compressed_tensors.loading import check_loading
+from fewbits._checkpoints.compressed_tensors.loading import check_loading, check_refusal
+from fewbits._checkpoints.compressed_tensors.merging import unquantized_parts, why_misread
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
 from fewbits._checkpoints.contents import Slot, VerificationError
 from fewbits._checkpoints.copying import copied_size, copy_side_files, side_files
@@ -44,7 +44,8 @@ class CompressedTensorsWriter:
         self.config: dict[str, Any] = {}
         self.rounding: RuntimeRounding = {}
         self.serving = Serving(None, "")
-        self.has_misread_experts = False
+        #: The experts for whose sake the config stops transformers, in words.
+        self.misread: str | None = None
         if odd := next((t for t in source.tensors if t.dtype not in DTYPE_CODES or t.dtype.startswith("packed")), None):
             raise ValueError(f"{odd.name} has the dtype {odd.dtype}, which cannot be exported")
 
@@ -54,33 +55,21 @@ class CompressedTensorsWriter:
     def arrange(
         self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType], rounding: RuntimeRounding
     ) -> tuple[Checkpoint, dict[str, Scheme]]:
-        """Quantized experts go one by one. Kept ones go in stacks where transformers would try to decode them."""
+        """Quantized experts go one by one."""
         checkpoint, experts = converted(self.source, dtypes), self.architecture.experts
-        stacks = [tensor for tensor in checkpoint.tensors if is_stack(tensor.shape, tensor.name, experts)]
-        to_split = [stack.name for stack in stacks if stack.name in schemes or experts.loading == "modules"]
+        to_split = [stack for stack in self._stacks(checkpoint) if stack in schemes or experts.loading == "modules"]
         checkpoint = split(checkpoint, experts, to_split)
         schemes, self.rounding, notes = self._by_matrix(checkpoint, schemes, rounding)
-        if experts.loading == "merged":
-            checkpoint = stacked(checkpoint, experts, self._stacks_kept(checkpoint, schemes))
+        checkpoint = self._with_kept_experts_arranged(checkpoint, schemes)
 
+        self.misread = why_misread(checkpoint, self.architecture, schemes, self.rounding)
+        if self.misread and "model_type" in checkpoint.config:
+            self._check_vllm_loads(checkpoint, schemes)
         self.config, self.notes = export_config(checkpoint, self.architecture, schemes, self.rounding)
         self.serving = vllm.serving(checkpoint, self.architecture, schemes, self.rounding)
         self.notes += notes + self.card.notes
         if not checkpoint.config:
             self.notes.append("The source has no config.json: add the model's fields to the export's.")
-        merged = {
-            (scheme.format, self.rounding.get(name))
-            for name, scheme in schemes.items()
-            if is_merged_expert(self.architecture, name)
-        }
-        self.has_misread_experts = len({format for format, _ in merged}) > 1 or any(starmap(misreads_experts, merged))
-        if self.has_misread_experts:
-            self.notes.append(
-                "Warning: transformers 5.27 loads experts wrongly in this form, mostly without a word. For "
-                "transformers, give them all mxfp4, int4, fp8_e4m3 by row, or int8 without --activations."
-            )
-        elif any(inputs for _, inputs in merged):
-            self.notes.append("transformers leaves the experts' inputs unrounded, where vLLM rounds them.")
         checkpoint = with_room_for_scales(checkpoint, self.rounding)
         return checkpoint, {name: _as_written(scheme) for name, scheme in schemes.items()}
 
@@ -103,11 +92,13 @@ class CompressedTensorsWriter:
         raise ValueError(f"compressed-tensors has no preset {preset}")
 
     def rehearse(self, checkpoint: Checkpoint) -> None:
-        if self.has_misread_experts:
-            return
         entries = (entry for tensor in checkpoint.tensors for entry in self._entries(tensor))
+        outlines = {entry.name: (entry.shape, DTYPES[entry.code][0]) for entry in entries}
         try:
-            check_loading(self.source, {e.name: (e.shape, DTYPES[e.code][0]) for e in entries}, self.config)
+            if self._is_refused_by_transformers():
+                check_refusal(self.source, outlines, self.config)
+            else:
+                check_loading(self.source, outlines, self.config)
         except VerificationError as error:
             raise ValueError(str(error)) from None
 
@@ -128,8 +119,12 @@ class CompressedTensorsWriter:
         return _read(folder, self.config)
 
     def check_loading(self, folder: Path) -> Loading:
-        if self.has_misread_experts:
-            return Loading(False, "transformers misreads these experts")
+        if self.misread:
+            return Loading(False, f"it is for vLLM. transformers would misread {self.misread}, so the config stops it")
+        if self._is_refused_by_transformers():
+            return Loading(
+                False, f"it is for vLLM. transformers fails on {self.architecture.name} in a mix with --kv-cache"
+            )
         return check_loading(self.source, folder, self.config)
 
     def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
@@ -171,14 +166,36 @@ class CompressedTensorsWriter:
             return {"model.safetensors": shards[0]}
         return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
 
-    def _stacks_kept(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> set[str]:
+    def _stacks(self, checkpoint: Checkpoint) -> list[str]:
         experts = self.architecture.experts
-        kept = stacks_of_parts([name for name in checkpoint if name not in schemes], experts)
+        return [tensor.name for tensor in checkpoint.tensors if is_stack(tensor.shape, tensor.name, experts)]
+
+    def _with_kept_experts_arranged(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Checkpoint:
+        """transformers is surest of stacks. But where vLLM would skip those without an error, they go one by one."""
+        architecture, experts = self.architecture, self.architecture.experts
+        kept = stacks_of_parts(unquantized_parts(checkpoint, architecture, schemes), experts)
         if partly := sorted(kept & stacks_of_parts(schemes, experts)):
             raise ValueError(
-                f"transformers merges a layer's experts into {partly[0]}, so all of them must be quantized, or none"
+                f"runtimes merge a layer's experts into {partly[0]}, so all of them must be quantized, or none; "
+                "change --include, --exclude or the plan"
             )
-        return kept
+        if architecture.in_vllm.reads_stacks or vllm.why_loader_fails(checkpoint, architecture, schemes, self.rounding):
+            return stacked(checkpoint, experts, kept) if experts.loading == "merged" else checkpoint
+        if experts.loading == "merged" or why_misread(checkpoint, architecture, schemes, self.rounding):
+            return split(checkpoint, experts, self._stacks(checkpoint))
+        return checkpoint
+
+    def _check_vllm_loads(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> None:
+        if cause := vllm.objection_to_model(checkpoint, self.architecture, schemes, self.rounding):
+            raise ValueError(
+                f"no runtime would load this export: transformers misreads {self.misread}, and as for vLLM, {cause}. "
+                "Change that, or keep the experts with --exclude '*.experts.*'"
+            )
+
+    def _is_refused_by_transformers(self) -> bool:
+        options = self.config["quantization_config"]
+        builds_cache = "kv_cache_scheme" in options and not options["dequantize"]
+        return self.misread is not None or (builds_cache and not self.architecture.loads_rounded_cache)
 
 
 def _as_written(scheme: Scheme) -> Scheme:
