@@ -4,7 +4,15 @@ from collections.abc import Mapping
 
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.overlay import Overlay
-from fewbits._checkpoints.runtime_rounding import Rounded, RuntimeRounding, scale_name, stored_scale, with_scales_read
+from fewbits._checkpoints.runtime_rounding import (
+    Rounded,
+    RuntimeRounding,
+    is_cache,
+    scale_name,
+    shared_cache_sites,
+    stored_scale,
+    with_scales_read,
+)
 from fewbits._llm.experts import Change
 from fewbits._llm.flow import Flow, Layer
 from fewbits._llm.rounding import rounders, static_rounding
@@ -29,16 +37,32 @@ class StaticScales:
         return rounders({tap: taps[tap] for tap in found}, by_site)
 
     def fill_unreached(self, calibrated: Checkpoint) -> list[str]:
-        """Sites that no text reached get scales for the largest value that any other met. Returns them."""
+        """Give scales to the sites that no text reached, and return those whose scale is a guess.
+
+        A layer that reads another's cache gets that one's. The others get room for the largest value of their kind.
+        """
         static = {site: scheme for site, scheme in self._rounding.items() if scheme.is_static}
         names, blank = {site: scale_name(site, scheme) for site, scheme in static.items()}, self._stream.checkpoint
-        unreached = [site for site in static if calibrated[names[site]] is blank[names[site]]]
-        others = with_scales_read({site: static[site] for site in static.keys() - unreached}, calibrated).values()
-        peak = max((float(how.scale[0]) * how.scheme.reach for how in others if how.scale is not None), default=1.0)
-        self._store({site: static_rounding(static[site], peak) for site in unreached})
-        return unreached
+        reached = {site: static[site] for site in static if calibrated[names[site]] is not blank[names[site]]}
+        found = with_scales_read(reached, calibrated)
+        peaks: dict[str, float] = {}
+        for site, how in found.items():
+            assert how.scale is not None
+            peaks[_kind_of(site)] = max(peaks.get(_kind_of(site), 0.0), float(how.scale[0]) * how.scheme.reach)
+
+        writers = shared_cache_sites(self._stream.architecture)
+        guessed = [site for site in static if site not in found and site not in writers]
+        found |= {site: static_rounding(static[site], peaks.get(_kind_of(site), 1.0)) for site in guessed}
+        found |= {site: found[writer] for site, writer in writers.items() if site in static}
+        self._store({site: how for site, how in found.items() if site not in reached})
+        return guessed
 
     def _store(self, sites: Mapping[str, Rounded]) -> None:
-        for site, (scheme, scale) in sites.items():
-            if scale is not None:
-                self._overlay.put_values(scale_name(site, scheme), stored_scale(scheme, float(scale[0])))
+        for site, how in sites.items():
+            if how.scale is not None:
+                self._overlay.put_values(scale_name(site, how.scheme), stored_scale(how.scheme, float(how.scale[0])))
+
+
+def _kind_of(site: str) -> str:
+    """Tell keys, values and the inputs of projections apart."""
+    return site.rpartition(".")[2] if is_cache(site) else "inputs"

@@ -29,6 +29,8 @@ class Rounded(NamedTuple):
 
     scheme: ActivationScheme
     scale: NDArray[np.float32] | None = None
+    #: What the runtime multiplies each input by before it rounds. Decoding has folded these into the weight.
+    input_factors: NDArray[np.float32] | None = None
 
 
 def is_cache(site: str) -> bool:
@@ -36,9 +38,31 @@ def is_cache(site: str) -> bool:
 
 
 def cache_sites(names: Collection[str], architecture: Architecture) -> list[str]:
-    ends = tuple(f".{projection}.weight" for projection in KEY_PROJECTIONS)
-    modules = (n.rsplit(".", 2)[0] for n in names if n.endswith(ends) and architecture.role(n) is Role.ATTENTION)
+    """List the sites of the decoder's layers that write a cache."""
+    modules = []
+    for module, weight in _key_projections(names):
+        is_attention = architecture.role(weight) is Role.ATTENTION
+        if is_attention and not architecture.is_in_draft(weight) and module not in architecture.cache_writers:
+            modules.append(module)
     return [f"{module}.{scale}" for module in modules for scale in CACHE_SCALES]
+
+
+def shared_cache_sites(architecture: Architecture) -> dict[str, str]:
+    """Map the sites of each layer that reads another's cache to that layer's. vLLM decodes by the reader's scales."""
+    pairs = architecture.cache_writers.items()
+    return {f"{reader}.{scale}": f"{writer}.{scale}" for reader, writer in pairs for scale in CACHE_SCALES}
+
+
+def draft_cache_sites(names: Collection[str], architecture: Architecture) -> list[str]:
+    """These have the names of vLLM's own parameters. Some of its loaders for drafts, as GLM-4.5's, take no other."""
+    modules = [module for module, weight in _key_projections(names) if architecture.is_in_draft(weight)]
+    return [f"{module}.attn.{scale}" for module in modules for scale in CACHE_SCALES]
+
+
+def _key_projections(names: Collection[str]) -> list[tuple[str, str]]:
+    """List each one's attention module, and its weight."""
+    ends = tuple(f".{projection}.weight" for projection in KEY_PROJECTIONS)
+    return [(name.rsplit(".", 2)[0], name) for name in names if name.endswith(ends)]
 
 
 def scale_name(site: str, scheme: ActivationScheme) -> str:

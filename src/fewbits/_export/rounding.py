@@ -4,7 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.runtime_rounding import KEY_PROJECTIONS, RuntimeRounding, cache_sites
+from fewbits._checkpoints.runtime_rounding import (
+    KEY_PROJECTIONS,
+    RuntimeRounding,
+    cache_sites,
+    draft_cache_sites,
+    shared_cache_sites,
+)
 from fewbits._checkpoints.target import Target
 from fewbits._formats import FP8_CACHE, ActivationScheme, Scheme, activations_named, as_scheme, check_pair, one_of
 from fewbits._planning import Plan
@@ -36,7 +42,9 @@ class AskedRounding(NamedTuple):
             if (inputs := self.planned.get(name, self.activations)) and architecture.role(name).is_projection:
                 check_pair(scheme, inputs, f"the weights of {name}")
                 if architecture.is_transposed(name) and len(checkpoint[name].shape) == 2:
-                    raise ValueError(f"no runtime rounds the inputs of {name}, which is stored transposed")
+                    raise ValueError(
+                        f"--activations cannot apply to {name}: no runtime rounds the inputs of a transposed weight"
+                    )
                 sites[name] = inputs
             if sites.get(first := firsts.setdefault(target.fused_group(name), name)) != sites.get(name):
                 raise ValueError(f"runtimes fuse {first} and {name}, so they need the same activations")
@@ -48,6 +56,8 @@ class AskedRounding(NamedTuple):
                     f"--kv-cache has no place for its scales in {checkpoint.label}: runtimes look for them in an "
                     f"attention with {' or '.join(KEY_PROJECTIONS)}"
                 )
+            caches += shared_cache_sites(architecture)
+            caches += draft_cache_sites(checkpoint, architecture)
             sites |= dict.fromkeys(caches, FP8_CACHE)
         return sites
 

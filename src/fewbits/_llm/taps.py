@@ -56,7 +56,7 @@ def changed(stream: LayerStream, changes: Mapping[Tap, Change]) -> Iterator[None
                 hooks.enter_context(module.register_forward_hook(cache.check))
             else:
                 at_input, at_down = (parts.get(stack, _same) for stack in (first_stack(module), "down_proj"))
-                experts = ChangedExperts(module, stream.architecture.experts.is_transposed, at_input, at_down)
+                experts = ChangedExperts(module, stream.architecture.experts.is_held_transposed, at_input, at_down)
                 hooks.enter_context(forward_replaced(module, experts))
         yield
 

@@ -1,0 +1,92 @@
+"""Layers that read another's cache, and draft layers for speculative decoding. tests/in_vllm.py has them in vLLM."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from families import add_draft_layer, edit_weights, load_family, logits_of, save_family
+from fewbits import export
+from test_families import gap
+
+BRIEF = {"effort": "fast", "samples": 2, "seq_len": 32}
+
+
+def cache_scales(folder):
+    """By layer, and by "k" or "v"."""
+    stored = load_file(folder / "model.safetensors")
+    matches = (re.search(r"layers\.(\d+)\.self_attn\.(?:attn\.)?([kv])_scale$", name) for name in stored)
+    return {(int(match[1]), match[2]): float(stored[match.string]) for match in matches if match}
+
+
+def targeted(folder, module):
+    options = json.loads((folder / "config.json").read_text())["quantization_config"]
+    targets = [target for group in options["config_groups"].values() for target in group["targets"]]
+
+    def matches(patterns):
+        return any(re.match(pattern.removeprefix("re:"), module) for pattern in patterns)
+
+    return matches(targets) and not matches(options["ignore"])
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
+def test_a_layer_that_reads_a_cache_has_its_writers_scales(tmp_path, text, family):
+    def spread_keys(weights):
+        weights["model.layers.1.self_attn.k_norm.weight"] *= 0.5
+
+    source = edit_weights(save_family(tmp_path / "source", family), spread_keys)
+    written = export(source, "int8", tmp_path / "out", kv_cache="fp8", text=text, **BRIEF)
+    scales = cache_scales(written.path)
+    assert len(scales) == 8 and max(scales.values()) < 0.1 and scales[0, "k"] > 1.3 * scales[1, "k"]
+    assert all(scales[layer + 2, part] == scales[layer, part] for layer in (0, 1) for part in "kv")
+    assert written.loading.is_checked and "widest" not in str(written.notes)
+    assert not [name for name in load_file(written.path / "model.safetensors") if re.search(r"altup\..*_packed", name)]
+    actual = type(reference := load_family(source, family)).from_pretrained(written.path).requires_grad_(False)
+    assert gap(logits_of(actual), logits_of(reference)) < 0.2
+
+
+def test_a_mix_with_a_cache_that_only_vllm_builds(tmp_path, text):
+    source = save_family(tmp_path / "source", "gemma4_text")
+    written = export(source, None, tmp_path / "out", bits=6.5, kv_cache="fp8", text=text, **BRIEF)
+    assert written.serving.command and not written.loading.is_checked and len(cache_scales(written.path)) == 8
+    with pytest.raises(Exception, match="per-layer"):
+        load_family(written.path, "gemma4_text")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("glm4_moe", {"scheme_or_plan": "int8", "kv_cache": "fp8"}),
+        ("glm4_moe", {"bits": 6.5}),
+        ("deepseek_v3", {"size": "700kB"}),
+    ],
+)
+def test_what_only_a_draft_layer_has_is_kept(tmp_path, text, family, options):
+    source = edit_weights(save_family(tmp_path / "source", family), add_draft_layer)
+    written = export(source, path=tmp_path / "out", text=text, **BRIEF, **options)
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, written.path))
+    for part in ("eh_proj", "shared_head.head", "embed_tokens"):
+        name = f"model.layers.2.{part}"
+        assert torch.equal(before[f"{name}.weight"], after[f"{name}.weight"]) and not targeted(written.path, name)
+    # vLLM's loaders for drafts do not read stacks.
+    assert any(name.startswith("model.layers.2.mlp.experts.3.") for name in after)
+    assert written.loading.is_checked and written.serving.command
+    if "kv_cache" in options:
+        scales = cache_scales(written.path)
+        assert all(scales[2, part] >= max(scales[0, part], scales[1, part]) for part in "kv")
+
+
+def test_a_draft_under_a_name_of_its_own_is_kept_whole(tmp_path):
+    def add_draft(weights):
+        layer = {name: each.clone() for name, each in weights.items() if name.startswith("model.layers.0.")}
+        weights.update({name.replace("model.", "mtp."): each for name, each in layer.items()})
+        weights["mtp.fc.weight"] = torch.randn(64, 128)
+
+    source = edit_weights(save_family(tmp_path / "source", "qwen3_moe"), add_draft)
+    written = export(source, "int4", tmp_path / "out")
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, written.path))
+    assert all(torch.equal(before[name], after[name]) for name in before if name.startswith("mtp."))
+    assert not targeted(written.path, "mtp.layers.0.self_attn.o_proj") and written.loading.is_checked
+    assert targeted(written.path, "language_model.model.layers.0.self_attn.o_proj")
