@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fewbits
-from families import WITH_RECORDS, save_family
+from families import WITH_RECORDS, add_draft_layer, edit_weights, save_family, transpose_stacks
 from language_models import edit_json, predicted_logits
 from runtimes import VLLM, runs_in, spelled
 from test_families import gap
@@ -31,7 +31,7 @@ PAIRS = [
     ("mxfp8", "mxfp8"),
 ]
 WEIGHTS = ["mxfp4", "nvfp4", "mxfp8", "int4", "int4:block=128", "uint4:block=64", "int8", "int8:block=row", "fp8_e4m3"]
-EXPERT_WEIGHTS = ["nvfp4", "uint4:block=64", "int8"]
+EXPERT_WEIGHTS = ["nvfp4", "mxfp8", "uint4:block=64", "int8"]
 NOT_LOADED = ("gpt2", "mixtral-stacked")
 
 
@@ -54,11 +54,16 @@ def vllm():
         yield run
 
 
-def check(vllm, tmp_path, text, family, wanted, settings=None, **options):
+def check(vllm, tmp_path, text, family, wanted, settings=None, change=None, **options):
     """An export runs as predicted, or says that it will not load, and then does not."""
     if family == "phimoe":  # As in the release. vLLM takes that for granted.
         settings = {"attention_bias": True}
     source = save_family(tmp_path / "source", family, **settings or {})
+    if change:
+        edit_weights(source, change)
+    if family == "qwen3_vl_moe":  # The release says so, and transformers takes it for granted.
+        text_config = json.loads((source / "config.json").read_text())["text_config"]
+        edit_json(source / "config.json", text_config=text_config | {"norm_topk_prob": True})
     if family == "deepseek_v3":  # The release says so, and transformers takes it for granted.
         edit_json(source / "config.json", topk_method="noaux_tc", scoring_func="sigmoid")
     if family == "phimoe":  # The release's spelling, which is the only one that vLLM knows.
@@ -68,6 +73,7 @@ def check(vllm, tmp_path, text, family, wanted, settings=None, **options):
     written = fewbits.export(source, wanted, tmp_path / "out", **options)
     report, logits = vllm(written.path)
     assert (report["error"] is None) == ("vllm serve" in str(written)), f"{report['error']}\n{written}"
+    assert "not finite" not in str(report["error"]), "vLLM would load it, and give noise"
     # The oracle has neither gpt-oss' attention sinks nor its activation.
     if logits is not None and family != "gpt_oss":
         assert not [line for line in report["warnings"] if "scale" in line.lower()]
@@ -115,15 +121,24 @@ def test_fused_global_scales(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "nvfp4", activations="nvfp4").serving.command
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3", "gemma3n_text", "gemma4_text"])
 @runs_in(VLLM, lambda case: (case.family, spelled("int8", kv_cache="fp8")))
 def test_the_cache(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "int8", kv_cache="fp8").serving.command
 
 
 @pytest.mark.parametrize("exclude", ["*.0.self_attn.k_proj.*", "*.1.mlp.experts.*.down_proj.*"])
-def test_a_fused_module_that_is_partly_quantized(vllm, tmp_path, text, exclude):
-    assert "not quantized alike" in check(vllm, tmp_path, text, "qwen3_moe", "int4", exclude=exclude).serving.detail
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_fused_module_that_is_partly_quantized(vllm, tmp_path, text, family, exclude):
+    exclude = exclude.replace("k_proj", "q_a_proj") if family == "deepseek_v3" else exclude
+    assert "not quantized alike" in check(vllm, tmp_path, text, family, "int4", exclude=exclude).serving.detail
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_fused_module_that_is_partly_in_fp8(vllm, tmp_path, text, family):
+    exclude = ["*.0.mlp.up_proj.*"] if family == "llama" else ["*.0.mlp.up_proj.*", "*.experts.*"]
+    written = check(vllm, tmp_path, text, family, "fp8_e4m3", exclude=exclude)
+    assert "not quantized alike" in written.serving.detail
 
 
 def test_a_size_with_the_head(vllm, tmp_path, text):
@@ -131,10 +146,42 @@ def test_a_size_with_the_head(vllm, tmp_path, text):
     assert written.serving.command and [kept.reason for kept in written.kept] == ["embeddings"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "phimoe", "deepseek_v3", "llama4_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "mixtral", "phimoe", "deepseek_v3", "llama4_text", "olmoe", "glm4_moe"]
+)
 def test_experts_that_are_kept(vllm, tmp_path, text, family):
-    written = check(vllm, tmp_path, text, family, "int4", exclude="*.experts.*")
-    assert bool(written.serving.command) == (family in ("qwen3_moe", "llama4_text"))
+    assert check(vllm, tmp_path, text, family, "int4", exclude="*.experts.*").serving.command
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma4_text-experts", "qwen3_vl_moe"])
+def test_one_layers_experts_that_are_kept(vllm, tmp_path, text, family):
+    assert check(vllm, tmp_path, text, family, "int4", exclude="*.layers.1*.experts.*").serving.command
+
+
+@pytest.mark.parametrize("scheme", ["int4", "nvfp4"])
+@pytest.mark.parametrize("family", ["mixtral", "olmoe", "gemma4_text-experts", "qwen3_vl_moe"])
+@runs_in(VLLM, lambda case: (case.family, case.scheme))
+def test_the_experts_of_other_families(vllm, tmp_path, text, family, scheme):
+    change = transpose_stacks if family == "qwen3_vl_moe" else None
+    written = check(vllm, tmp_path, text, family, scheme, change=change)
+    assert written.serving.command and "experts" not in str([kept.reason for kept in written.kept])
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text", "gemma4_text-experts", "qwen3_vl_moe"])
+@runs_in(VLLM, lambda case: (case.family, "--bits"))
+def test_a_plan_for_a_family_without_a_record(vllm, tmp_path, text, family):
+    assert check(vllm, tmp_path, text, family, None, bits=6.5).serving.command
+
+
+@pytest.mark.parametrize(("family", "kv_cache"), [("glm4_moe", None), ("glm4_moe", "fp8"), ("deepseek_v3", None)])
+@runs_in(VLLM, lambda case: (case.family, spelled("int8", kv_cache=case.kv_cache)))
+def test_a_draft_layer(vllm, tmp_path, text, family, kv_cache):
+    options = {"kv_cache": kv_cache} if kv_cache else {}
+    check(vllm, tmp_path, text, family, "int8", {"num_nextn_predict_layers": 1}, add_draft_layer, **options)
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert "WNA16" in report["schemes"]["model.layers.2.mtp_block.mlp.shared_experts.down_proj"]
+    if kv_cache:
+        assert report["kv_cache"]["model.layers.2.mtp_block.self_attn.attn"]["k_scale"] < 0.1
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])

@@ -37,12 +37,14 @@ from unittest.mock import MagicMock
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from vllm import _custom_ops as ops
 from vllm.config import (
     CacheConfig,
     CompilationConfig,
     DeviceConfig,
     ModelConfig,
+    SpeculativeConfig,
     VllmConfig,
     get_current_vllm_config,
     set_current_vllm_config,
@@ -65,6 +67,9 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 LAYERS = "vllm.model_executor.layers"
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"), "swigluoai": F.silu}
+#: By layer: the keys and values as its cache holds them.
+CACHES = {}
 
 
 def nothing(*args, **options):
@@ -193,7 +198,7 @@ def run_experts(self, x, topk_weights, topk_ids, **shared):
         share = (topk_weights * (topk_ids == expert)).sum(-1, keepdim=True)
         before, after = (share, share != 0) if self.apply_router_weight_on_input else (1, share)
         gate, up = expert_product(self, "w13", expert, x * before).chunk(2, -1)
-        total += after * expert_product(self, "w2", expert, F.silu(gate) * up)
+        total += after * expert_product(self, "w2", expert, ACTIVATIONS[self.activation.value](gate) * up)
     return total
 
 
@@ -214,10 +219,16 @@ def attend(q, k, v, scale, window=None):
 
 
 def attention(self, q, k, v, **options):
-    q, k, v = (t.reshape(len(t), -1, self.head_size) for t in (q, k, v))
-    if self.kv_cache_dtype.startswith("fp8"):
-        k, v = round_fp8(k, self._k_scale.view(-1, 1, 1)), round_fp8(v, self._v_scale.view(-1, 1, 1))
-    return attend(q, k, v, self.impl.scale, self.sliding_window)
+    """A layer that shares another's cache decodes it by its own scales, as the kernels do."""
+    by_head = lambda t: t.reshape(len(t), -1, self.head_size)
+    is_fp8 = self.kv_cache_dtype.startswith("fp8")
+    scales = [scale.view(-1, 1, 1) if is_fp8 else 1 for scale in (self._k_scale, self._v_scale)]
+    if not self.kv_sharing_target_layer_name:
+        scaled = [by_head(t) / scale for t, scale in zip((k, v), scales, strict=True)]
+        CACHES[self.layer_name] = [round_fp8(t, 1) if is_fp8 else t for t in scaled]
+    cached = CACHES[self.kv_sharing_target_layer_name or self.layer_name]
+    k, v = (t * scale for t, scale in zip(cached, scales, strict=True))
+    return attend(by_head(q), k, v, self.impl.scale, self.sliding_window)
 
 
 def latent_attention(self, q, latent, k_rope, **options):
@@ -344,17 +355,44 @@ def run(folder, tokens, report, scratch):
         init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
         initialize_model_parallel()
         model = get_model(vllm_config=config)
-        for name, module in model.named_modules():
-            if isinstance(module, Attention):
-                scales = {"k_scale": module._k_scale_float, "v_scale": module._v_scale_float}
-                report["kv_cache"][name] = {"dtype": module.kv_cache_dtype, **scales}
-            elif method := getattr(module, "scheme", None) or getattr(module, "quant_method", None):
-                report["schemes"][name] = type(method).__name__ + " A16" * getattr(method, "use_a16", False)
+        describe(model, report)
         with set_forward_context(None, config):
-            logits = model.compute_logits(model(tokens, torch.arange(len(tokens))))
+            logits = model.compute_logits(model(tokens, torch.arange(len(tokens)), **more_inputs(model, tokens)))
+        if any(".eh_proj." in name for name in safe_open(folder / "model.safetensors", "pt").keys()):  # noqa: SIM118
+            load_draft(folder, options, config, report)
     if not logits.isfinite().all():
         raise ValueError("the logits are not finite: a tensor may be missing")
     np.save(f"{folder}.npy", logits.numpy())
+
+
+def more_inputs(model, tokens):
+    """Gemma 3n's decoder leaves its embeddings for each layer to the multimodal model around it."""
+    if type(model).__name__ != "Gemma3nForCausalLM":
+        return {}
+    embeddings = model.model.get_per_layer_input_embeddings(tokens)
+    return {"per_layer_inputs": embeddings.view(len(tokens), model.config.num_hidden_layers, -1)}
+
+
+def load_draft(folder, options, config, report):
+    """As `--speculative-config` with the method "mtp" does. The draft layer is loaded, and not run."""
+    model_config = ModelConfig(
+        str(folder), runner="draft", hf_overrides=SpeculativeConfig.hf_config_override, **options
+    )
+    config.speculative_config = MagicMock(draft_model_config=model_config)
+    config.compilation_config.static_forward_context.clear()
+    draft = get_model(vllm_config=config, model_config=model_config)
+    if missing := [name for name, values in draft.named_parameters() if values.float().isnan().any()]:
+        raise ValueError(f"the logits are not finite: the draft layer lacks {missing}")
+    describe(draft, report)
+
+
+def describe(model, report):
+    for name, module in model.named_modules():
+        if isinstance(module, Attention):
+            scales = {"k_scale": module._k_scale_float, "v_scale": module._v_scale_float}
+            report["kv_cache"][name] = {"dtype": module.kv_cache_dtype, **scales}
+        elif method := getattr(module, "scheme", None) or getattr(module, "quant_method", None):
+            report["schemes"][name] = type(method).__name__ + " A16" * getattr(method, "use_a16", False)
 
 
 def judge(folder, tokens):
