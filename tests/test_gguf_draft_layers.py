@@ -4,6 +4,8 @@ import gguf
 import pytest
 
 from fewbits import analyze, export, plan
+from fewbits._architectures import architecture_of
+from fewbits._planning.priors import sensitivities
 from gguf_files import layers_of, save_gguf
 from support import gaussian
 
@@ -24,3 +26,13 @@ def test_the_models_last_layer_gets_more_bits_and_the_draft_does_not(tmp_path, w
     sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(written.path).tensors}
     of_draft = [size for name, size in sizes.items() if name.startswith("blk.8.")]
     assert min(sizes["blk.7.ffn_up.weight"], sizes["blk.7.ffn_down.weight"]) > max(of_draft)
+
+
+def test_nor_does_a_folders_draft_change_what_the_other_layers_cost():
+    def costs(names):
+        shapes = dict.fromkeys(names, (64, 64))
+        return sensitivities(shapes, architecture_of("glm4_moe", shapes))
+
+    model = ["model.embed_tokens.weight", *(f"model.layers.{layer}.mlp.up_proj.weight" for layer in range(3))]
+    draft = [f"model.layers.3.{module}.weight" for module in ("mlp.up_proj", "eh_proj", "shared_head.head")]
+    assert costs(model + draft) == costs(model) | dict.fromkeys(draft, costs(model)[model[1]])

@@ -23,7 +23,8 @@ def sensitivities(shapes: Mapping[str, Sequence[int]], architecture: Architectur
     A draft layer only proposes tokens. So it is not the last layer, and its own embedding and head are not the model's.
     """
     drafts = gguf_draft_layers(shapes)
-    roles = {name: architecture.role(name) for name in shapes if not name.startswith(drafts)}
+    own = [name for name in shapes if not (name.startswith(drafts) or architecture.is_in_draft(name))]
+    roles = {name: architecture.role(name) for name in own}
     numbered = {name: re.search(r"\.(\d+)\.", name) for name, role in roles.items() if role.is_projection}
     layers = {name: int(match[1]) for name, match in numbered.items() if match}
     depth = max(layers.values(), default=0) + 1
