@@ -49,10 +49,14 @@ def test_the_originals_card_is_kept_below_ours(tmp_path, encoding, newline):
     assert written.nbytes == sum(file.stat().st_size for file in written.path.iterdir())
 
 
-@pytest.mark.parametrize(("content", "note"), [(b"Mod\xe8le", "is not UTF-8, so"), (b"---\n[\n---\n", "front matter")])
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [(b"---\nlicense: mit\n---\nMod\xe8le", "is not UTF-8, so"), (b"---\nlicense: mit\n[\n---\n", "front matter")],
+)
 def test_a_card_that_cannot_be_read_is_named(tmp_path, content, note):
     (edited_llama(tmp_path / "source") / "README.md").write_bytes(content)
-    assert note in " ".join(export(tmp_path / "source", "nvfp4", tmp_path / "out").notes)
+    written = export(tmp_path / "source", "nvfp4", tmp_path / "out")
+    assert note in " ".join(written.notes) and b"license: mit" in (written.path / "README.md").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])

@@ -92,7 +92,8 @@ def copied_size(source: Path) -> int:
 def _left_behind(checkpoint: Checkpoint, source: Path, copied: list[str]) -> list[str]:
     """A subfolder of which nothing was copied is named as a whole."""
     used = {CONFIG, *copied, *(file.name for file in checkpoint.files)}
-    if not read_card(checkpoint).notes:
+    card = read_card(checkpoint)
+    if card.text or card.metadata:
         used.add(MODEL_CARD)
     opened = {name.partition("/")[0] for name in copied}
     left = set()

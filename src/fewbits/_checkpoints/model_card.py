@@ -66,18 +66,22 @@ def parse_card(path: Path) -> Card:
 
     if path.stat().st_size > _LARGEST:
         return Card(notes=[f"{MODEL_CARD} is over {size_in_words(_LARGEST)}, so the export has nothing of it."])
+    content = path.read_bytes()
+    encoding = json.detect_encoding(content)
+    notes = []
     try:
-        content = path.read_bytes()
-        text = re.sub(r"\r\n?", "\n", content.decode(json.detect_encoding(content)))
+        text = content.decode(encoding)
     except ValueError:
-        return Card(notes=[f"{MODEL_CARD} is not UTF-8, so the export has neither its text nor its licence."])
+        text = content.decode(encoding, errors="replace")
+        notes.append(f"{MODEL_CARD} is not UTF-8, so some of its characters are replaced in the export.")
+    text = re.sub(r"\r\n?", "\n", text)
     if not (front := _FRONT_MATTER.match(text[:_LARGEST_FRONT_MATTER])):
-        return Card(text=text)
+        return Card(None, text, notes)
     try:
-        return Card(FrontMatter(front[1] or ""), text[front.end() :])
+        return Card(FrontMatter(front[1] or ""), text[front.end() :], notes)
     except ValueError:
-        note = f"The front matter of {MODEL_CARD} is not UTF-8 YAML, so the export names no licence."
-        return Card(text=text, notes=[note])
+        notes.append(f"The front matter of {MODEL_CARD} is not valid YAML, so the export has it only as text.")
+        return Card(None, text, notes)
 
 
 def files_named_by(card: Card, names: Collection[str]) -> list[str]:
