@@ -17,7 +17,7 @@ from fewbits._files import writing_to
 from fewbits._words import first_few
 
 #: Names in a note on what was copied, or was not.
-_MOST_LISTED = 20
+_MOST_LISTED = 60
 
 
 def needed_files(checkpoint: Checkpoint) -> list[str]:
