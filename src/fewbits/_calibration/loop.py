@@ -154,7 +154,7 @@ class Calibration:
         for name, location in locations.items():
             parts.setdefault((location.expert, location.parameter.endswith("down_proj")), []).append(name)
         for expert, matrix in enumerate(module.get_parameter(first_stack(module))):
-            gate_up = matrix.T if self.stream.architecture.experts.is_transposed else matrix
+            gate_up = matrix.T if self.stream.architecture.experts.is_held_transposed else matrix
             before = gate_up.clone()
             self._replace([*map(projection, parts.get((expert, False), ()))], routed.at_input(expert))
             self._replace(
