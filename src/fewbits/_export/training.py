@@ -187,7 +187,7 @@ def _matrices(name: str, weight: torch.Tensor, target: Target) -> dict[str, torc
         # A GGUF holds every matrix with its inputs last. A folder holds it as it was stored.
         is_turned = weight.ndim == 2 and target.architecture.is_transposed(name) and not target.is_folder
         return {name: weight.T if is_turned else weight}
-    matrices = {}
+    matrices: dict[str, torch.Tensor] = {}
     for number, expert in enumerate(weight.mT if experts.is_transposed else weight):
         names = experts.part_names(name, number)
         if experts.is_interleaved:

@@ -87,7 +87,7 @@ def _folded(checkpoint: Checkpoint, steps: list[_Step]) -> Checkpoint:
     matrices = [name for name, tensor in tensors.items() if name.endswith(".weight") and len(tensor.shape) == 2]
     targeted = [(step, [name for name in matrices if _is_target(name, step, checkpoint)]) for step in steps]
 
-    changed = []
+    changed: list[str] = []
     for step, weights in targeted:
         if step.location in _OF_ACTIVATIONS:
             _check_targets(step, weights, checkpoint)
