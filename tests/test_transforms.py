@@ -11,7 +11,7 @@ from fewbits import diff, export
 from fewbits._checkpoints import open_source
 from fewbits._cli import run
 from language_models import CT, divergence, edit_json, loaded, original, random_model, tokens_of
-from support import gaussian
+from support import TINY_LLAMA, gaussian
 
 
 def applied(location, targets="Linear", inverse=False):
@@ -108,14 +108,32 @@ def rotated_gguf(path, signs):
     if signs:
         writer.add_array("prism.hadamard.sign_values", signs)
     writer.add_tensor("blk.0.ffn_up.weight", gaussian(4, 512))
+    return finished(writer)
+
+
+def finished(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return str(path)
+    return str(writer.path)
 
 
 def test_a_rotated_gguf_is_named_and_fails_a_gate(tmp_path, capsys):
     plain, theirs = rotated_gguf(tmp_path / "plain.gguf", None), rotated_gguf(tmp_path / "theirs.gguf", [1, -1] * 256)
     assert run(["diff", plain, theirs, "--min-sqnr", "20"]) == 1
+    assert "prism.hadamard" in capsys.readouterr().err
+
+
+def test_a_rotated_gguf_keeps_its_keys_and_fails_against_a_folder(tmp_path, capsys):
+    plain = gguf.GGUFReader(export(TINY_LLAMA, "f16", tmp_path / "plain.gguf").path)
+    writer = gguf.GGUFWriter(tmp_path / "theirs.gguf", "llama")
+    for key, field in plain.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    writer.add_uint32("prism.hadamard.version", 1)
+    for tensor in plain.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    written = export(finished(writer), "q8_0", tmp_path / "out.gguf").path
+    assert run(["diff", str(TINY_LLAMA), str(written), "--min-sqnr", "20"]) == 1
     assert "prism.hadamard" in capsys.readouterr().err

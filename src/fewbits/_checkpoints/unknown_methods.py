@@ -33,12 +33,18 @@ def gguf_rotation(checkpoint: Checkpoint) -> list[str]:
 
 
 def unknown_in_words(name: str, label: str) -> str:
+    if name == _GGUF_ROTATION:
+        return (
+            f"{label} has rotated weights ({name}). They are not comparable with the original's, and only a runtime "
+            "that reads those keys runs them rightly."
+        )
     return f"{label} uses {name}, which fewbits cannot undo, so its tensors may not be comparable with the original's."
 
 
 def unknown_between(first: Checkpoint, second: Checkpoint) -> list[str]:
     """What keeps two checkpoints from being compared. GGUFs that are rotated alike can be."""
-    names = dict.fromkeys((*first.unknown_methods, *second.unknown_methods))
+    # A GGUF that was given transformers' names has been read again, and has only its keys to say so.
+    names = dict.fromkeys(name for side in (first, second) for name in (*side.unknown_methods, *gguf_rotation(side)))
     if gguf_rotation(first) and gguf_rotation(second) and _rotation_keys(first) == _rotation_keys(second):
         del names[_GGUF_ROTATION]
     return list(names)
