@@ -35,7 +35,8 @@ def describe_origin(
     hub_id = hub_id_of(source) or hub_id_in(str(source.folder))
     if hub_id:
         fields["base_model"] = list(dict.fromkeys([hub_id, *fields.get("base_model", [])]))
-    name = name_of(hub_id or source.folder or source.label)
+    # The backslash of an escaped byte would make the name look like a path.
+    name = name_of(hub_id or source.folder or source.label).replace("\\", "_")
     total = sum(math.prod(shape) for shape in shapes.values())
     metadata = gguf.Metadata(name=safe_name(name))
     gguf.Metadata.apply_metadata_heuristic(metadata, fields, model_path=Path(name), total_params=total)
