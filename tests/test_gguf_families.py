@@ -129,7 +129,7 @@ def test_a_layers_experts_are_quantized_together(tmp_path):
         export(source, "q8_0", tmp_path / "out.gguf", exclude="*.0.*experts.1.*")
     weights = load_file(source / "model.safetensors")
     save_file({n: w for n, w in weights.items() if "experts.3.w2" not in n}, source / "model.safetensors")
-    with pytest.raises(ValueError, match=r"blk.0.ffn_down_exps.weight of shape \(4, 64, 128\)"):
+    with pytest.raises(ValueError, match=r"lacks model.layers.0.block_sparse_moe.experts.3.w2.weight"):
         export(source, "q8_0", tmp_path / "out.gguf")
 
 
