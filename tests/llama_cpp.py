@@ -2,13 +2,14 @@
 
 import json
 import subprocess
+import sys
 
 import gguf
 import numpy as np
 import torch
 
 from families import save_family
-from support import LLAMA_CPP
+from support import LLAMA_CPP, ROOT
 
 PROMPT = "The object is called when an attribute of the class is assigned to a name in the body of a function, and the "
 
@@ -48,10 +49,21 @@ def ids_in_llama_cpp(path, text, *options):
     return json.loads(llama("llama-tokenize", "-m", path, "-f", prompt, *options))
 
 
+def _loaded(path):
+    command = [sys.executable, ROOT / "tests" / "load_in_llama_cpp.py", LLAMA_CPP / "bin", path]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
 def load_log(path):
-    """What llama.cpp says as it loads the vocabulary."""
-    command = [LLAMA_CPP / "bin" / "llama-tokenize", "-m", path, "-p", "a", "--verbose"]
-    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120, check=True).stderr
+    """What llama.cpp says as it loads the file."""
+    return _loaded(path).stderr
+
+
+def stops_at(path):
+    """The tokens that end generation in llama.cpp."""
+    return set(json.loads(_loaded(path).stdout))
 
 
 def imatrix_of(path, text):

@@ -1,7 +1,6 @@
 """In llama.cpp, a GGUF gives plain text and chats the ids of the model's own tokenizer, or the export is refused."""
 
 import json
-import re
 import shutil
 import sys
 
@@ -14,7 +13,7 @@ import tokenizer_folders as folders
 from fewbits import export
 from fewbits._checkpoints.gguf.tokenizer_special import _ENDS_BY_NAME
 from language_models import edit_json, random_model
-from llama_cpp import PROMPT, fields_of, ids_in_llama_cpp, load_log
+from llama_cpp import PROMPT, fields_of, ids_in_llama_cpp, load_log, stops_at
 from tokenizer_folders import AWKWARD, LIST, chat_of, ids_of, ordinary, save_pieces, save_tokenizer, special
 
 TEXT = AWKWARD + LIST + PROMPT + "end"
@@ -236,10 +235,6 @@ def test_other_ids_for_plain_sentences_are_refused(source, splitting, changes, c
 def test_composed_text_gets_its_ids_under_nfc(source):
     edit_json(save_bytes(source, "qwen2") / "tokenizer.json", normalizer={"type": "NFC"})
     assert agrees(source, exported(source).path, TEXT)
-
-
-def stops_at(path):
-    return set(re.findall(r"EOG token += \d+ '(.*)'", load_log(path)))
 
 
 @pytest.mark.parametrize(
