@@ -87,7 +87,9 @@ class Weights:
             return None
         expert, rows = int(name.split(".")[-3]), self._given[name].shape[0]
         first = rows * self._experts.part_names(stack, expert).index(name)
-        return Location(self._destinations[stack].key, expert, slice(first, first + rows), self._experts.is_transposed)
+        return Location(
+            self._destinations[stack].key, expert, slice(first, first + rows), self._experts.is_held_transposed
+        )
 
     def is_converted(self, name: str) -> bool:
         """Whether transformers does more to this tensor, as it loads it, than rename it."""
