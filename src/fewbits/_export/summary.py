@@ -18,7 +18,7 @@ from fewbits._planning import Plan
 from fewbits._words import counted, first_few, printable, size_in_words
 
 #: Tensors of these roles are kept for that reason, whatever else holds of them.
-_KEPT_BY_ROLE = (Role.EMBEDDING, Role.HEAD, Role.ROUTER, Role.VISION, Role.OTHER)
+_KEPT_BY_ROLE = (Role.EMBEDDING, Role.HEAD, Role.ROUTER, Role.VISION, Role.DRAFT, Role.OTHER)
 
 
 class _Command(str):
