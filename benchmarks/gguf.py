@@ -26,7 +26,7 @@ SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.
 #: A small model's embedding takes a third to a half of a plain preset's bytes.
 CELLS = {
     GRANITE: {
-        144: ("IQ3_XXS+Q3_K", "Q2_K+Q3_K", "IQ2_M+Q4_K"),
+        144: ("IQ3_XXS+Q3_K", "Q2_K+Q3_K"),
         181: ("IQ4_XS+Q3_K", "Q3_K_M+Q4_K", "Q2_K"),
         237: ("Q5_K_M+Q4_K", "Q4_K_M+Q5_K", "Q4_K_M"),
     },
