@@ -29,8 +29,9 @@ LONGEST_RECIPE, LONGEST_NAME = 550, 100
 
 
 def name_of(path: str | os.PathLike[str]) -> str:
-    """Without its folders, which are no business of whoever gets the export."""
-    return cut_to(printable(Path(os.path.abspath(path)).name), LONGEST_NAME)
+    """Without its folders, which are no business of whoever gets the export. It is valid UTF-8."""
+    name = os.fsencode(Path(os.path.abspath(path)).name).decode(errors="replace")
+    return cut_to(printable(name), LONGEST_NAME)
 
 
 def cut_to(text: str, most_bytes: int) -> str:
