@@ -1,5 +1,6 @@
 """A tiny random model of each family, as transformers builds and saves it."""
 
+import re
 import shutil
 from typing import NamedTuple
 
@@ -109,6 +110,11 @@ PECULIAR = {
     "gemma3n_text": decoder("gemma3n_text", **SHARED_CACHE, laurel_rank=32, activation_sparsity_pattern=[0.0] * 4),
     "gemma4_text": decoder("gemma4_text", **SHARED_CACHE, global_head_dim=32, attention_k_eq_v=True),
     "gemma4_text-experts": decoder("gemma4_text", **SHARED_CACHE, **GEMMA4_EXPERTS, global_head_dim=32),
+    "gemma4": with_tower(
+        "gemma4",
+        SIZES | SHARED_CACHE | GEMMA4_EXPERTS | {"global_head_dim": 32, "attention_k_eq_v": True, "pad_token_id": 0},
+        TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    ),
     "qwen3_vl_moe": with_tower(
         "qwen3_vl_moe",
         SIZES | QWEN_EXPERTS | {"head_dim": 16, "rope_parameters": QWEN3_VL_ROPE},
@@ -145,6 +151,12 @@ def edit_weights(folder, change):
 def transpose_stacks(weights):
     """Qwen3-VL is released with stacks of [experts, in, out], which transformers reads but does not save."""
     weights.update({name: each.mT.contiguous() for name, each in weights.items() if ".experts." in name})
+
+
+def add_unused_keys_and_values(weights):
+    """Gemma 3n is released with these in the layers that read another's cache too."""
+    for name in [name for name in weights if re.search(r"self_attn\.([kv]_proj|k_norm)", name)]:
+        weights[name.replace("layers.0", "layers.2").replace("layers.1", "layers.3")] = weights[name].clone()
 
 
 def add_draft_layer(weights):

@@ -10,7 +10,14 @@ import pytest
 import torch
 
 import fewbits
-from families import WITH_RECORDS, add_draft_layer, edit_weights, save_family, transpose_stacks
+from families import (
+    WITH_RECORDS,
+    add_draft_layer,
+    add_unused_keys_and_values,
+    edit_weights,
+    save_family,
+    transpose_stacks,
+)
 from language_models import edit_json, predicted_logits
 from runtimes import VLLM, runs_in, spelled
 from test_families import gap
@@ -121,7 +128,7 @@ def test_fused_global_scales(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "nvfp4", activations="nvfp4").serving.command
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3", "gemma3n_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3", "gemma3n_text", "gemma4_text", "gemma4"])
 @runs_in(VLLM, lambda case: (case.family, spelled("int8", kv_cache="fp8")))
 def test_the_cache(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, "int8", kv_cache="fp8").serving.command
@@ -167,10 +174,19 @@ def test_the_experts_of_other_families(vllm, tmp_path, text, family, scheme):
     assert written.serving.command and "experts" not in str([kept.reason for kept in written.kept])
 
 
-@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text", "gemma4_text-experts", "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text", "gemma4", "qwen3_vl_moe"])
 @runs_in(VLLM, lambda case: (case.family, "--bits"))
 def test_a_plan_for_a_family_without_a_record(vllm, tmp_path, text, family):
     assert check(vllm, tmp_path, text, family, None, bits=6.5).serving.command
+
+
+@pytest.mark.parametrize(("scheme", "activations"), [("fp8_e4m3", "fp8_e4m3:block=tensor"), ("nvfp4", "nvfp4")])
+@runs_in(VLLM, lambda case: ("gemma3n_text", spelled(case.scheme, case.activations)))
+def test_gemma_3n_as_it_is_released(vllm, tmp_path, text, scheme, activations):
+    options = {"activations": activations, "exclude": "*.layers.2.self_attn.[kv]_proj.*"}
+    assert check(
+        vllm, tmp_path, text, "gemma3n_text", scheme, None, add_unused_keys_and_values, **options
+    ).serving.command
 
 
 @pytest.mark.parametrize(("family", "kv_cache"), [("glm4_moe", None), ("glm4_moe", "fp8"), ("deepseek_v3", None)])

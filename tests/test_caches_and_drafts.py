@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from families import add_draft_layer, edit_weights, load_family, logits_of, save_family
+from families import add_draft_layer, add_unused_keys_and_values, edit_weights, load_family, logits_of, save_family
 from fewbits import export
 from test_families import gap
 
@@ -45,6 +45,14 @@ def test_a_layer_that_reads_a_cache_has_its_writers_scales(tmp_path, text, famil
     assert not [name for name in load_file(written.path / "model.safetensors") if re.search(r"altup\..*_packed", name)]
     actual = type(reference := load_family(source, family)).from_pretrained(written.path).requires_grad_(False)
     assert gap(logits_of(actual), logits_of(reference)) < 0.2
+
+
+def test_unused_keys_do_not_count_as_fused_and_no_static_scale_is_guessed_outside_the_layers(tmp_path, text):
+    source = edit_weights(save_family(tmp_path / "source", "gemma3n_text"), add_unused_keys_and_values)
+    options = {"activations": "fp8_e4m3:block=tensor", "text": text, **BRIEF}
+    written = export(source, "fp8_e4m3", tmp_path / "out", exclude="*.layers.2.self_attn.[kv]_proj.*", **options)
+    scales = [name for name in load_file(written.path / "model.safetensors") if name.endswith("input_scale")]
+    assert written.serving.command and scales and all(name.startswith("model.layers.") for name in scales)
 
 
 def test_a_mix_with_a_cache_that_only_vllm_builds(tmp_path, text):

@@ -218,6 +218,15 @@ class Architecture:
         """Whether this tensor serves only speculative decoding. transformers' model does not load it."""
         return name.startswith(self.draft_layers) or self.draft_module_of(name) is not None
 
+    def is_unused(self, name: str) -> bool:
+        """Whether this is for the keys or values of a layer that reads another's. Releases have those all the same."""
+        attention, _, projection = name.removesuffix(".weight").rpartition(".")
+        return attention in self.cache_writers and projection in ("k_proj", "v_proj")
+
+    def is_in_layer(self, name: str) -> bool:
+        """Whether this tensor lies in a numbered layer, and not before or after the layers."""
+        return re.search(r"(^|\.)\d+\.", name.removesuffix(".weight")) is not None
+
     def draft_module_of(self, name: str) -> str | None:
         """The name of the module that holds this tensor's draft layer, if that is not among the decoder's layers."""
         match = _DRAFT_APART.search(name)

@@ -14,7 +14,7 @@ _SPLIT_FOR_VLLM = ("gemma4", "gemma4_text", "qwen3_vl_moe")
 #: They are released with experts one by one, and vLLM reads unquantized stacks too.
 _STACKS_IN_VLLM = ("glm4_moe", "olmoe")
 #: Families without a record whose exports are tested in vLLM's loader.
-_TESTED_IN_VLLM = ("gemma3n_text", "gemma4_text", "glm4_moe", "olmoe", "qwen3_vl_moe")
+_TESTED_IN_VLLM = ("gemma3n_text", "gemma4", "gemma4_text", "glm4_moe", "olmoe", "qwen3_vl_moe")
 
 
 def architecture_of(model_type: object, shapes: Shapes) -> Architecture:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from fewbits._architectures import Architecture
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.runtime_rounding import (
     KEY_PROJECTIONS,
@@ -39,7 +40,9 @@ class AskedRounding(NamedTuple):
             if name in schemes and not architecture.role(name).is_projection:
                 raise ValueError(f"the plan rounds the inputs of {name}, which is not one of the layers' projections")
         for name, scheme in schemes.items():
-            if (inputs := self.planned.get(name, self.activations)) and architecture.role(name).is_projection:
+            if (inputs := self.planned.get(name, self._usual_inputs(name, architecture))) and architecture.role(
+                name
+            ).is_projection:
                 check_pair(scheme, inputs, f"the weights of {name}")
                 if architecture.is_transposed(name) and len(checkpoint[name].shape) == 2:
                     raise ValueError(
@@ -60,6 +63,11 @@ class AskedRounding(NamedTuple):
             caches += draft_cache_sites(checkpoint, architecture)
             sites |= dict.fromkeys(caches, FP8_CACHE)
         return sites
+
+    def _usual_inputs(self, name: str, architecture: Architecture) -> ActivationScheme | None:
+        """Calibration sees only the layers' inputs. Elsewhere a static scale would be a guess, and could clip."""
+        is_unseen = not architecture.is_in_layer(name) and architecture.loads_packed
+        return None if is_unseen and self.activations and self.activations.is_static else self.activations
 
 
 def asked_rounding(

@@ -116,6 +116,8 @@ def why_loader_fails(
     for tensor in (each for each in checkpoint.tensors if len(each.shape) > 1 and not each.name.endswith("bias")):
         name, scheme = tensor.name, schemes.get(tensor.name)
         role, rules = architecture.role(name), architecture.in_vllm
+        if architecture.is_unused(name):
+            continue
         if scheme and role is Role.EMBEDDING and (has_tied_head(checkpoint, architecture) or not rules.packs_embedding):
             return "it builds this model's embedding only unquantized"
         if rules.unknown and re.search(rules.unknown, name):
