@@ -86,7 +86,7 @@ def _family(architecture: str, folder: Checkpoint | None) -> InGguf | None:
     families = [each.gguf for each in FAMILIES if each.gguf]
     if folder is not None:
         text_config = folder.config.get("text_config")
-        kinds = {folder.config.get("model_type"), isinstance(text_config, dict) and text_config.get("model_type")}
+        kinds = {str(each.get("model_type")) for each in (folder.config, text_config) if isinstance(each, dict)}
         families = [each.gguf for each in FAMILIES if each.gguf and kinds.intersection(each.model_types)]
     return next((each for each in families if architecture in (each.architecture, each.plain_architecture)), None)
 
