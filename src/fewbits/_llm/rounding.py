@@ -30,6 +30,10 @@ def static_rounding(scheme: ActivationScheme, peak: float) -> Rounded:
 
 def rounded(how: Rounded, values: torch.Tensor) -> torch.Tensor:
     """Activations as [..., width], or a cache's [batch, heads, tokens, size]."""
+    if how.input_factors is not None:
+        factors = torch.tensor(how.input_factors, device=values.device)
+        scaled = rounded(how._replace(input_factors=None), values * factors)
+        return torch.where(factors == 0, values, scaled / factors).to(values.dtype)
     scheme, element = how.scheme.rounding, how.scheme.rounding.format.element
     if how.scale is None or scheme.format.has_tensor_scale:
         return cast(torch.Tensor, fake_quantize(values, scheme, tensor_scale=how.scale))

@@ -21,6 +21,7 @@ _STATIC_FP8 = ACTIVATIONS["fp8_e4m3:block=tensor"]
 _MODELOPT_INPUTS = {
     "FP8": _STATIC_FP8,
     "NVFP4": ACTIVATIONS["nvfp4"],
+    "NVFP4_AWQ": ACTIVATIONS["nvfp4"],
     **dict.fromkeys((None, "W4A16_NVFP4", "W4A16_AWQ", "W8A16")),
 }
 
@@ -47,7 +48,13 @@ def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
 
 def _with_folded_steps(sites: dict[str, Rounded] | None, checkpoint: Checkpoint) -> dict[str, Rounded] | None:
     """The runtime scales or rotates some inputs before it rounds them, which decoding has moved into the weights."""
-    return sites if sites is None or checkpoint.folded.keys().isdisjoint(sites) else None
+    if sites is None:
+        return None
+    for name in checkpoint.folded.keys() & sites.keys():
+        if (factors := checkpoint.folded[name]) is None:
+            return None
+        sites[name] = sites[name]._replace(input_factors=factors.read().converted(np.float32))
+    return sites
 
 
 def stated_options(checkpoint: Checkpoint) -> dict[str, Any]:
