@@ -123,7 +123,8 @@ def _of_this_error(
         for name, at in locations.items():
             if at.parameter == key:
                 own, input_axis = at.within(gradient), -2 if stream.architecture.is_transposed(name) else -1
-                totals = sums.setdefault(name, torch.zeros(weights[name].cases, 2).double())
+                # On a GPU this runs in autograd's own thread, which does not share the default device.
+                totals = sums.setdefault(name, gradient.new_zeros((weights[name].cases, 2), dtype=torch.float64))
                 for index, total in enumerate(totals):
                     by_row = errors[name, index].float().mul_(own).sum(input_axis).double()
                     total += torch.stack([by_row.sum().square(), by_row.square().sum()])
