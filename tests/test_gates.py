@@ -143,6 +143,12 @@ def test_generation_settings_fail_only_if_they_change_a_greedy_output(tmp_path):
     assert statuses(diff(TINY_LLAMA, actual)) == {"do_sample": "harmless", "suppress_tokens": "differs"}
 
 
+def test_an_adapter_beside_the_weights_is_not_compared(tmp_path):
+    actual = edited_llama(tmp_path / "actual")
+    (actual / "adapter_config.json").write_text("{}")
+    assert statuses(diff(TINY_LLAMA, actual)) == {"adapter_config.json": "not compared"}
+
+
 def with_head_of_noise(weights):
     weights[HEAD] = weights[EMBEDDING].std() * torch.from_numpy(gaussian(*weights[EMBEDDING].shape)).bfloat16()
 

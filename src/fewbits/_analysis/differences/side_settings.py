@@ -8,7 +8,8 @@ from typing import Any
 from fewbits._analysis.differences.config import SETTINGS
 from fewbits._analysis.differences.difference import Difference, are_equal, contrast
 from fewbits._checkpoints.gguf.tokenizer_files import optional_json
-from fewbits._report.gaps import DIFFERS, HARMLESS
+from fewbits._file_names import ADAPTER_CONFIG
+from fewbits._report.gaps import DIFFERS, HARMLESS, NOT_COMPARED
 
 #: The generation settings that change even a greedy output, with their defaults.
 _GREEDY: dict[str, Any] = {
@@ -39,6 +40,9 @@ def side_differences(reference: Path, actual: Path, config: dict[str, Any]) -> I
     for name in _OTHER_FILES:
         expected, found = (optional_json(folder / name) for folder in (reference, actual))
         yield from _in_shared_keys(expected, found)
+
+    if (actual / ADAPTER_CONFIG).is_file() and not actual.samefile(reference):
+        yield Difference(ADAPTER_CONFIG, NOT_COMPARED, "transformers applies the adapter that lies beside the weights")
 
     if config.get("auto_map"):
         for path in sorted(reference.glob("*.py")):
