@@ -346,6 +346,16 @@ def test_a_local_table_reaches_no_network_and_no_cache(tmp_path, tokenizer, monk
     assert not attempts and not list(cache.iterdir())
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "saved"])
+def test_columns_that_datasets_stores_as_json(tmp_path, tokenizer, name):
+    """It does so where some contents are strings and others are lists of parts."""
+    features = datasets.Features(messages=datasets.List({"role": datasets.Value("string"), "content": datasets.Json()}))
+    chats = [[question, *in_parts([answer])] for question, answer in CHATS[:20]]
+    table = datasets.Dataset.from_dict({"messages": chats}, features)
+    (table.save_to_disk if name == "saved" else table.to_parquet)(tmp_path / name)
+    assert_starts_as(chat_ids(tokenizer, CHATS[:20]), tmp_path / name, tokenizer, 20)
+
+
 def test_a_saved_data_set(tmp_path, tokenizer):
     datasets.Dataset.from_dict({"text": DOCUMENTS[:20]}).save_to_disk(tmp_path / "saved")
     datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": row["text"].upper()})
@@ -359,7 +369,7 @@ def test_a_saved_data_set(tmp_path, tokenizer):
         ("a.jsonl", '{"title": "a", "body": "b", "id": 1}', "line 1 of .* fields are: title, body, id"),
         ("a.jsonl", '{"text": "a"}\n{"id": "b"}', "line 2 of .* fields are: id"),
         ("a.jsonl", '{"id": "a", "input_ids": [1]}', "fields are: id, input_ids"),
-        ("a.jsonl", '["a"]', "not an object"),
+        ("a.jsonl", "3", "not an object"),
         ("a.jsonl", '{"text": 3}', "must be a string"),
         ("a.jsonl", '{"messages": [{"speaker": "human", "value": "a"}]}', "`role`"),
         ("a.json", '[{"text": "a"}, {"text": b}, {}]', r"row 2 of .* not valid JSON \(Expecting value at character 10"),
@@ -385,7 +395,7 @@ def test_bad_files_are_refused_early_in_one_line(tmp_path, caplog, monkeypatch, 
 @pytest.mark.parametrize("name", ["missing", "missing.parquet", "data/missing.txt", "here/missing"])
 def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(datasets, "load_dataset_builder")
+    monkeypatch.delattr(datasets, "load_dataset")
     (tmp_path / "here").mkdir()
     with pytest.raises(FileNotFoundError):
         read_text([TypedName(name)], 2, 2)
@@ -409,4 +419,4 @@ def test_chats_need_a_template_that_takes_them(tmp_path, tokenizer, template, ca
 def test_missing_datasets_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ImportError, match=r"\[torch\]"):
-        read_text(tmp_path / "a.parquet", 2, 2)
+        read_text(saved(tmp_path / "a.csv", "text"), 2, 2)

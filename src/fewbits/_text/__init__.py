@@ -1,1 +1,1 @@
-"""From files, data sets and strings to samples of tokens. Nothing here imports torch."""
+"""From files, data sets and strings to samples of tokens. Nothing here needs torch."""

@@ -9,8 +9,9 @@ from fewbits._text.decoding import check_is_text, decoded, suffix_of
 from fewbits._text.json_rows import rows_of_array, rows_of_lines
 from fewbits._text.pieces import PIECE, Chat, Piece
 from fewbits._text.rows import pieces_in
-from fewbits._text.tables import LOADERS, rows_of_table
+from fewbits._text.tables import rows_of_arrow, rows_of_csv, rows_of_parquet
 
+_TABLES = {".csv": rows_of_csv, ".tsv": rows_of_csv, ".arrow": rows_of_arrow, ".parquet": rows_of_parquet}
 _JSON = (".jsonl", ".ndjson", ".json")
 _ARCHIVES = (".zst", ".zstd", ".lz4", ".zip", ".7z", ".tar", ".tgz")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -31,13 +32,13 @@ def _pieces_of_file(path: Path, label: str) -> Iterator[Piece | Chat]:
     suffix = suffix_of(path)
     if suffix in _ARCHIVES:
         raise ValueError(f"{label} is a {suffix} file. Unpack it first: only .gz, .bz2 and .xz are read as they are.")
-    if suffix in LOADERS:
-        yield from pieces_in(rows_of_table(path, suffix, label))
+    if suffix in _TABLES:
+        yield from pieces_in(_TABLES[suffix](path, label))
         return
     with decoded(path, label) as (stream, head):
         if suffix not in _JSON and not _JSON_START.match(head):
             yield from _plain(stream, label)
-        elif suffix not in (".jsonl", ".ndjson") and head.lstrip().startswith("["):
+        elif head.lstrip().startswith("["):
             yield from pieces_in(rows_of_array(stream, label))
         else:
             yield from pieces_in(rows_of_lines(stream, label))
