@@ -399,6 +399,16 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, nam
     (tmp_path / "here").mkdir()
     with pytest.raises(FileNotFoundError):
         read_text([TypedName(name)], 2, 2)
+    with pytest.raises(FileNotFoundError, match="missing"):
+        read_text([__file__, "missing.txt"], 2, 2)
+
+
+def test_a_folder_of_notes(tmp_path, tokenizer):
+    for name, document in zip(["a.md", "b/train times.txt", "c.txt"], DOCUMENTS[4:], strict=False):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        saved(tmp_path / name, document)
+    ids = document_ids(tokenizer, DOCUMENTS[4:7])
+    assert_starts_as(ids, tmp_path, tokenizer, len(ids) // 64)
 
 
 def test_public_names_hold_no_folder_and_no_text(tmp_path):

@@ -18,6 +18,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 #: A folder's text is in the first of these groups that it has. Files of the later ones describe it.
 _GROUPS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".csv", ".tsv"), (".json",), (".txt", ".md"))
 _TRAIN = re.compile(r"(?<![a-z])train(?![a-z])")
+_TEST = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])")
 
 
 def pieces_of_path(path: Path, label: str) -> Iterator[Piece | Chat]:
@@ -53,13 +54,21 @@ def _plain(stream: TextIO, label: str) -> Iterator[Piece]:
 
 
 def _files_in(folder: Path, label: str) -> list[Path]:
-    """Return paths within the folder. Of a data set with splits, only the training split is taken."""
+    """Return paths within the folder."""
     files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     files = [file for file in files if not _is_hidden(file)]
     for suffixes in _GROUPS:
         if found := [file for file in files if suffix_of(file) in suffixes]:
-            return [file for file in found if _TRAIN.search(file.as_posix())] or found
+            return _without_test_splits(found)
     raise ValueError(f"{label} is a folder with no Parquet, Arrow, JSON, CSV, .txt or .md file. Name a file in it.")
+
+
+def _without_test_splits(files: list[Path]) -> list[Path]:
+    """Beside a training split, they are for judging a model and not for making it."""
+    training = {file for file in files if _TRAIN.search(file.as_posix())}
+    if not training:
+        return files
+    return [file for file in files if file in training or not _TEST.search(file.as_posix())]
 
 
 def _is_hidden(file: Path) -> bool:

@@ -33,7 +33,7 @@ def names_in(text: GivenText | None) -> list[Name]:
     if not isinstance(text, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in text):
         return []
     has_a_path = any(isinstance(each, TypedName | os.PathLike) for each in text)
-    return list(text) if has_a_path or all(map(_exists, text)) else []
+    return list(text) if has_a_path or all(map(_is_a_name, text)) else []
 
 
 def data_set_named(name: Name) -> DataSetName | None:
@@ -56,5 +56,9 @@ def _public_name(name: Name) -> str:
     return "./auto" if last == "auto" else last
 
 
-def _exists(string: str) -> bool:
-    return string.isprintable() and os.path.exists(os.path.expanduser(string))
+def _is_a_name(string: str) -> bool:
+    """A mistyped path counts too, so that it is reported and not taken for a document."""
+    if not string.isprintable():
+        return False
+    has_the_form = " " not in string and (_FILE_SUFFIX.search(string) or _DATA_SET.fullmatch(string))
+    return string == "auto" or bool(has_the_form) or os.path.exists(os.path.expanduser(string))
