@@ -65,7 +65,7 @@ def _content_of(row: Any, text_field: str | None, where: str) -> str | Chat:
         row = {"messages": row}
     if not isinstance(row, Mapping):
         raise ValueError("it is not an object with a `text` or `messages` field, nor a string")
-    if text_field in row:
+    if text_field is not None and text_field in row:
         return _string(row, text_field)
     fields = {field_named(name): value for name, value in row.items()}
     if LEADING_FIELDS.isdisjoint(fields):

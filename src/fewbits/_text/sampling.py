@@ -84,7 +84,7 @@ class Sampler:
     def _cut(self, ids: list[int]) -> list[Sample]:
         """Return whole samples only."""
         opening = self._packer.opening
-        samples = []
+        samples: list[Sample] = []
         start = 0
         while True:
             added = [] if ids[start : start + len(opening)] == opening else opening
