@@ -9,9 +9,10 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 from transformers import CompressedTensorsConfig
 
-from families import PECULIAR, edit_weights, load_family, logits_of, save_family
+from families import PECULIAR, edit_weights, load_family, logits_of, save_family, transpose_stacks
 from fewbits import Plan, diff, export
 from fewbits._checkpoints.compressed_tensors import guards
+from language_models import SHORT
 from support import TINY_LLAMA
 from test_export import PROJECTIONS
 from test_families import gap
@@ -109,6 +110,15 @@ def test_transposed_weights_are_not_left_packed(tmp_path, source_of):
 def test_experts_that_vllm_does_not_take_either_are_kept(tmp_path, source_of):
     written = export(source_of("gemma4_text-experts"), "fp8_e4m3", tmp_path / "out")
     assert written.loading.is_checked and "FP8 experts only with --activations" in written.kept[0].reason
+
+
+def test_qwen3_vls_released_stacks_give_the_same_export(tmp_path, source_of, text):
+    released = edit_weights(save_family(tmp_path / "released", "qwen3_vl_moe"), transpose_stacks)
+    options = {"text": text, "effort": "fast", "activations": "mxfp4", **SHORT}
+    ours = export(released, "mxfp4", tmp_path / "ours", **options)
+    theirs = export(source_of("qwen3_vl_moe"), "mxfp4", tmp_path / "theirs", **options)
+    assert ours.kl == pytest.approx(theirs.kl, rel=0.2) and "without calibration" not in str(ours.notes)
+    assert len([name for name in load_file(ours.path / "model.safetensors") if ".experts.3." in name]) == 12
 
 
 @pytest.mark.parametrize(
