@@ -63,18 +63,19 @@ def export_config(
     dequantizes = len(dense) <= 1 and not (rounding and can_round)
     _check_loadable(checkpoint, architecture, groups, dequantizes)
 
-    config, notes = dict(checkpoint.config), []
+    config = dict(checkpoint.config)
     if config and not (config.get("dtype") or config.get("torch_dtype")):
         # Without it the loader would take the dtype of the file's first tensor, which may be a scale.
         config["dtype"] = _commonest_dtype(checkpoint)
-    options = _quantization_config(checkpoint, architecture, groups) | {"dequantize": dequantizes}
+    options = _quantization_config(checkpoint, architecture, groups)
+    options["dequantize"] = dequantizes
     if rounds_cache:
         options["kv_cache_scheme"] = input_arguments(FP8_CACHE)
     if why_misread(checkpoint, architecture, schemes, rounding):
         guard = guards.against_loading() if architecture.experts.loading == "stacks" else guards.against_merging()
         # Only when it does not dequantize does transformers print the guard's reason.
         options |= {"config_groups": guard | options["config_groups"], "dequantize": False}
-        return config | {"quantization_config": options}, notes
+        return config | {"quantization_config": options}, []
 
     if len(dense) > 1:
         has_packed_weights = any("pack" in storage for _, storage in dense)
@@ -86,6 +87,7 @@ def export_config(
         options["config_groups"] |= guards.against_packing()
     if unquantized_parts(checkpoint, architecture, schemes):
         options["config_groups"] |= guards.for_unquantized_experts()
+    notes = []
     dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     if not dequantizes and dtype != "bfloat16" and any(format.name in _DECODED_TO_BFLOAT16 for format, _ in dense):
         config = _with_dtype(config, "bfloat16")
