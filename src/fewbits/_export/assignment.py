@@ -1,21 +1,16 @@
 """Which tensor gets which scheme, and why the others are kept. It is all settled before any work starts."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from fewbits._analysis.selection import reason_to_leave_tensor_out, select
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.target import Target, objection_to_rows
+from fewbits._checkpoints.misfits import Weights, why_block_misfits
+from fewbits._checkpoints.target import Target
 from fewbits._formats import FloatType, Scheme, as_scheme
 from fewbits._planning import Plan
 from fewbits._words import first_few
-
-#: The share of the weights that may stay as stored because their rows are not whole blocks: if another block would
-#: fit them, as much as adds half a bit a value; otherwise half.
-_MOST_KEPT_IF_AVOIDABLE = 0.04
-_MOST_KEPT = 0.5
 
 
 class Assignment(NamedTuple):
@@ -69,7 +64,9 @@ def assign(
         if objection := target.objection(name, tensor.shape, scheme):
             objections[name] = objection
     if isinstance(wanted, Scheme):
-        _check_rows_fit([checkpoint[name] for name in asked], objections, wanted, target)
+        weights = [Weights(name, checkpoint[name].shape) for name in asked]
+        if refusal := why_block_misfits(weights, wanted, target):
+            raise ValueError(refusal)
     for name, objection in objections.items():
         if isinstance(wanted, Plan) or name in include or (len(objections) == len(asked) and not dtypes):
             raise ValueError(f"cannot quantize {name}: {objection}")
@@ -82,43 +79,6 @@ def assign(
     schemes = {name: scheme for name, scheme in asked.items() if name not in objections}
     _check_fused(schemes, target)
     return Assignment(schemes, dtypes, kept | objections)
-
-
-def _check_rows_fit(tensors: list[Tensor], objections: Mapping[str, str], scheme: Scheme, target: Target) -> None:
-    """Refuse a block that would leave so much unquantized that the file is not of the size that was asked for."""
-    misfits = [
-        tensor
-        for tensor in tensors
-        if tensor.name in objections
-        and objections[tensor.name] in (objection_to_rows(target, length, scheme) for length in tensor.shape[1:])
-    ]
-    if not misfits:
-        return
-    share = _count(misfits) / _count(tensors)
-    fitting = _scheme_that_fits(misfits, scheme, target)
-    if share <= (_MOST_KEPT_IF_AVOIDABLE if fitting else _MOST_KEPT):
-        return
-    names = [tensor.name for tensor in misfits]
-    way_out = f"Use {fitting}, which fits" if fitting else "Choose another format"
-    raise ValueError(
-        f"cannot quantize {first_few(names, 1)}, {share:.0%} of the weights: {objections[names[0]]}. "
-        f"{way_out}, or keep them on purpose with --exclude"
-    )
-
-
-def _scheme_that_fits(tensors: list[Tensor], scheme: Scheme, target: Target) -> str | None:
-    """The same format in another block."""
-    if scheme.format._is_ggml:
-        return None
-    for block in (128, 64, 32, "row"):
-        other = f"{scheme.format.name}:block={block}"
-        if not any(target.objection(tensor.name, tensor.shape, Scheme(other)) for tensor in tensors):
-            return other
-    return None
-
-
-def _count(tensors: list[Tensor]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
 def _why_converted(wanted: Scheme | FloatType, dtype: FloatType) -> str:

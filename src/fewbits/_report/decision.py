@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fewbits._architectures import GGUF_FILE, Architecture, Role
 from fewbits._arrays import item_bytes
+from fewbits._checkpoints.misfits import Weights, why_block_misfits
 from fewbits._checkpoints.target import Target, objection_to_scheme
 from fewbits._checkpoints.targets import TARGETS
 from fewbits._formats import FloatType, Scheme
@@ -138,13 +139,16 @@ def _refusal(report: Report, target: Target) -> str | None:
 
 
 def _option(report: Report, target: Target, name: str, scheme: Scheme, groups: list[_Alike]) -> Option | None:
-    """As `assign` decides for an export. None if the target holds no projection in this scheme."""
+    """As `assign` decides for an export. None if the export would be refused."""
     if objection_to_scheme(target, scheme):
         return None
     architecture = target.architecture
     weights = [
         g for g in groups if name in g.rows and _is_weight(g.row, architecture, with_ends=scheme.format._is_ggml)
     ]
+    alike = [Weights(group.row["name"], group.row["shape"], len(group.signals)) for group in weights]
+    if why_block_misfits(alike, scheme, target):
+        return None
     adapted = [target.adapted(group.row["name"], group.row["shape"], scheme) or scheme for group in weights]
     spoiled = {
         target.fused_group(group.row["name"]): objection

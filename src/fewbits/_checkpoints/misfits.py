@@ -1,0 +1,61 @@
+"""Weights whose rows are not whole blocks stay unquantized. This tells when that is too much of a model."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fewbits._checkpoints.target import Target, objection_to_rows
+from fewbits._formats import Scheme
+from fewbits._words import first_few
+
+#: The share of the weights that may stay so. If another block would fit them, as much as adds half a bit a value.
+_MOST_KEPT_IF_AVOIDABLE = 0.04
+_MOST_KEPT = 0.5
+
+
+class Weights(NamedTuple):
+    """One tensor, which stands for `copies` that are alike."""
+
+    name: str
+    shape: Sequence[int]
+    copies: int = 1
+
+
+def why_block_misfits(weights: Sequence[Weights], scheme: Scheme, target: Target) -> str | None:
+    """The refusal, if the file would be far from the size that `scheme` promises."""
+    if scheme.format._is_ggml:  # These fall back to a type that fits.
+        return None
+    misfits = [each for each in weights if _has_misfit_rows(each, scheme, target)]
+    if not misfits:
+        return None
+    share = _count(misfits) / _count(weights)
+    fitting = _scheme_that_fits(misfits, scheme, target)
+    if share <= (_MOST_KEPT_IF_AVOIDABLE if fitting else _MOST_KEPT):
+        return None
+    names = first_few([each.name for each in misfits], 1)
+    cause = target.objection(misfits[0].name, misfits[0].shape, scheme)
+    way_out = f"Use {fitting}, which fits" if fitting else "Choose another format"
+    return (
+        f"cannot quantize {names}, {share:.0%} of the weights: {cause}. "
+        f"{way_out}, or keep them on purpose with --exclude"
+    )
+
+
+def _has_misfit_rows(weights: Weights, scheme: Scheme, target: Target) -> bool:
+    objection = target.objection(weights.name, weights.shape, scheme)
+    return objection is not None and any(
+        objection == objection_to_rows(target, length, scheme) for length in weights.shape
+    )
+
+
+def _scheme_that_fits(misfits: Sequence[Weights], scheme: Scheme, target: Target) -> str | None:
+    """The same format in another block."""
+    for block in (128, 64, 32, "row"):
+        other = f"{scheme.format.name}:block={block}"
+        if not any(target.objection(each.name, each.shape, Scheme(other)) for each in misfits):
+            return other
+    return None
+
+
+def _count(weights: Sequence[Weights]) -> int:
+    return sum(each.copies * math.prod(each.shape) for each in weights)
