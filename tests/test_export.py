@@ -65,8 +65,8 @@ def test_experts_get_one_format_that_transformers_reads(tmp_path):
     )
     written = export(source, chosen, tmp_path / "out", target=CT)
     stacks = (model.model.layers[1].mlp.experts.down_proj for model in (original(source), loaded(written.path)))
-    assert fewbits.compare(*stacks).sqnr > 19 and "Warning" not in str(written)
-    assert "loads experts wrongly" in str(export(source, "nvfp4", tmp_path / "warned", target=CT))
+    assert fewbits.compare(*stacks).sqnr > 19 and written.loading.is_checked
+    assert "it is for vLLM" in export(source, "nvfp4", tmp_path / "for-vllm", target=CT).loading.detail
 
 
 @pytest.mark.parametrize("scheme", ["int4", "int4:scale=search", "int8", "int8:block=row,scale=search"])
