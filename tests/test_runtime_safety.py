@@ -50,6 +50,7 @@ def test_experts_that_transformers_would_misread(tmp_path, source_of, family, sc
     if family not in PECULIAR:  # Another runtime may validate the config.
         QuantizationConfig.model_validate(json.loads((written.path / "config.json").read_text())["quantization_config"])
     assert written.serving.command and "it is for vLLM" in written.loading.detail
+    assert "vLLM, and not transformers" in (written.path / "README.md").read_text()
     rows = [row for row in diff(source_of(family), written.path).rows if "layers.0" in row["name"]]
     experts = [row for row in rows if ".experts." in row["name"]]
     assert experts and all(not row["exact"] and row["sqnr"] > least_sqnr for row in experts)

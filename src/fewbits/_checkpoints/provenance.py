@@ -10,6 +10,7 @@ from fewbits._words import printable
 FIGURES = {
     "bits_per_value": ("bits a value, over the whole model", ".2f"),
     "quantized_share": ("share of the values that is quantized", ".1%"),
+    "runtimes": ("runs in", ""),
     "adapters": ("the original's adapters", ""),
     "scored_on": ("scored on", ""),
     "scored_tokens": ("tokens scored", ","),

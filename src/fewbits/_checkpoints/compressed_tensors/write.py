@@ -128,6 +128,8 @@ class CompressedTensorsWriter:
         return check_loading(self.source, folder, self.config)
 
     def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
+        if self._is_refused_by_transformers():
+            figures = {**figures, "runtimes": "vLLM, and not transformers"}
         (folder / MODEL_CARD).write_bytes(card_for(self.source, self.card, recipe, figures))
         (folder / CONFIG).write_bytes(_json(self.config))
 
