@@ -14,8 +14,10 @@ from fewbits._llm.model_sizes import ModelSizes, setting_of
 _BASE = 0.8e9
 #: oneDNN keeps code for its last 1,024 shapes of product. Each expert gets another number of tokens, which fills that.
 _PRODUCT_CACHE = 0.65e9
-#: A model writes its own text in batches of this many sequences, of this many tokens.
+#: Sequences of its own text that a model writes together. More use the weights better, until their keys and values
+#: take the time.
 WRITING_BATCH = 128
+#: Longer sequences drift, and make each step slower. A sample is several in a row, as training packs them.
 WRITING_LENGTH = 128
 
 

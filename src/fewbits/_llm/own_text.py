@@ -20,6 +20,7 @@ from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._llm.drawing import drawn_tokens
 from fewbits._llm.duration import seconds_a_multiplication
 from fewbits._llm.memory import available_memory, release_freed_memory
+from fewbits._llm.needs import WRITING_BATCH, WRITING_LENGTH
 from fewbits._llm.products import gains_from_bfloat16, quickly, running
 from fewbits._llm.stream import LayerStream
 from fewbits._llm.weights import Weights, weightless_model
@@ -27,10 +28,6 @@ from fewbits._progress import Stage, begin
 from fewbits._text.tokenizing import special_tokens_around
 from fewbits._words import size_in_words
 
-#: Longer sequences drift, and make each step slower. A sample is several in a row, as training packs them.
-_SEQUENCE = 128
-#: Sequences written together. More use the weights better, until their keys and values take the time.
-_BATCH = 128
 _MOST_HOURS = 2
 
 
@@ -45,10 +42,10 @@ def own_samples(
     """Tokens of this shape, [samples, length]. Each batch is kept in `folder`, where a later run finds it."""
     begin(Stage.OWN_TEXT)
     opening = special_tokens_around(tokenizer)[0]
-    length = max(min(_SEQUENCE, shape[1]), len(opening) + 2)
+    length = max(min(WRITING_LENGTH, shape[1]), len(opening) + 2)
     vocabulary = min(len(tokenizer), stream.config.get_text_config().vocab_size)
     sequences = shape[0] * math.ceil(shape[1] / length)
-    sizes = [len(batch) for batch in np.array_split(range(sequences), -(-sequences // _BATCH))]
+    sizes = [len(batch) for batch in np.array_split(range(sequences), -(-sequences // WRITING_BATCH))]
     kept = KeptFiles(folder / "samples") if folder else None
     model, batches = None, []
     for number, size in enumerate(sizes):
