@@ -134,6 +134,7 @@ def test_a_rotated_gguf_keeps_its_keys_and_fails_against_a_folder(tmp_path, caps
     writer.add_uint32("prism.hadamard.version", 1)
     for tensor in plain.tensors:
         writer.add_tensor(tensor.name, tensor.data)
-    written = export(finished(writer), "q8_0", tmp_path / "out.gguf").path
-    assert run(["diff", str(TINY_LLAMA), str(written), "--min-sqnr", "20"]) == 1
+    written = export(finished(writer), "q8_0", tmp_path / "out.gguf")
+    assert "llama-server" not in str(written) and "prism.hadamard" in written.serving.detail
+    assert run(["diff", str(TINY_LLAMA), str(written.path), "--min-sqnr", "20"]) == 1
     assert "prism.hadamard" in capsys.readouterr().err

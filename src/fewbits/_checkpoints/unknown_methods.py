@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.header import read_header
+from fewbits._checkpoints.gguf.header import GGUF_ROTATION, read_header
 from fewbits._checkpoints.gptq_awq import AUTO_ROUND
 
 #: Those whose tensors and settings we can follow. Others may rotate a weight, or scale its inputs.
 _METHODS = re.compile(r"compressed[-_]tensors|(fbgemm_)?fp8|mxfp[48]|modelopt\w*|gptq|awq|bitsandbytes\w*")
 #: Settings under which a runtime rotates activations, or adds a low-rank correction: AutoRound's and GPTQModel's.
 _STEPS = ("rotation_config", "spinquant_config", "hadamard_config", "rotation", "adapter")
-#: Prism's fork of llama.cpp rotates the inputs of the weights that the keys under this one name.
-_GGUF_ROTATION = "prism.hadamard"
 
 
 def unknown_method(options: Mapping[str, Any]) -> list[str]:
@@ -28,12 +26,12 @@ def unknown_steps(options: Mapping[str, Any]) -> list[str]:
 
 
 def gguf_rotation(checkpoint: Checkpoint) -> list[str]:
-    is_rotated = any(key.startswith(f"{_GGUF_ROTATION}.") for key in checkpoint.gguf or ())
-    return [_GGUF_ROTATION] if is_rotated else []
+    is_rotated = any(key.startswith(f"{GGUF_ROTATION}.") for key in checkpoint.gguf or ())
+    return [GGUF_ROTATION] if is_rotated else []
 
 
 def unknown_in_words(name: str, label: str) -> str:
-    if name == _GGUF_ROTATION:
+    if name == GGUF_ROTATION:
         return (
             f"{label} has rotated weights ({name}). They are not comparable with the original's, and only a runtime "
             "that reads those keys runs them rightly."
@@ -46,11 +44,11 @@ def unknown_between(first: Checkpoint, second: Checkpoint) -> list[str]:
     # A GGUF that was given transformers' names has been read again, and has only its keys to say so.
     names = dict.fromkeys(name for side in (first, second) for name in (*side.unknown_methods, *gguf_rotation(side)))
     if gguf_rotation(first) and gguf_rotation(second) and _rotation_keys(first) == _rotation_keys(second):
-        del names[_GGUF_ROTATION]
+        del names[GGUF_ROTATION]
     return list(names)
 
 
 def _rotation_keys(checkpoint: Checkpoint) -> dict[str, bytes]:
     """As the file has them, since the checkpoint's metadata leaves out the long table of signs."""
     keys = read_header(checkpoint.files[0], checkpoint.label).keys
-    return {name: content for name, content in keys.items() if name.startswith(_GGUF_ROTATION)}
+    return {name: content for name, content in keys.items() if name.startswith(GGUF_ROTATION)}

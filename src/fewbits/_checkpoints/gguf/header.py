@@ -19,6 +19,8 @@ _MOST_KEYS, _MOST_STRINGS = 100_000, 4_000_000
 #: A setting for each layer is read, and a vocabulary is not.
 _LONGEST_ARRAY = 256
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+#: Prism's fork of llama.cpp rotates the inputs of the weights that the keys under this one name.
+GGUF_ROTATION = "prism.hadamard"
 
 
 class Place(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fewbits._checkpoints.gguf.header import GGUF_ROTATION
 from fewbits._checkpoints.target import Serving
 
 #: These predict tokens for another model, from that model's hidden states.
@@ -17,4 +18,6 @@ def serving_for(metadata: Mapping[str, Any]) -> Serving:
         return Serving(None, "It is a draft model: give it to llama.cpp with --model-draft, beside its main model.")
     if "tokenizer.ggml.model" not in metadata:
         return Serving(None, "Like its source it has no tokenizer, so llama.cpp cannot serve it.")
+    if any(key.startswith(GGUF_ROTATION) for key in metadata):
+        return Serving(None, f"Like its source it needs a llama.cpp that reads {GGUF_ROTATION}; others give noise.")
     return Serving("llama-server -m", "It needs no GPU.")
