@@ -80,7 +80,7 @@ def parse_card(path: Path) -> Card:
     try:
         return Card(FrontMatter(front[1] or ""), text[front.end() :], notes)
     except ValueError:
-        notes.append(f"The front matter of {MODEL_CARD} is not valid YAML, so the export has it only as text.")
+        notes.append(f"The front matter of {MODEL_CARD} is not valid YAML, so the export's metadata names no licence.")
         return Card(None, text, notes)
 
 
