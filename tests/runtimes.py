@@ -25,7 +25,7 @@ def runs_in(runtime, claim):
     return noted
 
 
-def spelled(scheme, activations=None, kv_cache=None):
+def spelled(scheme, activations=None, kv_cache=None, **_):
     return " + ".join(filter(None, [scheme, activations, kv_cache and f"{kv_cache} cache"]))
 
 

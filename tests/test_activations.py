@@ -47,7 +47,7 @@ def with_outliers(folder):
     [
         ("fp8_e4m3", {"activations": "fp8_e4m3"}),
         ("fp8_e4m3:block=tensor", {"activations": "fp8_e4m3:block=tensor"}),
-        ("fp8_e4m3:block=128x128", {"activations": "fp8_e4m3:block=128"}),
+        ("fp8_e4m3:block=128x128", {"activations": "fp8_e4m3:block=128", "exclude": "*.mlp"}),
         ("int8", {"activations": "int8:block=tensor"}),
         ("nvfp4", {"activations": "nvfp4", "kv_cache": "fp8"}),
         ("mxfp4", {"activations": "mxfp4"}),

@@ -108,7 +108,7 @@ def test_nan_is_counted_ranked_worst_and_shown(tmp_path):
     assert (row["exact"], row["sqnr"], row["nonfinite"], row["decoded_nonfinite"]) == (False, None, 3, 64)
     assert 15 < row["finite_sqnr"] < 22
     text = str(report)
-    assert text.index("c.broken") < text.index("b.fine") < text.index("a.zeros")
+    assert text.index("c.broken") < text.index("b.fine") and "a.zeros" not in text
     assert "3 non-finite values (NaN or inf) in 1 tensor" in text
 
 

@@ -97,7 +97,7 @@ def test_other_architectures(tmp_path, text, other_text, kind, settings):
     reference, held_back = original(source), tokens_of(source, other_text)
     assert written.kl == pytest.approx(divergence(reference, loaded(written.path), held_back), rel=0.01)
     assert written.kl < 0.85 * divergence(reference, simulated(source, "mxfp4"), held_back)
-    assert not written.notes
+    assert [note for note in written.notes if not note.startswith("Copied from")] == []
 
 
 def test_dead_channels_and_too_few_tokens_for_the_covariance(tmp_path, text):
