@@ -430,3 +430,42 @@ def test_missing_datasets_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(ImportError, match=r"\[torch\]"):
         read_text(saved(tmp_path / "a.csv", "text"), 2, 2)
+
+
+def contents_of(text):
+    """A document's text, or a chat's roles and contents."""
+    return [
+        [(each["role"], each["content"]) for each in piece.messages] if hasattr(piece, "messages") else piece.text
+        for piece in read_text(text, 2, 2).sources[0].read()
+        if piece.size
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("index.csv", [{"file": "one.txt", "words": 9}]), ("meta.json", '{"name": "my corpus"}'), ("a.jsonl", '"index"')],
+)
+def test_a_folders_text_is_not_its_index(tmp_path, name, content):
+    saved(tmp_path / name, content)
+    prose = saved(tmp_path / "one.txt", PROSE[:900])
+    assert contents_of(tmp_path) == [PROSE[:900]]
+    saved(prose, "A few words.")
+    with pytest.raises(ValueError, match=f"two kinds(?=.*one.txt)(?=.*{name})"):
+        contents_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("read", "left_out"),
+    [
+        (["dev-guide.txt", "test-driving.txt", "train_notes.txt"], []),
+        (["blood-test.txt", "license-plates.txt", "train.txt"], ["README.md", "LICENSE.txt", "test.txt", "dev/a.txt"]),
+        (["night-train.txt", "test.txt"], ["readme.txt"]),
+        (["wiki.train.txt"], ["wiki.valid.txt", "test-00000.txt"]),
+        (["train_sft-00000-of-00001.txt"], ["test_sft-00000-of-00001.txt"]),
+    ],
+)
+def test_only_splits_and_cards_are_left_out_of_a_folder(tmp_path, read, left_out):
+    for name in read + left_out:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        saved(tmp_path / name, name)
+    assert contents_of(tmp_path) == read

@@ -1,4 +1,4 @@
-"""Reading a file by its kind, and choosing the files of a folder."""
+"""Reading a file by its kind."""
 
 import re
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 from fewbits._text.decoding import check_is_text, decoded, suffix_of
+from fewbits._text.folders import files_in
 from fewbits._text.json_rows import rows_of_array, rows_of_lines
 from fewbits._text.pieces import PIECE, Chat, Piece
 from fewbits._text.rows import pieces_in
@@ -15,17 +16,13 @@ _TABLES = {".csv": rows_of_csv, ".tsv": rows_of_csv, ".arrow": rows_of_arrow, ".
 _JSON = (".jsonl", ".ndjson", ".json")
 _ARCHIVES = (".zst", ".zstd", ".lz4", ".zip", ".7z", ".tar", ".tgz")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-#: A folder's text is in the first of these groups that it has. Files of the later ones describe it.
-_GROUPS = ((".parquet", ".arrow"), (".jsonl", ".ndjson", ".csv", ".tsv"), (".json",), (".txt", ".md"))
-_TRAIN = re.compile(r"(?<![a-z])train(?![a-z])")
-_TEST = re.compile(r"(?<![a-z])(test|validation|valid|val|dev|eval)(?![a-z])")
 
 
 def pieces_of_path(path: Path, label: str) -> Iterator[Piece | Chat]:
     if not path.is_dir():
         yield from _pieces_of_file(path, label)
         return
-    for file in _files_in(path, label):
+    for file in files_in(path, label):
         yield from _pieces_of_file(path / file, str(label / file))
 
 
@@ -51,26 +48,3 @@ def _plain(stream: TextIO, label: str) -> Iterator[Piece]:
         check_is_text(text, label)
         yield Piece(text, offset, len(text))
         offset += len(text)
-
-
-def _files_in(folder: Path, label: str) -> list[Path]:
-    """Return paths within the folder."""
-    files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    files = [file for file in files if not _is_hidden(file)]
-    for suffixes in _GROUPS:
-        if found := [file for file in files if suffix_of(file) in suffixes]:
-            return _without_test_splits(found)
-    raise ValueError(f"{label} is a folder with no Parquet, Arrow, JSON, CSV, .txt or .md file. Name a file in it.")
-
-
-def _without_test_splits(files: list[Path]) -> list[Path]:
-    """Beside a training split, they are for judging a model and not for making it."""
-    training = {file for file in files if _TRAIN.search(file.as_posix())}
-    if not training:
-        return files
-    return [file for file in files if file in training or not _TEST.search(file.as_posix())]
-
-
-def _is_hidden(file: Path) -> bool:
-    """`datasets` keeps the results of `map` beside a saved data set."""
-    return file.match("cache-*.arrow") or any(part.startswith(".") for part in file.parts)
