@@ -469,3 +469,52 @@ def test_only_splits_and_cards_are_left_out_of_a_folder(tmp_path, read, left_out
         (tmp_path / name).parent.mkdir(exist_ok=True)
         saved(tmp_path / name, name)
     assert contents_of(tmp_path) == read
+
+
+PAIR = [("user", "Q"), ("assistant", "A")]
+MESSAGES = [{"role": role, "content": content} for role, content in PAIR]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "Q", "answer": "A"}, PAIR),
+        ({"instruction": "", "input": "Q", "output": "A"}, PAIR),
+        ({"question": "Q", "completion": "A"}, PAIR),
+        ({"instruction": "Q", "response": "A", "category": "open_qa", "prompt": "### Task: Q"}, PAIR),
+        ({"instruction": "Do", "prompt": "Q", "output": "A"}, [("user", "Do\n\nQ"), PAIR[1]]),
+        ({"system": "S", "messages": MESSAGES}, [("system", "S"), *PAIR]),
+        ({"system": "S", "prompt": "Q", "completion": "A"}, [("system", "S"), *PAIR]),
+        ({"system": "S", "prompt": MESSAGES[:1], "completion": MESSAGES[1:]}, [("system", "S"), *PAIR]),
+        ({"messages": [{"role": role, "content": [{"type": "text", "content": text}]} for role, text in PAIR]}, PAIR),
+    ],
+)
+def test_a_row_is_read_whole(tmp_path, name, row, expected):
+    assert contents_of(saved(tmp_path / name, [row])) == [expected]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+@pytest.mark.parametrize(
+    ("row", "fields"),
+    [
+        ({"instruction": "Q", "solution": "A"}, "instruction, solution"),
+        ({"instruction": "Q", "answers": ["A"]}, "instruction, answers"),
+        ({"problem": "Q", "completion": "A"}, "problem, completion"),
+        ({"instruction": "Sum up.", "article": PROSE[:300], "output": "A"}, "instruction, article, output"),
+        ({"messages": [{"role": "user", "content": [{"body": "Q", "type": "text"}]}]}, "body, type"),
+    ],
+)
+def test_a_row_that_would_lose_its_text_is_refused(tmp_path, name, row, fields):
+    with pytest.raises(ValueError, match=f"1 of .* fields are: {fields}$"):
+        contents_of(saved(tmp_path / name, [row]))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_only_text_field_does_not_depend_on_the_order(tmp_path, name, step):
+    rows = [{"question": "What is 2+2?", "answer": "4"}, {"question": "Why?", "answer": "It just is."}]
+    with pytest.raises(ValueError, match="fields are: question, answer"):
+        contents_of(saved(tmp_path / name, rows[::step]))
+    rows = [{"line": None, "label": 1}, {"line": "a", "label": None}, {"line": "b", "label": 0}]
+    assert contents_of(saved(tmp_path / name, rows[::step])) == ["a", "b"][::step]

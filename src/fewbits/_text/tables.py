@@ -13,7 +13,7 @@ from typing import Any
 
 from fewbits._text.decoding import decoded, suffix_of
 from fewbits._text.names import DataSetName
-from fewbits._text.rows import FIELDS, LEADING_FIELDS, field_named
+from fewbits._text.rows import FIELDS, LEADING_FIELDS, PAIR_FIELDS, field_named
 from fewbits._words import cause_of, first_few
 
 Rows = Iterator[tuple[str, Any]]
@@ -89,10 +89,17 @@ def _rows_of_stream(table: Any, label: str) -> Rows:
     return _rows(table.iter(_BATCH), label)
 
 
-def _known_columns(names: Iterable[str]) -> list[str] | None:
-    """Return those that a known layout reads. The others may be pictures or sound, which are slow to decode."""
-    columns = [name for name in names if field_named(name) in FIELDS]
-    return columns if LEADING_FIELDS.intersection(map(field_named, columns)) else None
+def _known_columns(features: Mapping[str, Any]) -> list[str] | None:
+    """Return those that a known layout needs. The others may be pictures or sound, which are slow to decode."""
+    from datasets.features.features import require_decoding
+
+    fields = set(map(field_named, features))
+    if fields.isdisjoint(LEADING_FIELDS):
+        return None
+    if fields.isdisjoint(PAIR_FIELDS):
+        return [name for name in features if field_named(name) in FIELDS]
+    # A pair is refused if much of its text is in some other column.
+    return [name for name in features if field_named(name) in FIELDS or not require_decoding(features[name])]
 
 
 def _rows(batches: Iterable[Mapping[str, list[Any]]], label: str) -> Rows:
