@@ -518,3 +518,30 @@ def test_the_only_text_field_does_not_depend_on_the_order(tmp_path, name, step):
         contents_of(saved(tmp_path / name, rows[::step]))
     rows = [{"line": None, "label": 1}, {"line": "a", "label": None}, {"line": "b", "label": 0}]
     assert contents_of(saved(tmp_path / name, rows[::step])) == ["a", "b"][::step]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Hello, he said', "Nothing.", '"Bye, she said'],
+        ['"Hello, he said', "Nothing.", 'and left."'],
+        ['"Hello," he said', "Nothing."],
+        ["Nothing.", '"Hello'],
+    ],
+)
+def test_quotes_in_a_tsv_may_be_text(tmp_path, cells):
+    lines = [f"{number}\t{cell}\n" for number, cell in enumerate(cells)]
+    assert contents_of(saved(tmp_path / "a.tsv", "id\ttext\n" + "".join(lines))) == cells
+
+
+@pytest.mark.parametrize("others", [{}, {"id": 1}])
+def test_quotes_in_a_tsv_may_enclose_cells(tmp_path, others):
+    cells = ['"Hello," he said', "two\nlines"]
+    assert contents_of(saved(tmp_path / "a.tsv", [others | {"text": cell} for cell in cells])) == cells
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_a_quote_that_is_left_open_is_refused_by_its_line(tmp_path, name, separator):
+    content = 'id,text\n1,"two\nlines"\n2,"Hello\n3,"Bye\n'.replace(",", separator)
+    with pytest.raises(ValueError, match=r"line 4 of .* starts with a quote"):
+        contents_of(saved(tmp_path / name, content))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 #: The characters in a piece of a document. A sample can start at any piece.
 PIECE = 1024
+#: Of a source, this many characters are read. More would take minutes, and give no more samples.
+MOST_READ = 1_000_000_000
 
 
 class Chat(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fewbits._text.files import pieces_of_path
 from fewbits._text.names import GivenText, Name, data_set_named, names_in, public_names
-from fewbits._text.pieces import Chat, Piece
+from fewbits._text.pieces import MOST_READ, Chat, Piece
 from fewbits._text.rows import pieces_in
 from fewbits._text.tables import rows_of_data_set
 from fewbits._words import count_in_words
@@ -19,8 +19,6 @@ HELD_BACK = 4
 #: What cannot be read twice is held, up to this many rows and characters: a hub data set, a pipe or a generator.
 MOST_HELD_ROWS = 10_000
 _MOST_HELD = 64_000_000
-#: Of anything else, this many characters are read. More would take minutes, and give no more samples.
-_MOST_READ = 1_000_000_000
 _GIVEN = "the given text"
 
 Read = Callable[[], Iterator[Piece | Chat]]
@@ -91,7 +89,7 @@ def _measured(label: str, read: Read) -> Source:
     size = 0.0
     for piece in read():
         size += piece.size
-        if size > _MOST_READ:
+        if size > MOST_READ:
             return Source(
                 label, read, size, [f"Only the first {count_in_words(size)} characters of {label} were read."]
             )

@@ -13,6 +13,7 @@ from typing import Any
 
 from fewbits._text.decoding import decoded, suffix_of
 from fewbits._text.names import DataSetName
+from fewbits._text.quoting import quoting_of
 from fewbits._text.rows import FIELDS, LEADING_FIELDS, PAIR_FIELDS, field_named
 from fewbits._words import cause_of, first_few
 
@@ -28,12 +29,13 @@ def rows_of_csv(path: Path, label: str) -> Rows:
     header = next(iter(head.strip().splitlines()), "")
     separator = max("\t,;" if suffix_of(path) == ".tsv" else ",;\t", key=header.count)
     columns = next(csv.reader([header], delimiter=separator))
+    quoting = quoting_of(path, label, separator)
     # Every cell is a string, even one that reads "007" or "null".
     as_strings = {"converters": dict.fromkeys(range(len(columns)), str), "na_filter": False}
     with _reading(f"{label} cannot be read as CSV", label):
         from datasets.packaged_modules.csv.csv import Csv
 
-        table = _streamed(Csv, path, sep=separator, encoding=encoding, chunksize=_BATCH, **as_strings)
+        table = _streamed(Csv, path, sep=separator, quoting=quoting, encoding=encoding, chunksize=_BATCH, **as_strings)
         for where, row in _rows_of_stream(table, label):
             # pandas takes a first row that is too long to start with an index, and shifts every column.
             if "__index_level_0__" in row:
