@@ -545,3 +545,22 @@ def test_a_quote_that_is_left_open_is_refused_by_its_line(tmp_path, name, separa
     content = 'id,text\n1,"two\nlines"\n2,"Hello\n3,"Bye\n'.replace(",", separator)
     with pytest.raises(ValueError, match=r"line 4 of .* starts with a quote"):
         contents_of(saved(tmp_path / name, content))
+
+
+@pytest.mark.parametrize("kind", ["plain", "rows", "chats"])
+def test_scored_text_is_found_between_the_samples(tmp_path, tokenizer, kind):
+    if kind == "plain":
+        text = saved(tmp_path / "a.txt", PROSE)
+        part = saved(tmp_path / "b.txt", PROSE[9_100:18_100])
+    else:
+        text = DOCUMENTS if kind == "rows" else CHATS
+        part = text[20:10:-1]
+    found = sampled(text, tokenizer, 2, evaluation=part, spread=True)
+    assert found.tokens.equal(sampled(text, tokenizer, 2, spread=True).tokens)
+    assert found.shares_evaluation and "flatters" in found.notes[-1]
+
+
+def test_a_shared_heading_is_not_taken_for_scored_text(tokenizer):
+    heading = OTHER_PROSE[:130]
+    documents = [heading + each for each in DOCUMENTS]
+    assert not sampled(documents[:100], tokenizer, 2, 512, documents[100:], spread=True).shares_evaluation

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._llm.memory import BATCH_TOKENS
+from fewbits._text.overlap import holds_start_of
 from fewbits._text.sampling import Sample, Sampler
 from fewbits._text.sources import Text
 from fewbits._text.tokenizing import Packer
@@ -46,6 +47,8 @@ def samples_of(
     if len(chosen) < text.samples:
         notes.append(f"The text gives only {len(chosen)} samples of {length} tokens, not {text.samples}.")
     is_shared = scored is not None and scored.was_met
+    if spread and evaluation is not None and not is_shared:
+        is_shared = holds_start_of(text, evaluation._replace(seq_len=length))
     if is_shared:
         notes.append(
             "The calibration text also holds the text that was scored. Calibration passed over that part, "
