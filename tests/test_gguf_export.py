@@ -106,7 +106,7 @@ def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
         (lambda folder: random_model(folder, hidden_size=96, intermediate_size=96), "multiple of 64 values for nvfp4"),
         (lambda folder: edited_llama(folder, rope_parameters={"rope_type": "longrope"}), "rope scaling 'longrope'"),
         (lambda folder: edited_llama(folder, hidden_act="gelu"), "hidden_act='gelu'"),
-        (lambda folder: edited_llama(folder, num_hidden_layers=4), "calls for model.layers.3"),
+        (lambda folder: edited_llama(folder, num_hidden_layers=4), "lacks layer 3"),
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_refused(tmp_path, make, cause):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fewbits._architectures import Role
-from fewbits._architectures.completeness import missing_projections
+from fewbits._architectures.completeness import missing_parts
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.folder import is_index, shards_of
@@ -39,7 +39,7 @@ def check_whole_model(checkpoint: Checkpoint) -> None:
 
 def check_no_missing_projections(checkpoint: Checkpoint) -> None:
     settings = checkpoint.gguf or checkpoint.config
-    if settings and (missing := missing_projections(checkpoint.architecture, checkpoint.shapes, settings)):
+    if settings and (missing := missing_parts(checkpoint.architecture, checkpoint.shapes, settings)):
         raise _incomplete(checkpoint.label, missing)
 
 
