@@ -92,7 +92,7 @@ def test_a_card_that_was_the_text_is_not_repeated(model, tmp_path, text):
 
 
 def test_settings_that_only_look_like_paths_stay(model, tmp_path):
-    kept = {"_name_or_path": "org/base", "id2label": {"0": "/m/09x0r"}, "homepage": "https://example.org/a/b"}
+    kept = {"base_model": "org/base", "id2label": {"0": "/m/09x0r"}, "homepage": "https://example.org/a/b"}
     cached = {"mm_vision_tower": "/data/hub/models--org--clip/snapshots/c0ffee"}
     edit_json(model / "config.json", **kept, **cached)
     edit_json(model / "generation_config.json", stop_strings=["./", "/a/b"])

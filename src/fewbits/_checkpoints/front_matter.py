@@ -11,6 +11,8 @@ from fewbits._checkpoints.local_paths import hub_id_in, is_local_path, public_na
 
 #: Keys whose values are hub ids, or else paths.
 _HUB_ID_KEYS = ("base_model", "datasets")
+#: A data set's id may go on to name a subset, as allenai/c4/en does. Only a suffix shows a relative path.
+_DATA_FILES = (".arrow", ".csv", ".json", ".jsonl", ".parquet", ".txt")
 #: Examples of the model's input, which may be any text.
 _TEXT_KEYS = ("widget",)
 
@@ -45,7 +47,7 @@ class FrontMatter:
         if key in _TEXT_KEYS:
             return True
         if key in _HUB_ID_KEYS:
-            kept = [item for item in _items(value) if self._make_hub_id(item)]
+            kept = [item for item in _items(value) if self._make_hub_id(key, item)]
             if not kept and _items(value):
                 return False
             if isinstance(value, yaml.SequenceNode):
@@ -60,9 +62,11 @@ class FrontMatter:
             scalar.value = text_without_paths(scalar.value)
         return True
 
-    def _make_hub_id(self, item: yaml.Node) -> bool:
+    def _make_hub_id(self, key: object, item: yaml.Node) -> bool:
         """Returns False for a path that stands for none."""
-        if not isinstance(item, yaml.ScalarNode) or not is_local_path(item.value, names_a_model=True):
+        if not isinstance(item, yaml.ScalarNode):
+            return True
+        if not is_local_path(item.value, names_a_model=key == "base_model" or item.value.endswith(_DATA_FILES)):
             return True
         self.paths.add(item.value)
         hub_id = hub_id_in(item.value)

@@ -1,4 +1,4 @@
-"""Taking the paths of this machine out of what is to be published."""
+"""Taking the paths of this machine, and access tokens, out of what is to be published."""
 
 import os
 import re
@@ -9,26 +9,33 @@ from typing import Any
 _ROOTED = re.compile(r"(/[^/\s][^/\n]*/|~[\w.-]*[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file:/).*")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?(?!checkpoint-\d+$)\w[\w.-]*", re.ASCII)
 _IN_HUB_CACHE = re.compile(r".*[/\\]models--([\w.-]+)[/\\]snapshots[/\\]\w+[/\\]?")
-_PATH_IN_TEXT = re.compile(r"""(?<![\w.<-])(/[\w.-]+/|[A-Za-z]:\\Users\\)[^\s"'`<>()\[\],]+""")
+_PATH_IN_TEXT = re.compile(r"""(?<![\w.<~})-])(/[\w.-]+/|[A-Za-z]:\\Users\\)[^\s"'`<>()\[\],:]+""")
 _HOMES = ("/home/", "/Users/", "/root/")
-_SYSTEM_FOLDERS = ("/bin/", "/dev/", "/etc/", "/lib/", "/proc/", "/sbin/", "/sys/", "/usr/")
-#: Some releases of transformers saved the user's `use_auth_token` with the tokenizer.
-_ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
+#: What instructions mention, and is the same on any machine: the system's folders, and a container's caches.
+_GENERIC_PATH = re.compile(
+    r"/(bin|dev|etc|lib|proc|sbin|sys|usr|var/run|opt/(conda|homebrew|intel|ml|nvidia|rocm))/.*"
+    r"|(/root|/(home|Users)/(user|username|ubuntu))/\.[\w-]+"
+    r"(/(huggingface|hub|datasets|token|modelscope|vllm|torch|pip|llama\.cpp|models|bin|share))*[/.]*"
+    r"|/[\w.-]*/?"
+)
+#: Some releases of transformers saved the user's `use_auth_token` with the tokenizer, and a card's example may hold it.
+_ACCESS_TOKEN = re.compile(r"(?<![a-z])hf_[A-Za-z0-9]{30,}")
 #: Settings that name a model, by a hub id or by a path, which may be relative.
 _MODEL_KEY = re.compile(r"(.*_)?(name_or_path|base_model)")
-#: Where a path was read from. Loaders set these anew.
-_RECORD_KEY = re.compile(r"_?name_or_path|\w+_file")
+#: Where the model, or one of its files, was read from. Loaders set these anew.
+_ORIGIN_KEYS = ("_name_or_path", "name_or_path")
+_FILE_KEY = re.compile(r"\w+_file")
 #: Settings that are the model's own text, in which "/m/09x0r" is a label and "./" a token.
 _TEXT_KEY = re.compile(r"(.*_)?(tokens?|tokens_decoder|templates?|prompts?|stop_strings|id2label|label2id|labels)")
 
 
 def is_local_path(text: str, *, names_a_model: bool = False) -> bool:
-    """Where it `names_a_model` or a file, anything with a folder is, unless it could only be a hub id."""
+    """Where it `names_a_model` or a file, anything with a folder is, unless it has the form of a hub id."""
     if _ROOTED.fullmatch(text):
         return True
     if not names_a_model or "://" in text or not re.search(r"[/\\]", text):
         return False
-    return not _HUB_ID.fullmatch(text) or os.path.exists(text)
+    return not _HUB_ID.fullmatch(text)
 
 
 def hub_id_in(path: str) -> str | None:
@@ -52,24 +59,35 @@ def settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_without_paths(text: str, known: Iterable[str] = ()) -> str:
-    """The `known` paths lose their folders, and so does any other that seems to be a user's own."""
+    """The `known` paths lose their folders, and so does any other that seems to be a user's own.
+
+    A relative path stays: the same words may be part of an address or of a hub id.
+    """
     for path in sorted(known, key=len, reverse=True):
-        name = public_name(path)
-        text = re.sub(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", name.replace("\\", "\\\\"), text)
+        if _ROOTED.fullmatch(path) and not path.startswith(".") and not _GENERIC_PATH.fullmatch(path):
+            name = public_name(path)
+            text = re.sub(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", name.replace("\\", "\\\\"), text)
     return _PATH_IN_TEXT.sub(lambda match: public_name(match[0]) if _is_a_users(match[0]) else match[0], text)
+
+
+def without_access_tokens(text: str) -> str:
+    return _ACCESS_TOKEN.sub("hf_REDACTED", text)
 
 
 def _is_a_users(path: str) -> bool:
     """Not "/v1/completions" or "/path/to/model": it is in a home, or its first two parts are on this machine."""
+    if _GENERIC_PATH.fullmatch(path):
+        return False
     if path.startswith(_HOMES) or not path.startswith("/"):
         return True
-    return not path.startswith(_SYSTEM_FOLDERS) and os.path.exists("/".join(path.split("/")[:3]))
+    return os.path.exists("/".join(path.split("/")[:3]))
 
 
 def _is_private_record(key: str, value: str) -> bool:
-    if _ACCESS_TOKEN.fullmatch(value):
+    # Nothing tells a folder such as "clients/acme" from a hub id.
+    if key in _ORIGIN_KEYS or _ACCESS_TOKEN.fullmatch(value):
         return True
-    return bool(_RECORD_KEY.fullmatch(key)) and is_local_path(value, names_a_model=True) and not hub_id_in(value)
+    return bool(_FILE_KEY.fullmatch(key)) and is_local_path(value, names_a_model=True) and not hub_id_in(value)
 
 
 def _without_paths(value: Any, key: str) -> Any:
@@ -79,6 +97,7 @@ def _without_paths(value: Any, key: str) -> Any:
         return [_without_paths(each, key) for each in value]
     if not isinstance(value, str):
         return value
+    value = without_access_tokens(value)
     if is_local_path(value, names_a_model=_MODEL_KEY.fullmatch(key) is not None):
         # In auto_map, a class may follow the folder that its code came from.
         return public_name(value).rpartition("--")[2]

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.links import is_private, is_stray_link
-from fewbits._checkpoints.local_paths import text_without_paths
+from fewbits._checkpoints.local_paths import text_without_paths, without_access_tokens
 from fewbits._checkpoints.provenance import CAVEAT, FIGURES, ROOM, Figures, name_of
 from fewbits._file_names import MODEL_CARD
 from fewbits._version import __version__
@@ -75,6 +75,9 @@ def parse_card(path: Path) -> Card:
         text = content.decode(encoding, errors="replace")
         notes.append(f"{MODEL_CARD} is not UTF-8, so some of its characters are replaced in the export.")
     text = re.sub(r"\r\n?", "\n", text)
+    if (public := without_access_tokens(text)) != text:
+        notes.append(f"{MODEL_CARD} holds what looks like a hub access token. The export has hf_REDACTED instead.")
+        text = public
     if not (front := _FRONT_MATTER.match(text[:_LARGEST_FRONT_MATTER])):
         return Card(None, text, notes)
     try:
