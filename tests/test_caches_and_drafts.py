@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from families import add_draft_layer, add_unused_keys_and_values, edit_weights, load_family, logits_of, save_family
-from fewbits import export
+from fewbits import Plan, export
 from test_families import gap
 
 BRIEF = {"effort": "fast", "samples": 2, "seq_len": 32}
@@ -61,6 +61,16 @@ def test_a_mix_with_a_cache_that_only_vllm_builds(tmp_path, text):
     assert written.serving.command and not written.loading.is_checked and len(cache_scales(written.path)) == 8
     with pytest.raises(Exception, match="per-layer"):
         load_family(written.path, "gemma4_text")
+
+
+def test_a_mix_with_a_cache_that_no_runtime_loads_is_refused(tmp_path, text):
+    source = save_family(tmp_path / "source", "gemma4_text")
+    names = load_file(source / "model.safetensors")
+    schemes = {name: "int8" if ".self_attn." in name and "_proj" in name else None for name in names}
+    schemes |= {name: "int4:block=16" for name in names if ".mlp." in name}
+    with pytest.raises(ValueError, match=r"no runtime would load .* not of 16\. .* without --kv-cache"):
+        export(source, Plan(schemes=schemes), tmp_path / "out", kv_cache="fp8", text=text, **BRIEF)
+    assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize(

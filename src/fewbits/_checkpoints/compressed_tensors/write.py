@@ -64,8 +64,11 @@ class CompressedTensorsWriter:
 
         self.misread = why_misread(checkpoint, self.architecture, schemes, self.rounding)
         if self.misread and "model_type" in checkpoint.config:
-            self._check_vllm_loads(checkpoint, schemes)
+            way_out = "keep the experts with --exclude '*.experts.*'"
+            self._check_vllm_loads(checkpoint, schemes, f"misreads {self.misread}", way_out)
         self.config, self.notes = export_config(checkpoint, self.architecture, schemes, self.rounding)
+        if self._fails_on_cache():
+            self._check_vllm_loads(checkpoint, schemes, self._cache_failure, "go without --kv-cache")
         self.serving = vllm.serving(checkpoint, self.architecture, schemes, self.rounding)
         self.notes += notes + self.card.notes
         if not checkpoint.config:
@@ -121,10 +124,8 @@ class CompressedTensorsWriter:
     def check_loading(self, folder: Path) -> Loading:
         if self.misread:
             return Loading(False, f"it is for vLLM. transformers would misread {self.misread}, so the config stops it")
-        if self._is_refused_by_transformers():
-            return Loading(
-                False, f"it is for vLLM. transformers fails on {self.architecture.name} in a mix with --kv-cache"
-            )
+        if self._fails_on_cache():
+            return Loading(False, f"it is for vLLM. transformers {self._cache_failure}")
         return check_loading(self.source, folder, self.config)
 
     def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
@@ -187,17 +188,27 @@ class CompressedTensorsWriter:
             return split(checkpoint, experts, self._stacks(checkpoint))
         return checkpoint
 
-    def _check_vllm_loads(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> None:
+    def _check_vllm_loads(
+        self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], failure: str, way_out: str
+    ) -> None:
+        """`failure` is what transformers does with the export, and `way_out` what would let it load."""
         if cause := vllm.objection_to_model(checkpoint, self.architecture, schemes, self.rounding):
             raise ValueError(
-                f"no runtime would load this export: transformers misreads {self.misread}, and as for vLLM, {cause}. "
-                "Change that, or keep the experts with --exclude '*.experts.*'"
+                f"no runtime would load this export: transformers {failure}, and as for vLLM, {cause}. "
+                f"Change that, or {way_out}"
             )
 
     def _is_refused_by_transformers(self) -> bool:
+        return self.misread is not None or self._fails_on_cache()
+
+    def _fails_on_cache(self) -> bool:
         options = self.config["quantization_config"]
         builds_cache = "kv_cache_scheme" in options and not options["dequantize"]
-        return self.misread is not None or (builds_cache and not self.architecture.loads_rounded_cache)
+        return builds_cache and not self.architecture.loads_rounded_cache
+
+    @property
+    def _cache_failure(self) -> str:
+        return f"fails on {self.architecture.name} in a mix with --kv-cache"
 
 
 def _as_written(scheme: Scheme) -> Scheme:
