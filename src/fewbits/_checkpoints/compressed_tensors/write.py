@@ -46,6 +46,7 @@ class CompressedTensorsWriter:
         self.serving = Serving(None, "")
         #: The experts for whose sake the config stops transformers, in words.
         self.misread: str | None = None
+        self._has_loaded_in_transformers = False
         if odd := next((t for t in source.tensors if t.dtype not in DTYPE_CODES or t.dtype.startswith("packed")), None):
             raise ValueError(f"{odd.name} has the dtype {odd.dtype}, which cannot be exported")
 
@@ -126,11 +127,13 @@ class CompressedTensorsWriter:
             return Loading(False, f"it is for vLLM. transformers would misread {self.misread}, so the config stops it")
         if self._fails_on_cache():
             return Loading(False, f"it is for vLLM. transformers {self._cache_failure}")
-        return check_loading(self.source, folder, self.config)
+        loading = check_loading(self.source, folder, self.config)
+        self._has_loaded_in_transformers = loading.is_checked
+        return loading
 
     def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
-        if self._is_refused_by_transformers():
-            figures = {**figures, "runtimes": "vLLM, and not transformers"}
+        if runtimes := self._runtimes_in_words():
+            figures = {**figures, "runtimes": runtimes}
         (folder / MODEL_CARD).write_bytes(card_for(self.source, self.card, recipe, figures))
         (folder / CONFIG).write_bytes(_json(self.config))
 
@@ -197,6 +200,19 @@ class CompressedTensorsWriter:
                 f"no runtime would load this export: transformers {failure}, and as for vLLM, {cause}. "
                 f"Change that, or {way_out}"
             )
+
+    def _runtimes_in_words(self) -> str | None:
+        """For the card, if either runtime will not load the export."""
+        is_served = self.serving.command is not None
+        if self._is_refused_by_transformers():
+            if not is_served:  # Any other cause was refused.
+                return "not transformers, nor vLLM without a tokenizer"
+            if not self.architecture.in_vllm.is_tested:
+                return "not transformers; untested in vLLM, which it is for"
+            return "vLLM, and not transformers"
+        if is_served:
+            return None
+        return "transformers, and not vLLM" if self._has_loaded_in_transformers else "not vLLM"
 
     def _is_refused_by_transformers(self) -> bool:
         return self.misread is not None or self._fails_on_cache()
