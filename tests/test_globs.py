@@ -1,9 +1,10 @@
 """`--include` and `--exclude` take the names that people know: of tensors, of modules, and transformers' own."""
 
 import pytest
+from gguf import GGUFReader
 from safetensors import safe_open
 
-from families import save_family
+from families import add_draft_layer, edit_weights, save_family
 from fewbits import analyze, export, plan
 from support import TINY_LLAMA
 
@@ -31,6 +32,30 @@ def test_a_glob_for_the_embedding_takes_it(tmp_path, glob):
     quantized = quantized_modules(TINY_LLAMA, tmp_path / "out", include=["*", glob])
     assert len(quantized) == 22 and "model.embed_tokens" in quantized
     assert plan(analyze(TINY_LLAMA, "int8"), bits=9, include=["*", glob]).schemes["model.embed_tokens.weight"]
+
+
+def embedding_type(source, path):
+    written = export(source, "int8", path, include=["*", "*embed*"])
+    return next(each.tensor_type.name for each in GGUFReader(written.path).tensors if each.name == "token_embd.weight")
+
+
+def test_a_glob_for_the_embedding_leaves_the_tower_alone(tmp_path):
+    source = save_family(tmp_path / "source", "gemma3")
+    assert embedding_type(source, tmp_path / "out.gguf") == "Q8_0"
+    quantized = quantized_modules(source, tmp_path / "out", include=["*", "*embed*"])
+    assert any("embed_tokens" in name for name in quantized) and not any("vision" in name for name in quantized)
+    tower = quantized_modules(source, tmp_path / "tower", include="*vision_tower*", exclude="*.fc2")
+    assert tower and all(".encoder.layers." in name or ".head." in name for name in tower)
+
+
+def test_a_glob_for_the_embedding_leaves_a_drafts_alone(tmp_path):
+    source = edit_weights(save_family(tmp_path / "source", "glm4_moe"), add_draft_layer)
+    quantized = quantized_modules(source, tmp_path / "out", include=["*", "*embed*"])
+    assert [name for name in quantized if "embed" in name] == ["model.embed_tokens"]
+
+
+def test_a_glob_for_the_embedding_takes_a_ggufs(tmp_path):
+    assert embedding_type(export(TINY_LLAMA, "f16", tmp_path / "half.gguf").path, tmp_path / "out.gguf") == "Q8_0"
 
 
 def test_a_glob_for_projections_takes_no_router(tmp_path):

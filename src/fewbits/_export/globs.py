@@ -1,10 +1,15 @@
 """What `--include` and `--exclude` mean for one model, as names of its tensors."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from fewbits._analysis.selection import matches, modules_above
 from fewbits._architectures import Architecture, Role
 from fewbits._words import closest_to
+
+#: What transformers calls a GGUF's ends.
+_GGUF_ALIASES = {"token_embd.weight": "model.embed_tokens.weight", "output.weight": "lm_head.weight"}
+_POSITION_TABLE = re.compile(r"pos(ition\w*)?_?emb|embed_positions|(^|\.)wpe\.|rel_pos|relative_attention_bias")
 
 
 def resolved_globs(
@@ -26,10 +31,25 @@ def resolved_globs(
             included += [name for name in as_loaded if name in projections and len(shapes[name]) > 1]
         else:
             # `*embed*` can only be meant for weights that are usually kept, which an exact name takes.
-            included += [name for name in (*as_stored, *as_loaded) if _is_matrix(name, shapes[name])]
+            matrices = [name for name in (*as_stored, *as_loaded) if _is_matrix(name, shapes[name])]
+            included += _most_likely_meant(matrices, shapes, architecture)
     for glob in exclude:
         excluded += _matched_by(glob, loaded_names, "--exclude")[1]
     return included, excluded
+
+
+def _most_likely_meant(
+    matched: list[str], shapes: Mapping[str, Sequence[int]], architecture: Architecture
+) -> list[str]:
+    """Return the language model's own weights, or else a tower's or draft's, or else position tables.
+
+    vLLM and llama.cpp read position tables only unquantized.
+    """
+    weights = [name for name in matched if not _POSITION_TABLE.search(name)]
+    is_only_a_tower = not any(architecture.role(name).is_projection for name in shapes if len(shapes[name]) > 1)
+    aside = () if is_only_a_tower else (Role.VISION, Role.DRAFT)
+    own = [name for name in weights if architecture.role(name) not in aside]
+    return own or weights or matched
 
 
 def _loaded_names(shapes: Mapping[str, Sequence[int]], architecture: Architecture) -> dict[str, list[str]]:
@@ -37,6 +57,9 @@ def _loaded_names(shapes: Mapping[str, Sequence[int]], architecture: Architectur
     roles = {name: architecture.role(name) for name in shapes}
     is_tied = Role.HEAD not in roles.values()
     names = {name: [f"{architecture.module_name(name)}.{name.rpartition('.')[2]}"] for name in shapes}
+    for name, alias in _GGUF_ALIASES.items():
+        if name in names:
+            names[name].append(alias)
     embeddings = [name for name, role in roles.items() if role is Role.EMBEDDING and _is_matrix(name, shapes[name])]
     if is_tied and embeddings:
         of_tokens = max(embeddings, key=lambda name: (shapes[name][0], -shapes[name][1]))
