@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from families import add_draft_layer, add_unused_keys_and_values, edit_weights, load_family, logits_of, save_family
-from fewbits import Plan, export
+from fewbits import Plan, analyze, export, plan
 from test_families import gap
 
 BRIEF = {"effort": "fast", "samples": 2, "seq_len": 32}
@@ -78,6 +78,7 @@ def test_a_mix_with_a_cache_that_no_runtime_loads_is_refused(tmp_path, text):
     [
         ("glm4_moe", {"scheme_or_plan": "int8", "kv_cache": "fp8"}),
         ("glm4_moe", {"bits": 6.5}),
+        ("deepseek_v3", {"bits": 5}),
         ("deepseek_v3", {"size": "700kB"}),
     ],
 )
@@ -88,12 +89,22 @@ def test_what_only_a_draft_layer_has_is_kept(tmp_path, text, family, options):
     for part in ("eh_proj", "shared_head.head", "embed_tokens"):
         name = f"model.layers.2.{part}"
         assert torch.equal(before[f"{name}.weight"], after[f"{name}.weight"]) and not targeted(written.path, name)
+    assert "model.layers.2.self_attn.o_proj.weight_packed" in after
     # vLLM's loaders for drafts do not read stacks.
     assert any(name.startswith("model.layers.2.mlp.experts.3.") for name in after)
     assert written.loading.is_checked and written.serving.command
     if "kv_cache" in options:
         scales = cache_scales(written.path)
         assert all(scales[2, part] >= max(scales[0, part], scales[1, part]) for part in "kv")
+
+
+def test_a_plan_gives_a_draft_layer_schemes_and_activations(tmp_path, text):
+    source = edit_weights(save_family(tmp_path / "source", "glm4_moe"), add_draft_layer)
+    report = analyze(source, "fp8_e4m3", text=text, activations="fp8_e4m3", samples=2, seq_len=32)
+    planned = plan(report, bits=9, target="compressed-tensors")
+    expert = "model.layers.2.mlp.experts.0.up_proj.weight"
+    assert planned.schemes[expert] == planned.activations[expert] == "fp8_e4m3"
+    assert planned.schemes["model.layers.2.eh_proj.weight"] is None
 
 
 def test_a_draft_under_a_name_of_its_own_is_kept_whole(tmp_path):

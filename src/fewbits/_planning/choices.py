@@ -1,5 +1,6 @@
 """A report's rows as the groups and options of a knapsack."""
 
+import statistics
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ def choices_in(
 ) -> list[list[Choice]]:
     """`named` tensors are quantized even if their kind is usually kept. Others that no scheme suits are left out."""
     rows = [row for row in rows if row["kind"] == "tensor" and row.get("scheme") and row.get("bits") is not None]
+    rows = with_typical_kl(rows, architecture)
     has_kl = any(row.get("kl") is not None for row in rows)
     roles = {row["name"]: architecture.role(row["name"]) for row in rows}
     has_projections = any(role.is_projection for role in roles.values())
@@ -53,6 +55,27 @@ def choices_in(
         if name not in suited and (name in named or not groups):
             raise ValueError(f"no scheme in the report suits {name}: {objection}")
     return [_choices(by_scheme, target, has_kl) for by_scheme in groups.values()]
+
+
+def with_typical_kl(rows: list[Row], architecture: Architecture) -> list[Row]:
+    """Give the projections that no text reached, such as a draft layer's, the median KL of the others."""
+
+    def is_projection(row: Row) -> bool:
+        return bool(row["kind"] == "tensor" and architecture.role(row["name"]).is_projection)
+
+    reached: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.get("kl") is not None and is_projection(row):
+            reached.setdefault(row["scheme"], []).append(row)
+    typical: dict[str | None, Row] = {}
+    for scheme, others in reached.items():
+        for key in ("kl", "activation_kl"):
+            if known := [row[key] for row in others if row.get(key) is not None]:
+                typical.setdefault(scheme, {})[key] = statistics.median(known)
+    return [
+        row | typical.get(row.get("scheme"), {}) if row.get("kl") is None and is_projection(row) else row
+        for row in rows
+    ]
 
 
 def objection_to_row(row: Row, target: Target) -> str | None:

@@ -7,7 +7,7 @@ from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.target import Target
 from fewbits._formats import ActivationScheme, Scheme, activations_named
 from fewbits._formats.activations import pairs_in_words
-from fewbits._planning.choices import Row
+from fewbits._planning.choices import Row, with_typical_kl
 
 #: An input stays unrounded if its KL for each weight is this many times the model's mean. That costs speed, so it is
 #: done for no more than this share of the weights.
@@ -27,7 +27,8 @@ def planned_inputs(
 ) -> PlannedInputs:
     if spelling is None or (target is not None and not target.holds_rounding):
         return PlannedInputs([*rows])
-    scheme, rows = activations_named(spelling), [*rows]
+    scheme = activations_named(spelling)
+    rows = with_typical_kl([*rows], architecture)
     groups: dict[str, dict[str, Row]] = {}
     for row in (row for row in rows if row.get("activation_kl") is not None):
         key = target.format_group(row["name"]) if target else architecture.fused_group(row["name"])
