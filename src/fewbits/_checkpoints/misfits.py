@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fewbits._checkpoints.target import Target, objection_to_rows
-from fewbits._formats import Scheme
+from fewbits._formats import ACTIVATIONS, ActivationScheme, Scheme
 from fewbits._words import first_few
 
 #: The share of the weights that may stay so. If another block would fit them, as much as adds half a bit a value.
@@ -21,7 +21,9 @@ class Weights(NamedTuple):
     copies: int = 1
 
 
-def why_block_misfits(weights: Sequence[Weights], scheme: Scheme, target: Target) -> str | None:
+def why_block_misfits(
+    weights: Sequence[Weights], scheme: Scheme, target: Target, activations: ActivationScheme | None = None
+) -> str | None:
     """The refusal, if the file would be far from the size that `scheme` promises."""
     if scheme.format._is_ggml:  # These fall back to a type that fits.
         return None
@@ -29,7 +31,7 @@ def why_block_misfits(weights: Sequence[Weights], scheme: Scheme, target: Target
     if not misfits:
         return None
     share = _count(misfits) / _count(weights)
-    fitting = _scheme_that_fits(misfits, scheme, target)
+    fitting = _choice_that_fits(misfits, scheme, target, activations)
     if share <= (_MOST_KEPT_IF_AVOIDABLE if fitting else _MOST_KEPT):
         return None
     names = first_few([each.name for each in misfits], 1)
@@ -48,12 +50,18 @@ def _has_misfit_rows(weights: Weights, scheme: Scheme, target: Target) -> bool:
     )
 
 
-def _scheme_that_fits(misfits: Sequence[Weights], scheme: Scheme, target: Target) -> str | None:
-    """The same format in another block."""
+def _choice_that_fits(
+    misfits: Sequence[Weights], scheme: Scheme, target: Target, activations: ActivationScheme | None
+) -> str | None:
+    """The same format in another block, with other activations if that cannot take these."""
     for block in (128, 64, 32, "row"):
         other = f"{scheme.format.name}:block={block}"
-        if not any(target.objection(each.name, each.shape, Scheme(other)) for each in misfits):
+        if any(target.objection(each.name, each.shape, Scheme(other)) for each in misfits):
+            continue
+        if activations is None or activations.goes_with(Scheme(other)):
             return other
+        if matching := [each.name for each in ACTIVATIONS.values() if each.goes_with(Scheme(other))]:
+            return f"{other} with --activations {matching[0]}"
     return None
 
 

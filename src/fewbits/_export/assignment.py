@@ -8,7 +8,7 @@ from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.misfits import Weights, why_block_misfits
 from fewbits._checkpoints.target import Target
-from fewbits._formats import FloatType, Scheme, as_scheme
+from fewbits._formats import ActivationScheme, FloatType, Scheme, as_scheme
 from fewbits._planning import Plan
 from fewbits._words import first_few
 
@@ -37,7 +37,12 @@ def candidates(
 
 
 def assign(
-    checkpoint: Checkpoint, wanted: Scheme | FloatType | Plan, target: Target, include: list[str], exclude: list[str]
+    checkpoint: Checkpoint,
+    wanted: Scheme | FloatType | Plan,
+    target: Target,
+    include: list[str],
+    exclude: list[str],
+    activations: ActivationScheme | None = None,
 ) -> Assignment:
     """What the target cannot hold is kept, unless it was asked for by name, as a plan asks."""
     kept = {name: reason for name in checkpoint if (reason := reason_to_leave_tensor_out(name, include, exclude))}
@@ -65,7 +70,7 @@ def assign(
             objections[name] = objection
     if isinstance(wanted, Scheme):
         weights = [Weights(name, checkpoint[name].shape) for name in asked]
-        if refusal := why_block_misfits(weights, wanted, target):
+        if refusal := why_block_misfits(weights, wanted, target, activations):
             raise ValueError(refusal)
     for name, objection in objections.items():
         if isinstance(wanted, Plan) or name in include or (len(objections) == len(asked) and not dtypes):

@@ -89,7 +89,7 @@ class Drafter:
 
     def draft(self, wanted: Scheme | FloatType | Plan) -> Draft:
         options, writer = self.options, self.writer
-        assignment = assign(self.source, wanted, self.target, options.include, options.exclude)
+        assignment = assign(self.source, wanted, self.target, options.include, options.exclude, self.asked.activations)
         sites = self.asked.sites(self.source, assignment.schemes, self.target)
         arranged, schemes = writer.arrange(assignment.schemes, assignment.dtypes, sites)
         encode = partial(
