@@ -9,6 +9,7 @@ from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.misfits import Weights, why_block_misfits
 from fewbits._checkpoints.target import Target
 from fewbits._formats import ActivationScheme, FloatType, Scheme, as_scheme
+from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
 from fewbits._words import first_few
 
@@ -34,6 +35,11 @@ def candidates(
     chosen = [t for t in weights if t.name in include or role(t.name).is_projection or role(t.name) in ends]
     # A tower is kept for the sake of the language model. Where there is none, the tower is the model.
     return chosen or [tensor for tensor in weights if role(tensor.name) is Role.VISION and "embed" not in tensor.name]
+
+
+def bytes_in_scheme(scheme: Scheme, tensor: Tensor, target: Target) -> int:
+    axis = len(tensor.shape) - 1 - target.architecture.is_transposed(tensor.name)
+    return stored_bytes(tensor.shape, axis, scheme)
 
 
 def assign(

@@ -8,16 +8,15 @@ from functools import cached_property
 
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.kl import with_predicted_kl
-from fewbits._analysis.weights import Options, seed_for
+from fewbits._analysis.weights import seed_for
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.provenance import CAVEAT, LONGEST_NAME, Figures, cut_to
 from fewbits._checkpoints.runtime_rounding import with_scales_read
-from fewbits._checkpoints.target import Target
 from fewbits._export.budget import plan_within
-from fewbits._export.drafts import Draft
+from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.resuming import KeptWork, checksums_of
 from fewbits._export.sizing import Losses, Menus
 from fewbits._export.wanted import Budget
@@ -85,7 +84,9 @@ class OnText:
             figures[CAVEAT] = "Text like the calibration text flatters the KL. Expect more on other text."
         return figures
 
-    def plan_within(self, budget: Budget, source: Checkpoint, target: Target, options: Options) -> Plan:
+    def plan_within(self, budget: Budget, drafter: Drafter) -> Plan:
+        options = drafter.options
+
         def with_kl(report: Report) -> Report:
             inputs = self.inputs, options.schemes, options.include, options.exclude, self.text.samples
             kept = KeptFiles(self.work.stage("analysis", inputs) / "predictions")
@@ -96,7 +97,7 @@ class OnText:
             expect({Stage.PREDICT: 0})  # An earlier run may have done it.
             return Report.load(kept.folder / _ANALYSIS)
 
-        return plan_within(budget, source, target, options, with_kl)
+        return plan_within(budget, drafter, with_kl)
 
     def losses(self, menus: Menus) -> Losses:
         """The predicted KL of each of these tensors in each of its schemes."""

@@ -217,8 +217,7 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on
 
 def _planned(budget: Budget | Size, drafter: Drafter, on_text: OnText | None) -> Plan:
     if isinstance(budget, Budget):
-        options = drafter.options._replace(importance=drafter.importance)
-        return (on_text.plan_within if on_text else plan_within)(budget, drafter.source, drafter.target, options)
+        return (on_text.plan_within if on_text else plan_within)(budget, drafter)
     losses = on_text.losses if on_text else partial(losses_from_weights, drafter)
     return plan_for_size(budget, drafter, losses, is_kl=on_text is not None)
 

@@ -9,13 +9,11 @@ from typing import NamedTuple
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.noise import outlier_ratio, relative_noise
 from fewbits._checkpoints import Tensor
-from fewbits._checkpoints.target import Target
-from fewbits._export.assignment import candidates
+from fewbits._export.assignment import bytes_in_scheme, candidates
 from fewbits._export.drafts import Drafter
 from fewbits._export.reach import Reach
 from fewbits._export.wanted import Size
 from fewbits._formats import Scheme, as_scheme
-from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan, knapsack
 from fewbits._planning.priors import for_outliers, sensitivities
 from fewbits._progress import Stage, begin
@@ -141,7 +139,7 @@ def _groups(drafter: Drafter, tensors: list[Tensor], menu: Callable[[Tensor], It
         suited = [scheme for scheme, objection in objections.items() if not objection]
         suited = [scheme for scheme in suited if not target.misreads(name, scheme)] or suited
         if suited:
-            own = {scheme: _bytes_in(scheme, tensor, target) for scheme in suited}
+            own = {scheme: bytes_in_scheme(scheme, tensor, target) for scheme in suited}
             members.setdefault(target.format_group(name), {})[name] = own
         elif objections:
             refusal = f"cannot quantize {name}: {next(iter(objections.values()))}"
@@ -166,11 +164,6 @@ def _within_reach(group: _Group, drafter: Drafter, reach: Reach, *, may_add: boo
     if max(group.sizes, key=group.sizes.__getitem__) not in sizes:
         tensors = [drafter.source[name] for name in group.names]
         if may_add:
-            sizes[_OF_ANY_RANGE] = sum(_bytes_in(_OF_ANY_RANGE, tensor, drafter.target) for tensor in tensors)
+            sizes[_OF_ANY_RANGE] = sum(bytes_in_scheme(_OF_ANY_RANGE, tensor, drafter.target) for tensor in tensors)
         sizes[None] = sum(tensor.nbytes for tensor in tensors)
     return _Group(group.names, sizes)
-
-
-def _bytes_in(scheme: Scheme, tensor: Tensor, target: Target) -> int:
-    axis = len(tensor.shape) - 1 - target.architecture.is_transposed(tensor.name)
-    return stored_bytes(tensor.shape, axis, scheme)

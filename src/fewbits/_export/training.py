@@ -4,7 +4,6 @@ The export's own rules choose the weights and their encodings, so the two cannot
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from fewbits._architectures import Architecture
 from fewbits._architectures.inspection import inspected
 from fewbits._arrays import as_array, dtype_name
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.compressed_tensors.write import as_written
 from fewbits._checkpoints.experts import is_stack, split
 from fewbits._checkpoints.target import Target
 from fewbits._checkpoints.tensor import Encoding
@@ -23,7 +23,7 @@ from fewbits._export.assignment import assign
 from fewbits._export.encodings import encodings_for
 from fewbits._export.globs import resolved_globs
 from fewbits._export.wanted import wanted_from
-from fewbits._formats import TILE, TILED, FloatType, Integer, Scheme
+from fewbits._formats import TILE, TILED, FloatType, Scheme
 from fewbits._ops import cast, fake_quantize
 from fewbits._ops.eager.quantize import with_straight_through
 from fewbits._ops.tiles import for_tiles_as_rows
@@ -171,12 +171,7 @@ def _matrix_schemes(weight: _Weight, assigned: Mapping[str, Scheme], target: Tar
     for matrix in _matrices(weight.name, weight.unrounded, target):
         if (scheme := assigned.get(matrix) or assigned.get(weight.name)) is None:
             continue
-        if isinstance(scheme.format.element, Integer) and target.widens_scales:
-            # As the export does, since its runtimes cast these scales to the model's dtype.
-            scheme = Scheme(
-                replace(scheme.format, scales_fit_bfloat16=True), scale=scheme.scale, rounding=scheme.rounding
-            )
-        schemes[matrix] = scheme
+        schemes[matrix] = as_written(scheme) if target.widens_scales else scheme
     return schemes
 
 

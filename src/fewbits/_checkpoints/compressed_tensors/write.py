@@ -75,7 +75,7 @@ class CompressedTensorsWriter:
         if not checkpoint.config:
             self.notes.append("The source has no config.json: add the model's fields to the export's.")
         checkpoint = with_room_for_scales(checkpoint, self.rounding)
-        return checkpoint, {name: _as_written(scheme) for name, scheme in schemes.items()}
+        return checkpoint, {name: as_written(scheme) for name, scheme in schemes.items()}
 
     def holds_tensor_scale(self, name: str) -> bool:
         return True
@@ -227,7 +227,7 @@ class CompressedTensorsWriter:
         return f"fails on {self.architecture.name} in a mix with --kv-cache"
 
 
-def _as_written(scheme: Scheme) -> Scheme:
+def as_written(scheme: Scheme) -> Scheme:
     """Runtimes cast the scales of integers to the model's dtype, which must not change them."""
     if not isinstance(scheme.format.element, Integer):
         return scheme
