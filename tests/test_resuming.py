@@ -69,6 +69,27 @@ def test_changed_inputs_start_afresh(tmp_path, text, change):
     assert weights_of(second) == weights_of(fresh) and "starts afresh" in " ".join(second.notes)
 
 
+def test_only_work_that_is_resumed_lowers_the_disk_that_is_needed(tmp_path, text, other_text, monkeypatch):
+    def run_to(name, scheme="mxfp4", text=text, **options):
+        export(TINY_LLAMA, scheme, tmp_path / name, text=text, effort="fast", **OPTIONS, **options)
+
+    def disk_needed(name, **options):
+        def stop(needs, *others):
+            raise InterruptedError(needs.disk)
+
+        with monkeypatch.context() as patch, pytest.raises(InterruptedError) as stopped:
+            patch.setattr("fewbits._llm.opening.activation_budget", stop)
+            run_to(name, **options)
+        return stopped.value.args[0]
+
+    with pytest.raises(KeyboardInterrupt):
+        run_to("out", progress=Cut((2, 3)))
+    kept = sum(path.stat().st_size for path in (tmp_path / ".out.fewbits-resume").rglob("*") if path.is_file())
+    assert kept and disk_needed("out") == pytest.approx(disk_needed("new") - kept)
+    for change in ({"scheme": "int4"}, {"text": other_text}, {"seed": 1}):
+        assert disk_needed("out", **change) == disk_needed("new", **change)
+
+
 def test_a_budgets_analysis_is_kept_too(tmp_path, text, monkeypatch, capsys):
     command = ["quantize", str(TINY_LLAMA), "--bits", "5", "--target", CT, "-o", str(tmp_path / "out")]
     command += ["--text", str(text), "--samples", "4", "--seq-len", "32"]

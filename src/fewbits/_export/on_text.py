@@ -5,6 +5,7 @@ import json
 import statistics
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from fewbits._analysis.axes import input_axes
 from fewbits._analysis.kl import with_predicted_kl
@@ -19,7 +20,7 @@ from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.resuming import KeptWork, checksums_of
 from fewbits._export.sizing import Losses, Menus
-from fewbits._export.wanted import Budget
+from fewbits._export.wanted import Budget, Wanted
 from fewbits._file_names import is_loader_file
 from fewbits._llm.opening import ModelOnText, OwnText, Run, open_on_text
 from fewbits._llm.score import Score
@@ -34,14 +35,21 @@ _ANALYSIS = "analysis.json"
 
 
 class OnText:
-    def __init__(self, source: Checkpoint, text: Text | OwnText, effort: Effort, run: Run, work: KeptWork) -> None:
+    def __init__(
+        self, drafter: Drafter, wanted: Wanted, text: Text | OwnText, effort: Effort, run: Run, work: KeptWork
+    ) -> None:
+        source = drafter.source
         self.source, self.text, self.effort, self.work = source, text, effort, work
         own = round(text.samples * (effort.own_text if isinstance(text, OwnText) else effort.added_text))
         inputs = own, text.seq_len, run.evaluation is None, run.seed, run.device
+        options = drafter.options
+        schemes = wanted.schemes if isinstance(wanted, Plan) else wanted
+        self._settings = schemes, drafter.target.name, drafter.asked, options.include, options.exclude, effort, inputs
+        self._file_tokens = ""
         self.run = run._replace(
             stages=(*run.stages, *[Stage.GRADIENTS] * effort.feeds_rows, Stage.CALIBRATE, Stage.SCORE),
             sweeps=1 + effort.refinements,
-            more_disk=run.more_disk - work.nbytes,
+            resumed_bytes=self._resumed_bytes,
             own_samples=own,
             spill=work.folder,
             own_text_folder=lambda: work.stage("own_text", self._identity, _tokenizer_identity(source), inputs),
@@ -57,11 +65,20 @@ class OnText:
         """Of the model, wherever it lies. This reads all of its weights, so it waits until nothing was refused."""
         return self.source.config, checksums_of(self.source.files)
 
+    def _command(self) -> object:
+        """All that decides which calibration this run does, as it is known before the model is loaded."""
+        return self._identity, self._file_tokens, self._settings
+
+    def _resumed_bytes(self, file_tokens: Any) -> int:
+        """Work for other inputs does not count: it stays on the disk until this run is done."""
+        self._file_tokens = _digest_of(file_tokens)
+        return self.work.bytes_marked_for(self._command)
+
     @property
     def inputs(self) -> object:
         """All that the results depend on, but for the schemes."""
-        tokens = hashlib.sha256(self.model.samples.tokens.numpy().tobytes()).hexdigest()
-        return self._identity, tokens, self.model.samples.tokens.shape, self.run.seed, self.run.device
+        tokens = self.model.samples.tokens
+        return self._identity, _digest_of(tokens), tokens.shape, self.run.seed, self.run.device
 
     @property
     def scored_on(self) -> str:
@@ -135,6 +152,7 @@ class OnText:
 
         layout = [(tensor.name, tensor.shape, tensor.dtype) for tensor in checkpoint.tensors]
         folder = self.work.stage("calibration", self.inputs, self.effort, layout, encodings, draft.rounding)
+        self.work.mark(folder, self._command())
         model = model._replace(stream=model.stream.of(checkpoint))
         calibration = Calibration(model, encodings, draft.encode, draft.rounding, self.effort, folder)
         return calibration.run(self.run.seed, self.run.progress)
@@ -151,6 +169,10 @@ class OnText:
             notes.append("Text like the calibration text flatters the KL. To score on other text, give --eval-text.")
         actual, rounding = draft.arranged.with_tensors(written), with_scales_read(draft.rounding, written)
         return score(stream.of(draft.arranged), actual, samples.held_back, scratch, self.run.progress, rounding)
+
+
+def _digest_of(tokens: Any) -> str:
+    return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()
 
 
 def _tokenizer_identity(source: Checkpoint) -> list[str]:

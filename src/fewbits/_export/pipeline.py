@@ -143,7 +143,7 @@ def export(
     )
     run = Run(progress, options.seed, options.device, stages, evaluation=evaluation, more_disk=disk)
     with kept_work(destination) as work:
-        return _export(drafter, wanted, destination, recipe, OnText(drafter.source, corpus, how_hard, run, work))
+        return _export(drafter, wanted, destination, recipe, OnText(drafter, wanted, corpus, how_hard, run, work))
 
 
 def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on_text: OnText | None) -> Exported:

@@ -2,12 +2,18 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fewbits._checkpoints.kept_files import PRIVATE_FOLDER, checksum_of, discard_unsound, has_finished_work
+from fewbits._checkpoints.kept_files import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    checksum_of,
+    discard_unsound,
+    has_finished_work,
+)
 from fewbits._export.staging import bytes_in_folder, folder_beside, locked
 from fewbits._progress import LOG
 from fewbits._version import __version__
@@ -32,8 +38,7 @@ class KeptWork:
 
         Work for other inputs stays until this run is done: the change may be a mistake.
         """
-        key = hashlib.sha256(repr((__version__, inputs)).encode(errors="backslashreplace")).hexdigest()[:16]
-        folder = self.folder / f"{name}-{key}"
+        folder = self.folder / f"{name}-{_key_of(inputs)}"
         if folder in self._opened:
             return folder
         if not self._opened and not self._from_earlier_runs:
@@ -50,13 +55,23 @@ class KeptWork:
             self._tell(f"The inputs or options have changed since an earlier run, so the {words} starts afresh.")
         return folder
 
-    @property
-    def nbytes(self) -> int:
-        return bytes_in_folder(self.folder)
+    def mark(self, stage: Path, command: object) -> None:
+        """Note which command a stage's folder serves, since the stage's own inputs are known only late in a run."""
+        (stage / f"for-{_key_of(command)}").touch(PRIVATE_FILE)
+
+    def bytes_marked_for(self, command: Callable[[], object]) -> int:
+        """Count the work that this command will go on from. `command` is slow, and is called only if there is any."""
+        if not self._from_earlier_runs:
+            return 0
+        return sum(bytes_in_folder(mark.parent) for mark in self.folder.glob(f"*/for-{_key_of(command())}"))
 
     def _tell(self, line: str) -> None:
         LOG.info(line)
         self.notes.append(line)
+
+
+def _key_of(inputs: object) -> str:
+    return hashlib.sha256(repr((__version__, inputs)).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def checksums_of(files: Sequence[Path]) -> list[str]:

@@ -60,6 +60,8 @@ class Run(NamedTuple):
     #: Where activations spill, what else will be written there, and where the model's own text is kept.
     spill: Path | None = None
     more_disk: float = 0
+    #: From the tokens of the files: the bytes that an earlier run has already written of all that.
+    resumed_bytes: Callable[[Any], int] = lambda tokens: 0
     own_text_folder: Callable[[], Path] | None = None
 
     @property
@@ -149,7 +151,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
         feeds_rows=Stage.GRADIENTS in run.stages,
         schemes=run.schemes,
         has_fused_attention=getattr(meta_model.model_class(config), "_supports_sdpa", False),
-        more_disk=run.more_disk,
+        more_disk=run.more_disk - run.resumed_bytes(samples.tokens),
     )
     sizes = sizes_of(checkpoint.shapes, architecture, decoder)
     needs = needs_of(sizes, decoder, work)
