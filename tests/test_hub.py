@@ -179,6 +179,11 @@ def test_an_export_fetches_the_side_files_that_it_copies(hub, tmp_path):
     assert "fewbits quantize org/tiny@" in card.text
 
 
+def test_a_gguf_for_a_folder_is_refused_before_it_is_downloaded(hub):
+    done = hub.export("org/several/q4/b.gguf@v1")
+    assert done.returncode == 2 and "ends in .gguf" in done.stderr and not hub.fetched
+
+
 def test_an_adapter_is_refused_before_it_is_downloaded(hub):
     done = hub.export("org/adapter")
     assert done.returncode == 2 and "merge_and_unload" in done.stderr and not hub.fetched

@@ -9,6 +9,7 @@ from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint, contents
+from fewbits._checkpoints.hub import is_hub_id
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.target import Output, Target
@@ -62,12 +63,11 @@ class Drafter:
         calibrates: bool,
         private: Iterable[Name] = (),
     ) -> None:
+        if kind.is_folder and isinstance(source, str) and _is_gguf_on_hub(source):
+            raise _no_folder_from_gguf(source, kind)
         checkpoint = open_for_export(source, kind, private, calibrates=calibrates)
         if checkpoint.gguf is not None and not kind.copies_codes_of(checkpoint):
-            raise ValueError(
-                f"{checkpoint.label} is a GGUF, and {kind.runtimes} know neither its tensors' names nor its settings. "
-                f"Give an output that ends in .gguf, or for {kind.name} the original model's folder."
-            )
+            raise _no_folder_from_gguf(checkpoint.label, kind)
         #: The bytes of a source that is already quantized.
         self.quantized_bytes = sum(file.stat().st_size for file in checkpoint.files) * checkpoint.is_quantized
         if checkpoint.is_quantized and kind.copies_codes_of(checkpoint):
@@ -113,3 +113,16 @@ class Drafter:
             found = self.options.workers.run(contents.largest_magnitude, [checkpoint], [((name,),) for name in new])
             self._largest.update(zip(new, found, strict=True))
         return {name: self._largest[name] for name in names}
+
+
+def _is_gguf_on_hub(source: str) -> bool:
+    """Its name tells, so it need not be downloaded."""
+    name = source.partition("@")[0]
+    return name.endswith(".gguf") and name.count("/") > 1 and is_hub_id(source)
+
+
+def _no_folder_from_gguf(label: str, kind: type[Target]) -> ValueError:
+    return ValueError(
+        f"{label} is a GGUF, and {kind.runtimes} know neither its tensors' names nor its settings. "
+        f"Give an output that ends in .gguf, or for {kind.name} the original model's folder."
+    )
