@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from fewbits._architectures import Role
+from fewbits._architectures import Role, is_buffer
 from fewbits._architectures.completeness import missing_parts
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.copying import needed_files
@@ -16,6 +16,10 @@ from fewbits._words import first_few
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.(safetensors|bin)")
 _LORA_WEIGHT = re.compile(r"(.*)\.lora[._](A|B|down|up)(\.\w+)?\.weight")
+#: What only pretraining reads: the stand-ins for masked input, and the head that judges a pair of sentences.
+_FOR_PRETRAINING = re.compile(r"(^|\.)(masked_spec_embed|mask_tokens?|mask_emb|seq_relationship)(\.|$)")
+#: The classes whose head reads the pooler.
+_POOLING_CLASS = re.compile(r"For(SequenceClassification|MultipleChoice)")
 _HOW_TO_MERGE = (
     "PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder); "
     "AutoTokenizer.from_pretrained(base.name_or_path).save_pretrained(folder)"
@@ -44,7 +48,7 @@ def check_no_missing_projections(checkpoint: Checkpoint) -> None:
 
 
 def check_loaded_whole(checkpoint: Checkpoint, lacking: Collection[str]) -> None:
-    """`lacking` are the modules for which transformers finds no weights of the right shape, and so draws random ones.
+    """`lacking` are the tensors that transformers does not find in the right shape, and so draws at random.
 
     A model may be saved without a part that it is not used for: a pooler, a whole tower, or an embedding model's head.
     """
@@ -55,8 +59,17 @@ def check_loaded_whole(checkpoint: Checkpoint, lacking: Collection[str]) -> None
     is_for_embeddings = checkpoint.folder is not None and (checkpoint.folder / SENTENCE_MODULES).is_file()
     if is_for_embeddings or not checkpoint.config.get("architectures"):
         spare.add(Role.HEAD)
-    if needed := [name for name in lacking if role(f"{name}.weight") not in spare and "pooler" not in name]:
-        raise _incomplete(checkpoint.label, sorted(needed))
+    reads_pooler = _POOLING_CLASS.search(str(checkpoint.config.get("architectures"))) is not None
+
+    def changes_the_output(name: str) -> bool:
+        if is_buffer(name) or _FOR_PRETRAINING.search(name):
+            return False
+        if "pooler" in name:
+            return reads_pooler
+        return role(re.sub(r"\.bias$", ".weight", name)) not in spare
+
+    if needed := sorted(filter(changes_the_output, lacking)):
+        raise _incomplete(checkpoint.label, needed)
 
 
 def _incomplete(label: str, missing: list[str]) -> ValueError:

@@ -41,7 +41,7 @@ def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[s
         except Exception as error:
             return Loading(False, f"transformers cannot load the source either: {cause_of(error)}")
         for kind, verb in _FAULTS.items():
-            if not cause and (new := sorted(exported[kind] - original[kind])):
+            if not cause and (new := sorted(_modules_of(exported[kind]) - _modules_of(original[kind]))):
                 cause = f"it {verb} {first_few(new, 2)}"
         if cause:
             raise VerificationError(f"transformers loads {source.label}, but not once it is quantized: {cause}")
@@ -81,7 +81,7 @@ def _lacking(faults: Mapping[str, set[str]]) -> list[str]:
 
 
 def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[str]]:
-    """For each kind of fault, the modules that have it. A quantized module's tensors have other names than before."""
+    """For each kind of fault, the tensors that have it."""
     import torch
     from transformers import GenerationConfig
 
@@ -100,12 +100,20 @@ def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[
     # compressed-tensors draws progress bars of its own.
     with meta_model.quietly(), redirect_stderr(io.StringIO()):
         parsed = meta_model.parsed_config(config)
-        _, report = meta_model.model_class(parsed).from_pretrained(
+        built, report = meta_model.model_class(parsed).from_pretrained(
             folder, config=parsed, output_loading_info=True, local_files_only=True, **options
         )
     names = {kind: [key if isinstance(key, str) else key[0] for key in report[kind]] for kind in _FAULTS}
     names["unexpected_keys"] = [name for name in names["unexpected_keys"] if not _RUNTIME_SCALE.search(name)]
-    return {kind: {_module_of(name) for name in keys} for kind, keys in names.items()}
+    # transformers computes a table of sines that is not stored.
+    computed = {f"{name}.weight" for name, module in built.named_modules() if "Sinusoidal" in type(module).__name__}
+    names["missing_keys"] = [name for name in names["missing_keys"] if name not in computed]
+    return {kind: set(keys) for kind, keys in names.items()}
+
+
+def _modules_of(names: set[str]) -> set[str]:
+    """A quantized module's tensors have other names than before, so faults are compared by module."""
+    return set(map(_module_of, names))
 
 
 def _module_of(name: str) -> str:
