@@ -47,7 +47,8 @@ def test_a_long_export_says_what_it_needs_and_goes_forward_through_its_stages(tm
     assert int(disk) * 1000 == pytest.approx((tmp_path / "out.gguf").stat().st_size, rel=0.15)
     found = [re.fullmatch(r"(.+): after .+, (\d+)% done; about .+ left\.", line).groups() for line in lines]
     stages, shares = zip(*found, strict=True)
-    assert stages[:4] == ("Measuring", "Checking the weights", "Quantizing", "Reading back")
+    # The projections are checked for the plan, and the other tensors once it is made.
+    assert stages[:5] == ("Checking the weights", "Measuring", "Checking the weights", "Quantizing", "Reading back")
     assert list(shares) == sorted(shares, key=int) and max(map(len, lines)) <= 80
 
 
