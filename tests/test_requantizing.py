@@ -96,7 +96,8 @@ def test_analyze_and_diff_run_a_release(tmp_path, text, kind):
     ours, theirs = (analyze(source, "int4", text=text, **FEW).totals[0]["kl"] for source in sources)
     assert ours == pytest.approx(theirs, rel=0.01)
     written = export(sources[0], "int4:block=32", tmp_path / "out", target=CT).path
-    ours, theirs = (diff(source, written, text=text, **FEW).kl for source in sources)
+    # The release rounds its activations too, which its plain twin does not.
+    ours, theirs = (diff(source, written, text=text, exclude="activations", **FEW).kl for source in sources)
     assert ours == pytest.approx(theirs, rel=0.01)
 
 

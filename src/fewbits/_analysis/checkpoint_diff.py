@@ -73,7 +73,7 @@ def diff_checkpoints(
     if model is None or text is None:
         return report
     other = Actual(second, as_run, stated_rounding(actual), frozenset(difference.name for difference in in_config))
-    return with_measured_kl(report, model, other, text.label, workers.progress)
+    return with_measured_kl(report, model, stated_rounding(reference), other, text.label, workers.progress)
 
 
 def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tuple[Checkpoint, Checkpoint]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fewbits._analysis.differences.activations import ACTIVATIONS
 from fewbits._analysis.gaps import TIED
 from fewbits._analysis.padding import padded_like
+from fewbits._analysis.unfolding import with_channel_scales
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.compressed_tensors.read import without_options
 from fewbits._checkpoints.runtime_rounding import Rounded, is_cache
@@ -32,23 +33,44 @@ class Actual(NamedTuple):
     changed_settings: frozenset[str]
 
 
-def with_measured_kl(report: Report, model: ModelOnText, actual: Actual, label: str, progress: Progress) -> Report:
-    """From the reference model, to that model with the tensors of a diff's other side, run as its config says."""
+def with_measured_kl(
+    report: Report,
+    model: ModelOnText,
+    reference_rounding: Mapping[str, Rounded] | None,
+    actual: Actual,
+    label: str,
+    progress: Progress,
+) -> Report:
+    """From the reference model, to that model with the tensors of a diff's other side. Each runs as its config says."""
     from fewbits._llm.divergence import score
 
-    rounding = _rounding_to_count(report, actual)
-    if rounding:
-        report = _with_rounding_counted(report, rounding)
+    rounding = actual.rounding or {}
+    if ACTIVATIONS in report.exclude or actual.rounding is None:
+        rounding = reference_rounding = {}
+    elif rounding and (cause := _why_not_rounded(report, model, actual)):
+        report = _with_activations(
+            report, gaps.NOT_COMPARED, f"its runtime rounds {_sites_in_words(rounding)}, {cause}"
+        )
+        rounding = reference_rounding = {}
+    elif rounding:
+        detail = f"its runtime rounds {_sites_in_words(rounding)}, which only the KL shows"
+        report = _with_activations(report, gaps.IN_THE_KL, detail)
     # Activations are rounded as they are with the actual's channel scales.
-    weights = _weights(report, model, actual.as_run if rounding else actual.comparable, is_folded=bool(rounding))
+    weights = _weights(report, model, actual.as_run if rounding else actual.comparable, actual.comparable)
     config = _own_config(report, model, weights, actual)
     notes = report.notes + model.notes
     if left_out := _left_out(report, actual.changed_settings if config else frozenset()):
         notes.append(f"The KL leaves out {first_few(left_out, 6)}.")
-    if all(row["exact"] for row in report.rows) and not rounding and config is None:
+    if reference_rounding:
+        notes.append(f"The reference is run with {_sites_in_words(reference_rounding)} rounded as its config says.")
+    elif reference_rounding is None:
+        notes.append("The reference is run unrounded: fewbits cannot imitate how its runtime rounds.")
+    if all(row["exact"] for row in report.rows) and not (rounding or reference_rounding) and config is None:
         return replace(report, kl=0.0, totals=[report.totals[0] | {"kl": 0.0}], notes=notes)
 
-    found = score(model.stream, weights, model.samples.tokens, model.scratch, progress, rounding, config)
+    found = score(
+        model.stream, weights, model.samples.tokens, model.scratch, progress, rounding, config, reference_rounding
+    )
     if (kl := finite_or_none(found.kl)) is None:
         notes.append("The KL is not finite.")
     else:
@@ -58,20 +80,20 @@ def with_measured_kl(report: Report, model: ModelOnText, actual: Actual, label: 
     return replace(report, kl=kl, totals=[report.totals[0] | {"kl": kl}], notes=notes)
 
 
-def _rounding_to_count(report: Report, actual: Actual) -> Mapping[str, Rounded]:
-    is_excluded = ACTIVATIONS in report.exclude
-    is_renamed = any("actual_name" in row for row in report.rows)
+def _why_not_rounded(report: Report, model: ModelOnText, actual: Actual) -> str | None:
+    if any("actual_name" in row for row in report.rows):
+        return "which the KL cannot follow under other names"
     # A tensor that is taken from the reference does not fit beside others that have channel scales folded in.
-    borrows = gaps.is_partial(report) or gaps.uncompared_weights(report)
-    if is_excluded or is_renamed or (borrows and actual.comparable is not actual.as_run):
-        return {}
-    return actual.rounding or {}
+    reference = model.stream.checkpoint
+    borrowed = reference.keys() - {row["name"] for row in report.rows}
+    if scaled := sorted(borrowed & with_channel_scales(actual.as_run, actual.comparable, reference)):
+        return f"which the KL cannot do without the channel scales of what was left out ({first_few(scaled, 1)})"
+    return None
 
 
-def _with_rounding_counted(report: Report, rounding: Mapping[str, Rounded]) -> Report:
-    detail = f"its runtime rounds {_sites_in_words(rounding)}, which only the KL shows"
-    counted_in = {"status": gaps.IN_THE_KL, "detail": detail}
-    differences = [entry | counted_in if entry["name"] == ACTIVATIONS else entry for entry in report.differences]
+def _with_activations(report: Report, status: str, detail: str) -> Report:
+    judged = {"status": status, "detail": detail}
+    differences = [entry | judged if entry["name"] == ACTIVATIONS else entry for entry in report.differences]
     return replace(report, differences=differences)
 
 
@@ -79,11 +101,13 @@ def _sites_in_words(rounding: Mapping[str, Rounded]) -> str:
     return " and ".join(sorted({"the cache" if is_cache(site) else "activations" for site in rounding}))
 
 
-def _weights(report: Report, model: ModelOnText, actual: Checkpoint, is_folded: bool) -> Checkpoint:
+def _weights(report: Report, model: ModelOnText, actual: Checkpoint, compared: Checkpoint) -> Checkpoint:
     """The reference's tensors, with the actual's in place of all that were compared, and with any that it adds."""
     reference = model.stream.checkpoint
     partners = {row["name"]: padded_like(_partner(row, actual), reference) for row in report.rows}
-    tensors = {row["name"]: partners[row["name"]] for row in report.rows if is_folded or not row["exact"]}
+    # A row may be exact only because its channel scales were undone.
+    changed = [row for row in report.rows if not row["exact"] or _partner(row, actual) is not _partner(row, compared)]
+    tensors = {row["name"]: partners[row["name"]] for row in changed}
     for entry in report.skipped:
         if entry["reason"] == TIED and entry["tied_to"] in partners:
             tensors[entry["name"]] = partners[entry["tied_to"]]

@@ -42,6 +42,16 @@ def unfolded(actual: Checkpoint, reference: Checkpoint) -> Checkpoint:
     return view
 
 
+def with_channel_scales(actual: Checkpoint, undone: Checkpoint, reference: Checkpoint) -> set[str]:
+    """The tensors that had scales folded in. Those around a changed norm count even where noise hid the scales."""
+    names = {name for name in actual if undone[name] is not actual[name]}
+    for folds in reference.architecture.folds_by_layer(reference.shapes).values():
+        for fold in folds:
+            if _is_rescaled_norm(fold.source, actual, reference):
+                names |= {fold.source, *fold.consumers}
+    return names
+
+
 def _is_rescaled_norm(name: str, actual: Checkpoint, reference: Checkpoint) -> bool:
     is_vector = len(reference[name].shape) == 1 and name.endswith(".weight")
     if not (is_vector and reference.architecture.role(name) is Role.NORM and _are_alike(name, actual, reference)):

@@ -31,6 +31,7 @@ def score(
     progress: Callable[[int, int], object],
     rounding: Mapping[str, Rounded],
     config: Any = None,
+    reference_rounding: Mapping[str, Rounded] | None = None,
 ) -> Score:
     """`rounding` is what a runtime does, by site, as it runs the model with these `weights` and any other `config`."""
     begin(Stage.SCORE)
@@ -45,7 +46,7 @@ def score(
             flows.append(flow := stream.start(batches, scratch))
             for layer in stream.layers():
                 progress(number * len(stream) + layer.number, 2 * len(stream))
-                with rounding_in(stream, layer, rounding if stream is actual else {}):
+                with rounding_in(stream, layer, rounding if stream is actual else reference_rounding or {}):
                     flow.advance(layer)
         with reference.head(), actual.head(reference):
             for batch in flows[0].batches:
