@@ -121,7 +121,7 @@ def test_a_family_that_transformers_lacks_is_compared_as_written(tmp_path):
     actual = edited_llama(tmp_path / "b", model_type="own", depth_scale=2, width_scale=3)
     (reference / "own.py").write_text("SCALE = 1")
     (actual / "own.py").write_text("SCALE = 2")
-    expected = {"depth_scale": "differs", "width_scale": "not compared", "own.py": "differs"}
+    expected = {"depth_scale": "differs", "width_scale": "not compared", "own.py": "differs", "auto_map": "differs"}
     assert statuses(diff(reference, actual)) == expected
 
 

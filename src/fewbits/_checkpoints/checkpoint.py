@@ -31,6 +31,8 @@ class Checkpoint(Mapping[str, Tensor]):
     is_quantized: bool = False
     #: The weights that were stored as codes and scales.
     decoded: list[str] = field(default_factory=list)
+    #: For each of those, the tensors that it was stored as, by their names in its module.
+    stored_parts: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     #: The tensors into which a step of the runtime was folded. Where that step only multiplies the layer's inputs
     #: before they are rounded, the value holds those factors.
     folded: dict[str, Tensor | None] = field(default_factory=dict)

@@ -48,6 +48,8 @@ def id_differences(
         yield _differs("eos", expected[0], found[0])
     elif everywhere[0] != everywhere[1]:
         yield _differs("eos", *everywhere)
+    elif own[0] is not None and own[1] is None:
+        yield Difference("eos_token_id", DIFFERS, f"the tokenizer's is {contrast(*own)}", (TOKENIZER,))
 
     first, second = (set[int]().union(*stated_ids(side, "bos")) for side in (reference, actual))
     if first and not second <= first:

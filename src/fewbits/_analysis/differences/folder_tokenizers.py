@@ -22,7 +22,7 @@ from fewbits._checkpoints.gguf.pre_tokenizers import PROBE
 from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._file_names import is_loader_file
 
-_OTHER_LOADER_FILE = re.compile(r"(generation_|\w*processor_)?config\.json|chat_template\.\w+")
+_OTHER_LOADER_FILE = re.compile(r"(generation_|audio_tokenizer_|\w*processor_)?config\.json|chat_template\.\w+")
 _TEXTS = (PROBE, "The cat", " The cat", "  'The Cat' sat.  ", "\ufb01 \u2460 \uff21 \u00a0x\u200b y")
 _MOST_SPECIAL_TOKENS = 2000
 
@@ -36,9 +36,14 @@ class FolderTokenizer(NamedTuple):
     encode_as_written: Encoder
 
 
+def is_tokenizer_file(name: str) -> bool:
+    return is_loader_file(name) and not _OTHER_LOADER_FILE.fullmatch(name)
+
+
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
-    files = (path for path in folder.iterdir() if is_loader_file(path.name) and path.is_file())
-    return {path.name: path.read_bytes() for path in files if not _OTHER_LOADER_FILE.fullmatch(path.name)}
+    return {
+        path.name: path.read_bytes() for path in folder.iterdir() if is_tokenizer_file(path.name) and path.is_file()
+    }
 
 
 def read_tokenizer(folder: Path) -> FolderTokenizer | None:

@@ -73,14 +73,14 @@ def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
 
 def _decoded(checkpoint: Checkpoint, options: dict[str, Any]) -> Checkpoint:
     tensors = dict(checkpoint)
-    decoded = []
+    stored_parts = {}
     for module, parts in _by_module(tensors).items():
         for weight, used in _weights_in(module, parts, options, checkpoint):
             for part in used:
                 del tensors[module + part]
             tensors[weight.name] = weight
-            decoded.append(weight.name)
-    return replace(checkpoint, tensors=[*tensors.values()], decoded=decoded)
+            stored_parts[weight.name] = {part: parts[part] for part in used}
+    return replace(checkpoint, tensors=[*tensors.values()], decoded=[*stored_parts], stored_parts=stored_parts)
 
 
 def options_in(config: dict[str, Any]) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def _of_compressed_tensors(checkpoint: Checkpoint, options: dict[str, Any]) -> d
         return None
     for name in checkpoint.decoded if any(group.get("input_activations") for group in groups) else ():
         modules = name.removesuffix(".weight"), checkpoint.architecture.module_name(name)
-        named = [group for group in groups if any(_matches(t, m) for t in group["targets"] for m in modules)]
+        named = [group for group in groups if any(matches_target(t, m) for t in group["targets"] for m in modules)]
         if arguments := (named or [each for each in groups if "Linear" in each["targets"]])[0].get("input_activations"):
             sites[name] = _scheme_with(arguments)
     # Only decoder layers are run with rounding.
@@ -90,7 +90,7 @@ def _caches(checkpoint: Checkpoint) -> list[str]:
     raise LookupError
 
 
-def _matches(target: str, module: str) -> bool:
+def matches_target(target: str, module: str) -> bool:
     return bool(re.match(target[3:], module)) if target.startswith("re:") else target == module
 
 
