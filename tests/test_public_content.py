@@ -5,6 +5,7 @@ import json
 import pytest
 
 from fewbits import export
+from fewbits._checkpoints.local_paths import settings_without_paths
 from gguf_files import layers_of, save_gguf
 from language_models import edit_json, edited_llama
 from llama_cpp import fields_of
@@ -66,3 +67,9 @@ def test_a_gguf_source_loses_its_access_tokens_only(tmp_path):
     path = export(source, "q4_0", tmp_path / "out.gguf").path
     assert fields_of(path).items() >= public.items()
     assert b"s3cr3t" not in path.read_bytes()
+
+
+def test_a_models_own_code_still_finds_its_parts():
+    parts = {"text_config": {"_name_or_path": "mistralai/Mistral-7B-v0.1"}, "audio": {"_name_or_path": "/home/me/a"}}
+    public = settings_without_paths({"auto_map": {}, "_name_or_path": "clients/acme", **parts})
+    assert public == {"auto_map": {}, "text_config": parts["text_config"], "audio": {}}

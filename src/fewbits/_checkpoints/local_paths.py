@@ -55,6 +55,11 @@ def settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, str) and _is_private_record(key, value):
             continue
         public[key] = value if _TEXT_KEY.fullmatch(key) else _without_paths(value, key)
+        if "auto_map" in settings and isinstance(value, dict):
+            # A model's own code may load a part, or its tokenizer, by this hub id.
+            origin = value.get("_name_or_path")
+            if isinstance(origin, str) and _HUB_ID.fullmatch(origin):
+                public[key] = {**public[key], "_name_or_path": origin}
     return public
 
 
