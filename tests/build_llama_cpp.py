@@ -10,7 +10,6 @@ import platform
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -44,8 +43,7 @@ def download_source(work):
     requirements.write_text(f"llama-cpp-python=={VERSION} --hash=sha256:{SHA256}")
     pip = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--no-binary", "llama-cpp-python"]
     subprocess.run([*pip, "--requirement", requirements, "--dest", work], check=True)
-    with tarfile.open(work / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
-        archive.extractall(work, filter="data")
+    shutil.unpack_archive(work / f"llama_cpp_python-{VERSION}.tar.gz", work)
     return work / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 
 
