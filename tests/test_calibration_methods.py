@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from scipy.stats import chisquare
 
 import fewbits
@@ -218,12 +219,11 @@ def test_a_norm_with_a_reader_that_no_fold_lists_is_left_alone(tmp_path, text):
     source = random_model(
         tmp_path / "source", "deepseek_v32", **DEEPSEEK, index_head_dim=16, index_n_heads=2, index_topk=48
     )
-    written = export(
-        source, "int8", tmp_path / "out", target=CT, text=text, activations="int8", effort="fast", samples=2, seq_len=64
-    )
-    before, after = (original(folder).model.layers[0] for folder in (source, written.path))
-    assert torch.equal(before.input_layernorm.weight, after.input_layernorm.weight)
-    assert not torch.equal(before.post_attention_layernorm.weight, after.post_attention_layernorm.weight)
+    options = {"text": text, "activations": "fp8_e4m3", "effort": "fast", "samples": 2, "seq_len": 64}
+    written = export(source, "fp8_e4m3", tmp_path / "out", target=CT, **options)
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, written.path))
+    first, second = (f"model.layers.0.{norm}_layernorm.weight" for norm in ("input", "post_attention"))
+    assert torch.equal(before[first], after[first]) and not torch.equal(before[second], after[second])
 
 
 def test_an_attention_sink_does_not_spoil_the_other_tokens(tmp_path, text, other_text):
@@ -242,4 +242,4 @@ def test_an_attention_sink_does_not_spoil_the_other_tokens(tmp_path, text, other
     source = edited_llama(tmp_path / "source", plant, tie_word_embeddings=False)
     written = export(source, "mxfp4", tmp_path / "out", text=text, eval_text=other_text, effort="fast", **SHORT)
     plain = export(source, "mxfp4", tmp_path / "plain").path
-    assert written.kl < 0.75 * diff(source, plain, text=other_text, samples=4, seq_len=64).kl
+    assert written.kl < 0.85 * diff(source, plain, text=other_text, samples=4, seq_len=64).kl

@@ -119,7 +119,7 @@ class Observer:
         original.hidden[batch] = after
         weights = by_stream_size(before, after)
         if self._branches:
-            self._token_weights[batch] = with_sinks_raised(weights)
+            self._token_weights[batch] = with_sinks_raised(weights, before)
             self._drift[batch] = before.sub_(self._quantized.hidden[batch])
         # A sample's first token can be huge.
         weights[:: original.tokens[batch].shape[1]] = 0

@@ -18,8 +18,14 @@ def by_stream_size(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     return (size.median() / size).nan_to_num(1).clamp(max=HEAVIEST)
 
 
-def with_sinks_raised(weights: torch.Tensor) -> torch.Tensor:
-    return weights.where(weights > 1 / _SINK_SIZE, HEAVIEST)
+def with_sinks_raised(weights: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """In a layer that blows a sink's stream up, it counts as any token: later norms undo an error in that size.
+
+    If it counted for more there, the error of the one huge weight that does this would be fed into all other tokens.
+    """
+    is_sink = weights <= 1 / _SINK_SIZE
+    is_blown_up = weights <= by_stream_size(before, before) / _SINK_SIZE
+    return weights.where(~is_sink, torch.where(is_blown_up, 1.0, HEAVIEST))
 
 
 def capped(weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
