@@ -74,8 +74,8 @@ def check_loaded_whole(checkpoint: Checkpoint, lacking: Collection[str]) -> None
 
 def _incomplete(label: str, missing: list[str]) -> ValueError:
     return ValueError(
-        f"{label} lacks {first_few(missing, 2)}, or has the wrong shape there, so no runtime would run it rightly. "
-        "Download or save the model again."
+        f"{label} lacks {first_few(missing, 2)}, or has another shape there than its config gives, so no runtime would "
+        "run it rightly. Download or save the model again."
     )
 
 
