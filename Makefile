@@ -11,7 +11,7 @@ OUT ?= gpu-check
 GPU_HOST ?= x86_64
 GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
 LOCK := tests/locked/main.txt
-FLOOR_TESTS := calibration cli export families hub reports text
+FLOOR_TESTS := calibration cli gguf_tokenizer hub older_loaders reports text
 export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
 
 .PHONY: demo test test-floors test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
@@ -44,15 +44,16 @@ lock:
 	build/lock/bin/pip install --quiet --disable-pip-version-check --editable ".[test]"
 	build/lock/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' > $(LOCK)
 
-# One test file or more for each library, on the lowest versions that pyproject.toml allows.
-test-floors: $(FLOORS)/.has-fewbits
+# A part of the tests, on the lowest versions that pyproject.toml allows.
+test-floors: $(FLOORS)/.has-fewbits llama.cpp
+	ln -sfn ../llama $(FLOORS)/llama
 	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(FLOOR_TESTS:%=tests/test_%.py)
 
 $(FLOORS)/.has-fewbits: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(PYTHON) tests/floors.py > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install -qq --disable-pip-version-check --constraint $(FLOORS)/floors.txt \
-		--editable ".[torch,onnx,cluster]" gfloat hypothesis pytest pytest-xdist scipy
+		--editable ".[torch,onnx,cluster]" gfloat hypothesis pydot pytest pytest-xdist scipy
 	touch $@
 
 test-vllm: .venv/.has-test-tools $(VLLM)/.has-vllm

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Mapping
 from contextlib import redirect_stderr
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fewbits._checkpoints.target import Loading
 from fewbits._words import cause_of, first_few
 
 _NEEDED = ("torch", "transformers", "accelerate", "compressed_tensors")
+_OLDEST_TO_TRUST = {"transformers": (5, 27), "compressed-tensors": (0, 20)}
 _FAULTS = {"missing_keys": "misses", "mismatched_keys": "finds the wrong shape for", "unexpected_keys": "ignores"}
 #: transformers has no use for these where it rounds nothing: in merged experts, in draft layers, in layers that read
 #: another's cache, and in a model that it dequantizes. Where it does want one, it reports it as missing.
@@ -43,6 +45,9 @@ def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[s
         for kind, verb in _FAULTS.items():
             if not cause and (new := sorted(_modules_of(exported[kind]) - _modules_of(original[kind]))):
                 cause = f"it {verb} {first_few(new, 2)}"
+        if cause and (older := _older_loader()):
+            check_loaded_whole(source, _lacking(original))
+            return Loading(False, f"{older} is installed, which cannot check it")
         if cause:
             raise VerificationError(f"transformers loads {source.label}, but not once it is quantized: {cause}")
         if lacking := _lacking(original):
@@ -70,6 +75,15 @@ def check_refusal(source: Checkpoint, export: Outlines, config: Mapping[str, Any
         "this version of transformers would misread the experts without an error; "
         "keep them with --exclude '*.experts.*'"
     )
+
+
+def _older_loader() -> str | None:
+    """Such a release fails on sound exports, on the meta device above all. It comes with vLLM or SGLang."""
+    for package, oldest in _OLDEST_TO_TRUST.items():
+        installed = version(package)
+        if tuple(map(int, re.findall(r"\d+", installed)[:2])) < oldest:
+            return f"{package} {installed}"
+    return None
 
 
 def _faults_of_source(source: Checkpoint) -> dict[str, set[str]]:
