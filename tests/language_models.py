@@ -12,10 +12,10 @@ from fewbits._architectures import meta_model
 from fewbits._checkpoints import open_source
 from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_rounding
 from fewbits._checkpoints.unquantized import as_unquantized
-from fewbits._llm.products import running
-from fewbits._llm.rounding import rounding_in
-from fewbits._llm.scratch import Scratch
-from fewbits._llm.stream import LayerStream
+from fewbits._engines.transformers.products import running
+from fewbits._engines.transformers.rounding import rounding_in
+from fewbits._engines.transformers.scratch import Scratch
+from fewbits._engines.transformers.stream import LayerStream
 from support import TINY_LLAMA
 
 CT = "compressed-tensors"

@@ -16,8 +16,8 @@ from fewbits._calibration.gptq import Rounding, round_weight
 from fewbits._calibration.hessian import Factored
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._checkpoints import open_source
-from fewbits._llm.attention import plain_attention
-from fewbits._llm.opening import OwnText, Run, open_on_text
+from fewbits._engines.transformers.attention import plain_attention
+from fewbits._engines.transformers.opening import OwnText, Run, open_on_text
 from language_models import CT, SHORT, divergence, edited_llama, loaded, original, random_model, tokens_of
 from support import TINY_LLAMA, gaussian
 from test_calibration import correlated
@@ -155,7 +155,7 @@ def test_the_models_own_text_is_seeded_and_follows_its_predictions():
     ],
 )
 def test_own_text_that_is_out_of_reach_is_refused_first(tmp_path, monkeypatch, name, value, cause):
-    monkeypatch.setattr(f"fewbits._llm.own_text.{name}", value)
+    monkeypatch.setattr(f"fewbits._engines.transformers.own_text.{name}", value)
     with pytest.raises(ValueError, match=f"{cause}.* Give --text a file"):
         export(TINY_LLAMA, "mxfp4", tmp_path / "out", target=CT, text="auto", samples=2, seq_len=16)
     assert not list(tmp_path.iterdir())

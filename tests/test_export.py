@@ -186,7 +186,7 @@ def test_what_a_target_cannot_hold_is_refused(tmp_path, wanted, target, cause):
 
 @pytest.mark.parametrize("name", [DOWN, "model.norm.weight"])
 def test_non_finite_weights_are_refused_before_calibration(tmp_path, text, monkeypatch, name):
-    monkeypatch.setattr("fewbits._llm.stream.LayerStream", None)
+    monkeypatch.setattr("fewbits._engines.transformers.stream.LayerStream", None)
     source = edited_llama(tmp_path / "source", lambda weights: weights[name].view(-1)[5:6].fill_(torch.inf))
     with pytest.raises(ValueError, match=f"{name} holds NaN or infinity"):
         export(source, "mxfp4", tmp_path / "out", target=CT, text=text)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fewbits import export
-from fewbits._llm.scratch import Activations, Scratch
+from fewbits._engines.transformers.scratch import Activations, Scratch
 from language_models import CT, random_model
 
 OPTIONS = {"target": CT, "samples": 2, "seq_len": 16, "text": "auto"}

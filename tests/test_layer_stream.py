@@ -50,7 +50,9 @@ def exhaust_a_gpu(*_):
 @pytest.mark.parametrize("exhaust", [lambda *_: torch.empty(1 << 60, dtype=torch.uint8), exhaust_a_gpu])
 def test_running_out_of_memory_while_probing_is_reported(text, monkeypatch, exhaust):
     monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", exhaust)
-    monkeypatch.setattr("fewbits._llm.stream.LayerStream._join_layers", lambda _: pytest.fail("the model was held"))
+    monkeypatch.setattr(
+        "fewbits._engines.transformers.stream.LayerStream._join_layers", lambda _: pytest.fail("the model was held")
+    )
     with pytest.raises(MemoryError):
         fewbits.analyze(TINY_LLAMA, "mxfp4", text=text, samples=2, seq_len=16)
 
@@ -62,7 +64,7 @@ def test_spilling_changes_nothing(tmp_path, text, monkeypatch):
 
     source = save_family(tmp_path / "source", "llama")
     in_memory = run("memory")
-    monkeypatch.setattr("fewbits._llm.memory._MOST_ACTIVATIONS", 1e6)
+    monkeypatch.setattr("fewbits._engines.transformers.memory._MOST_ACTIVATIONS", 1e6)
     assert run("disk") == in_memory
 
 

@@ -9,13 +9,13 @@ import transformers
 
 import fewbits
 from fewbits._architectures import architecture_of
-from fewbits._llm.model_sizes import sizes_of
-from fewbits._llm.needs import Work, needs_of
+from fewbits._engines.transformers.model_sizes import sizes_of
+from fewbits._engines.transformers.needs import Work, needs_of
 from language_models import random_model
 from support import TINY_LLAMA, output_of
 
 MEASURING = """
-import json, fewbits, fewbits._llm.opening as opening
+import json, fewbits, fewbits._engines.transformers.opening as opening
 opening.announce = lambda work, seconds, memory, disk, always: print("expected", memory)
 for source, scheme, path, options in json.loads({runs!r}):
     open("/proc/self/clear_refs", "w").write("5")  # Resets the peak.
@@ -62,6 +62,6 @@ def test_memory_is_judged_first_and_does_not_grow_with_depth(text, monkeypatch):
         return needs_of(sizes, config, Work(16, 512, calibrates=True, predicts=True, feeds_rows=True)).memory
 
     assert 4 * 14336**2 < needed(2) == needed(32) < 10e9
-    monkeypatch.setattr("fewbits._llm.memory.available_memory", lambda _: 5e8)
+    monkeypatch.setattr("fewbits._engines.transformers.memory.available_memory", lambda _: 5e8)
     with pytest.raises(ValueError, match="500 MB is free"):
         fewbits.analyze(TINY_LLAMA, text=text)

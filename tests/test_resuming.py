@@ -78,7 +78,7 @@ def test_only_work_that_is_resumed_lowers_the_disk_that_is_needed(tmp_path, text
             raise InterruptedError(needs.disk)
 
         with monkeypatch.context() as patch, pytest.raises(InterruptedError) as stopped:
-            patch.setattr("fewbits._llm.opening.activation_budget", stop)
+            patch.setattr("fewbits._engines.transformers.opening.activation_budget", stop)
             run_to(name, **options)
         return stopped.value.args[0]
 
@@ -96,7 +96,7 @@ def test_a_budgets_analysis_is_kept_too(tmp_path, text, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(Calibration, "run", Cut(1))
         assert run(command) == 130 and "Finished work is kept in" in capsys.readouterr().err
-    monkeypatch.setattr("fewbits._llm.sensitivity.predicted_kl", None)
+    monkeypatch.setattr("fewbits._engines.transformers.sensitivity.predicted_kl", None)
     assert run(command) == 0 and "Resuming the analysis" in capsys.readouterr().err
 
 

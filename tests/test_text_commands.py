@@ -13,7 +13,7 @@ import torch
 import fewbits
 from fewbits._checkpoints import open_source
 from fewbits._cli import run
-from fewbits._llm.opening import OwnText, Run, open_on_text
+from fewbits._engines.transformers.opening import OwnText, Run, open_on_text
 from language_models import divergence, original, random_model, tokens_of
 from support import run_python
 

@@ -13,8 +13,8 @@ from fewbits._analysis.weights import Options, measure_weights
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import open_source
+from fewbits._engines.transformers.opening import Run, open_on_text, runnable_config, text_named
 from fewbits._formats import ActivationScheme, Scheme, activations_named, as_scheme
-from fewbits._llm.opening import Run, open_on_text, runnable_config, text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._progress import Stage

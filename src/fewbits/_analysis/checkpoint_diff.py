@@ -19,7 +19,7 @@ from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_rounding
 from fewbits._checkpoints.experts import stored_like
 from fewbits._checkpoints.non_weights import is_weight
-from fewbits._llm.opening import OwnText, Run, open_on_text
+from fewbits._engines.transformers.opening import OwnText, Run, open_on_text
 from fewbits._ops.slabs import Slabs
 from fewbits._progress import Stage, begin
 from fewbits._report import Report, Row, error_figures

@@ -15,7 +15,7 @@ from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.dumps import is_dump
-from fewbits._llm.opening import text_named
+from fewbits._engines.transformers.opening import text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._report import Report
 from fewbits._text.names import GivenText

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from fewbits._analysis.weights import Options, seed_for
+from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._formats import ActivationScheme
-from fewbits._llm.opening import ModelOnText
 from fewbits._report import Report, Row
 from fewbits._words import first_few
 
@@ -20,8 +20,8 @@ def with_predicted_kl(
     activations: ActivationScheme | None = None,
 ) -> Report:
     """From the first `most` samples."""
-    from fewbits._llm.input_errors import InputErrors
-    from fewbits._llm.sensitivity import AsAnalyzed, predicted_kl
+    from fewbits._engines.transformers.input_errors import InputErrors
+    from fewbits._engines.transformers.sensitivity import AsAnalyzed, predicted_kl
 
     spoiled = {row["name"] for row in report.rows if row["nonfinite"]}
     if spoiled:

@@ -15,15 +15,15 @@ from fewbits._analysis.samples import Samples
 from fewbits._analysis.selection import select
 from fewbits._analysis.weights import Options, measure_weights, seed_for
 from fewbits._checkpoints import open_source
+from fewbits._engines.modules.data_flow import DataFlow
+from fewbits._engines.modules.layers import Weight, known_axis, replaced, weights_of, with_activations
+from fewbits._engines.modules.outputs import OutputKey, OutputReader, OutputStore
+from fewbits._engines.modules.running import borrowed, run
+from fewbits._engines.modules.structures import Batch, batches_of, private_copy
 from fewbits._formats import Scheme
 from fewbits._ops import compare, fake_quantize
 from fewbits._ops.decoding import decoded
 from fewbits._report import Report, Row
-from fewbits._tracing.data_flow import DataFlow
-from fewbits._tracing.layers import Weight, known_axis, replaced, weights_of, with_activations
-from fewbits._tracing.outputs import OutputKey, OutputReader, OutputStore
-from fewbits._tracing.running import borrowed, run
-from fewbits._tracing.structures import Batch, batches_of, private_copy
 
 _KINDS = ("alone", "alone+activations", "accumulated", "accumulated+activations")
 

@@ -7,14 +7,14 @@ from torch import nn
 
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, compare_named
+from fewbits._engines.modules.data_flow import DataFlow
+from fewbits._engines.modules.fusion import Fusions
+from fewbits._engines.modules.outputs import Output, OutputKey, OutputReader, OutputStore
+from fewbits._engines.modules.running import Watch, borrowed
+from fewbits._engines.modules.structures import Batch, batches_of
 from fewbits._report import Report, Row, quality
 from fewbits._report.gaps import ONLY_ACTUAL, ONLY_REFERENCE
 from fewbits._stats import ErrorStats
-from fewbits._tracing.data_flow import DataFlow
-from fewbits._tracing.fusion import Fusions
-from fewbits._tracing.outputs import Output, OutputKey, OutputReader, OutputStore
-from fewbits._tracing.running import Watch, borrowed
-from fewbits._tracing.structures import Batch, batches_of
 
 _LABELS = ("the reference model", "the actual model")
 

@@ -11,7 +11,7 @@ from fewbits._analysis.unfolding import with_channel_scales
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.compressed_tensors.read import without_options
 from fewbits._checkpoints.runtime_rounding import Rounded, is_cache
-from fewbits._llm.opening import ModelOnText
+from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._report import Report, Row, finite_or_none, gaps
 from fewbits._words import counted, first_few
 
@@ -42,7 +42,7 @@ def with_measured_kl(
     progress: Progress,
 ) -> Report:
     """From the reference model, to that model with the tensors of a diff's other side. Each runs as its config says."""
-    from fewbits._llm.divergence import score
+    from fewbits._engines.transformers.divergence import score
 
     rounding = actual.rounding or {}
     if ACTIVATIONS in report.exclude or actual.rounding is None:
@@ -119,7 +119,7 @@ def _weights(report: Report, model: ModelOnText, actual: Checkpoint, compared: C
 
 def _own_config(report: Report, model: ModelOnText, weights: Checkpoint, actual: Actual) -> Any:
     """The actual's config, if it differs from the reference's, none of that is excluded, and it fits the tensors."""
-    from fewbits._llm.divergence import config_that_fits
+    from fewbits._engines.transformers.divergence import config_that_fits
 
     statuses = {entry["status"] for entry in report.differences if entry["name"] in actual.changed_settings}
     if gaps.DIFFERS not in statuses or gaps.EXCLUDED in statuses:
@@ -137,7 +137,7 @@ def _left_out(report: Report, counted_settings: frozenset[str]) -> list[str]:
 
 def _with_blame(report: Report, model: ModelOnText, actual: Checkpoint, progress: Progress) -> Report:
     """Each projection that differs gets the KL that its own error is predicted to cause."""
-    from fewbits._llm.sensitivity import AsStored, predicted_kl
+    from fewbits._engines.transformers.sensitivity import AsStored, predicted_kl
 
     stream, tokens = model.stream, model.samples.tokens[:SAMPLES_FOR_BLAME]
     rows = (row for row in report.rows if not row["exact"] and not row["nonfinite"] and len(row["shape"]) > 1)

@@ -8,9 +8,9 @@ from torch import nn
 
 from fewbits._calibration.observing import Observer
 from fewbits._calibration.repair import Observation
-from fewbits._llm.experts import Change, activated, first_stack
-from fewbits._llm.scratch import Activations, Scratch
-from fewbits._llm.taps import Tap
+from fewbits._engines.transformers.experts import Change, activated, first_stack
+from fewbits._engines.transformers.scratch import Activations, Scratch
+from fewbits._engines.transformers.taps import Tap
 
 
 class RoutedTokens:

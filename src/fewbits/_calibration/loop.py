@@ -23,14 +23,14 @@ from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Encoder, Encoding
-from fewbits._llm.experts import first_stack
-from fewbits._llm.flow import Flow, Layer
-from fewbits._llm.opening import ModelOnText
-from fewbits._llm.products import exactly, quickly, running
-from fewbits._llm.samples import in_batches
-from fewbits._llm.snapshot import Snapshot
-from fewbits._llm.taps import changed
-from fewbits._llm.weights import Location
+from fewbits._engines.transformers.experts import first_stack
+from fewbits._engines.transformers.flow import Flow, Layer
+from fewbits._engines.transformers.opening import ModelOnText
+from fewbits._engines.transformers.products import exactly, quickly, running
+from fewbits._engines.transformers.samples import in_batches
+from fewbits._engines.transformers.snapshot import Snapshot
+from fewbits._engines.transformers.taps import changed
+from fewbits._engines.transformers.weights import Location
 from fewbits._ops import dequantize
 from fewbits._progress import Stage, begin
 from fewbits._words import counted, first_few

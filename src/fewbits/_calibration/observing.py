@@ -12,8 +12,8 @@ from torch import nn
 from fewbits._calibration.repair import Observation
 from fewbits._calibration.structure import Branch, Structure, is_linear
 from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, capped, with_sinks_raised
-from fewbits._llm.flow import Flow, Layer, Stop, first_tensor, forward_replaced
-from fewbits._llm.scratch import Activations, Scratch
+from fewbits._engines.transformers.flow import Flow, Layer, Stop, first_tensor, forward_replaced
+from fewbits._engines.transformers.scratch import Activations, Scratch
 
 #: Channel scales take a high root of the powers, so these need few tokens.
 _BATCHES_FOR_POWERS = 2

@@ -13,11 +13,11 @@ from fewbits._checkpoints.runtime_rounding import (
     stored_scale,
     with_scales_read,
 )
-from fewbits._llm.experts import Change
-from fewbits._llm.flow import Flow, Layer
-from fewbits._llm.rounding import rounders, static_rounding
-from fewbits._llm.stream import LayerStream
-from fewbits._llm.taps import Tap, peaks_at, taps_in
+from fewbits._engines.transformers.experts import Change
+from fewbits._engines.transformers.flow import Flow, Layer
+from fewbits._engines.transformers.rounding import rounders, static_rounding
+from fewbits._engines.transformers.stream import LayerStream
+from fewbits._engines.transformers.taps import Tap, peaks_at, taps_in
 
 
 class StaticScales:

@@ -16,14 +16,14 @@ from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.provenance import CAVEAT, LONGEST_NAME, Figures, cut_to
 from fewbits._checkpoints.runtime_rounding import with_scales_read
+from fewbits._engines.transformers.opening import ModelOnText, OwnText, Run, open_on_text
+from fewbits._engines.transformers.score import Score
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.resuming import KeptWork, checksums_of
 from fewbits._export.sizing import Losses, Menus
 from fewbits._export.wanted import Budget, Wanted
 from fewbits._file_names import is_loader_file
-from fewbits._llm.opening import ModelOnText, OwnText, Run, open_on_text
-from fewbits._llm.score import Score
 from fewbits._planning import Plan
 from fewbits._progress import Stage, expect
 from fewbits._report import Report
@@ -120,7 +120,7 @@ class OnText:
         """The predicted KL of each of these tensors in each of its schemes."""
         kept = KeptFiles(self.work.stage("analysis", self.inputs, menus, self.text.samples) / "predictions")
         if _ANALYSIS not in kept.names:
-            from fewbits._llm.sensitivity import AsAnalyzed, predicted_kl
+            from fewbits._engines.transformers.sensitivity import AsAnalyzed, predicted_kl
 
             (stream, samples, scratch, _), tensors = self.model, [self.source[name] for name in menus]
             axes = zip(menus, input_axes(self.source, tensors, None), strict=True)
@@ -159,7 +159,7 @@ class OnText:
 
     def score(self, draft: Draft, written: Mapping[str, Tensor]) -> Score | None:
         """Of the draft's model with the `written` tensors, as a runtime rounds while it runs, against itself."""
-        from fewbits._llm.divergence import score
+        from fewbits._engines.transformers.divergence import score
 
         stream, samples, scratch, notes = self.model
         if not len(samples.held_back):

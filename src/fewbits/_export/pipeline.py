@@ -19,6 +19,7 @@ from fewbits._checkpoints import Checkpoint, Tensor, contents
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.runtime_rounding import is_cache
 from fewbits._checkpoints.target import Output, Writer
+from fewbits._engines.transformers.opening import Run, check_runnable, text_named
 from fewbits._export import staging
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
@@ -31,7 +32,6 @@ from fewbits._export.sizing import losses_from_weights, plan_for_size
 from fewbits._export.summary import Exported, count_values, kept_weights
 from fewbits._export.wanted import Budget, Size, Wanted, check_rules_apply, label_of, target_for, wanted_from
 from fewbits._formats import FloatType, Scheme, activations_named, one_of
-from fewbits._llm.opening import Run, check_runnable, text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes

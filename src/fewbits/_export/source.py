@@ -13,7 +13,7 @@ from fewbits._checkpoints.gguf.target import GgufTarget
 from fewbits._checkpoints.local_paths import settings_without_paths
 from fewbits._checkpoints.model_folder import check_no_missing_projections, check_whole_model
 from fewbits._checkpoints.target import Target
-from fewbits._llm.opening import runnable_config
+from fewbits._engines.transformers.opening import runnable_config
 
 
 def open_for_export(

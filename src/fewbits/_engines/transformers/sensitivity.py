@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 from fewbits._checkpoints import Tensor
+from fewbits._engines.transformers.backward import backward_through
+from fewbits._engines.transformers.end_gradients import EmbeddingSquares, HeadSquares
+from fewbits._engines.transformers.input_errors import InputErrors
+from fewbits._engines.transformers.products import running
+from fewbits._engines.transformers.scratch import Activations, Scratch
+from fewbits._engines.transformers.stream import LayerStream
+from fewbits._engines.transformers.weights import Location, as_torch
 from fewbits._formats import Scheme
-from fewbits._llm.backward import backward_through
-from fewbits._llm.end_gradients import EmbeddingSquares, HeadSquares
-from fewbits._llm.input_errors import InputErrors
-from fewbits._llm.products import running
-from fewbits._llm.scratch import Activations, Scratch
-from fewbits._llm.stream import LayerStream
-from fewbits._llm.weights import Location, as_torch
 from fewbits._ops import fake_quantize
 from fewbits._progress import Stage, begin
 

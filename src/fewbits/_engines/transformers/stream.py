@@ -17,12 +17,21 @@ from torch.utils._pytree import tree_leaves
 
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
-from fewbits._llm.flow import Call, Flow, Layer, Stop, Wrapper, first_tensor, forward_replaced, wrapper_like
-from fewbits._llm.memory import LOGITS, check_memory
-from fewbits._llm.products import memory_errors, running
-from fewbits._llm.scratch import Activations, Scratch
-from fewbits._llm.weights import Location, Weights, as_torch, weightless_model
-from fewbits._llm.whole_model import WholeModel
+from fewbits._engines.transformers.flow import (
+    Call,
+    Flow,
+    Layer,
+    Stop,
+    Wrapper,
+    first_tensor,
+    forward_replaced,
+    wrapper_like,
+)
+from fewbits._engines.transformers.memory import LOGITS, check_memory
+from fewbits._engines.transformers.products import memory_errors, running
+from fewbits._engines.transformers.scratch import Activations, Scratch
+from fewbits._engines.transformers.weights import Location, Weights, as_torch, weightless_model
+from fewbits._engines.transformers.whole_model import WholeModel
 
 
 class LayerStream:

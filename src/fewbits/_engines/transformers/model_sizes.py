@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fewbits._architectures import Architecture, Role
-from fewbits._llm.memory import GRADIENT_BLOCK
+from fewbits._engines.transformers.memory import GRADIENT_BLOCK
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fewbits._llm.scratch import Activations
+from fewbits._engines.transformers.scratch import Activations
 
 Wrapper = Callable[[torch.Tensor], Any]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fewbits._llm.attention import plain_attention
-from fewbits._llm.memory import says_out_of_memory
+from fewbits._engines.transformers.attention import plain_attention
+from fewbits._engines.transformers.memory import says_out_of_memory
 from fewbits._ops.torch_threads import torchs_threads
 from fewbits._words import cause_of
 

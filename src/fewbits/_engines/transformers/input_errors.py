@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 
 from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._engines.transformers.flow import Layer
+from fewbits._engines.transformers.products import running
+from fewbits._engines.transformers.rounding import rounded, static_rounding
+from fewbits._engines.transformers.samples import in_batches
+from fewbits._engines.transformers.scratch import Scratch
+from fewbits._engines.transformers.stream import LayerStream
+from fewbits._engines.transformers.taps import Tap, changed, peaks_at, taps_in
 from fewbits._formats import ActivationScheme
-from fewbits._llm.flow import Layer
-from fewbits._llm.products import running
-from fewbits._llm.rounding import rounded, static_rounding
-from fewbits._llm.samples import in_batches
-from fewbits._llm.scratch import Scratch
-from fewbits._llm.stream import LayerStream
-from fewbits._llm.taps import Tap, changed, peaks_at, taps_in
 
 
 class InputError(NamedTuple):

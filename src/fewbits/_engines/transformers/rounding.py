@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._engines.transformers.experts import Change
+from fewbits._engines.transformers.flow import Layer
+from fewbits._engines.transformers.stream import LayerStream
+from fewbits._engines.transformers.taps import Tap, changed, taps_in
 from fewbits._formats import ActivationScheme, Integer
-from fewbits._llm.experts import Change
-from fewbits._llm.flow import Layer
-from fewbits._llm.stream import LayerStream
-from fewbits._llm.taps import Tap, changed, taps_in
 from fewbits._ops import fake_quantize
 
 #: Other text reaches further than the calibration text did. Floats lose next to nothing by leaving room for that.

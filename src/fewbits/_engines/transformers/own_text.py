@@ -17,13 +17,13 @@ import transformers
 
 from fewbits._architectures import Role, meta_model
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._llm.drawing import drawn_tokens
-from fewbits._llm.duration import seconds_a_multiplication
-from fewbits._llm.memory import available_memory, release_freed_memory
-from fewbits._llm.needs import WRITING_BATCH, WRITING_LENGTH
-from fewbits._llm.products import gains_from_bfloat16, quickly, running
-from fewbits._llm.stream import LayerStream
-from fewbits._llm.weights import Weights, weightless_model
+from fewbits._engines.transformers.drawing import drawn_tokens
+from fewbits._engines.transformers.duration import seconds_a_multiplication
+from fewbits._engines.transformers.memory import available_memory, release_freed_memory
+from fewbits._engines.transformers.needs import WRITING_BATCH, WRITING_LENGTH
+from fewbits._engines.transformers.products import gains_from_bfloat16, quickly, running
+from fewbits._engines.transformers.stream import LayerStream
+from fewbits._engines.transformers.weights import Weights, weightless_model
 from fewbits._progress import Stage, begin
 from fewbits._text.tokenizing import special_tokens_around
 from fewbits._words import size_in_words

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fewbits._arrays import Array, as_array, memory_order
+from fewbits._engines.modules.structures import arrays_in
 from fewbits._ops.decoding import decoded
-from fewbits._tracing.structures import arrays_in
 
 _CHUNK_BYTES = 1 << 23
 _PARALLEL_COPY_SIZE = 1 << 16

@@ -14,18 +14,18 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.copying import loader_folder
 from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
-from fewbits._llm.memory import activation_budget, check_memory
-from fewbits._llm.model_sizes import sizes_of
-from fewbits._llm.needs import Work, as_one_layer, memory_to_write, needs_of
+from fewbits._engines.transformers.memory import activation_budget, check_memory
+from fewbits._engines.transformers.model_sizes import sizes_of
+from fewbits._engines.transformers.needs import Work, as_one_layer, memory_to_write, needs_of
 from fewbits._progress import Stage, announce
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import HELD_BACK, Text, check_counts, read_text
 from fewbits._words import cause_of
 
 if TYPE_CHECKING:
-    from fewbits._llm.samples import TokenSamples
-    from fewbits._llm.scratch import Scratch
-    from fewbits._llm.stream import LayerStream
+    from fewbits._engines.transformers.samples import TokenSamples
+    from fewbits._engines.transformers.scratch import Scratch
+    from fewbits._engines.transformers.stream import LayerStream
 
 
 class OwnText(NamedTuple):
@@ -129,10 +129,10 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     import transformers
 
     from fewbits._architectures import meta_model
-    from fewbits._llm.duration import Tokens, seconds_by_stage
-    from fewbits._llm.products import gains_from_bfloat16, memory_errors
-    from fewbits._llm.scratch import Scratch
-    from fewbits._llm.stream import LayerStream
+    from fewbits._engines.transformers.duration import Tokens, seconds_by_stage
+    from fewbits._engines.transformers.products import gains_from_bfloat16, memory_errors
+    from fewbits._engines.transformers.scratch import Scratch
+    from fewbits._engines.transformers.stream import LayerStream
 
     with loader_folder(checkpoint) as folder, meta_model.quietly(), _as_one_error(checkpoint.label):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
@@ -180,7 +180,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
 def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: Run) -> TokenSamples:
     import torch
 
-    from fewbits._llm.samples import TokenSamples, sample_length, samples_of
+    from fewbits._engines.transformers.samples import TokenSamples, sample_length, samples_of
 
     if isinstance(text, Text):
         return samples_of(text, tokenizer, config, spread=run.calibrates, evaluation=run.evaluation)
@@ -195,7 +195,7 @@ def _with_own_text(
 ) -> TokenSamples:
     import torch
 
-    from fewbits._llm.own_text import own_samples
+    from fewbits._engines.transformers.own_text import own_samples
 
     spare = HELD_BACK if is_all and run.calibrates and run.evaluation is None else 0
     shape, folder = (count + spare, samples.tokens.shape[1]), run.own_text_folder and run.own_text_folder()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fewbits._tracing.structures import arrays_in
+from fewbits._engines.modules.structures import arrays_in
 
 _NOWHERE: frozenset[int] = frozenset()
 

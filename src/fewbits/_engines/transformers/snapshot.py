@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._llm.flow import Flow
+from fewbits._engines.transformers.flow import Flow
 
 _PREFIX = "snapshot-"
 

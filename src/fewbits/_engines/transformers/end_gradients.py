@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits._llm.stream import LayerStream
+from fewbits._engines.transformers.stream import LayerStream
 
 
 class HeadSquares:

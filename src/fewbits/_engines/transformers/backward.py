@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._llm.drawing import drawn_tokens
-from fewbits._llm.flow import Layer
-from fewbits._llm.scratch import Activations, Scratch
-from fewbits._llm.snapshot import Snapshot
-from fewbits._llm.stream import LayerStream
+from fewbits._engines.transformers.drawing import drawn_tokens
+from fewbits._engines.transformers.flow import Layer
+from fewbits._engines.transformers.scratch import Activations, Scratch
+from fewbits._engines.transformers.snapshot import Snapshot
+from fewbits._engines.transformers.stream import LayerStream
 
 
 def backward_through(

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewbits._engines.modules.structures import Batch, private_copy
 from fewbits._ops.torch_threads import torchs_threads
-from fewbits._tracing.structures import Batch, private_copy
 
 #: Called with a module's name, which of its calls this is, its arguments and its output.
 Observer = Callable[[str, int, Batch, Any], None]

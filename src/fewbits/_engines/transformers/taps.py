@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fewbits._checkpoints.runtime_rounding import CACHE_SCALES, KEY_PROJECTIONS, is_cache
-from fewbits._llm.experts import Change, ChangedExperts, first_stack
-from fewbits._llm.flow import Layer, forward_replaced
-from fewbits._llm.stream import LayerStream
+from fewbits._engines.transformers.experts import Change, ChangedExperts, first_stack
+from fewbits._engines.transformers.flow import Layer, forward_replaced
+from fewbits._engines.transformers.stream import LayerStream
 
 
 class Tap(NamedTuple):

@@ -10,13 +10,13 @@ import torch
 from fewbits._architectures import meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.runtime_rounding import Rounded
-from fewbits._llm.products import running
-from fewbits._llm.rounding import rounding_in
-from fewbits._llm.samples import in_batches
-from fewbits._llm.score import Score
-from fewbits._llm.scratch import Scratch
-from fewbits._llm.stream import LayerStream
-from fewbits._llm.weights import Weights, weightless_model
+from fewbits._engines.transformers.products import running
+from fewbits._engines.transformers.rounding import rounding_in
+from fewbits._engines.transformers.samples import in_batches
+from fewbits._engines.transformers.score import Score
+from fewbits._engines.transformers.scratch import Scratch
+from fewbits._engines.transformers.stream import LayerStream
+from fewbits._engines.transformers.weights import Weights, weightless_model
 from fewbits._progress import Stage, begin
 
 #: Neighbouring tokens' errors go together, so the standard error is that of the means of runs of this many.

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._architectures import Architecture, Role
-from fewbits._llm.memory import GRADIENT_BLOCK
-from fewbits._llm.products import gains_from_bfloat16, running
+from fewbits._engines.transformers.memory import GRADIENT_BLOCK
+from fewbits._engines.transformers.products import gains_from_bfloat16, running
 from fewbits._progress import Stage
 
 #: Choosing one value's scale and code, in one sweep, takes as long as this many multiplications.

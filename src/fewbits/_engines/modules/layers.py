@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from fewbits._tracing.structures import Batch
+from fewbits._engines.modules.structures import Batch
 
 
 class Weight(NamedTuple):
