@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fewbits._arrays import Array
 from fewbits._checkpoints.mapping import map_array
 from fewbits._checkpoints.quantizing import quantized
-from fewbits._checkpoints.tensor import Encoding, Tensor
+from fewbits._checkpoints.tensor import Encoding, Tensor, overlap
 from fewbits._kernels.cpu import run_large
 from fewbits._ops import Quantized, compare
 
@@ -96,13 +96,6 @@ def _copy(original: Stretch, run: Run) -> None:
         for start in range(0, original.size, _COPIED_AT_ONCE):
             size = min(_COPIED_AT_ONCE, original.size - start)
             file.write(map_array(original.path, original.offset + start, (size,), np.dtype(np.uint8)).data)
-
-
-def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:
-    """How many of `rows` come before `start`, and those from there to `stop`, counted from `start`."""
-    before, within = (len(range(rows.start, min(end, rows.stop), rows.step)) for end in (start, stop))
-    first = rows.start + before * rows.step - start
-    return before, range(first, first + (within - before) * rows.step, rows.step) or range(0)
 
 
 def verify(

@@ -99,3 +99,10 @@ class Tensor(NamedTuple):
 
 def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Callable[[int, int], Array]) -> Tensor:
     return Tensor(name, shape, dtype, lambda: read_rows(0, shape[0] if shape else 1), read_rows=read_rows)
+
+
+def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:
+    """How many of `rows` come before `start`, and those from there to `stop`, counted from `start`."""
+    before, within = (len(range(rows.start, min(end, rows.stop), rows.step)) for end in (start, stop))
+    first = rows.start + before * rows.step - start
+    return before, range(first, first + (within - before) * rows.step, rows.step) or range(0)
