@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
+
+from fewbits._words import printable
 
 _ROOTED = re.compile(r"(/[^/\s][^/\n]*/|~[\w.-]*[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file:/).*")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?(?!checkpoint-\d+$)\w[\w.-]*", re.ASCII)
@@ -27,6 +29,8 @@ _ORIGIN_KEYS = ("_name_or_path", "name_or_path")
 _FILE_KEY = re.compile(r"\w+_file")
 #: Settings that are the model's own text, in which "/m/09x0r" is a label and "./" a token.
 _TEXT_KEY = re.compile(r"(.*_)?(tokens?|tokens_decoder|templates?|prompts?|stop_strings|id2label|label2id|labels)")
+#: In bytes, of a name that an export states.
+LONGEST_NAME = 100
 
 
 def is_local_path(text: str, *, names_a_model: bool = False) -> bool:
@@ -107,3 +111,14 @@ def _without_paths(value: Any, key: str) -> Any:
         # In auto_map, a class may follow the folder that its code came from.
         return public_name(value).rpartition("--")[2]
     return text_without_paths(value)
+
+
+def name_of(path: str | os.PathLike[str]) -> str:
+    """Without its folders, which are no business of whoever gets the export. It is valid UTF-8."""
+    name = os.fsencode(Path(os.path.abspath(path)).name).decode(errors="replace")
+    return cut_to(printable(name), LONGEST_NAME)
+
+
+def cut_to(text: str, most_bytes: int) -> str:
+    content = text.encode()
+    return text if len(content) <= most_bytes else f"{content[: most_bytes - 3].decode(errors='ignore')}..."

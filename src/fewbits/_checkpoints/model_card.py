@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.links import is_private, is_stray_link
-from fewbits._checkpoints.local_paths import text_without_paths, without_access_tokens
-from fewbits._checkpoints.provenance import CAVEAT, FIGURES, ROOM, Figures, name_of
+from fewbits._checkpoints.local_paths import name_of, text_without_paths, without_access_tokens
+from fewbits._checkpoints.provenance import CAVEAT, FIGURES, ROOM, Figures
 from fewbits._file_names import MODEL_CARD
 from fewbits._version import __version__
 from fewbits._words import size_in_words

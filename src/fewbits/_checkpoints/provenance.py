@@ -1,10 +1,6 @@
 """What an export says of itself: the command that made it, and what was measured."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
-
-from fewbits._words import printable
 
 #: By key, a heading and a format. In a GGUF, a key follows "fewbits.".
 FIGURES = {
@@ -26,15 +22,4 @@ Figures = Mapping[str, float | str]
 
 #: An export's size is promised before anything is measured, so all this gets a fixed number of bytes.
 ROOM = 1450
-LONGEST_RECIPE, LONGEST_NAME = 550, 100
-
-
-def name_of(path: str | os.PathLike[str]) -> str:
-    """Without its folders, which are no business of whoever gets the export. It is valid UTF-8."""
-    name = os.fsencode(Path(os.path.abspath(path)).name).decode(errors="replace")
-    return cut_to(printable(name), LONGEST_NAME)
-
-
-def cut_to(text: str, most_bytes: int) -> str:
-    content = text.encode()
-    return text if len(content) <= most_bytes else f"{content[: most_bytes - 3].decode(errors='ignore')}..."
+LONGEST_RECIPE = 550

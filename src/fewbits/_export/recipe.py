@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.local_paths import cut_to, name_of
 from fewbits._checkpoints.model_card import hub_id_of
-from fewbits._checkpoints.provenance import LONGEST_RECIPE, cut_to, name_of
+from fewbits._checkpoints.provenance import LONGEST_RECIPE
 from fewbits._export.wanted import Budget, Size, Wanted
 from fewbits._formats import FloatType
 from fewbits._planning import Plan

@@ -12,10 +12,9 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import MAGIC
 from fewbits._checkpoints.gguf.placement import Placement, placements
 from fewbits._checkpoints.gguf.read import read_gguf
-from fewbits._checkpoints.local_paths import public_name
+from fewbits._checkpoints.local_paths import cut_to, name_of, public_name
 from fewbits._checkpoints.mapping import MOST_TENSORS
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
-from fewbits._checkpoints.provenance import cut_to, name_of
 from fewbits._ops.slabs import Importance
 from fewbits._words import counted, first_few, printable
 
