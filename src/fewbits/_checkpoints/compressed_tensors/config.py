@@ -10,10 +10,11 @@ from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors import guards
+from fewbits._checkpoints.compressed_tensors.arguments import format_arguments, input_arguments
 from fewbits._checkpoints.compressed_tensors.merging import is_merged_expert, unquantized_parts, why_misread
 from fewbits._checkpoints.compressed_tensors.patterns import patterns_for
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
-from fewbits._formats import E8M0, FP8_CACHE, TILE, TILED, ActivationScheme, Format, Integer, Scheme
+from fewbits._formats import FP8_CACHE, ActivationScheme, Format, Scheme
 
 _STORAGE_FORMATS = {
     "mxfp4": "mxfp4-pack-quantized",
@@ -153,7 +154,7 @@ def _quantization_config(
             # without for all others. Shared experts are among those others, so their pattern hides the word.
             "targets": [each if group.is_experts else _without_experts(each) for each in targets[group]],
             "format": group.storage,
-            "weights": _arguments(group.format),
+            "weights": format_arguments(group.format),
         }
         | ({"input_activations": input_arguments(group.inputs)} if group.inputs else {})
         for group in sorted(targets, key=lambda group: group.is_experts)
@@ -170,32 +171,6 @@ def _quantization_config(
 
 def _without_experts(target: str) -> str:
     return target.replace("experts", "expert[s]") if target.startswith("re:") else target
-
-
-def input_arguments(scheme: ActivationScheme) -> dict[str, Any]:
-    format = scheme.rounding.format
-    # NVFP4's block scales are found as it runs, and its global scale is stored.
-    arguments = _arguments(format) | {"dynamic": "local" if format.has_tensor_scale else not scheme.is_static}
-    return arguments | {"strategy": "token"} if format.block == "row" else arguments
-
-
-def _arguments(format: Format) -> dict[str, Any]:
-    kind = "int" if isinstance(format.element, Integer) else "float"
-    arguments = {
-        "type": kind,
-        "num_bits": format.element.bits,
-        "symmetric": not format.has_zero_points,
-        "dynamic": False,
-    }
-    if format.block == TILED:
-        return arguments | {"strategy": "block", "block_structure": [TILE, TILE]}
-    if isinstance(format.block, str):
-        return arguments | {"strategy": "channel" if format.block == "row" else "tensor"}
-    if format.has_tensor_scale:
-        scale = {"scale_dtype": "torch.float8_e4m3fn"}
-        return arguments | {"strategy": "tensor_group", "group_size": format.block, **scale}
-    scale = {"scale_dtype": "torch.uint8"} if format.scale_type == E8M0 else {}
-    return arguments | {"strategy": "group", "group_size": format.block, **scale}
 
 
 def _commonest_dtype(checkpoint: Checkpoint) -> str:
