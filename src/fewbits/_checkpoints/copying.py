@@ -8,50 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.links import is_private, is_stray_link
 from fewbits._checkpoints.local_paths import settings_without_paths
-from fewbits._checkpoints.model_card import files_named_by, read_card
-from fewbits._checkpoints.side_files import choose_side_files, file_names, is_licence
-from fewbits._file_names import BARK_VOICES, CONFIG, MODEL_CARD, is_loader_file, is_settings_file, is_vocabulary
+from fewbits._checkpoints.model_card import read_card
+from fewbits._checkpoints.model_files import needed_files, side_files
+from fewbits._checkpoints.side_files import file_names
+from fewbits._file_names import BARK_VOICES, CONFIG, MODEL_CARD, is_loader_file, is_settings_file
 from fewbits._files import writing_to
 from fewbits._words import first_few
 
 #: Names in a note on what was copied, or was not.
 _MOST_LISTED = 60
-
-
-def needed_files(checkpoint: Checkpoint) -> list[str]:
-    """The side files that the model is loaded with, and its licences, relative to `checkpoint.folder`."""
-    folder = checkpoint.folder
-    return choose_side_files(file_names(folder), folder.joinpath) if folder else []
-
-
-def side_files(checkpoint: Checkpoint) -> list[str]:
-    """The files to copy into an export, relative to `checkpoint.folder`. It writes its own config.json and card."""
-    if checkpoint.folder is None:
-        return []
-    names = file_names(checkpoint.folder)
-    chosen = {*choose_side_files(names, checkpoint.folder.joinpath), *files_named_by(read_card(checkpoint), names)}
-    chosen -= {MODEL_CARD, *(file.name for file in checkpoint.files)}
-    return sorted(name for name in chosen if not is_private(checkpoint, name) and not is_stray_link(checkpoint, name))
-
-
-def check_links(checkpoint: Checkpoint) -> None:
-    """Refuse a model that needs a file which an export may not copy."""
-    for name in needed_files(checkpoint):
-        if not is_licence(name) and is_stray_link(checkpoint, name):
-            path = Path(checkpoint.folder or "", name)
-            raise ValueError(
-                f"{path} is a link to {path.resolve()}, which is no file of the model, so an export does not copy it. "
-                "If it is to be published, put a copy in the link's place."
-            )
-
-
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    """Whether an export would have one. The vocabulary of a custom tokenizer may have any name."""
-    names = side_files(checkpoint)
-    is_custom = any(name.startswith("token") and name.endswith(".py") for name in names)
-    return is_custom or any(map(is_vocabulary, names))
 
 
 def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.copying import has_tokenizer, needed_files
 from fewbits._checkpoints.files import KINDS
 from fewbits._checkpoints.folder import USUAL, USUAL_ONNX, checkpoint_files, is_index, read_file, read_folder, shards_of
 from fewbits._checkpoints.model_card import files_named_by, parse_card
+from fewbits._checkpoints.model_files import has_tokenizer, needed_files
 from fewbits._checkpoints.model_folder import check_no_adapter_files
 from fewbits._checkpoints.side_files import choose_side_files
 from fewbits._file_names import CONFIG, MODEL_CARD, QUANTIZER_CONFIGS, is_weights

@@ -12,9 +12,9 @@ from fewbits._analysis.kl import with_predicted_kl
 from fewbits._analysis.weights import seed_for
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.local_paths import LONGEST_NAME, cut_to
+from fewbits._checkpoints.model_files import needed_files
 from fewbits._checkpoints.provenance import CAVEAT, Figures
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._engines.transformers.opening import ModelOnText, OwnText, Run, open_on_text

@@ -14,10 +14,10 @@ from fewbits._analysis.differences.config import SETTINGS
 from fewbits._analysis.differences.difference import Difference, are_equal, contrast
 from fewbits._analysis.differences.folder_tokenizers import is_tokenizer_file
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.copying import needed_files
 from fewbits._checkpoints.custom_code import custom_code_files
 from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._checkpoints.local_paths import settings_without_paths
+from fewbits._checkpoints.model_files import needed_files
 from fewbits._checkpoints.side_files import file_names, is_licence
 from fewbits._file_names import (
     ADAPTER_CONFIG,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.compressed_tensors.config import has_tied_head
-from fewbits._checkpoints.copying import has_tokenizer
+from fewbits._checkpoints.model_files import has_tokenizer
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._checkpoints.target import Serving
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme

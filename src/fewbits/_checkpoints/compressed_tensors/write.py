@@ -15,10 +15,11 @@ from fewbits._checkpoints.compressed_tensors.loading import check_loading, check
 from fewbits._checkpoints.compressed_tensors.merging import unquantized_parts, why_misread
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
 from fewbits._checkpoints.contents import Slot, VerificationError
-from fewbits._checkpoints.copying import copied_size, copy_side_files, side_files
+from fewbits._checkpoints.copying import copied_size, copy_side_files
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
 from fewbits._checkpoints.model_card import card_for, read_card
+from fewbits._checkpoints.model_files import side_files
 from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache, with_room_for_scales

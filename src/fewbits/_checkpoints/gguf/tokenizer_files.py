@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.copying import has_tokenizer, loader_folder
+from fewbits._checkpoints.copying import loader_folder
 from fewbits._checkpoints.gguf.tokenizer_pieces import Piece, SentencePiece, read_sentencepiece
+from fewbits._checkpoints.model_files import has_tokenizer
 from fewbits._files import read_json_object
 from fewbits._words import cause_of
 
