@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 import fewbits
 from fewbits._analysis.analyze import DEFAULT_SCHEMES
-from fewbits._checkpoints.targets import TARGETS
 from fewbits._engines.transformers.samples import samples_of
+from fewbits._targets.registry import TARGETS
 from fewbits._text.sources import read_text
 from scoring import LENGTH, Scorer
 from timing import against, print_machine, print_table, run

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import fewbits
 from fewbits import Plan, export
-from fewbits._checkpoints.compressed_tensors import layouts
 from fewbits._cli import run
+from fewbits._targets.compressed_tensors import layouts
 from language_models import CT, edited_llama, loaded, original, random_model, simulated, tokens_of
 from runtimes import TRANSFORMERS, runs_in
 from support import TINY_LLAMA, block, gaussian, output_of
@@ -145,7 +145,7 @@ print(run([*arguments, "--text", os.__file__]), run(arguments))
 
 @pytest.mark.parametrize("target", [CT, "gguf"])
 def test_a_writer_that_swaps_nibbles_is_caught(tmp_path, monkeypatch, capsys, target):
-    from fewbits._checkpoints.gguf import write as gguf_file
+    from fewbits._targets.gguf import write as gguf_file
 
     def swapping(*arguments):
         first, *others = encode(*arguments)

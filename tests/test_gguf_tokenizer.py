@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 
 import tokenizer_folders as folders
 from fewbits import export
-from fewbits._checkpoints.gguf.tokenizer_special import _ENDS_BY_NAME
+from fewbits._targets.gguf.tokenizer_special import _ENDS_BY_NAME
 from language_models import edit_json, random_model
 from llama_cpp import PROMPT, fields_of, ids_in_llama_cpp, load_log, stops_at
 from tokenizer_folders import AWKWARD, LIST, chat_of, ids_of, ordinary, save_pieces, save_tokenizer, special

@@ -11,7 +11,7 @@ from transformers import CompressedTensorsConfig
 
 from families import PECULIAR, edit_weights, load_family, logits_of, save_family, transpose_stacks
 from fewbits import Plan, diff, export
-from fewbits._checkpoints.compressed_tensors import guards
+from fewbits._targets.compressed_tensors import guards
 from language_models import SHORT
 from support import TINY_LLAMA
 from test_export import PROJECTIONS

@@ -142,7 +142,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, monkeypatch):
 CUT_OFF = """
 import os, resource, signal, sys
 from fewbits._cli import main
-from fewbits._checkpoints import contents
+from fewbits._targets import contents
 
 def verify(*arguments):
     {fault}

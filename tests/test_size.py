@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fewbits import Plan, analyze, diff, export, plan
-from fewbits._checkpoints.gguf.presets import PRESETS
+from fewbits._targets.gguf.presets import PRESETS
 from language_models import SHORT, edited_llama, loaded
 from llama_cpp import fields_of, llama, logits_in_llama_cpp, types_of, wide_model
 from support import TINY_LLAMA, run_python

@@ -6,10 +6,10 @@ import torch
 from torch.nn.utils import parametrize
 
 from fewbits._analysis.selection import Globs, as_globs
-from fewbits._checkpoints.targets import target_named
 from fewbits._export.training import NarrowedAsExported, RoundedAsExported, round_as_exported
 from fewbits._formats import Scheme, as_scheme
 from fewbits._ops import fake_quantize, huber_loss, smooth_l1_loss
+from fewbits._targets.registry import target_named
 
 __all__ = ["FakeQuantize", "HuberLoss", "SmoothL1Loss", "add_fake_quantize", "remove_fake_quantize"]
 

@@ -6,11 +6,11 @@ import numbers
 from fewbits._analysis.selection import FEW_DIMENSIONS, reason_to_leave_tensor_out
 from fewbits._architectures import Architecture
 from fewbits._arrays import item_bytes
-from fewbits._checkpoints.target import Target
 from fewbits._planning import Plan, knapsack
 from fewbits._planning.choices import Choice, choices_in
 from fewbits._planning.inputs import PlannedInputs, planned_inputs
 from fewbits._report import Report
+from fewbits._targets.target import Target
 
 #: So that a budget of exactly a scheme's bits is not lost to rounding.
 _TOLERANCE = 1 + 1e-12

@@ -1,20 +1,18 @@
-"""A model's README.md: reading the original's, and writing an export's."""
+"""Reading a model's README.md."""
 
 import json
 import os
 import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.links import is_private, is_stray_link
-from fewbits._checkpoints.local_paths import name_of, text_without_paths, without_access_tokens
-from fewbits._checkpoints.provenance import CAVEAT, FIGURES, ROOM, Figures
+from fewbits._checkpoints.local_paths import text_without_paths, without_access_tokens
 from fewbits._file_names import MODEL_CARD
-from fewbits._version import __version__
 from fewbits._words import size_in_words
 
 if TYPE_CHECKING:
@@ -22,9 +20,6 @@ if TYPE_CHECKING:
 
 _LARGEST, _LARGEST_FRONT_MATTER = 10_000_000, 1_000_000
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
-#: Metadata that is true of the original only.
-_NOT_INHERITED = ("base_model", "base_model_relation", "model-index", "new_version", "quantized_by")
-_TAGS = ("compressed-tensors", "fewbits")
 #: The target of a Markdown link or reference, or an HTML source.
 _LINK = re.compile(r"""(?:\]\(|\]:|\bsrc(?:set)?=)[ \t]*(?:["<']([^"'>\n]+)|([^\s)>]+))""")
 _PICTURE = re.compile(r".*\.(png|jpe?g|gif|svg|webp|avif)", re.IGNORECASE)
@@ -98,39 +93,9 @@ def files_named_by(card: Card, names: Collection[str]) -> list[str]:
     return sorted(name for name in named if name in names)
 
 
-def card_for(source: Checkpoint, original: Card, recipe: str, figures: Figures) -> bytes:
-    """The hub's metadata, our part, and the original's text. Its length depends on neither recipe nor figures."""
-    from fewbits._checkpoints.front_matter import FrontMatter
-
-    hub_id = hub_id_of(source)
-    added = {"base_model": hub_id} if hub_id else {}
-    added["base_model_relation"] = "quantized"
-    front = f"---\n{(original.front_matter or FrontMatter()).edited(_NOT_INHERITED, added, _TAGS)}---\n"
-    title = f"\n# {_as_code(hub_id or name_of(source.label))}, quantized\n\n"
-    ours = _our_part(recipe, figures).encode()
-    below = f"\n## The original model's card\n\n{original.text.lstrip(chr(10))}" if original.text.strip() else ""
-    blank = b" " * (2 * ROOM - len(ours)) + b"\n"
-    return (front + title).encode(errors="replace") + ours + blank + below.encode(errors="replace")
-
-
 def hub_id_of(source: Checkpoint) -> str | None:
     return source.label.partition("@")[0] if source.revision else None
 
 
 def _file_at(link: str) -> str:
     return posixpath.normpath(unquote(re.sub(r"[?#].*", "", link)))
-
-
-def _our_part(recipe: str, figures: Mapping[str, float | str]) -> str:
-    lines = [f"Made by fewbits {__version__}, with:", "", "```", recipe, "```", "", "| measured | |", "| --- | --- |"]
-    for key, value in figures.items():
-        if key != CAVEAT:
-            heading, spec = FIGURES[key]
-            lines.append(f"| {heading} | {_as_code(value) if isinstance(value, str) else format(value, spec)} |")
-    if CAVEAT in figures:
-        lines += ["", str(figures[CAVEAT])]
-    return "\n".join([*lines, ""])
-
-
-def _as_code(text: str) -> str:
-    return "`{}`".format(re.sub(r"[`|]", "_", text))

@@ -1,8 +1,8 @@
 """Writing checkpoints that runtimes load."""
 
-from fewbits._checkpoints.contents import VerificationError
 from fewbits._export.pipeline import export
 from fewbits._export.planning import plan
 from fewbits._export.summary import Exported
+from fewbits._targets.contents import VerificationError
 
 __all__ = ["Exported", "VerificationError", "export", "plan"]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from fewbits._analysis.selection import reason_to_leave_tensor_out, select
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.misfits import Weights, why_block_misfits
-from fewbits._checkpoints.target import Target
 from fewbits._formats import ActivationScheme, FloatType, Scheme, as_scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
+from fewbits._targets.misfits import Weights, why_block_misfits
+from fewbits._targets.target import Target
 from fewbits._words import first_few
 
 

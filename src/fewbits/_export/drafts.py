@@ -8,11 +8,10 @@ from fewbits._analysis.selection import natural_order
 from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._architectures.inspection import inspected
-from fewbits._checkpoints import Checkpoint, contents
+from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.hub import is_hub_id
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
-from fewbits._checkpoints.target import Output, Target
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export.assignment import Assignment, assign
@@ -23,6 +22,8 @@ from fewbits._export.source import open_for_export
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
 from fewbits._progress import Stage, begin
+from fewbits._targets import contents
+from fewbits._targets.target import Output, Target
 from fewbits._text.names import Name
 
 if TYPE_CHECKING:

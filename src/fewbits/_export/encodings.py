@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 
 from fewbits._analysis.weights import seed_for
-from fewbits._checkpoints.target import Target
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._formats import FLOAT16, Format, Scheme
 from fewbits._ops.options import tensor_scale_for
 from fewbits._ops.slabs import Importance
+from fewbits._targets.target import Target
 
 #: Calibration moves weights, and tries block scales above absmax's. This leaves both room under the largest scale.
 HEADROOM = 1.75

@@ -15,7 +15,6 @@ from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.local_paths import LONGEST_NAME, cut_to
 from fewbits._checkpoints.model_files import needed_files
-from fewbits._checkpoints.provenance import CAVEAT, Figures
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._engines.transformers.opening import ModelOnText, OwnText, Run, open_on_text
 from fewbits._engines.transformers.score import Score
@@ -29,6 +28,7 @@ from fewbits._planning import Plan
 from fewbits._progress import Stage, expect
 from fewbits._report import Report
 from fewbits._report.document import render
+from fewbits._targets.provenance import CAVEAT, Figures
 from fewbits._text.sources import Text
 from fewbits._words import printable
 

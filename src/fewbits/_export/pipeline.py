@@ -15,10 +15,9 @@ from fewbits._analysis.selection import Globs, as_globs
 from fewbits._analysis.weights import Options
 from fewbits._analysis.workers import Workers
 from fewbits._calibration.effort import EFFORTS
-from fewbits._checkpoints import Checkpoint, Tensor, contents
+from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.runtime_rounding import is_cache
-from fewbits._checkpoints.target import Output, Writer
 from fewbits._engines.transformers.opening import Run, check_runnable, text_named
 from fewbits._export import staging
 from fewbits._export.budget import plan_within
@@ -37,6 +36,8 @@ from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
 from fewbits._progress import Stage, begin
+from fewbits._targets import contents
+from fewbits._targets.target import Output, Writer
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import HELD_BACK, read_text
 from fewbits._words import bytes_in, size_in_words

@@ -7,8 +7,6 @@ from fewbits._analysis.planning import check_budget, plan_for
 from fewbits._analysis.selection import Globs, as_globs
 from fewbits._analysis.weights import Options
 from fewbits._analysis.workers import Workers
-from fewbits._checkpoints.target import Output, Target, objection_to_scheme
-from fewbits._checkpoints.targets import TARGETS, target_named
 from fewbits._export.drafts import Drafter
 from fewbits._export.globs import resolved_globs
 from fewbits._export.rounding import AskedRounding
@@ -20,6 +18,8 @@ from fewbits._planning.choices import architecture_in, noise_of
 from fewbits._planning.inputs import planned_inputs
 from fewbits._planning.priors import sensitivities
 from fewbits._report import Report
+from fewbits._targets.registry import TARGETS, target_named
+from fewbits._targets.target import Output, Target, objection_to_scheme
 from fewbits._words import bytes_in
 
 

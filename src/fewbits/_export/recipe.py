@@ -7,10 +7,10 @@ from typing import Any
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.local_paths import cut_to, name_of
 from fewbits._checkpoints.model_card import hub_id_of
-from fewbits._checkpoints.provenance import LONGEST_RECIPE
 from fewbits._export.wanted import Budget, Size, Wanted
 from fewbits._formats import FloatType
 from fewbits._planning import Plan
+from fewbits._targets.provenance import LONGEST_RECIPE
 from fewbits._text.names import public_names
 from fewbits._words import printable
 

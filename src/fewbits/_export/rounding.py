@@ -12,9 +12,9 @@ from fewbits._checkpoints.runtime_rounding import (
     draft_cache_sites,
     shared_cache_sites,
 )
-from fewbits._checkpoints.target import Target
 from fewbits._formats import FP8_CACHE, ActivationScheme, Scheme, activations_named, as_scheme, check_pair, one_of
 from fewbits._planning import Plan
+from fewbits._targets.target import Target
 
 
 class AskedRounding(NamedTuple):

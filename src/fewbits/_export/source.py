@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._checkpoints import Checkpoint, open_source
-from fewbits._checkpoints.gguf.target import GgufTarget
 from fewbits._checkpoints.local_paths import settings_without_paths
 from fewbits._checkpoints.model_files import check_links
 from fewbits._checkpoints.model_folder import check_no_missing_projections, check_whole_model
-from fewbits._checkpoints.target import Target
 from fewbits._engines.transformers.opening import runnable_config
+from fewbits._targets.gguf.target import GgufTarget
+from fewbits._targets.target import Target
 
 
 def open_for_export(
@@ -36,7 +36,7 @@ def _check_outline(outline: Checkpoint, kind: type[Target], calibrates: bool) ->
     """Refuse what the config alone shows, before a hub model's weights are downloaded."""
     if kind is GgufTarget:
         # The gguf package is slow to import.
-        from fewbits._checkpoints.gguf.sources import check_convertible
+        from fewbits._targets.gguf.sources import check_convertible
 
         check_convertible(outline)
     if calibrates:

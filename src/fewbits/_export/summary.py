@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.target import Loading, Serving
 from fewbits._engines.transformers.score import Score
 from fewbits._formats import ACTIVATIONS
 from fewbits._planning import Plan
+from fewbits._targets.target import Loading, Serving
 from fewbits._words import counted, first_few, printable, size_in_words
 
 #: Tensors of these roles are kept for that reason, whatever else holds of them.

@@ -15,9 +15,7 @@ from fewbits._architectures import Architecture
 from fewbits._architectures.inspection import inspected
 from fewbits._arrays import as_array, dtype_name
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.compressed_tensors.write import as_written
 from fewbits._checkpoints.experts import is_stack, split
-from fewbits._checkpoints.target import Target
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._export.assignment import assign
 from fewbits._export.encodings import encodings_for
@@ -27,6 +25,8 @@ from fewbits._formats import TILE, TILED, FloatType, Scheme
 from fewbits._ops import cast, fake_quantize
 from fewbits._ops.eager.quantize import with_straight_through
 from fewbits._ops.tiles import for_tiles_as_rows
+from fewbits._targets.compressed_tensors.write import as_written
+from fewbits._targets.target import Target
 
 
 class _Weight(NamedTuple):

@@ -4,10 +4,10 @@ import os
 from typing import Any, NamedTuple
 
 from fewbits._analysis.planning import check_budget
-from fewbits._checkpoints.target import Target, objection_to_scheme
-from fewbits._checkpoints.targets import TARGETS, target_named
 from fewbits._formats import FORMATS, FloatType, Scheme, as_scheme
 from fewbits._planning import Plan
+from fewbits._targets.registry import TARGETS, target_named
+from fewbits._targets.target import Target, objection_to_scheme
 from fewbits._words import bytes_in, closest_to
 
 

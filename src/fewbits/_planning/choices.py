@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from fewbits._architectures import Architecture, Role, architecture_of
-from fewbits._checkpoints.target import Target
 from fewbits._formats import Scheme
+from fewbits._targets.target import Target
 
 Row = dict[str, Any]
 

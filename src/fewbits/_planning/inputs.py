@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fewbits._architectures import Architecture, Role
-from fewbits._checkpoints.target import Target
 from fewbits._formats import ActivationScheme, Scheme, activations_named
 from fewbits._formats.activations import pairs_in_words
 from fewbits._planning.choices import Row, with_typical_kl
+from fewbits._targets.target import Target
 
 #: An input stays unrounded if its KL for each weight is this many times the model's mean. That costs speed, so it is
 #: done for no more than this share of the weights.

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fewbits._checkpoints.targets import target_named
 from fewbits._files import read_json_object, render_json, write_atomically
 from fewbits._formats import Scheme, activations_named
 from fewbits._outputs import check_output
+from fewbits._targets.registry import target_named
 from fewbits._version import __version__
 from fewbits._words import counted, printable, size_in_words
 

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fewbits._architectures import GGUF_FILE, Architecture, Role
 from fewbits._arrays import item_bytes
-from fewbits._checkpoints.misfits import Weights, why_block_misfits
-from fewbits._checkpoints.target import Target, objection_to_scheme
-from fewbits._checkpoints.targets import TARGETS
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning.choices import architecture_in, objection_to_row
 from fewbits._report.rows import DECIBELS_PER_BIT, Row
+from fewbits._targets.misfits import Weights, why_block_misfits
+from fewbits._targets.registry import TARGETS
+from fewbits._targets.target import Target, objection_to_scheme
 from fewbits._words import counted, printable
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from fewbits._analysis.differences.difference import Difference, contrast
 from fewbits._analysis.differences.tokenization import TOKENIZER
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._report.gaps import DIFFERS
+from fewbits._targets.gguf.tokenizer_files import optional_json
 
 
 class Ends(NamedTuple):

@@ -18,9 +18,9 @@ from fewbits._analysis.differences.tokenization import (
     splitting_difference,
     vocabulary_as_texts,
 )
-from fewbits._checkpoints.gguf.pre_tokenizers import PROBE
-from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._file_names import is_loader_file
+from fewbits._targets.gguf.pre_tokenizers import PROBE
+from fewbits._targets.gguf.tokenizer_files import optional_json
 
 _OTHER_LOADER_FILE = re.compile(r"(generation_|audio_tokenizer_|\w*processor_)?config\.json|chat_template\.\w+")
 _TEXTS = (PROBE, "The cat", " The cat", "  'The Cat' sat.  ", "\ufb01 \u2460 \uff21 \u00a0x\u200b y")

@@ -6,8 +6,8 @@ from typing import Any
 
 from fewbits._analysis.differences.config import SETTINGS
 from fewbits._analysis.differences.difference import Difference, are_equal, contrast
-from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._report.gaps import DIFFERS, HARMLESS
+from fewbits._targets.gguf.tokenizer_files import optional_json
 
 #: The generation settings that change even a greedy output, with their defaults.
 _GREEDY: dict[str, Any] = {

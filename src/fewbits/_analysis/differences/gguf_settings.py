@@ -14,8 +14,8 @@ from fewbits._architectures import FAMILIES, InGguf
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
 from fewbits._checkpoints.gguf.settings import Settings
-from fewbits._checkpoints.gguf.side_settings import pooling_of
 from fewbits._report.gaps import DIFFERS, HARMLESS, NOT_COMPARED
+from fewbits._targets.gguf.side_settings import pooling_of
 
 _WINDOW = "attention.sliding_window"
 _PATTERN = "attention.sliding_window_pattern"

@@ -11,11 +11,11 @@ from fewbits._analysis.differences.tokenization import Encoder, Tokenization
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.gguf.header import read_header
 from fewbits._checkpoints.gguf.long_arrays import array_in
-from fewbits._checkpoints.gguf.pre_tokenizers import known_pre_tokenizers
-from fewbits._checkpoints.gguf.tokenizer import is_named_like_phi3
-from fewbits._checkpoints.gguf.tokenizer_imitation import llama_cpp_encoder
-from fewbits._checkpoints.gguf.tokenizer_special import end_of_generation
-from fewbits._checkpoints.gguf.tokenizer_vocabulary import Vocabulary
+from fewbits._targets.gguf.pre_tokenizers import known_pre_tokenizers
+from fewbits._targets.gguf.tokenizer import is_named_like_phi3
+from fewbits._targets.gguf.tokenizer_imitation import llama_cpp_encoder
+from fewbits._targets.gguf.tokenizer_special import end_of_generation
+from fewbits._targets.gguf.tokenizer_vocabulary import Vocabulary
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"

@@ -15,7 +15,6 @@ from fewbits._analysis.differences.difference import Difference, are_equal, cont
 from fewbits._analysis.differences.folder_tokenizers import is_tokenizer_file
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.custom_code import custom_code_files
-from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._checkpoints.local_paths import settings_without_paths
 from fewbits._checkpoints.model_files import needed_files
 from fewbits._checkpoints.side_files import file_names, is_licence
@@ -29,6 +28,7 @@ from fewbits._file_names import (
 )
 from fewbits._files import read_json
 from fewbits._report.gaps import DIFFERS, NOT_COMPARED
+from fewbits._targets.gguf.tokenizer_files import optional_json
 
 _AUTO_MAP = "auto_map"
 _PROCESSOR = "processor_config.json"

@@ -23,13 +23,13 @@ from fewbits._analysis.differences.tokenization import (
     vocabulary_difference,
 )
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.gguf import tokenizer_check
-from fewbits._checkpoints.gguf.pre_tokenizers import PROBE, PreTokenizer, known_like
-from fewbits._checkpoints.gguf.tokenizer_chats import chat_templates, sample_chats
-from fewbits._checkpoints.gguf.tokenizer_files import ModelTokenizer, load_tokenizer
-from fewbits._checkpoints.gguf.tokenizer_vocabulary import prefixes_space
 from fewbits._checkpoints.model_files import has_tokenizer
 from fewbits._report.gaps import EXCLUDED, HARMLESS, NOT_COMPARED
+from fewbits._targets.gguf import tokenizer_check
+from fewbits._targets.gguf.pre_tokenizers import PROBE, PreTokenizer, known_like
+from fewbits._targets.gguf.tokenizer_chats import chat_templates, sample_chats
+from fewbits._targets.gguf.tokenizer_files import ModelTokenizer, load_tokenizer
+from fewbits._targets.gguf.tokenizer_vocabulary import prefixes_space
 from fewbits._words import cause_of
 
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.copying import loader_folder
 from fewbits._checkpoints.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._engines.transformers.memory import activation_budget, check_memory
 from fewbits._engines.transformers.model_sizes import sizes_of
 from fewbits._engines.transformers.needs import Work, as_one_layer, memory_to_write, needs_of
 from fewbits._progress import Stage, announce
+from fewbits._targets.copying import loader_folder
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import HELD_BACK, Text, check_counts, read_text
 from fewbits._words import cause_of

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from fewbits._architectures import Architecture
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.contents import Slot
-from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import ActivationScheme, FloatType, Scheme
+from fewbits._targets.contents import Slot
+from fewbits._targets.provenance import Figures
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.gguf.imatrix import Imatrix

@@ -8,26 +8,27 @@ from typing import Any
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors import vllm
-from fewbits._checkpoints.compressed_tensors.config import export_config
-from fewbits._checkpoints.compressed_tensors.layouts import entries_of, slot_of
-from fewbits._checkpoints.compressed_tensors.loading import check_loading, check_refusal
-from fewbits._checkpoints.compressed_tensors.merging import unquantized_parts, why_misread
 from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
-from fewbits._checkpoints.contents import Slot, VerificationError
-from fewbits._checkpoints.copying import copied_size, copy_side_files
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
-from fewbits._checkpoints.model_card import card_for, read_card
+from fewbits._checkpoints.model_card import read_card
 from fewbits._checkpoints.model_files import side_files
-from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache, with_room_for_scales
 from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors, header_of
-from fewbits._checkpoints.target import Loading, Serving
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG, MODEL_CARD
 from fewbits._formats import FloatType, Integer, Scheme
+from fewbits._targets.compressed_tensors import vllm
+from fewbits._targets.compressed_tensors.config import export_config
+from fewbits._targets.compressed_tensors.layouts import entries_of, slot_of
+from fewbits._targets.compressed_tensors.loading import check_loading, check_refusal
+from fewbits._targets.compressed_tensors.merging import unquantized_parts, why_misread
+from fewbits._targets.contents import Slot, VerificationError
+from fewbits._targets.copying import copied_size, copy_side_files
+from fewbits._targets.model_card import card_for
+from fewbits._targets.provenance import Figures
+from fewbits._targets.target import Loading, Serving
 
 SHARD_BYTES = 5_000_000_000
 _INDEX = f"model{INDEX_SUFFIX}"

@@ -5,9 +5,9 @@ from pathlib import Path
 import gguf
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.tokenizer_files import optional_json
 from fewbits._file_names import CONFIG, SENTENCE_MODULES
 from fewbits._files import read_json
+from fewbits._targets.gguf.tokenizer_files import optional_json
 
 #: From generation_config.json's names to those under `general.sampling`. Of two for one key, the later counts.
 _SAMPLING_FLOATS = {

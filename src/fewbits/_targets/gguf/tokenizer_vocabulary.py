@@ -8,9 +8,9 @@ from typing import NamedTuple
 import gguf
 from gguf import TokenType
 
-from fewbits._checkpoints.gguf.pre_tokenizers import PreTokenizer, known_like
-from fewbits._checkpoints.gguf.tokenizer_files import ModelTokenizer
-from fewbits._checkpoints.gguf.tokenizer_pieces import SPACE
+from fewbits._targets.gguf.pre_tokenizers import PreTokenizer, known_like
+from fewbits._targets.gguf.tokenizer_files import ModelTokenizer
+from fewbits._targets.gguf.tokenizer_pieces import SPACE
 
 #: If a model's name has "phi3" or "phi-3", llama.cpp strips the white space after all special tokens but these.
 UNSTRIPPED_IN_PHI3 = frozenset({"<unk>", "<s>", "<|endoftext|>"})

@@ -8,11 +8,11 @@ from pathlib import Path
 import gguf
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.tokenizer_chats import chat_templates, sample_chats
-from fewbits._checkpoints.gguf.tokenizer_check import Chat, difference
-from fewbits._checkpoints.gguf.tokenizer_files import ModelTokenizer, load_tokenizer
-from fewbits._checkpoints.gguf.tokenizer_special import describe_special_tokens, special_ids
-from fewbits._checkpoints.gguf.tokenizer_vocabulary import Vocabulary, prefixes_space, vocabularies
+from fewbits._targets.gguf.tokenizer_chats import chat_templates, sample_chats
+from fewbits._targets.gguf.tokenizer_check import Chat, difference
+from fewbits._targets.gguf.tokenizer_files import ModelTokenizer, load_tokenizer
+from fewbits._targets.gguf.tokenizer_special import describe_special_tokens, special_ids
+from fewbits._targets.gguf.tokenizer_vocabulary import Vocabulary, prefixes_space, vocabularies
 from fewbits._words import first_few
 
 _PHI3 = re.compile("(phi)-?(3)", re.IGNORECASE)

@@ -1,9 +1,9 @@
 """The targets, by the names that users give."""
 
-from fewbits._checkpoints.compressed_tensors.target import CompressedTensorsTarget
-from fewbits._checkpoints.gguf.target import GgufTarget
-from fewbits._checkpoints.target import Target
 from fewbits._formats import one_of
+from fewbits._targets.compressed_tensors.target import CompressedTensorsTarget
+from fewbits._targets.gguf.target import GgufTarget
+from fewbits._targets.target import Target
 
 TARGETS: dict[str, type[Target]] = {target.name: target for target in (CompressedTensorsTarget, GgufTarget)}
 

@@ -7,9 +7,9 @@ from typing import ClassVar
 from fewbits._architectures import Architecture, Role
 from fewbits._architectures.gguf_tensor_scales import scales_role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.presets import FALLBACKS, PRESETS
-from fewbits._checkpoints.target import Holds, Output, Writer, objection_to_rows, objection_to_scheme
 from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, ActivationScheme, FloatType, Scheme
+from fewbits._targets.gguf.presets import FALLBACKS, PRESETS
+from fewbits._targets.target import Holds, Output, Writer, objection_to_rows, objection_to_scheme
 
 _SMALL_BLOCK = 32
 
@@ -93,7 +93,7 @@ class GgufTarget:
 
     def writer(self, source: Checkpoint, output: Output) -> Writer:
         # The gguf package is slow to import, and a plan does not need it.
-        from fewbits._checkpoints.gguf.write import GgufWriter
+        from fewbits._targets.gguf.write import GgufWriter
 
         return GgufWriter(source, self.architecture, output)
 

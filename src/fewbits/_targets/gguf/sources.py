@@ -14,15 +14,15 @@ from fewbits._architectures import Architecture, InGguf, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.gguf.header import packed_keys, read_header
 from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
-from fewbits._checkpoints.gguf.origin import describe_origin
 from fewbits._checkpoints.gguf.placement import Part, Placement, in_layer, is_flat, layer_of, placements, row_count
 from fewbits._checkpoints.gguf.read import read_gguf
-from fewbits._checkpoints.gguf.side_settings import describe_sampling, pooling_of
-from fewbits._checkpoints.gguf.tokenizer import describe_tokenizer
-from fewbits._checkpoints.gguf.unused_tensors import drop_unused
 from fewbits._checkpoints.matrices import as_matrices
 from fewbits._checkpoints.model_card import hub_id_of
 from fewbits._checkpoints.tensor import Tensor
+from fewbits._targets.gguf.origin import describe_origin
+from fewbits._targets.gguf.side_settings import describe_sampling, pooling_of
+from fewbits._targets.gguf.tokenizer import describe_tokenizer
+from fewbits._targets.gguf.unused_tensors import drop_unused
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 #: Keys that describe a file, and not its model.

@@ -20,7 +20,7 @@ from fewbits._checkpoints.gguf.header import (
     type_bytes,
 )
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES
-from fewbits._checkpoints.target import Output
+from fewbits._targets.target import Output
 
 _FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 #: The labels that a mix can get, with about the bits a value that llama-quantize gives projections under each.

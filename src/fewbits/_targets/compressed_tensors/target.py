@@ -6,13 +6,13 @@ from typing import ClassVar
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors import vllm
-from fewbits._checkpoints.compressed_tensors.config import has_tied_head
-from fewbits._checkpoints.compressed_tensors.merging import is_merged_expert, merges_wrongly
-from fewbits._checkpoints.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
 from fewbits._checkpoints.experts import is_stack
-from fewbits._checkpoints.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
 from fewbits._formats import TILE, TILED, ActivationScheme, FloatType, Scheme
+from fewbits._targets.compressed_tensors import vllm
+from fewbits._targets.compressed_tensors.config import has_tied_head
+from fewbits._targets.compressed_tensors.merging import is_merged_expert, merges_wrongly
+from fewbits._targets.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
+from fewbits._targets.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
 
 
 class CompressedTensorsTarget:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.copying import loader_folder
-from fewbits._checkpoints.gguf.tokenizer_pieces import Piece, SentencePiece, read_sentencepiece
 from fewbits._checkpoints.model_files import has_tokenizer
 from fewbits._files import read_json_object
+from fewbits._targets.copying import loader_folder
+from fewbits._targets.gguf.tokenizer_pieces import Piece, SentencePiece, read_sentencepiece
 from fewbits._words import cause_of
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors import guards
 from fewbits._checkpoints.compressed_tensors.arguments import format_arguments, input_arguments
-from fewbits._checkpoints.compressed_tensors.merging import is_merged_expert, unquantized_parts, why_misread
-from fewbits._checkpoints.compressed_tensors.patterns import patterns_for
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._formats import FP8_CACHE, ActivationScheme, Format, Scheme
+from fewbits._targets.compressed_tensors import guards
+from fewbits._targets.compressed_tensors.merging import is_merged_expert, unquantized_parts, why_misread
+from fewbits._targets.compressed_tensors.patterns import patterns_for
 
 _STORAGE_FORMATS = {
     "mxfp4": "mxfp4-pack-quantized",

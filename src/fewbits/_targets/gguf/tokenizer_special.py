@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.tokenizer_files import ModelTokenizer, optional_json
+from fewbits._targets.gguf.tokenizer_files import ModelTokenizer, optional_json
 
 #: llama.cpp stops generating at these, whatever the keys say.
 _ENDS_BY_NAME = frozenset(

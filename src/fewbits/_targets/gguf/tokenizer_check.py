@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tokenizers import decoders
 
-from fewbits._checkpoints.gguf.pre_tokenizers import PROBE
-from fewbits._checkpoints.gguf.tokenizer_files import ModelTokenizer
-from fewbits._checkpoints.gguf.tokenizer_imitation import llama_cpp_encoder
-from fewbits._checkpoints.gguf.tokenizer_vocabulary import Vocabulary, prefixes_space
+from fewbits._targets.gguf.pre_tokenizers import PROBE
+from fewbits._targets.gguf.tokenizer_files import ModelTokenizer
+from fewbits._targets.gguf.tokenizer_imitation import llama_cpp_encoder
+from fewbits._targets.gguf.tokenizer_vocabulary import Vocabulary, prefixes_space
 
 _SENTENCES = (
     "The quick brown fox jumps over the lazy dog, and it doesn't stop.",

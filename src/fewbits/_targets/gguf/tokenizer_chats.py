@@ -9,7 +9,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fewbits._checkpoints.gguf.tokenizer_files import optional_json
+from fewbits._targets.gguf.tokenizer_files import optional_json
 
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 _QUESTION = {"role": "user", "content": "Hello! What is the weather in Paris?"}

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors.config import has_tied_head
 from fewbits._checkpoints.model_files import has_tokenizer
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
-from fewbits._checkpoints.target import Serving
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
+from fewbits._targets.compressed_tensors.config import has_tied_head
+from fewbits._targets.target import Serving
 
 NOT_WHOLE_TILES = f"vLLM fuses only projections of whole tiles, with a multiple of {TILE} rows"
 #: Marlin's. Other kernels take more, but not on every GPU.

@@ -9,9 +9,9 @@ from itertools import pairwise
 from gguf import TokenType
 from tokenizers import Tokenizer
 
-from fewbits._checkpoints.gguf.pre_tokenizers import PreTokenizer
-from fewbits._checkpoints.gguf.tokenizer_pieces import SPACE, split_at
-from fewbits._checkpoints.gguf.tokenizer_vocabulary import UNSTRIPPED_IN_PHI3, Vocabulary
+from fewbits._targets.gguf.pre_tokenizers import PreTokenizer
+from fewbits._targets.gguf.tokenizer_pieces import SPACE, split_at
+from fewbits._targets.gguf.tokenizer_vocabulary import UNSTRIPPED_IN_PHI3, Vocabulary
 
 Encoder = Callable[[str], list[int]]
 

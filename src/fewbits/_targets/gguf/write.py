@@ -13,29 +13,29 @@ from fewbits._architectures import GGUF_FILE, Architecture, Role
 from fewbits._architectures.gguf_tensor_scales import applies_tensor_scale
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.contents import Run, Slot, VerificationError
 from fewbits._checkpoints.gguf import blocks
-from fewbits._checkpoints.gguf.files import File, check_name, files_for
 from fewbits._checkpoints.gguf.gathering import gathered
 from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
-from fewbits._checkpoints.gguf.nvfp4 import check_needs_no_tensor_scale
-from fewbits._checkpoints.gguf.origin import provenance_keys
-from fewbits._checkpoints.gguf.originals import Originals
 from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
-from fewbits._checkpoints.gguf.presets import FALLBACKS, preset_formats
-from fewbits._checkpoints.gguf.public_keys import without_local_paths
 from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
-from fewbits._checkpoints.gguf.serving import serving_for
-from fewbits._checkpoints.gguf.sources import from_gguf, from_transformers
 from fewbits._checkpoints.matrices import matrices_of
-from fewbits._checkpoints.provenance import Figures
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
-from fewbits._checkpoints.target import Loading, Output
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import stored_bytes
+from fewbits._targets.contents import Run, Slot, VerificationError
+from fewbits._targets.gguf.files import File, check_name, files_for
+from fewbits._targets.gguf.nvfp4 import check_needs_no_tensor_scale
+from fewbits._targets.gguf.origin import provenance_keys
+from fewbits._targets.gguf.originals import Originals
+from fewbits._targets.gguf.presets import FALLBACKS, preset_formats
+from fewbits._targets.gguf.public_keys import without_local_paths
+from fewbits._targets.gguf.serving import serving_for
+from fewbits._targets.gguf.sources import from_gguf, from_transformers
+from fewbits._targets.provenance import Figures
+from fewbits._targets.target import Loading, Output
 from fewbits._words import counted
 
 Value = TypeVar("Value")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fewbits._checkpoints.target import Target, objection_to_rows
 from fewbits._formats import ACTIVATIONS, ActivationScheme, Scheme
+from fewbits._targets.target import Target, objection_to_rows
 from fewbits._words import first_few
 
 #: The share of the weights that may stay so. If another block would fit them, as much as adds half a bit a value.

@@ -1,0 +1,1 @@
+"""Writing: what each runtime can hold, and the files of an export."""

@@ -1,0 +1,1 @@
+"""compressed-tensors, the folder that transformers and vLLM load."""
