@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import fewbits
 from fewbits._architectures import meta_model
 from fewbits._checkpoints import open_source
-from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_rounding
+from fewbits._checkpoints.decoders.stated_rounding import stated_rounding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._engines.transformers.products import running
 from fewbits._engines.transformers.rounding import rounding_in

@@ -16,7 +16,7 @@ from fewbits._analysis.unfolding import unfolded
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import Array
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_rounding
+from fewbits._checkpoints.decoders.stated_rounding import stated_rounding
 from fewbits._checkpoints.experts import stored_like
 from fewbits._checkpoints.non_weights import is_weight
 from fewbits._engines.transformers.opening import OwnText, Run, open_on_text

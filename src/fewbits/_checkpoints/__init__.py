@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
+from fewbits._checkpoints.decoders.finding import with_weights_decoded
 from fewbits._checkpoints.folder import read_file, read_folder
 from fewbits._checkpoints.hub import is_hub_id, read_hub
 from fewbits._checkpoints.in_memory import tensor_in

@@ -4,7 +4,7 @@ from typing import Any
 
 from fewbits._analysis.differences.difference import Difference
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_options, stated_rounding
+from fewbits._checkpoints.decoders.stated_rounding import stated_options, stated_rounding
 from fewbits._checkpoints.non_weights import RUNTIME_SCALE
 from fewbits._report.gaps import NOT_COMPARED
 

@@ -5,9 +5,9 @@ import re
 from fewbits._analysis.differences.difference import Difference
 from fewbits._analysis.differences.stated_layouts import method_in, misfit, quantizes_weights
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.compressed_tensors.read import may_be_codes
-from fewbits._checkpoints.compressed_tensors.stated_rounding import stated_options
-from fewbits._checkpoints.unknown_methods import unknown_method
+from fewbits._checkpoints.decoders.finding import may_be_codes
+from fewbits._checkpoints.decoders.stated_rounding import stated_options
+from fewbits._checkpoints.decoders.unknown_methods import unknown_method
 from fewbits._report.gaps import DIFFERS, NOT_COMPARED
 from fewbits._words import first_few
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.compressed_tensors.stated_rounding import matches_target
-from fewbits._checkpoints.gptq_awq import AUTO_ROUND
+from fewbits._checkpoints.decoders.gptq_awq import AUTO_ROUND
+from fewbits._checkpoints.decoders.stated_rounding import matches_target
 
 Options = Mapping[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors.arguments import format_arguments, input_arguments
+from fewbits._checkpoints.decoders.group_arguments import format_arguments, input_arguments
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._formats import FP8_CACHE, ActivationScheme, Format, Scheme
 from fewbits._targets.compressed_tensors import guards

@@ -8,7 +8,7 @@ from typing import Any
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.compressed_tensors.read import with_weights_decoded
+from fewbits._checkpoints.decoders.finding import with_weights_decoded
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
 from fewbits._checkpoints.model_card import read_card

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
-from fewbits._checkpoints.bit_fields import unpacked
+from fewbits._checkpoints.decoders.bit_fields import unpacked
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")

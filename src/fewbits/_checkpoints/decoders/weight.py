@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import FLOATS, Array, as_floats_or_widened
-from fewbits._checkpoints.bit_fields import unpacked
-from fewbits._checkpoints.gptq_awq import check_column_order
+from fewbits._checkpoints.decoders.bit_fields import unpacked
+from fewbits._checkpoints.decoders.gptq_awq import check_column_order
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 from fewbits._ops import Quantized, dequantize
 

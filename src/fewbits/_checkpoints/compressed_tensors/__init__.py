@@ -1,1 +1,0 @@
-"""compressed-tensors, the folder that transformers and vLLM load."""

@@ -1,0 +1,1 @@
+"""Decoding quantized weights: a file for each quantizer's layout."""
