@@ -144,7 +144,7 @@ def error(options):
 
     import fewbits
     from fewbits._checkpoints import open_source
-    from fewbits._checkpoints.gguf.imatrix import read_imatrix
+    from fewbits._checkpoints.files.gguf.imatrix import read_imatrix
     from ggml_encoder import TYPES, ggml_round_trip
 
     model = Model(GRANITE, options)

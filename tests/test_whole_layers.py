@@ -5,7 +5,7 @@ import pytest
 from families import EXPERTS, WITH_RECORDS, edit_weights, save_family
 from fewbits import export
 from fewbits._checkpoints import open_source
-from fewbits._checkpoints.model_folder import check_no_missing_projections
+from fewbits._checkpoints.files.model_folder import check_no_missing_projections
 from fewbits._targets.compressed_tensors import loading
 
 

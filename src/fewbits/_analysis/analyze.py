@@ -22,7 +22,7 @@ from fewbits._report import Report
 from fewbits._text.names import GivenText
 
 if TYPE_CHECKING:
-    from fewbits._checkpoints.gguf.imatrix import Imatrix
+    from fewbits._checkpoints.files.gguf.imatrix import Imatrix
 
 #: From 4.25 to 8.25 bits a value.
 DEFAULT_SCHEMES = ("mxfp4", "mxfp4:scale=search", "nvfp4", "int4", "mxfp6_e2m3", "mxfp8_e4m3")
@@ -105,7 +105,7 @@ def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix
         return None
     if text is not None:
         raise ValueError("--imatrix stands in place of --text: give one of them")
-    from fewbits._checkpoints.gguf.imatrix import read_imatrix
+    from fewbits._checkpoints.files.gguf.imatrix import read_imatrix
 
     return read_imatrix(name)
 

@@ -80,7 +80,7 @@ def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tup
     """Experts are stacked as the reference's are. A GGUF takes transformers' names, unless both have a GGUF's."""
     if (first.gguf is None) == (second.gguf is None):
         return with_head_like(first, second), stored_like(second, first, first.architecture.experts)
-    from fewbits._checkpoints.gguf.gathering import like_transformers
+    from fewbits._checkpoints.files.gguf.gathering import like_transformers
 
     if {pairing.partner_of(name) for name in first} & second.keys():
         return first, second

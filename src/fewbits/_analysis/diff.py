@@ -14,7 +14,7 @@ from fewbits._analysis.selection import Globs, as_globs
 from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, open_source
-from fewbits._checkpoints.dumps import is_dump
+from fewbits._checkpoints.files.dumps import is_dump
 from fewbits._engines.transformers.opening import text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._report import Report

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from fewbits._analysis.duration import streaming_memory
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, compare_named
-from fewbits._checkpoints.dumps import Dump, missing_scale, open_dumps, read_scales
-from fewbits._checkpoints.numpy_files import load_npy
+from fewbits._checkpoints.files.dumps import Dump, missing_scale, open_dumps, read_scales
+from fewbits._checkpoints.files.numpy_files import load_npy
 from fewbits._progress import Stage, announce, begin
 from fewbits._report import Report, error_figures
 from fewbits._report.gaps import ONLY_ACTUAL, ONLY_REFERENCE

@@ -81,8 +81,8 @@ def _is_zero_bias(tensor: Tensor) -> bool:
 
 def _unused(model: Checkpoint) -> set[str]:
     """The tensors that an export to GGUF leaves out, since the model's config does not call for them."""
-    from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
-    from fewbits._checkpoints.gguf.placement import placements
+    from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
+    from fewbits._checkpoints.files.gguf.placement import placements
     from fewbits._targets.gguf.unused_tensors import drop_unused
 
     architecture = model.architecture

@@ -8,9 +8,9 @@ from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders.finding import with_weights_decoded
-from fewbits._checkpoints.folder import read_file, read_folder
-from fewbits._checkpoints.hub import is_hub_id, read_hub
-from fewbits._checkpoints.in_memory import tensor_in
+from fewbits._checkpoints.files.folder import read_file, read_folder
+from fewbits._checkpoints.files.hub import is_hub_id, read_hub
+from fewbits._checkpoints.files.in_memory import tensor_in
 from fewbits._checkpoints.tensor import Tensor
 
 __all__ = ["Checkpoint", "Source", "Tensor", "open_source"]

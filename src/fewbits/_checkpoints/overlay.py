@@ -9,8 +9,8 @@ import numpy as np
 
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.files.numpy_files import read_npz
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._checkpoints.numpy_files import read_npz
 from fewbits._checkpoints.quantizing import tensor_of_codes
 from fewbits._checkpoints.tensor import Encoding, Tensor
 from fewbits._formats import Scheme

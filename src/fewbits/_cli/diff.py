@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._analysis import diff
-from fewbits._checkpoints.dumps import is_dump, missing_scale
+from fewbits._checkpoints.files.dumps import is_dump, missing_scale
 from fewbits._cli.arguments import VISQ_METRICS
 from fewbits._cli.cluster import cluster
 from fewbits._cli.output import publish

@@ -9,7 +9,7 @@ from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.hub import is_hub_id
+from fewbits._checkpoints.files.hub import is_hub_id
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Encoder, Encoding
@@ -27,7 +27,7 @@ from fewbits._targets.target import Output, Target
 from fewbits._text.names import Name
 
 if TYPE_CHECKING:
-    from fewbits._checkpoints.gguf.imatrix import Imatrix
+    from fewbits._checkpoints.files.gguf.imatrix import Imatrix
 
 
 class Draft(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import numpy as np
 
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._export.encodings import HEADROOM, float16_scales_follow
 from fewbits._formats import Scheme

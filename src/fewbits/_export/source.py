@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._checkpoints import Checkpoint, open_source
+from fewbits._checkpoints.files.model_folder import check_no_missing_projections, check_whole_model
 from fewbits._checkpoints.local_paths import settings_without_paths
 from fewbits._checkpoints.model_files import check_links
-from fewbits._checkpoints.model_folder import check_no_missing_projections, check_whole_model
 from fewbits._engines.transformers.opening import runnable_config
 from fewbits._targets.gguf.target import GgufTarget
 from fewbits._targets.target import Target

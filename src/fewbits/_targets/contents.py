@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
-from fewbits._checkpoints.mapping import map_array
+from fewbits._checkpoints.files.mapping import map_array
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.tensor import Encoding, Tensor, overlap
 from fewbits._kernels.cpu import run_large

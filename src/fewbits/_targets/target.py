@@ -13,7 +13,7 @@ from fewbits._targets.contents import Slot
 from fewbits._targets.provenance import Figures
 
 if TYPE_CHECKING:
-    from fewbits._checkpoints.gguf.imatrix import Imatrix
+    from fewbits._checkpoints.files.gguf.imatrix import Imatrix
 
 #: In `Holds.blocks`: a block of any whole number of values.
 ANY_LENGTH = 0

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from fewbits._analysis.dumps import compare_sample
-from fewbits._checkpoints.dumps import missing_scale, open_dumps, read_scales
+from fewbits._checkpoints.files.dumps import missing_scale, open_dumps, read_scales
 
 __all__ = ["MPEIRComputer", "MSEComputer", "SRMSEComputer", "TAEComputer"]
 

@@ -36,7 +36,7 @@ def _is_onnx(checkpoint: Checkpoint) -> bool:
 
 
 def _in_onnx(reference: Checkpoint, actual: Checkpoint) -> list[Difference]:
-    from fewbits._checkpoints.onnx_file import activation_quantizers
+    from fewbits._checkpoints.files.onnx_file import activation_quantizers
 
     quantizers = activation_quantizers(actual.files[0])
     if not quantizers or (_is_onnx(reference) and activation_quantizers(reference.files[0]) == quantizers):

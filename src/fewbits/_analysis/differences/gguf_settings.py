@@ -12,8 +12,8 @@ from fewbits._analysis.differences.config import SETTINGS
 from fewbits._analysis.differences.difference import Difference, are_equal, contrast
 from fewbits._architectures import FAMILIES, InGguf
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
-from fewbits._checkpoints.gguf.settings import Settings
+from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
+from fewbits._checkpoints.files.gguf.settings import Settings
 from fewbits._report.gaps import DIFFERS, HARMLESS, NOT_COMPARED
 from fewbits._targets.gguf.side_settings import pooling_of
 

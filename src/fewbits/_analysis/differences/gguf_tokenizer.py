@@ -9,8 +9,8 @@ from tokenizers.models import BPE
 
 from fewbits._analysis.differences.tokenization import Encoder, Tokenization
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.gguf.header import read_header
-from fewbits._checkpoints.gguf.long_arrays import array_in
+from fewbits._checkpoints.files.gguf.header import read_header
+from fewbits._checkpoints.files.gguf.long_arrays import array_in
 from fewbits._targets.gguf.pre_tokenizers import known_pre_tokenizers
 from fewbits._targets.gguf.tokenizer import is_named_like_phi3
 from fewbits._targets.gguf.tokenizer_imitation import llama_cpp_encoder

@@ -6,7 +6,7 @@ from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders.gptq_awq import AUTO_ROUND
-from fewbits._checkpoints.gguf.header import GGUF_ROTATION, read_header
+from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION, read_header
 
 #: Those whose tensors and settings we can follow. Others may rotate a weight, or scale its inputs.
 _METHODS = re.compile(r"compressed[-_]tensors|(fbgemm_)?fp8|mxfp[48]|modelopt\w*|gptq|awq|bitsandbytes\w*")

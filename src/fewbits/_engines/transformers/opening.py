@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.model_folder import check_whole_model
+from fewbits._checkpoints.files.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._engines.transformers.memory import activation_budget, check_memory
 from fewbits._engines.transformers.model_sizes import sizes_of

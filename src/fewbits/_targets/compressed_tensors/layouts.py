@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
-from fewbits._checkpoints.safetensors_file import DTYPE_CODES, Entry
+from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES, Entry
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import FORMATS, ActivationScheme, Integer
 from fewbits._ops import Quantized

@@ -10,12 +10,12 @@ from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders.finding import with_weights_decoded
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
-from fewbits._checkpoints.folder import INDEX_SUFFIX, read_folder
+from fewbits._checkpoints.files.folder import INDEX_SUFFIX, read_folder
+from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors, header_of
 from fewbits._checkpoints.model_card import read_card
 from fewbits._checkpoints.model_files import side_files
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache, with_room_for_scales
-from fewbits._checkpoints.safetensors_file import DTYPE_CODES, DTYPES, Entry, begin_safetensors, header_of
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG, MODEL_CARD
 from fewbits._formats import FloatType, Integer, Scheme

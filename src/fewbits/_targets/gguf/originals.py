@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.header import Place, read_header, type_bytes
-from fewbits._checkpoints.gguf.read import PLAIN_TYPES, scale_name
-from fewbits._checkpoints.mapping import stored_tensor
+from fewbits._checkpoints.files.gguf.header import Place, read_header, type_bytes
+from fewbits._checkpoints.files.gguf.read import PLAIN_TYPES, scale_name
+from fewbits._checkpoints.files.mapping import stored_tensor
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._targets.contents import Stretch
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fewbits._checkpoints.gguf.header import GGUF_ROTATION
+from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION
 from fewbits._targets.target import Serving
 
 #: These predict tokens for another model, from that model's hidden states.

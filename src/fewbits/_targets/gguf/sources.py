@@ -12,10 +12,18 @@ import numpy as np
 
 from fewbits._architectures import Architecture, InGguf, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.header import packed_keys, read_header
-from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
-from fewbits._checkpoints.gguf.placement import Part, Placement, in_layer, is_flat, layer_of, placements, row_count
-from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.files.gguf.header import packed_keys, read_header
+from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
+from fewbits._checkpoints.files.gguf.placement import (
+    Part,
+    Placement,
+    in_layer,
+    is_flat,
+    layer_of,
+    placements,
+    row_count,
+)
+from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.matrices import as_matrices
 from fewbits._checkpoints.model_card import hub_id_of
 from fewbits._checkpoints.tensor import Tensor

@@ -7,8 +7,8 @@ import numpy as np
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
-from fewbits._checkpoints.gguf.placement import Placement
+from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
+from fewbits._checkpoints.files.gguf.placement import Placement
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._words import first_few
 

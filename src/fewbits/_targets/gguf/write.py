@@ -13,11 +13,11 @@ from fewbits._architectures import GGUF_FILE, Architecture, Role
 from fewbits._architectures.gguf_tensor_scales import applies_tensor_scale
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf import blocks
-from fewbits._checkpoints.gguf.gathering import gathered
-from fewbits._checkpoints.gguf.header import MAGIC, Place, type_bytes
-from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted
-from fewbits._checkpoints.gguf.read import PLAIN_TYPES, read_gguf, scale_name
+from fewbits._checkpoints.files.gguf import blocks
+from fewbits._checkpoints.files.gguf.gathering import gathered
+from fewbits._checkpoints.files.gguf.header import MAGIC, Place, type_bytes
+from fewbits._checkpoints.files.gguf.placement import Placement, is_flat, permuted
+from fewbits._checkpoints.files.gguf.read import PLAIN_TYPES, read_gguf, scale_name
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding

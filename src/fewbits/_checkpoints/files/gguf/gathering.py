@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from fewbits._architectures import FAMILIES
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.hyperparameters import Hyperparameters
-from fewbits._checkpoints.gguf.placement import Placement, is_flat, permuted, placements
-from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
+from fewbits._checkpoints.files.gguf.placement import Placement, is_flat, permuted, placements
+from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.matrices import as_matrices, as_stored
 from fewbits._checkpoints.tensor import Tensor, overlap, tensor_by_rows
 from fewbits._ops import Quantized

@@ -10,8 +10,8 @@ from typing import Any
 import gguf
 
 from fewbits._architectures import InGguf
-from fewbits._checkpoints.gguf.rope import describe_rope
-from fewbits._checkpoints.gguf.settings import Settings
+from fewbits._checkpoints.files.gguf.rope import describe_rope
+from fewbits._checkpoints.files.gguf.settings import Settings
 
 #: llama.cpp scales Gemma 3's attention by the head's size, but by the width over the heads if it has this many layers.
 _LAYERS_OF_GEMMA_27B = 62

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits._arrays import Array, as_array
-from fewbits._checkpoints.mapping import check_count, check_inside, check_length, map_array, stored_tensor
+from fewbits._checkpoints.files.mapping import check_count, check_inside, check_length, map_array, stored_tensor
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
 try:

@@ -7,9 +7,9 @@ from pathlib import Path
 from fewbits._architectures import Role, is_buffer
 from fewbits._architectures.completeness import missing_parts
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.folder import is_index, shards_of
+from fewbits._checkpoints.files.folder import is_index, shards_of
+from fewbits._checkpoints.files.safetensors_file import read_safetensors
 from fewbits._checkpoints.model_files import needed_files
-from fewbits._checkpoints.safetensors_file import read_safetensors
 from fewbits._file_names import ADAPTER_CONFIG, CONFIG, SENTENCE_MODULES, is_adapter_weights, is_loader_file, is_weights
 from fewbits._files import check_not_a_stand_in, read_json, read_json_object
 from fewbits._words import first_few

@@ -13,11 +13,19 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.files import KINDS
-from fewbits._checkpoints.folder import USUAL, USUAL_ONNX, checkpoint_files, is_index, read_file, read_folder, shards_of
+from fewbits._checkpoints.files.by_content import KINDS
+from fewbits._checkpoints.files.folder import (
+    USUAL,
+    USUAL_ONNX,
+    checkpoint_files,
+    is_index,
+    read_file,
+    read_folder,
+    shards_of,
+)
+from fewbits._checkpoints.files.model_folder import check_no_adapter_files
 from fewbits._checkpoints.model_card import files_named_by, parse_card
 from fewbits._checkpoints.model_files import has_tokenizer, needed_files
-from fewbits._checkpoints.model_folder import check_no_adapter_files
 from fewbits._checkpoints.side_files import choose_side_files
 from fewbits._file_names import CONFIG, MODEL_CARD, QUANTIZER_CONFIGS, is_weights
 from fewbits._files import NO_ROOM, read_json_object
@@ -163,11 +171,11 @@ def _named_by(path: Path, name: str) -> list[str]:
     """The other files that hold this one's tensors."""
     others: list[str] = [*shards_of(path)] if is_index(name) else []
     if name.endswith(".gguf"):
-        from fewbits._checkpoints.gguf.header import split_names
+        from fewbits._checkpoints.files.gguf.header import split_names
 
         others = [each for each in split_names(path.name) if each != path.name]
     elif name.endswith(".onnx"):
-        from fewbits._checkpoints.onnx_file import external_files
+        from fewbits._checkpoints.files.onnx_file import external_files
 
         others = external_files(path)
     return [posixpath.join(posixpath.dirname(name), each) for each in others]

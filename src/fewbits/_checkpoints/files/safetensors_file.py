@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewbits._checkpoints.mapping import LARGEST_HEADER, check_count, check_length, stored_tensor
+from fewbits._checkpoints.files.mapping import LARGEST_HEADER, check_count, check_length, stored_tensor
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._files import parse_json_object
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf import blocks
-from fewbits._checkpoints.gguf.header import Place, read_header, split_names, type_bytes
-from fewbits._checkpoints.mapping import map_array, stored_tensor
+from fewbits._checkpoints.files.gguf import blocks
+from fewbits._checkpoints.files.gguf.header import Place, read_header, split_names, type_bytes
+from fewbits._checkpoints.files.mapping import map_array, stored_tensor
 from fewbits._checkpoints.tensor import Encoding, Tensor, tensor_by_rows
 from fewbits._formats import Scheme
 from fewbits._ops import Quantized, dequantize

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._architectures import InGguf
-from fewbits._checkpoints.gguf.settings import Settings
+from fewbits._checkpoints.files.gguf.settings import Settings
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 #: YaRN's ramp lies between the frequencies that turn this often in the original context. llama.cpp reads no others.

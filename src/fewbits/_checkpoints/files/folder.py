@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.files import KINDS, read_one
-from fewbits._checkpoints.mapping import check_count, check_inside
+from fewbits._checkpoints.files.by_content import KINDS, read_one
+from fewbits._checkpoints.files.mapping import check_count, check_inside
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG, QUANTIZER_CONFIGS, is_adapter_weights, is_training_state
 from fewbits._files import read_json_object

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fewbits._arrays import Array, as_array
-from fewbits._checkpoints import archives
-from fewbits._checkpoints.mapping import check_length, map_array
+from fewbits._checkpoints.files import archives
+from fewbits._checkpoints.files.mapping import check_length, map_array
 from fewbits._checkpoints.tensor import Tensor
 
 #: Up to this size, reading a file is quicker than mapping it.

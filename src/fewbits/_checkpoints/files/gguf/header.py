@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewbits._checkpoints.mapping import LARGEST_HEADER, check_count, check_length
+from fewbits._checkpoints.files.mapping import LARGEST_HEADER, check_count, check_length
 
 MAGIC, ALIGNMENT = b"GGUF", 32
 

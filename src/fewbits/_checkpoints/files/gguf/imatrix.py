@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.gguf.header import MAGIC
-from fewbits._checkpoints.gguf.placement import Placement, placements
-from fewbits._checkpoints.gguf.read import read_gguf
+from fewbits._checkpoints.files.gguf.header import MAGIC
+from fewbits._checkpoints.files.gguf.placement import Placement, placements
+from fewbits._checkpoints.files.gguf.read import read_gguf
+from fewbits._checkpoints.files.mapping import MOST_TENSORS
 from fewbits._checkpoints.local_paths import cut_to, name_of, public_name
-from fewbits._checkpoints.mapping import MOST_TENSORS
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._ops.slabs import Importance
 from fewbits._words import counted, first_few, printable

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fewbits._checkpoints.mapping import check_count
+from fewbits._checkpoints.files.mapping import check_count
 
 #: A member's local header, as far as the lengths of the name and the extra field that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._arrays import dtype_name
-from fewbits._checkpoints import archives
-from fewbits._checkpoints.in_memory import tensor_in
-from fewbits._checkpoints.mapping import check_count, stored_tensor
+from fewbits._checkpoints.files import archives
+from fewbits._checkpoints.files.in_memory import tensor_in
+from fewbits._checkpoints.files.mapping import check_count, stored_tensor
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._files import DEEPEST
 from fewbits._words import cause_of

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.mapping import LARGEST_HEADER
-from fewbits._checkpoints.safetensors_file import read_safetensors
+from fewbits._checkpoints.files.mapping import LARGEST_HEADER
+from fewbits._checkpoints.files.safetensors_file import read_safetensors
 from fewbits._files import check_not_a_stand_in
 from fewbits._words import counted
 
@@ -22,20 +22,20 @@ def read_one(path: Path, label: str) -> Checkpoint:
     if len(head) <= 8 and (not head or path.suffix in (".safetensors", ".npy", ".npz", ".gguf", ".pt", ".bin")):
         raise ValueError(f"{path} is {'cut short' if head else 'empty'}. Copy it again.")
     if head.startswith(b"GGUF"):
-        from fewbits._checkpoints.gguf.read import read_gguf
+        from fewbits._checkpoints.files.gguf.read import read_gguf
 
         return read_gguf(path, label)
     if (head.startswith(b"PK\x03\x04") and _is_torch_archive(path)) or head.startswith(b"\x80\x02\x8a"):
-        from fewbits._checkpoints.torch_file import read_torch
+        from fewbits._checkpoints.files.torch_file import read_torch
 
         return Checkpoint(label, read_torch(path, is_archive=head.startswith(b"PK")))
     if head.startswith((b"\x93NUMPY", b"PK")):
-        from fewbits._checkpoints.numpy_files import read_npy, read_npz
+        from fewbits._checkpoints.files.numpy_files import read_npy, read_npz
 
         return Checkpoint(label, read_npz(path) if head.startswith(b"PK") else read_npy(path))
     check_not_a_stand_in(head, path)
     if path.suffix.lower() == ".onnx":
-        from fewbits._checkpoints.onnx_file import read_onnx
+        from fewbits._checkpoints.files.onnx_file import read_onnx
 
         tensors, decoded = read_onnx(path)
         notes = [f"Decoded {counted(decoded, 'quantized tensor')} of {label}."] * bool(decoded)
@@ -50,7 +50,7 @@ def read_one(path: Path, label: str) -> Checkpoint:
 
 
 def _is_torch_archive(path: Path) -> bool:
-    from fewbits._checkpoints.archives import opened
+    from fewbits._checkpoints.files.archives import opened
 
     with opened(path) as archive:
         return any(name.endswith("/data.pkl") for name in archive.namelist())

@@ -1,0 +1,1 @@
+"""Opening files, folders and hub repositories: a reader for each container."""

@@ -1,0 +1,1 @@
+"""Reading GGUF files, and where a model lies in one."""

@@ -1,1 +1,0 @@
-"""GGUF, the file that llama.cpp runs."""
