@@ -11,7 +11,8 @@ OUT ?= gpu-check
 GPU_HOST ?= x86_64
 GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
 LOCK := tests/locked/main.txt
-FLOOR_TESTS := calibration cli gguf_tokenizer hub older_loaders reports text
+FLOOR_TESTS := calibration/test_calibration cli/test_cli checkpoints/test_hub report/test_reports text/test_text \
+	targets/gguf/test_gguf_tokenizer targets/compressed_tensors/test_older_loaders
 export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
 
 .PHONY: demo test test-floors test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
@@ -47,23 +48,23 @@ lock:
 # A part of the tests, on the lowest versions that pyproject.toml allows.
 test-floors: $(FLOORS)/.has-fewbits llama.cpp
 	ln -sfn ../llama $(FLOORS)/llama
-	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(FLOOR_TESTS:%=tests/test_%.py)
+	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(FLOOR_TESTS:%=tests/%.py)
 
 $(FLOORS)/.has-fewbits: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(FLOORS)
-	$(PYTHON) tests/floors.py > $(FLOORS)/floors.txt
+	$(PYTHON) tests/programs/floors.py > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install -qq --disable-pip-version-check --constraint $(FLOORS)/floors.txt \
 		--editable ".[torch,onnx,cluster]" gfloat hypothesis pydot pytest pytest-xdist scipy
 	touch $@
 
 test-vllm: .venv/.has-test-tools $(VLLM)/.has-vllm
-	VLLM_PYTHON="$(CURDIR)/$(VLLM)/bin/python" $(BIN)/pytest -q -n auto --maxprocesses 8 tests/in_vllm.py
+	VLLM_PYTHON="$(CURDIR)/$(VLLM)/bin/python" $(BIN)/pytest -q -n auto --maxprocesses 8 tests/targets/compressed_tensors/in_vllm.py
 
 test-arm: .venv/.has-test-tools $(ARM)/.has-python qemu
-	$(MAKE) --jobs 2 --output-sync on-arm/test_conformance.py on-arm/arm/particular.py
+	$(MAKE) --jobs 2 --output-sync on-arm/kernels/test_conformance.py on-arm/arm/particular.py
 
 on-arm/%:
-	HOST_PYTHON="$(CURDIR)/$(BIN)/python" PYTHONPATH=src:tests/arm \
+	HOST_PYTHON="$(CURDIR)/$(BIN)/python" PYTHONPATH=.:src:tests/arm \
 		qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python \
 		-m pytest -q -x --noconftest -p under_qemu -p no:cacheprovider --assert=plain tests/$*
 
@@ -104,7 +105,7 @@ browser: .venv/.has-test-tools
 
 # Its library, programs and converter are the oracles of GGUF. It needs a C++ compiler.
 llama.cpp: .venv/.has-test-tools
-	$(BIN)/python tests/build_llama_cpp.py "$(LLAMA_CACHE)" $(LLAMA)
+	$(BIN)/python tests/programs/build_llama_cpp.py "$(LLAMA_CACHE)" $(LLAMA)
 
 # vLLM's official wheel beside a CPU torch, about 2 GB. Its own requirements would bring CUDA, so only what its loader
 # imports is installed.

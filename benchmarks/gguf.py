@@ -14,7 +14,7 @@ from pathlib import Path
 
 # This file's name hides the gguf package from every script beside it, so the package goes first.
 HERE = Path(__file__).resolve().parent
-sys.path[:] = [*(each for each in sys.path if Path(each).resolve() != HERE), str(HERE), str(HERE.parent / "tests")]
+sys.path[:] = [*(each for each in sys.path if Path(each).resolve() != HERE), str(HERE), str(HERE.parent)]
 if __name__ == "gguf":
     del sys.modules["gguf"]
     importlib.import_module("gguf")
@@ -71,7 +71,7 @@ class Model:
         return self.made(f"{megabytes}-{route}.gguf", lambda out: (*FEWBITS, *inputs[route], *size, "-o", out))
 
     def kl(self, path):
-        from llama_logits import mean_kl
+        from tests.support.llama_logits import mean_kl
 
         if not (score := path.with_suffix(".kl")).exists():
             reference, actual = self._logits(self.bf16), self._logits(path)
@@ -145,7 +145,7 @@ def error(options):
     import fewbits
     from fewbits._checkpoints import open_source
     from fewbits._checkpoints.files.gguf.imatrix import read_imatrix
-    from ggml_encoder import TYPES, ggml_round_trip
+    from tests.support.ggml_encoder import TYPES, ggml_round_trip
 
     model = Model(GRANITE, options)
     checkpoint, entries, rows = open_source(model.bf16), read_imatrix(model.imatrix).entries, []

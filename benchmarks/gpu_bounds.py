@@ -13,8 +13,8 @@ import torch
 import fewbits
 from timing import against, best_times, print_machine, print_table
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from stub_gpu import StubGpu
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.stub_gpu import StubGpu
 
 #: An H100 SXM: 132 multiprocessors at 1.755 GHz, and a copy that moves 3 TB/s.
 CLOCKS_A_SECOND, COPY_BYTES_A_SECOND = 132 * 1.755e9, 3e12

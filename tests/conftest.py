@@ -4,9 +4,9 @@ from pydoc_data.topics import topics
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("support", "backends")
+pytest.register_assert_rewrite("tests.support")
 
-from backends import GPU, with_backend  # noqa: E402
+from tests.support.backends import GPU, with_backend  # noqa: E402
 
 # Triton reads this when it is imported.
 if not GPU:

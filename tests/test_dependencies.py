@@ -6,7 +6,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from floors import EXTRAS, PROJECT
+from tests.programs.floors import EXTRAS, PROJECT
 
 OURS = {each.name: each.specifier for each in map(Requirement, [*PROJECT["dependencies"], *EXTRAS["torch"]])}
 #: From their wheels' metadata: the version of each of our dependencies that they pin, or the newest that they allow.

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-import runtimes
-from support import ROOT, TINY_LLAMA, run_python
+from tests.support import ROOT, TINY_LLAMA, run_python, runtimes
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
@@ -19,7 +18,7 @@ def test_examples_run(page, tmp_path):
 
 
 def test_the_table_of_runtimes_is_that_of_the_tests():
-    assert runtimes.PAGE.read_text() == runtimes.page(), "run: python tests/runtimes.py"
+    assert runtimes.PAGE.read_text() == runtimes.page(), "run: python -m tests.support.runtimes"
 
 
 def test_every_link_leads_somewhere_and_every_page_is_listed():

@@ -1,6 +1,6 @@
 """What was released keeps working: the public names, the stored files, and the wheel.
 
-`python tests/test_release.py` adds new names to the record. Nothing in it may change or go.
+`python -m tests.test_release` adds new names to the record. Nothing in it may change or go.
 """
 
 import inspect
@@ -14,7 +14,7 @@ import pytest
 
 import fewbits
 from fewbits._cli.arguments import parser
-from support import ROOT, TINY_LLAMA, run_python
+from tests.support import ROOT, TINY_LLAMA, run_python
 
 STORED = ROOT / "tests" / "stored"
 MODULES = ["fewbits", *(f"fewbits.{name}" for name in ("random", "nn", "compat.fbgemm", "compat.visq", "compat.mxnet"))]

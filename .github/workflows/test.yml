@@ -51,5 +51,5 @@ jobs:
       - run: fewbits quantize examples/tiny-llama -f q4_0 -o q4_0.gguf
       - run: >-
           pytest -q -n auto -k "not triton"
-          tests/test_conformance.py tests/test_layouts.py tests/test_search.py tests/test_more_formats.py
-          tests/test_cast.py tests/test_statistics.py tests/test_random.py tests/test_torch_storage.py
+          tests/kernels/test_conformance.py tests/ops/test_layouts.py tests/ops/test_search.py tests/ops/test_more_formats.py
+          tests/ops/test_cast.py tests/ops/test_statistics.py tests/ops/test_random.py tests/ops/test_torch_storage.py

@@ -9,7 +9,7 @@ import numpy as np
 
 import fewbits
 from fewbits._kernels.cpu.simd import Pointer, inlined, kernel, load, store
-from support import ROOT, block
+from tests.support import ROOT, block
 
 FLUSH_TO_ZERO = 1 << 24
 
@@ -26,7 +26,7 @@ def test_the_callers_flushing_of_subnormals_is_neither_obeyed_nor_disturbed():
 
 
 def test_every_kind_of_kernel_gives_the_hosts_bits(capsys):
-    program = str(ROOT / "tests" / "fingerprint.py")
+    program = str(ROOT / "tests" / "programs" / "fingerprint.py")
     on_host = subprocess.check_output([os.environ["HOST_PYTHON"], program], text=True).splitlines()
     runpy.run_path(program, run_name="__main__")
     assert capsys.readouterr().out.splitlines() == ["NEON", *on_host[1:]]

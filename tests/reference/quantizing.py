@@ -10,7 +10,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from reference.philox import words
+from tests.reference.philox import words
 
 
 def magnitudes(dtype, bits):

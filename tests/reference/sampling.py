@@ -5,7 +5,7 @@ import math
 
 from scipy import stats
 
-from reference.philox import philox
+from tests.reference.philox import philox
 
 STREAMS = {"uniform": 16, "normal": 17, "exponential": 18, "gamma": 19, "poisson": 20}
 

@@ -1,4 +1,4 @@
-"""The records. Each has a row in tests/families.py, which checks it against transformers."""
+"""The records. Each has a row in tests/support/families.py, which checks it against transformers."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Each family's `InGguf`. tests/test_gguf_families.py runs them all in llama.cpp."""
+"""Each family's `InGguf`. tests/targets/gguf/test_gguf_families.py runs them all in llama.cpp."""
 
 from fewbits._architectures.in_gguf import InGguf
 

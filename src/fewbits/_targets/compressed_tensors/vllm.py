@@ -1,4 +1,4 @@
-"""What vLLM 0.33 loads, and the GPUs that it needs for that. tests/in_vllm.py checks the first in its own loader."""
+"""What vLLM 0.33 loads, and the GPUs that it needs for that. `make test-vllm` checks the first in its own loader."""
 
 import re
 from collections.abc import Mapping
