@@ -80,6 +80,11 @@ class Forecast:
 forecast: ContextVar[Forecast | None] = ContextVar("forecast", default=None)
 
 
+def is_watched() -> bool:
+    """Return whether anyone would see an estimate: on a display, or in the log."""
+    return forecast.get() is not None or LOG.isEnabledFor(logging.INFO)
+
+
 def expect(seconds: Mapping[Stage, float]) -> None:
     if (shown := forecast.get()) is not None:
         shown.expect(seconds)

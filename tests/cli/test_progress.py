@@ -1,10 +1,12 @@
 """The time left, and what a long run says in a log."""
 
+import itertools
 import re
 import time
 
 import pytest
 
+from fewbits._checkpoints import timing
 from fewbits._cli import progress, run
 from fewbits._progress import Forecast, Stage
 from tests.support import TINY_LLAMA
@@ -32,12 +34,30 @@ def test_the_time_left_learns_from_the_clock(slowness, resumed_at):
     assert forecast.seconds_left() > 0
 
 
+@pytest.fixture
+def slow_machine(monkeypatch):
+    """Every piece of work is timed, and seems to take ten seconds."""
+    monkeypatch.setattr(timing, "_FEWEST_PIECES", 1e-9)
+    monkeypatch.setattr(timing, "perf_counter", itertools.count(step=10).__next__)
+    monkeypatch.setattr(timing, "num_threads", lambda: 1)
+    monkeypatch.setattr(timing, "_BYTES_TO_WRITE", 1 << 16)
+
+
+def test_only_a_long_analysis_says_what_it_needs(request, capsys):
+    assert run(["analyze", str(TINY_LLAMA), "-f", "mxfp4"]) == 0
+    assert capsys.readouterr().err == ""
+    request.getfixturevalue("slow_machine")
+    assert run(["analyze", str(TINY_LLAMA), "-f", "mxfp4"]) == 0
+    assert re.match(r"Measuring \S+ values: about \d+ minutes, \d+ MB of memory and no disk", capsys.readouterr().err)
+
+
+@pytest.mark.usefixtures("slow_machine")
 def test_a_long_export_says_what_it_needs_and_goes_forward_through_its_stages(tmp_path, monkeypatch, capsys):
     def slowly(self, stage, begin=Forecast.begin):
         begin(self, stage)
         time.sleep(0.1)
 
-    monkeypatch.setattr("fewbits._analysis.duration._READING", 1e4)
+    monkeypatch.setattr("fewbits._analysis.duration._READING", 1e4, raising=False)
     monkeypatch.setattr(Forecast, "begin", slowly)
     monkeypatch.setattr(progress._Display, "interval", 0.005)
     monkeypatch.setattr(progress, "_GAP_FOR_A_NEW_STAGE", 0)

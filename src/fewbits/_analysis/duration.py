@@ -1,9 +1,9 @@
-"""Roughly how long a pass over a checkpoint takes, and its memory. The rates are those of docs/performance.md."""
+"""Say what a pass that measures or compares a checkpoint will take, before it starts."""
 
 import math
 from collections.abc import Iterable
 
-from fewbits._checkpoints import Tensor
+from fewbits._checkpoints import Tensor, timing
 from fewbits._formats import E8M0, Scheme
 from fewbits._kernels.cpu import num_threads
 from fewbits._progress import Stage, announce, expect
@@ -35,12 +35,16 @@ def streaming_memory() -> float:
     return 80e6 + 20e6 * num_threads()
 
 
-def expect_pass(stage: Stage, tensors: list[Tensor], schemes: Iterable[Scheme], *, is_all: bool) -> None:
-    """Of reading the tensors and rounding them, in a run of which that `is_all`, or only a part."""
-    values = values_in(tensors)
-    seconds = {stage: seconds_to_read(sum(tensor.nbytes for tensor in tensors)) + seconds_to_round(values, schemes)}
+def expect_pass(
+    stage: Stage, tensors: list[Tensor], schemes: Iterable[Scheme], *, is_all: bool, device: str | None = None
+) -> None:
+    """Expect a pass that reads the tensors and measures the schemes. If that `is_all` of the run, announce it."""
+    reading = timing.seconds_to_read(tensors)
+    measuring = timing.seconds_to_measure(tensors, schemes, device)
+    seconds = {stage: reading + measuring}
     if is_all:
-        announce(f"{stage.value} {count_in_words(values)} values", seconds, streaming_memory(), 0)
+        values = count_in_words(timing.values_in(tensors))
+        announce(f"{stage.value} {values} values", seconds, streaming_memory(), 0)
     else:
         expect(seconds)
 
