@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from fewbits._analysis.selection import Globs, as_globs
+from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._export.training import NarrowedAsExported, RoundedAsExported, round_as_exported
 from fewbits._formats import Scheme, as_scheme
 from fewbits._ops import fake_quantize, huber_loss, smooth_l1_loss

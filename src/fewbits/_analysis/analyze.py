@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
 
-from fewbits._analysis.axes import input_axes
 from fewbits._analysis.duration import expect_pass
 from fewbits._analysis.kl import with_predicted_kl
-from fewbits._analysis.selection import Globs, as_globs, select
 from fewbits._analysis.weights import Options, measure_weights
-from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import open_source
+from fewbits._checkpoints.axes import input_axes
+from fewbits._checkpoints.selection import Globs, as_globs, select
+from fewbits._checkpoints.workers import Workers
 from fewbits._engines.transformers.opening import Run, open_on_text, runnable_config, text_named
 from fewbits._formats import ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._ops.backends import device_for_files

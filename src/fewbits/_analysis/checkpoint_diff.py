@@ -11,14 +11,14 @@ from fewbits._analysis.measured_kl import SAMPLES_FOR_BLAME, Actual, with_measur
 from fewbits._analysis.padding import cut_like
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._analysis.samples import Samples, check_shapes, compare_named
-from fewbits._analysis.selection import holds_numbers, natural_order, reason_to_leave_tensor_out
 from fewbits._analysis.unfolding import unfolded
-from fewbits._analysis.workers import Workers
 from fewbits._arrays import Array
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.decoders.stated_rounding import stated_rounding
 from fewbits._checkpoints.experts import stored_like
 from fewbits._checkpoints.non_weights import is_weight
+from fewbits._checkpoints.selection import holds_numbers, natural_order, reason_to_leave_tensor_out
+from fewbits._checkpoints.workers import Workers
 from fewbits._engines.transformers.opening import OwnText, Run, open_on_text
 from fewbits._ops.slabs import Slabs
 from fewbits._progress import Stage, begin

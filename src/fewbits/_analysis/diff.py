@@ -10,11 +10,11 @@ from fewbits._analysis.checkpoint_diff import diff_checkpoints
 from fewbits._analysis.differences import are_models
 from fewbits._analysis.dumps import diff_dumps
 from fewbits._analysis.pairing import Pairing
-from fewbits._analysis.selection import Globs, as_globs
-from fewbits._analysis.workers import Workers
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.files.dumps import is_dump
+from fewbits._checkpoints.selection import Globs, as_globs
+from fewbits._checkpoints.workers import Workers
 from fewbits._engines.transformers.opening import text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._report import Report

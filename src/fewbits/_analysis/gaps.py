@@ -5,12 +5,12 @@ from collections.abc import Collection
 from fewbits._analysis.differences import is_model
 from fewbits._analysis.heads import have_equal_values
 from fewbits._analysis.pairing import Pairing
-from fewbits._analysis.selection import holds_numbers
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.decoders.unknown_methods import unknown_between
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._checkpoints.non_weights import is_weight
+from fewbits._checkpoints.selection import holds_numbers
 from fewbits._report import Row
 from fewbits._report.gaps import ADDED, NOT_NUMBERS, ONLY_ACTUAL, ONLY_REFERENCE, UNKNOWN_METHOD
 

@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
-from fewbits._analysis.weights import Options, seed_for
+from fewbits._analysis.weights import Options
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._formats import ActivationScheme
 from fewbits._report import Report, Row
+from fewbits._targets.encodings import seed_for
 from fewbits._words import first_few
 
 

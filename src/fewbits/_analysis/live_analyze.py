@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fewbits._analysis.axes import input_axes
 from fewbits._analysis.samples import Samples
-from fewbits._analysis.selection import select
-from fewbits._analysis.weights import Options, measure_weights, seed_for
+from fewbits._analysis.weights import Options, measure_weights
 from fewbits._checkpoints import open_source
+from fewbits._checkpoints.axes import input_axes
+from fewbits._checkpoints.selection import select
 from fewbits._engines.modules.data_flow import DataFlow
 from fewbits._engines.modules.layers import Weight, known_axis, replaced, weights_of, with_activations
 from fewbits._engines.modules.outputs import OutputKey, OutputReader, OutputStore
@@ -24,6 +24,7 @@ from fewbits._formats import Scheme
 from fewbits._ops import compare, fake_quantize
 from fewbits._ops.decoding import decoded
 from fewbits._report import Report, Row
+from fewbits._targets.encodings import seed_for
 
 _KINDS = ("alone", "alone+activations", "accumulated", "accumulated+activations")
 

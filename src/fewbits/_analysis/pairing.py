@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from fewbits._analysis.selection import reason_to_leave_out
+from fewbits._checkpoints.selection import reason_to_leave_out
 from fewbits._report import Row
 from fewbits._report.gaps import ONLY_ACTUAL, ONLY_REFERENCE
 from fewbits._words import first_few

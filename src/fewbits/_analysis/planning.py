@@ -3,9 +3,9 @@
 import math
 import numbers
 
-from fewbits._analysis.selection import FEW_DIMENSIONS, reason_to_leave_tensor_out
 from fewbits._architectures import Architecture
 from fewbits._arrays import item_bytes
+from fewbits._checkpoints.selection import FEW_DIMENSIONS, reason_to_leave_tensor_out
 from fewbits._planning import Plan, knapsack
 from fewbits._planning.choices import Choice, choices_in
 from fewbits._planning.inputs import PlannedInputs, planned_inputs

@@ -1,20 +1,20 @@
 """The error that each scheme makes on each stored tensor."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fewbits._analysis.noise import relative_noise
-from fewbits._analysis.selection import Aliases, idle_globs
-from fewbits._analysis.workers import Workers
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.selection import Aliases, idle_globs
+from fewbits._checkpoints.workers import Workers
 from fewbits._formats import TILE, TILED, Scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._ops.slabs import Importance, measure_slabs, measure_tiles, rows_together
+from fewbits._planning.noise import relative_noise
 from fewbits._progress import Stage, begin
 from fewbits._report import Report, Row, error_figures
 from fewbits._stats import ErrorStats
+from fewbits._targets.encodings import seed_for
 from fewbits._words import first_few
 
 #: Measuring stores nothing, so its slabs can be larger and fewer than others.
@@ -75,12 +75,6 @@ def measure_weights(
         include=options.include,
         exclude=options.exclude,
         source_bytes=checkpoint.nbytes,
-    )
-
-
-def seed_for(name: str, seed: int) -> int:
-    return int.from_bytes(
-        hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8, key=seed.to_bytes(8)).digest()
     )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fewbits._analysis.selection import reason_to_leave_tensor_out, select
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.selection import reason_to_leave_tensor_out, select
 from fewbits._formats import ActivationScheme, FloatType, Scheme, as_scheme
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan

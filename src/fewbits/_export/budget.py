@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from fewbits._analysis.axes import input_axes
 from fewbits._analysis.planning import check_reachable, plan_for
-from fewbits._analysis.selection import select
 from fewbits._analysis.weights import measure_weights
+from fewbits._checkpoints.axes import input_axes
+from fewbits._checkpoints.selection import select
 from fewbits._export.assignment import bytes_in_scheme, candidates
 from fewbits._export.drafts import Drafter
 from fewbits._export.reach import Reach

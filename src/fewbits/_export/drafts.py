@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fewbits._analysis.selection import natural_order
 from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._architectures.inspection import inspected
@@ -12,17 +11,18 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.hub import is_hub_id
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
+from fewbits._checkpoints.selection import natural_order
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export.assignment import Assignment, assign
-from fewbits._export.encodings import encodings_for
-from fewbits._export.globs import resolved_globs
 from fewbits._export.rounding import AskedRounding
 from fewbits._export.source import open_for_export
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
+from fewbits._planning.globs import resolved_globs
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents
+from fewbits._targets.encodings import encodings_for
 from fewbits._targets.target import Output, Target
 from fewbits._text.names import Name
 

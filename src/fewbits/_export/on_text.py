@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from fewbits._analysis.axes import input_axes
 from fewbits._analysis.kl import with_predicted_kl
-from fewbits._analysis.weights import seed_for
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.local_paths import LONGEST_NAME, cut_to
 from fewbits._checkpoints.model_files import needed_files
@@ -28,6 +27,7 @@ from fewbits._planning import Plan
 from fewbits._progress import Stage, expect
 from fewbits._report import Report
 from fewbits._report.document import render
+from fewbits._targets.encodings import seed_for
 from fewbits._targets.provenance import CAVEAT, Figures
 from fewbits._text.sources import Text
 from fewbits._words import printable

@@ -11,13 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fewbits._analysis.analyze import imatrix_named
-from fewbits._analysis.selection import Globs, as_globs
 from fewbits._analysis.weights import Options
-from fewbits._analysis.workers import Workers
 from fewbits._calibration.effort import EFFORTS
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.runtime_rounding import is_cache
+from fewbits._checkpoints.selection import Globs, as_globs
+from fewbits._checkpoints.workers import Workers
 from fewbits._engines.transformers.opening import Run, check_runnable, text_named
 from fewbits._export import staging
 from fewbits._export.budget import plan_within

@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewbits._analysis.planning import check_budget, plan_for
-from fewbits._analysis.selection import Globs, as_globs
 from fewbits._analysis.weights import Options
-from fewbits._analysis.workers import Workers
+from fewbits._checkpoints.selection import Globs, as_globs
+from fewbits._checkpoints.workers import Workers
 from fewbits._export.drafts import Drafter
-from fewbits._export.globs import resolved_globs
 from fewbits._export.rounding import AskedRounding
 from fewbits._export.sizing import plan_for_size
 from fewbits._export.wanted import Size
 from fewbits._formats import Scheme, activations_named
 from fewbits._planning import Plan
 from fewbits._planning.choices import architecture_in, noise_of
+from fewbits._planning.globs import resolved_globs
 from fewbits._planning.inputs import planned_inputs
 from fewbits._planning.priors import sensitivities
 from fewbits._report import Report

@@ -7,8 +7,8 @@ import numpy as np
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
-from fewbits._export.encodings import HEADROOM, float16_scales_follow
 from fewbits._formats import Scheme
+from fewbits._targets.encodings import HEADROOM, float16_scales_follow
 from fewbits._targets.target import Target
 
 #: Gives the largest magnitude of each of a checkpoint's tensors.

@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from fewbits._analysis.axes import input_axes
-from fewbits._analysis.noise import outlier_ratio, relative_noise
 from fewbits._checkpoints import Tensor
+from fewbits._checkpoints.axes import input_axes
 from fewbits._export.assignment import bytes_in_scheme, candidates
 from fewbits._export.drafts import Drafter
 from fewbits._export.reach import Reach
 from fewbits._export.wanted import Size
 from fewbits._formats import Scheme, as_scheme
 from fewbits._planning import Plan, knapsack
+from fewbits._planning.noise import outlier_ratio, relative_noise
 from fewbits._planning.priors import for_outliers, sensitivities
 from fewbits._progress import Stage, begin
 from fewbits._words import size_in_words

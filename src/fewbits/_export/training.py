@@ -18,14 +18,14 @@ from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import is_stack, split
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._export.assignment import assign
-from fewbits._export.encodings import encodings_for
-from fewbits._export.globs import resolved_globs
 from fewbits._export.wanted import wanted_from
 from fewbits._formats import TILE, TILED, FloatType, Scheme
 from fewbits._ops import cast, fake_quantize
 from fewbits._ops.eager.quantize import with_straight_through
 from fewbits._ops.tiles import for_tiles_as_rows
+from fewbits._planning.globs import resolved_globs
 from fewbits._targets.compressed_tensors.write import as_written
+from fewbits._targets.encodings import encodings_for
 from fewbits._targets.target import Target
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from fewbits._checkpoints.selection import EXCLUDED as EXCLUDED
+from fewbits._checkpoints.selection import NOT_INCLUDED as NOT_INCLUDED
+
 if TYPE_CHECKING:
     from fewbits._report.report import Report
     from fewbits._report.rows import Row
@@ -14,8 +17,6 @@ ONLY_ACTUAL = "only in the actual"
 ADDED = "only in the actual, whose output it changes"
 NOT_NUMBERS = "not plain real numbers"
 UNKNOWN_METHOD = "quantized by a method that fewbits does not know"
-NOT_INCLUDED = "not included"
-EXCLUDED = "excluded"
 
 # Statuses in a report's `differences`, beside `EXCLUDED`.
 DIFFERS = "differs"

@@ -1,9 +1,9 @@
 """From each weight's scheme and largest magnitude to its encoding."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping
 
-from fewbits._analysis.weights import seed_for
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._formats import FLOAT16, Format, Scheme
 from fewbits._ops.options import tensor_scale_for
@@ -49,6 +49,12 @@ def encodings_for(
             scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name), shared
         )
     return encodings
+
+
+def seed_for(name: str, seed: int) -> int:
+    """Give each tensor its own random stream."""
+    digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8, key=seed.to_bytes(8)).digest()
+    return int.from_bytes(digest)
 
 
 def float16_scales_follow(format: Format, largest: float) -> bool:

@@ -10,14 +10,18 @@ from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.non_weights import is_weight
-from fewbits._report import Row
-from fewbits._report.gaps import EXCLUDED, NOT_INCLUDED
 from fewbits._words import first_few
 
 Globs = str | Iterable[str] | None
 #: Other names that a glob may match a tensor by: those of its module.
 Aliases = Mapping[str, Sequence[str]]
 
+#: The `name` and `reason` of a tensor that is left out.
+Skipped = dict[str, str]
+
+# Stored reports have these reasons, so they cannot change.
+NOT_INCLUDED = "not included"
+EXCLUDED = "excluded"
 FEW_DIMENSIONS = "under 2 dimensions"
 
 
@@ -30,7 +34,7 @@ def as_globs(globs: Globs, what: str) -> list[str]:
 
 def select(
     checkpoint: Checkpoint, include: list[str], exclude: list[str], aliases: Aliases
-) -> tuple[list[Tensor], list[Row]]:
+) -> tuple[list[Tensor], list[Skipped]]:
     """The tensors to quantize, layer 2 before layer 10, and the others with their reasons."""
     chosen, skipped = [], []
     for tensor in sorted(checkpoint.tensors, key=natural_order):
@@ -103,7 +107,7 @@ def _reason_to_skip(tensor: Tensor, include: list[str], architecture: Architectu
     return None
 
 
-def _why_nothing(label: str, skipped: list[Row], include: list[str], exclude: list[str]) -> str:
+def _why_nothing(label: str, skipped: list[Skipped], include: list[str], exclude: list[str]) -> str:
     reasons = Counter(entry["reason"] for entry in skipped)
     if not reasons:
         return f"{label} holds no tensors"

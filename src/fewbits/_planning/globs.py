@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from fewbits._analysis.selection import matches, modules_above
 from fewbits._architectures import Architecture, Role
+from fewbits._checkpoints.selection import matches, modules_above
 from fewbits._words import closest_to
 
 #: What transformers calls a GGUF's ends.
