@@ -1,5 +1,6 @@
 """The HTML report in a real, headless Chromium."""
 
+import io
 import re
 import shutil
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from playwright.sync_api import sync_playwright
 from torch import nn
 
@@ -261,6 +263,28 @@ def test_on_a_phone_in_the_dark_nothing_overflows_and_a_swipe_scrolls(opened):
             session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
         page.wait_for_function(f"scrollY > {top + 50}")
         assert page.evaluate(state)[1] == axis
+
+
+def test_on_a_phone_the_ranking_figure_stands_beside_the_name(opened):
+    report = analyze(TINY_LLAMA, ["mxfp4:scale=search", "nvfp4"])
+    with opened(report, viewport={"width": 390, "height": 800}) as page:
+        figure = page.locator("#rows td").get_by_text(f"{min(row['sqnr'] for row in report.rows):.2f}").first
+        box = figure.bounding_box()
+        assert box["x"] + box["width"] < 390
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_the_worst_cell_stands_out_and_an_exact_one_is_not_a_missing_one(opened, theme):
+    [row] = (report := analyze({"w": gaussian(2, 32)}, "mxfp4")).rows
+    figures = {"0.a": {"sqnr": 10}, "1.a": {"sqnr": 40}, "0.b": {"sqnr": None, "exact": True}}
+    rows = [row | own | {"name": f"layers.{name}.weight"} for name, own in figures.items()]
+    with opened(replace(report, rows=rows), color_scheme=theme) as page:
+        picture = Image.open(io.BytesIO(page.locator("#heat .nsewdrag").screenshot())).convert("RGB")
+    worst, best, exact, missing = (
+        np.array(picture.getpixel((picture.width * x // 4, picture.height * y // 4))) for y in (1, 3) for x in (1, 3)
+    )
+    assert (worst.sum() > best.sum()) == (theme == "dark")
+    assert all(abs(exact - other).max() > 60 for other in (worst, best, missing))
 
 
 def test_a_keyboard_reaches_every_control_and_each_has_a_name(opened):

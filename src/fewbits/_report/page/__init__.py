@@ -17,7 +17,7 @@ from fewbits._report.decision import Decision, decisions, exportable
 from fewbits._report.gaps import is_partial
 from fewbits._report.headline import alarms, headline
 from fewbits._report.page.columns import packed_rows
-from fewbits._report.palette import COLOURS
+from fewbits._report.palette import COLOURS, DARK_COLOURS
 from fewbits._report.rows import KINDS, METRICS, decibels, label, nats, rank
 from fewbits._version import __version__
 from fewbits._words import printable, size_in_words
@@ -40,6 +40,7 @@ def render(report: Report) -> str:
     metrics = {key: METRICS[key] for key in METRICS if key in rows.columns}
     data = {
         "colours": COLOURS,
+        "darkColours": DARK_COLOURS,
         "metrics": {key: heading for key, (heading, _) in metrics.items()},
         "kind": findings.primary_kind(report),
         "totals": _totals(report, held),

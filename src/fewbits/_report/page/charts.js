@@ -6,6 +6,7 @@ const MOST_PARTS = 300;
 const SERIES_COLOURS = ["#3385cc", "#e8790c", "#2a9d5c", "#d6404e", "#946fd0", "#a9795d", "#cf5fa8", "#7f8a9b", "#17a5b5", "#a3a31f"];
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const isDark = () => matchMedia("(prefers-color-scheme: dark)").matches;
 const isNarrow = () => matchMedia("(max-width: 600px)").matches;
 const seriesColour = (index) => SERIES_COLOURS[index % SERIES_COLOURS.length];
 // Plotly reads tags and entities in any label.
@@ -81,13 +82,26 @@ function drawMap(id, cells, metric, across) {
   const grid = Array.from(parts, () => Array(numbers.size).fill(null));
   for (const cell of cells) grid[parts.get(partOf(cell.place))][numbers.get(cell.place[across])] = cell;
   const [zmin, zmax] = rangeOf(metric, cells);
-  const colourOf = (cell) => (cell?.isSpoiled ? (isHigherBetter(metric) ? zmin : zmax) : cell?.figure ?? null);
-  plot(id, `Heat map of ${data.metrics[metric]} by ${across} and projection. The table of all rows has its figures.`, [{
-    type: "heatmap", x: [...numbers.keys()].map(String), y: [...parts.values()], z: grid.map((line) => line.map(colourOf)), zmin, zmax,
+  const shadeOf = (cell) => {
+    if (!cell || cell.isExact) return null;
+    if (cell.isSpoiled) return isHigherBetter(metric) ? zmin : zmax;
+    return cell.figure;
+  };
+  const layerWith = (valueOf) => ({
+    type: "heatmap", x: [...numbers.keys()].map(String), y: [...parts.values()], z: grid.map((line) => line.map(valueOf)),
     text: grid.map((line) => line.map((cell) => plain(cell?.words ?? ""))), hoverinfo: "text", hoverongaps: false,
-    xgap: numbers.size < (isNarrow() ? 40 : 130) ? 1 : 0, ygap: 1, colorbar: { thickness: 10, outlinewidth: 0, tickformat: "~g" },
-    colorscale: data.colours.map((colour, index, all) => [index / (all.length - 1), colour]), reversescale: isHigherBetter(metric),
-  }], {
+    xgap: numbers.size < (isNarrow() ? 40 : 130) ? 1 : 0, ygap: 1,
+  });
+  const colours = isDark() ? data.darkColours : data.colours;
+  const layers = [{
+    ...layerWith(shadeOf), zmin, zmax, colorbar: { thickness: 10, outlinewidth: 0, tickformat: "~g" },
+    colorscale: colours.map((colour, index) => [index / (colours.length - 1), colour]), reversescale: isHigherBetter(metric),
+  }];
+  // No error lies off any scale of decibels, so it has a colour of its own.
+  if (cells.some((cell) => cell.isExact)) {
+    layers.push({ ...layerWith((cell) => (cell?.isExact ? 1 : null)), colorscale: [[0, themed("exact")], [1, themed("exact")]], showscale: false });
+  }
+  plot(id, `Heat map of ${data.metrics[metric]} by ${across} and projection. The table of all rows has its figures.`, layers, {
     height: Math.max(200, Math.min(300, 40 * parts.size), 18 * parts.size + 50),
     xaxis: { title: { text: across }, type: "category", showgrid: false, tickangle: 0, nticks: isNarrow() ? 6 : 32 },
     yaxis: { tickvals: [...parts.values()], ticktext: [...parts.keys()].map((part) => shortened(part)), autorange: "reversed", showgrid: false },

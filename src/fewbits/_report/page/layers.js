@@ -32,17 +32,18 @@ function cellsOf(rows, metric, { folds }) {
   for (const row of rows) {
     const place = places[columns.name[row]];
     const name = folds ? place.name : textOf("name", row);
-    if (!cells.has(name)) cells.set(name, { name, place, worst: row, count: 0, sum: NaN });
+    if (!cells.has(name)) cells.set(name, { name, place, worst: row, count: 0, sum: NaN, isExact: true });
     const cell = cells.get(name);
     cell.count++;
+    cell.isExact &&= Boolean(columns.exact[row]);
     if (!Number.isNaN(columns[metric][row])) cell.sum = (cell.sum || 0) + columns[metric][row];
     if (badness(metric, row) > badness(metric, cell.worst) || Number.isNaN(badness(metric, cell.worst))) cell.worst = row;
   }
-  return [...cells.values()].map(({ name, place, worst, count, sum }) => {
+  return [...cells.values()].map(({ name, place, worst, count, sum, isExact }) => {
     const isSum = count > 1 && metric.endsWith("kl");
     const figure = isSum ? sum : columns[metric][worst];
     const among = count > 1 ? `, the ${isSum ? "sum" : "worst"} of ${count} experts` : "";
     const words = `${name}: ${(isSum ? spelled(metric, sum) : shown(metric, worst)) || "no figure"}${among}`;
-    return { name, place, words, figure: Number.isNaN(figure) ? null : figure, isSpoiled: isSpoiled(worst), badness: badness(metric, worst) };
+    return { name, place, words, isExact, figure: Number.isNaN(figure) ? null : figure, isSpoiled: isSpoiled(worst), badness: badness(metric, worst) };
   });
 }

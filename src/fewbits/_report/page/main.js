@@ -6,7 +6,7 @@ const choices = {
   metric: Object.entries(data.metrics),
   layer: [["", "none"], ...expertLayers.map((layer) => [layer, layer])],
 };
-const defaults = { kind: data.kind, scheme: data.scheme ?? labels.scheme[0], metric: "kl" in columns ? "kl" : "sqnr", layer: "", filter: "", sort: "" };
+const defaults = { kind: data.kind, scheme: data.scheme ?? labels.scheme[0], metric: rankingMetric, layer: "", filter: "", sort: "" };
 const state = {};
 
 function stateInAddress() {

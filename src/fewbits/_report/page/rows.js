@@ -25,6 +25,7 @@ const columns = Object.fromEntries(await Promise.all(
   Object.entries(data.columns).map(async ([key, text]) => [key, floatsIn(await inflated(text), data.count)]),
 ));
 const allRows = Uint32Array.from({ length: data.count }, (_, row) => row);
+const rankingMetric = "kl" in columns ? "kl" : "sqnr";
 
 const textOf = (key, row) => labels[key][columns[key][row]];
 const isDecibels = (key) => key.endsWith("sqnr");

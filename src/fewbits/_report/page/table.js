@@ -1,13 +1,15 @@
 // The table of all rows: filtering, sorting and paging.
 
 const PAGE_ROWS = 100;
+// The figure that ranks the rows stands beside the name, where a phone shows it without scrolling.
 const tableColumns = [
   ["name", "name"],
+  [rankingMetric, data.metrics[rankingMetric]],
   labels.scheme.some(Boolean) && ["scheme", "scheme"],
   labels.kind.length > 1 && ["kind", "kind"],
   ["shape", "shape"],
   columns.bits.some((bits) => !Number.isNaN(bits)) && ["bits", "bits"],
-  ...Object.entries(data.metrics),
+  ...Object.entries(data.metrics).filter(([key]) => key !== rankingMetric),
   columns.nonfinite.some(Boolean) && ["nonfinite", "non-finite"],
 ].filter(Boolean);
 const searched = Object.fromEntries(["name", "scheme", "kind"].map((key) => [key, labels[key].map((text) => text.toLowerCase())]));
@@ -68,7 +70,7 @@ function sortedRows(key, isReversed) {
 
 function drawTable({ filter, sort }) {
   const [isReversed, key] = [sort.startsWith("-"), sort.replace("-", "")];
-  if (table.order !== sort) Object.assign(table, { order: sort, sorted: sortedRows(key || ("kl" in columns ? "kl" : "sqnr"), isReversed) });
+  if (table.order !== sort) Object.assign(table, { order: sort, sorted: sortedRows(key || rankingMetric, isReversed) });
   tableColumns.forEach(([own], index) => {
     const isRising = (own in labels || isHigherBetter(own)) !== isReversed;
     byId("rows").tHead.rows[0].cells[index].ariaSort = own !== key ? "none" : isRising ? "ascending" : "descending";
