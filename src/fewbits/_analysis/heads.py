@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fewbits._analysis.differences import is_model
 from fewbits._analysis.differences.config import SETTINGS, ties_head
 from fewbits._analysis.differences.difference import Difference, contrast
-from fewbits._architectures import Role
+from fewbits._architectures import Role, is_position_table
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._ops import compare
 from fewbits._report.gaps import DIFFERS
@@ -38,7 +38,7 @@ def head_of(checkpoint: Checkpoint) -> Tensor | None:
 def embedding_for(head: Tensor, checkpoint: Checkpoint) -> Tensor | None:
     """The embedding that this head could be tied to. A table of positions may have the same shape."""
     tables = [tensor for tensor in _matrices(checkpoint, Role.EMBEDDING) if tensor.shape == head.shape]
-    return min(tables, key=lambda tensor: "pos" in tensor.name or "wpe" in tensor.name, default=None)
+    return min(tables, key=lambda tensor: is_position_table(tensor.name), default=None)
 
 
 def tie_differences(reference: Checkpoint, actual: Checkpoint) -> Iterator[Difference]:

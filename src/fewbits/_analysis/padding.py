@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from fewbits._architectures import Role
+from fewbits._architectures import Role, is_per_layer_embedding, is_position_table
 from fewbits._arrays import Array
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.tensor import tensor_by_rows
@@ -34,7 +34,7 @@ def _embedding(model: Checkpoint) -> Tensor | None:
 
 
 def _is_end(tensor: Tensor, model: Checkpoint) -> bool:
-    is_for_tokens = len(tensor.shape) == 2 and not any(word in tensor.name for word in ("pos", "wpe"))
+    is_for_tokens = len(tensor.shape) == 2 and not (is_position_table(tensor.name) or is_per_layer_embedding(tensor.name))
     return is_for_tokens and model.architecture.role(tensor.name) in (Role.EMBEDDING, Role.HEAD)
 
 

@@ -5,6 +5,18 @@ from fewbits._architectures.families import FAMILIES, GGUF_FILE
 from fewbits._architectures.folds import Fold
 from fewbits._architectures.generic import architecture_of
 from fewbits._architectures.in_gguf import USUAL_DEFAULTS, InGguf
+from fewbits._architectures.names import (
+    Position,
+    expert_of,
+    in_layer,
+    is_per_layer_embedding,
+    is_position_table,
+    layer_of,
+    position_of,
+    split_at_layer,
+    without_expert,
+    without_numbers,
+)
 
 __all__ = [
     "FAMILIES",
@@ -14,7 +26,17 @@ __all__ = [
     "Experts",
     "Fold",
     "InGguf",
+    "Position",
     "Role",
     "architecture_of",
+    "expert_of",
+    "in_layer",
     "is_buffer",
+    "is_per_layer_embedding",
+    "is_position_table",
+    "layer_of",
+    "position_of",
+    "split_at_layer",
+    "without_expert",
+    "without_numbers",
 ]

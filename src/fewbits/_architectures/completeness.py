@@ -9,6 +9,7 @@ from fewbits._architectures.families import FAMILIES, GGUF_FILE
 
 #: With these settings, some layers take their keys or values from elsewhere, or a draft layer has more than the others.
 _UNEVEN_LAYERS = ("num_kv_shared_layers", "attention_k_eq_v", "shared_kv_layers", "nextn_predict_layers")
+#: Only these lists are counted by the settings.
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blk)\.(\d+)\.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.")
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits._architectures.names import split_at_layer
+
 _INTO_MLP = (
     r"(mlp|shared_mlp|block_sparse_moe|feed_forward)\.(.*\.)?"
     r"(gate_proj|up_proj|gate_up_proj|w1|w3|input_linear|c_fc|dense_h_to_4h"
@@ -61,8 +63,9 @@ def _fold(source: str, consumers: list[str], shapes: Mapping[str, Sequence[int]]
 def folds_by_layer(rules: Mapping[str, str], shapes: Mapping[str, Sequence[int]]) -> dict[str, list[Fold]]:
     layers: dict[str, list[str]] = {}
     for name in shapes:
-        if match := re.match(r"(.*?\.\d+\.)(.*)", name):
-            layers.setdefault(match[1], []).append(match[2])
+        layer, member = split_at_layer(name)
+        if layer:
+            layers.setdefault(layer, []).append(member)
     found = {}
     for layer, members in layers.items():
         sources = {pattern: f"{source}.weight" for source, pattern in rules.items() if f"{source}.weight" in members}

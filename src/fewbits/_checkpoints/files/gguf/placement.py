@@ -11,12 +11,12 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._architectures import Architecture, InGguf, Role
+from fewbits._architectures import Architecture, InGguf, Role, expert_of
+from fewbits._architectures import names as tensor_names
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.matrices import untransposed_name
 from fewbits._checkpoints.tensor import Tensor
 
-_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _PREFIXES = re.compile(r"^((language_model|model|transformer)\.)*")
 _ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
 
@@ -47,8 +47,10 @@ def placements(
     for tensor in matrices.tensors:
         if architecture.role(tensor.name) in (Role.BUFFER, Role.VISION) or not tensor.shape:
             continue
-        name, layer, rows = _PREFIXES.sub("", untransposed_name(tensor.name)), layer_of(tensor.name), row_count(tensor)
-        usual = _LAYER.sub("0", name if name.startswith("lm_head") else family.prefix + name, count=1)
+        name = _PREFIXES.sub("", untransposed_name(tensor.name))
+        layer = tensor_names.layer_of(tensor.name)
+        rows = row_count(tensor)
+        usual = tensor_names.in_layer(name if name.startswith("lm_head") else family.prefix + name, 0)
         if architecture.experts.stack_of(tensor.name):
             parts = _parts_of_expert(tensor, architecture)
         elif end := next((end for end in family.names if name.endswith(end)), None):
@@ -56,7 +58,7 @@ def placements(
             is_interleaved = architecture.experts.is_interleaved
             parts = [Part(cut, 0, _share(rows, n, len(cuts), is_interleaved)) for n, cut in enumerate(cuts)]
         elif theirs := names.get_name(usual, (".weight", ".bias")):
-            parts = [Part(_LAYER.sub(layer, theirs, count=1), 0, range(rows))]
+            parts = [Part(tensor_names.in_layer(theirs, layer), 0, range(rows))]
         else:
             continue
         found[tensor.name] = Placement(
@@ -77,11 +79,12 @@ def row_count(tensor: Tensor) -> int:
 
 
 def layer_of(name: str) -> str:
-    return match[0] if (match := _LAYER.search(name)) else ""
+    layer = tensor_names.layer_of(name)
+    return "" if layer is None else str(layer)
 
 
 def in_layer(layer: str, name: str) -> str:
-    return _LAYER.sub(layer, name, count=1)
+    return tensor_names.in_layer(name, int(layer) if layer else None)
 
 
 def permuted(rows: NDArray[Any], head: int, *, to_gguf: bool) -> NDArray[Any]:
@@ -97,13 +100,14 @@ def _share(rows: int, number: int, count: int, is_interleaved: bool) -> range:
 
 
 def _parts_of_expert(tensor: Tensor, architecture: Architecture) -> list[Part]:
-    experts, rows, expert = architecture.experts, tensor.shape[0], int(tensor.name.split(".")[-3])
+    experts = architecture.experts
+    rows = tensor.shape[0]
+    expert = expert_of(tensor.name)
+    assert expert is not None
     siblings = experts.part_names(str(experts.stack_of(tensor.name)), expert)
     stems = ("gate", "up") if len(siblings) == 2 else ("down",)
-    stacks, number = (
-        [f"blk.{layer_of(tensor.name)}.ffn_{stem}_exps.weight" for stem in stems],
-        siblings.index(tensor.name),
-    )
+    stacks = [f"blk.{tensor_names.layer_of(tensor.name)}.ffn_{stem}_exps.weight" for stem in stems]
+    number = siblings.index(tensor.name)
     if not experts.is_interleaved or len(stacks) == 1:
         return [Part(stacks[number], expert * rows, range(rows))]
     # This is one half of an expert's rows, which are gate's and up's in turn.
