@@ -34,7 +34,9 @@ def _embedding(model: Checkpoint) -> Tensor | None:
 
 
 def _is_end(tensor: Tensor, model: Checkpoint) -> bool:
-    is_for_tokens = len(tensor.shape) == 2 and not (is_position_table(tensor.name) or is_per_layer_embedding(tensor.name))
+    is_for_tokens = len(tensor.shape) == 2 and not (
+        is_position_table(tensor.name) or is_per_layer_embedding(tensor.name)
+    )
     return is_for_tokens and model.architecture.role(tensor.name) in (Role.EMBEDDING, Role.HEAD)
 
 

@@ -17,6 +17,7 @@ from fewbits._architectures.names import (
     without_expert,
     without_numbers,
 )
+from fewbits._architectures.projections import Projection, projections_in
 
 __all__ = [
     "FAMILIES",
@@ -27,6 +28,7 @@ __all__ = [
     "Fold",
     "InGguf",
     "Position",
+    "Projection",
     "Role",
     "architecture_of",
     "expert_of",
@@ -36,6 +38,7 @@ __all__ = [
     "is_position_table",
     "layer_of",
     "position_of",
+    "projections_in",
     "split_at_layer",
     "without_expert",
     "without_numbers",

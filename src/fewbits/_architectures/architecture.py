@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from fewbits._architectures.folds import USUAL_FOLDS, Fold, folds_by_layer
 from fewbits._architectures.in_gguf import InGguf
+from fewbits._architectures.projections import Projection, projection_of
 
 
 class Role(Enum):
@@ -66,17 +67,6 @@ _USUAL_FUSED = (
     ("in_proj_b", "in_proj_a"),
     ("ffn_gate", "ffn_up"),
 )
-#: Which of a layer's projections a weight is, under the names that families and GGUF give them. The first decides.
-_PARTS = {
-    "qkv": r"qkv|c_attn|query_key_value",
-    "q": r"q_proj|attn_q|\.wq\.|\.query\.",
-    "k": r"k_proj|attn_k\.|\.wk\.|\.key\.",
-    "v": r"v_proj|attn_v|\.wv\.|\.value\.",
-    "o": r"\.o_proj|attn_output|attn\.c_proj|out_proj|\.wo\.",
-    "gate_up": r"gate_up|input_linear",
-    "gate": r"gate|\.w1\.",
-    "down": r"down|\.w2\.|output_linear|c_proj|fc2",
-}
 _ONE_EXPERT = re.compile(r"((?:.*\.)?experts)\.(\d+)\.(\w+)\.weight")
 
 
@@ -197,9 +187,9 @@ class Architecture:
         patterns = (*self.roles.items(), *_USUAL_ROLES.items())
         return next((role for role, pattern in patterns if re.search(pattern, name)), Role.LINEAR)
 
-    def part(self, name: str) -> str:
-        """Which projection of its layer this is. One that is not recognized counts as "up"."""
-        return next((part for part, pattern in _PARTS.items() if re.search(pattern, name)), "up")
+    def part(self, name: str) -> Projection:
+        """Which projection of its layer this is."""
+        return projection_of(name)
 
     def module_name(self, name: str) -> str:
         """The name, in the loaded model, of the module that holds this weight."""

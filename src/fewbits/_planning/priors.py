@@ -1,45 +1,85 @@
 """How much a tensor's relative error usually costs, for plans that have no text to measure that on."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from fewbits._architectures import Architecture, Role
+from fewbits._architectures import (
+    Architecture,
+    Projection,
+    Role,
+    is_per_layer_embedding,
+    is_position_table,
+    layer_of,
+    projections_in,
+    without_expert,
+)
 from fewbits._architectures.gguf_draft_layers import gguf_draft_layers
 
 #: KL over relative squared error, as a multiple of that of a layer's up projection. docs/plans.md gives the method.
-_OF_ATTENTION = {"q": 0.6, "k": 0.5, "v": 2.3, "qkv": 3.4, "o": 0.4}
-_OF_MLP = {"gate": 0.8, "up": 1, "gate_up": 1.8, "down": 1}
+_OF_PROJECTION = {
+    # These were measured.
+    Projection.Q: 0.6,
+    Projection.K: 0.5,
+    Projection.V: 2.3,
+    Projection.OUTPUT: 0.4,
+    Projection.GATE: 0.8,
+    Projection.UP: 1,
+    Projection.DOWN: 1,
+    # A matrix that holds several of those, or feeds them, costs their sum.
+    Projection.QKV: 3.4,
+    Projection.KV: 2.8,
+    Projection.Q_LATENT: 0.6,
+    Projection.KV_LATENT: 2.8,
+    Projection.GATE_UP: 1.8,
+    Projection.INTO_EXPERTS: 1.8,
+    # These cost what their nearest kin does: an MLP's down, its gate, and q and k together, which also weigh tokens.
+    Projection.OUT_OF_EXPERTS: 1,
+    Projection.OUTPUT_GATE: 0.8,
+    Projection.STATE_CONTROL: 1.1,
+    Projection.INDEXER: 1.1,
+    # Too few bits lose more than too many waste, so this costs what the most sensitive single projection does.
+    Projection.UNKNOWN: 2.3,
+}
+#: What only a draft layer has cannot change the model's output, so it needs no such caution.
+_OF_DRAFT_ONLY = 1
 #: The last layer's MLP writes straight to the head, and costs this many times more.
 _LAST_MLP = 10
 #: For each layer of the model: a layer's share of the KL falls with their number, and these two's does not.
-_OF_END = {Role.EMBEDDING: 0.15, Role.HEAD: 1.35}
+_OF_EMBEDDING = 0.15
+_OF_HEAD = 1.35
 
 
 def sensitivities(shapes: Mapping[str, Sequence[int]], architecture: Architecture) -> dict[str, float]:
-    """`shapes` has all the model's tensors. Where there is no head, the embedding is also that.
+    """Return the factor of each of a model's tensors. Where there is no head, the embedding is also that.
 
     A draft layer only proposes tokens. So it is not the last layer, and its own embedding and head are not the model's.
     """
     drafts = gguf_draft_layers(shapes)
     own = [name for name in shapes if not (name.startswith(drafts) or architecture.is_in_draft(name))]
     roles = {name: architecture.role(name) for name in own}
-    numbered = {name: re.search(r"\.(\d+)\.", name) for name, role in roles.items() if role.is_projection}
-    layers = {name: int(match[1]) for name, match in numbered.items() if match}
-    depth = max(layers.values(), default=0) + 1
-    ends = _OF_END | ({} if Role.HEAD in roles.values() else {Role.EMBEDDING: sum(_OF_END.values())})
-    counts = Counter(map(architecture.experts.stack_of, shapes))
+    layers = {name: layer_of(name) for name in own if roles[name].is_projection}
+    last_layer = max((layer for layer in layers.values() if layer is not None), default=0)
+    depth = last_layer + 1
+    is_tied = Role.HEAD not in roles.values()
+    expert_counts = Counter(map(without_expert, shapes))
+
     found = {}
-    for name in shapes:
-        if name in roles and roles[name] in ends:
-            found[name] = ends[roles[name]] * depth
-        elif (part := architecture.part(name)) in _OF_ATTENTION:
-            found[name] = _OF_ATTENTION[part]
+    for name, projection in projections_in(shapes).items():
+        if roles.get(name) is Role.HEAD:
+            factor = _OF_HEAD * depth
+        elif roles.get(name) is Role.EMBEDDING:
+            is_also_head = is_tied and not (is_per_layer_embedding(name) or is_position_table(name))
+            factor = (_OF_EMBEDDING + _OF_HEAD if is_also_head else _OF_EMBEDDING) * depth
+        elif projection is Projection.UNKNOWN and name not in roles:
+            factor = _OF_DRAFT_ONLY
+        elif projection.is_in_mlp and layers.get(name) == last_layer:
+            factor = _OF_PROJECTION[projection] * _LAST_MLP
         else:
-            found[name] = _OF_MLP[part] * (_LAST_MLP if layers.get(name) == depth - 1 else 1)
-        if stack := architecture.experts.stack_of(name):
-            found[name] *= len(architecture.experts.parts_in(stack)) / counts[stack]
+            factor = _OF_PROJECTION[projection]
+        # A layer's experts together cost what one MLP does.
+        share = 1 / expert_counts[without_expert(name)]
+        found[name] = factor * share
     return found
 
 
