@@ -62,17 +62,17 @@ def assign(
     else:
         asked, with_ends = {}, isinstance(wanted, FloatType) or wanted.format._is_ggml
         for tensor in candidates(checkpoint, target, include, exclude, with_ends=with_ends):
-            adapted = target.adapted(tensor.name, tensor.shape, wanted) or wanted
+            adapted = target.fallback_for(tensor.name, tensor.shape, wanted) or wanted
             if isinstance(adapted, Scheme):
                 asked[tensor.name] = adapted
-            elif target.adapted(tensor.name, tensor.shape, wanted):
+            elif target.fallback_for(tensor.name, tensor.shape, wanted):
                 dtypes[tensor.name], kept[tensor.name] = adapted, _why_converted(wanted, adapted)
     objections = {}
     for name, scheme in asked.items():
         tensor = checkpoint[name]
         if not tensor.dtype.startswith(("float", "bfloat")) or not all(tensor.shape):
             raise ValueError(f"{name} is empty or not floating point, so it cannot be quantized")
-        if objection := target.objection(name, tensor.shape, scheme):
+        if objection := target.why_unsupported(name, tensor.shape, scheme):
             objections[name] = objection
     if isinstance(wanted, Scheme):
         weights = [Weights(name, checkpoint[name].shape) for name in asked]
@@ -97,7 +97,7 @@ def _why_converted(wanted: Scheme | FloatType, dtype: FloatType) -> str:
 
 
 def _why_unplanned(tensor: Tensor, target: Target) -> str:
-    objections = [target.objection(tensor.name, tensor.shape, Scheme(scheme)) for scheme in target.menu]
+    objections = [target.why_unsupported(tensor.name, tensor.shape, Scheme(scheme)) for scheme in target.menu]
     return str(objections[-1]) if all(objections) else "the plan gives no scheme"
 
 

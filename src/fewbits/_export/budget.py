@@ -25,7 +25,7 @@ def plan_within(budget: Budget, drafter: Drafter, with_kl: Callable[[Report], Re
     sizes, count, refusal = [], 0, f"{checkpoint.label} has no linear layer's weight left to quantize"
     names = []
     for tensor in candidates(checkpoint, target, options.include, options.exclude):
-        objections = {scheme: target.objection(tensor.name, tensor.shape, scheme) for scheme in options.schemes}
+        objections = {scheme: target.why_unsupported(tensor.name, tensor.shape, scheme) for scheme in options.schemes}
         if suited := [bytes_in_scheme(scheme, tensor, target) for scheme, found in objections.items() if not found]:
             names.append(tensor.name)
             sizes.append(suited)

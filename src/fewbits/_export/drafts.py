@@ -15,7 +15,7 @@ from fewbits._checkpoints.selection import natural_order
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export.assignment import Assignment, assign
-from fewbits._export.rounding import AskedRounding
+from fewbits._export.rounding import ActivationOptions
 from fewbits._export.source import open_for_export
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
@@ -59,7 +59,7 @@ class Drafter:
         kind: type[Target],
         output: Output,
         options: Options,
-        asked: AskedRounding,
+        asked: ActivationOptions,
         *,
         calibrates: bool,
         private: Iterable[Name] = (),

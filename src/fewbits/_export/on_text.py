@@ -19,7 +19,7 @@ from fewbits._engines.transformers.opening import ModelOnText, OwnText, Run, ope
 from fewbits._engines.transformers.score import Score
 from fewbits._export.budget import plan_within
 from fewbits._export.drafts import Draft, Drafter
-from fewbits._export.resuming import KeptWork, checksums_of
+from fewbits._export.resuming import ResumeFolder, checksums_of
 from fewbits._export.sizing import Losses, Menus
 from fewbits._export.wanted import Budget, Wanted
 from fewbits._file_names import is_loader_file
@@ -37,7 +37,7 @@ _ANALYSIS = "analysis.json"
 
 class OnText:
     def __init__(
-        self, drafter: Drafter, wanted: Wanted, text: Text | OwnText, effort: Effort, run: Run, work: KeptWork
+        self, drafter: Drafter, wanted: Wanted, text: Text | OwnText, effort: Effort, run: Run, work: ResumeFolder
     ) -> None:
         source = drafter.source
         self.source, self.text, self.effort, self.work = source, text, effort, work

@@ -25,7 +25,7 @@ from fewbits._export.drafts import Draft, Drafter
 from fewbits._export.duration import expect_export
 from fewbits._export.on_text import OnText
 from fewbits._export.recipe import recipe_of
-from fewbits._export.resuming import kept_work, unused_work
+from fewbits._export.resuming import resume_folder, unused_work
 from fewbits._export.rounding import asked_rounding
 from fewbits._export.sizing import losses_from_weights, plan_for_size
 from fewbits._export.summary import Exported, count_values, kept_weights
@@ -143,7 +143,7 @@ def export(
         (Stage.PREDICT,) * isinstance(wanted, Budget | Size),
     )
     run = Run(progress, options.seed, options.device, stages, evaluation=evaluation, more_disk=disk)
-    with kept_work(destination) as work:
+    with resume_folder(destination) as work:
         return _export(drafter, wanted, destination, recipe, OnText(drafter, wanted, corpus, how_hard, run, work))
 
 
@@ -155,7 +155,7 @@ def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on
     for name in files or ():
         staging.vacant(destination.with_name(name), is_folder=False)
     staging.check_room(destination, sum(map(writer.nbytes, draft.converted().tensors)))
-    writer.rehearse(draft.converted())
+    writer.dry_run_load(draft.converted())
 
     checkpoint = draft.arranged if on_text is None else on_text.calibrate(draft)
     converted = draft.converted(checkpoint)

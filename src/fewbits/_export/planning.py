@@ -8,7 +8,7 @@ from fewbits._analysis.weights import Options
 from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.workers import Workers
 from fewbits._export.drafts import Drafter
-from fewbits._export.rounding import AskedRounding
+from fewbits._export.rounding import ActivationOptions
 from fewbits._export.sizing import plan_for_size
 from fewbits._export.wanted import Size
 from fewbits._formats import Scheme, activations_named
@@ -19,7 +19,7 @@ from fewbits._planning.inputs import planned_inputs
 from fewbits._planning.priors import sensitivities
 from fewbits._report import Report
 from fewbits._targets.registry import TARGETS, target_named
-from fewbits._targets.target import Output, Target, objection_to_scheme
+from fewbits._targets.target import Output, Target, why_scheme_unsupported
 from fewbits._words import bytes_in
 
 
@@ -71,11 +71,11 @@ def _plan_for_size(
         raise ValueError("this report is a diff; a plan needs one from analyze")
     rows = [row for row in report.rows if row["kind"] == "tensor" and row.get("scheme") and not row["nonfinite"]]
     schemes = {Scheme(row["scheme"]) for row in rows}
-    kind = kind or max(TARGETS.values(), key=lambda each: sum(not objection_to_scheme(each, s) for s in schemes))
+    kind = kind or max(TARGETS.values(), key=lambda each: sum(not why_scheme_unsupported(each, s) for s in schemes))
     options = Options([], include, exclude, 0, None, Workers(None, lambda done, total: None), None)
     try:
         drafter = Drafter(
-            report.source, kind, Output(Path(report.source).name), options, AskedRounding(), calibrates=False
+            report.source, kind, Output(Path(report.source).name), options, ActivationOptions(), calibrates=False
         )
     except OSError as error:
         raise ValueError(
@@ -86,7 +86,7 @@ def _plan_for_size(
     rows = [row for row in rows if row["name"] in source and drafter.writer.writes(row["name"])]
     rows, activations, of_inputs = planned_inputs(rows, report.activations, drafter.target.architecture, drafter.target)
     planned = {name: activations_named(scheme) if scheme else None for name, scheme in activations.items()}
-    drafter.asked = AskedRounding(planned=planned)
+    drafter.asked = ActivationOptions(planned=planned)
     weights = sensitivities({row["name"]: row["shape"] for row in rows}, drafter.target.architecture)
     # A tensor without a predicted KL, as the embedding may be, gets its usual share beside the others.
     predicted = [row for row in rows if row.get("kl") is not None]

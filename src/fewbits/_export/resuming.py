@@ -24,7 +24,7 @@ _PURPOSE = "resume"
 _HASHING_THREADS = 4
 
 
-class KeptWork:
+class ResumeFolder:
     """A folder for each stage and set of inputs. Each subfolder of those holds one series of `KeptFiles`."""
 
     def __init__(self, folder: Path) -> None:
@@ -81,7 +81,7 @@ def checksums_of(files: Sequence[Path]) -> list[str]:
 
 
 @contextmanager
-def kept_work(destination: Path) -> Iterator[KeptWork]:
+def resume_folder(destination: Path) -> Iterator[ResumeFolder]:
     """Removed on success. Whatever else ends the run is told where the work is, if any was finished."""
     folder = folder_beside(destination, _PURPOSE)
     folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -91,7 +91,7 @@ def kept_work(destination: Path) -> Iterator[KeptWork]:
     with ExitStack() as afterwards, locked(folder, destination):
         afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
         try:
-            yield KeptWork(folder)
+            yield ResumeFolder(folder)
         except BaseException as error:
             if has_finished_work(folder):
                 afterwards.pop_all()

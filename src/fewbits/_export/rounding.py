@@ -17,7 +17,7 @@ from fewbits._planning import Plan
 from fewbits._targets.target import Target
 
 
-class AskedRounding(NamedTuple):
+class ActivationOptions(NamedTuple):
     activations: ActivationScheme | None = None
     rounds_cache: bool = False
     #: From a plan, by tensor. These go before `activations`.
@@ -72,14 +72,14 @@ class AskedRounding(NamedTuple):
 
 def asked_rounding(
     activations: str | Scheme | None, kv_cache: str | None, wanted: object, kind: type[Target], *, has_text: bool
-) -> AskedRounding:
+) -> ActivationOptions:
     planned = wanted.activations if isinstance(wanted, Plan) else {}
     if not kind.holds_rounding and (activations is not None or kv_cache is not None or any(planned.values())):
         raise ValueError(
             f"--activations and --kv-cache are for compressed-tensors: {kind.name} holds only weights. "
             "llama.cpp chooses its cache's type as it starts, with --cache-type-k and --cache-type-v"
         )
-    asked = AskedRounding(
+    asked = ActivationOptions(
         None if activations is None else activations_named(activations),
         kv_cache is not None and bool(one_of(kv_cache, ("fp8", "fp8_e4m3"), "--kv-cache")),
         {name: None if scheme is None else activations_named(scheme) for name, scheme in planned.items()},

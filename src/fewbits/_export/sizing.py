@@ -73,7 +73,7 @@ def plan_for_size(
     least = plan_of(smallest).nbytes or 0
     limit = size.limit
     if isinstance(limit, str):
-        names = [tensor.name for tensor in tensors if target.adapted(tensor.name, tensor.shape, Scheme("q8_0"))]
+        names = [tensor.name for tensor in tensors if target.fallback_for(tensor.name, tensor.shape, Scheme("q8_0"))]
         # A preset is no promise of bytes, and a tensor may need a larger type than it counts on.
         limit = max(drafter.writer.preset_size(limit, names), least)
     if limit < least:
@@ -91,7 +91,7 @@ def plan_for_size(
         return 0.0 if scheme is None else sum(losses[name][scheme] for name in group.names)
 
     def handicap(scheme: Scheme | None) -> float:
-        return 1.0 if scheme is None else target.handicaps.get(scheme.format.name, 1.0)
+        return 1.0 if scheme is None else target.speed_penalty.get(scheme.format.name, 1.0)
 
     priced = [[(cost, loss(group, each) * handicap(each)) for each, cost in group.sizes.items()] for group in groups]
     # Headers and padding depend a little on the choice, so the room for the tensors is lowered until all fits.
@@ -135,9 +135,9 @@ def _groups(drafter: Drafter, tensors: list[Tensor], menu: Callable[[Tensor], It
     refusal = f"{drafter.source.label} has no linear layer's weight left to quantize"
     for tensor in (tensor for tensor in tensors if drafter.writer.writes(tensor.name)):
         name, shape = tensor.name, tensor.shape
-        objections = {scheme: target.objection(name, shape, scheme) for scheme in map(as_scheme, menu(tensor))}
+        objections = {scheme: target.why_unsupported(name, shape, scheme) for scheme in map(as_scheme, menu(tensor))}
         suited = [scheme for scheme, objection in objections.items() if not objection]
-        suited = [scheme for scheme in suited if not target.misreads(name, scheme)] or suited
+        suited = [scheme for scheme in suited if not target.loads_wrongly(name, scheme)] or suited
         if suited:
             own = {scheme: bytes_in_scheme(scheme, tensor, target) for scheme in suited}
             members.setdefault(target.format_group(name), {})[name] = own

@@ -7,7 +7,7 @@ from fewbits._analysis.planning import check_budget
 from fewbits._formats import FORMATS, FloatType, Scheme, as_scheme
 from fewbits._planning import Plan
 from fewbits._targets.registry import TARGETS, target_named
-from fewbits._targets.target import Target, objection_to_scheme
+from fewbits._targets.target import Target, why_scheme_unsupported
 from fewbits._words import bytes_in, closest_to
 
 
@@ -55,7 +55,7 @@ def wanted_from(scheme_or_plan: Any, bits: float | None, size: int | str | None,
         if not str(error).startswith("unknown format"):
             raise
         raise _unknown_format(scheme_or_plan, kind) from None
-    if objection := objection_to_scheme(kind, scheme):
+    if objection := why_scheme_unsupported(kind, scheme):
         hint = ". For GGUF, give an output that ends in .gguf" if scheme.format._is_ggml else ""
         raise ValueError(objection + hint)
     return scheme

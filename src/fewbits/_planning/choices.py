@@ -81,7 +81,7 @@ def with_typical_kl(rows: list[Row], architecture: Architecture) -> list[Row]:
 def objection_to_row(row: Row, target: Target) -> str | None:
     name, shape = row["name"], row["shape"]
     input_axis = len(shape) - 1 - target.architecture.is_transposed(name)
-    if objection := target.objection(name, shape, Scheme(row["scheme"])):
+    if objection := target.why_unsupported(name, shape, Scheme(row["scheme"])):
         return objection
     if row.get("axis", input_axis) not in (input_axis, len(shape) - 1):
         return f"{target.name} holds blocks along a linear layer's rows, and the report's run along axis {row['axis']}"
@@ -101,7 +101,9 @@ def _choices(by_scheme: dict[str, list[Row]], target: Target | None, has_kl: boo
     ]
     if not choices:
         raise ValueError(f"no scheme in the report suits {min(names)} and all that must share its format")
-    safe = [each for each in choices if not (target and target.misreads(min(names), Scheme(each.rows[0]["scheme"])))]
+    safe = [
+        each for each in choices if not (target and target.loads_wrongly(min(names), Scheme(each.rows[0]["scheme"])))
+    ]
     return safe or choices
 
 

@@ -49,7 +49,9 @@ def planned_inputs(
 
 def _takes(row: Row, inputs: ActivationScheme, target: Target | None) -> bool:
     name, scheme = row["name"], Scheme(row["scheme"])
-    is_refused = target and (target.objection(name, row["shape"], scheme) or target.misreads(name, scheme, inputs))
+    is_refused = target and (
+        target.why_unsupported(name, row["shape"], scheme) or target.loads_wrongly(name, scheme, inputs)
+    )
     return inputs.goes_with(scheme) and not is_refused
 
 

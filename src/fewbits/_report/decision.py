@@ -20,7 +20,7 @@ from fewbits._planning.choices import architecture_in, objection_to_row
 from fewbits._report.rows import DECIBELS_PER_BIT, Row
 from fewbits._targets.misfits import Weights, why_block_misfits
 from fewbits._targets.registry import TARGETS
-from fewbits._targets.target import Target, objection_to_scheme
+from fewbits._targets.target import Target, why_scheme_unsupported
 from fewbits._words import counted, printable
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def exportable(report: Report, made: list[Decision]) -> set[str]:
         return {option.scheme for decision in made for option in decision.options}
     schemes = {total["scheme"]: _parsed(total["scheme"]) for total in report.totals if total["scheme"]}
     return {
-        n for n, each in schemes.items() if each and not all(objection_to_scheme(t, each) for t in TARGETS.values())
+        n for n, each in schemes.items() if each and not all(why_scheme_unsupported(t, each) for t in TARGETS.values())
     }
 
 
@@ -140,7 +140,7 @@ def _refusal(report: Report, target: Target) -> str | None:
 
 def _option(report: Report, target: Target, name: str, scheme: Scheme, groups: list[_Alike]) -> Option | None:
     """As `assign` decides for an export. None if the export would be refused."""
-    if objection_to_scheme(target, scheme):
+    if why_scheme_unsupported(target, scheme):
         return None
     architecture = target.architecture
     weights = [
@@ -149,7 +149,7 @@ def _option(report: Report, target: Target, name: str, scheme: Scheme, groups: l
     alike = [Weights(group.row["name"], group.row["shape"], len(group.signals)) for group in weights]
     if why_block_misfits(alike, scheme, target):
         return None
-    adapted = [target.adapted(group.row["name"], group.row["shape"], scheme) or scheme for group in weights]
+    adapted = [target.fallback_for(group.row["name"], group.row["shape"], scheme) or scheme for group in weights]
     spoiled = {
         target.fused_group(group.row["name"]): objection
         for group, own in zip(weights, adapted, strict=True)
@@ -176,7 +176,7 @@ def _option(report: Report, target: Target, name: str, scheme: Scheme, groups: l
         others[own.format.name] += count * (measured == name and own.format != scheme.format)
         signal += sum(group.signals.values())
         noise, kl = noise + factor * group.noise[measured], kl + factor * group.kl[measured]
-        is_misread |= target.misreads(row["name"], own)
+        is_misread |= target.loads_wrongly(row["name"], own)
     if kept.total() == sum(len(group.signals) for group in weights):
         return None
     remarks = [f"Keeps {counted(count, 'tensor')} as stored: {objection}." for objection, count in kept.items()]

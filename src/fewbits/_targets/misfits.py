@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fewbits._formats import ACTIVATIONS, ActivationScheme, Scheme
-from fewbits._targets.target import Target, objection_to_rows
+from fewbits._targets.target import Target, why_rows_unsupported
 from fewbits._words import first_few
 
 #: The share of the weights that may stay so. If another block would fit them, as much as adds half a bit a value.
@@ -35,7 +35,7 @@ def why_block_misfits(
     if share <= (_MOST_KEPT_IF_AVOIDABLE if fitting else _MOST_KEPT):
         return None
     names = first_few([each.name for each in misfits], 1)
-    cause = target.objection(misfits[0].name, misfits[0].shape, scheme)
+    cause = target.why_unsupported(misfits[0].name, misfits[0].shape, scheme)
     way_out = f"Use {fitting}, which fits" if fitting else "Choose another format"
     return (
         f"cannot quantize {names}, {share:.0%} of the weights: {cause}. "
@@ -44,9 +44,9 @@ def why_block_misfits(
 
 
 def _has_misfit_rows(weights: Weights, scheme: Scheme, target: Target) -> bool:
-    objection = target.objection(weights.name, weights.shape, scheme)
-    return objection is not None and any(
-        objection == objection_to_rows(target, length, scheme) for length in weights.shape
+    reason = target.why_unsupported(weights.name, weights.shape, scheme)
+    return reason is not None and any(
+        reason == why_rows_unsupported(target, length, scheme) for length in weights.shape
     )
 
 
@@ -56,7 +56,7 @@ def _choice_that_fits(
     """The same format in another block, with other activations if that cannot take these."""
     for block in (128, 64, 32, "row"):
         other = f"{scheme.format.name}:block={block}"
-        if any(target.objection(each.name, each.shape, Scheme(other)) for each in misfits):
+        if any(target.why_unsupported(each.name, each.shape, Scheme(other)) for each in misfits):
             continue
         if activations is None or activations.goes_with(Scheme(other)):
             return other

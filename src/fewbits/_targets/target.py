@@ -84,7 +84,7 @@ class Writer(Protocol):
     def preset_size(self, preset: str, names: Collection[str]) -> int:
         """The size of the export if the named tensors of the source had the types of one of the target's presets."""
 
-    def rehearse(self, checkpoint: Checkpoint) -> None:
+    def dry_run_load(self, checkpoint: Checkpoint) -> None:
         """Refuse, before the long work, tensors of these names and shapes if the runtime's loader would."""
 
     def lay_out(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Slot]:
@@ -118,7 +118,7 @@ class Target(Protocol):
     #: Whether it can tell the runtime to round activations and the KV cache.
     holds_rounding: ClassVar[bool]
     #: By format: a factor on its loss, so that `--size` is less ready to choose one that runs slowly.
-    handicaps: ClassVar[Mapping[str, float]]
+    speed_penalty: ClassVar[Mapping[str, float]]
     architecture: Architecture
 
     def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None: ...
@@ -127,19 +127,19 @@ class Target(Protocol):
     def copies_codes_of(checkpoint: Checkpoint) -> bool:
         """Whether this source's quantized tensors can go into an export as they are."""
 
-    def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
+    def fallback_for(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
         """What this weight gets when `wanted` is named for the whole model. None keeps it as it is."""
 
     def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
-        """The schemes that `--size` chooses from for this weight, if there is no `objection` to them."""
+        """The schemes that `--size` chooses from for this weight, if there is no `why_unsupported` to them."""
 
     def mixes(self, source: Checkpoint, name: str) -> bool:
         """Whether the runtime loads this weight quantized, beside weights in other formats."""
 
-    def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
+    def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         """Why this weight cannot be stored in this scheme. It names no tensor, so that many can share it."""
 
-    def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
+    def loads_wrongly(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
         """Whether some runtime would refuse this weight or load it wrongly, though another reads it. Plans avoid it."""
 
     def fused_group(self, name: str) -> str:
@@ -151,7 +151,7 @@ class Target(Protocol):
     def writer(self, source: Checkpoint, output: Output) -> Writer: ...
 
 
-def objection_to_scheme(target: type[Target] | Target, scheme: Scheme) -> str | None:
+def why_scheme_unsupported(target: type[Target] | Target, scheme: Scheme) -> str | None:
     format = scheme.format
     if format.name not in target.formats:
         return f"{target.name} cannot hold {format.name}; it takes {', '.join(target.formats)}"
@@ -162,7 +162,7 @@ def objection_to_scheme(target: type[Target] | Target, scheme: Scheme) -> str | 
     return None
 
 
-def objection_to_rows(target: Target, length: int, scheme: Scheme) -> str | None:
+def why_rows_unsupported(target: Target, length: int, scheme: Scheme) -> str | None:
     for multiple in (target.formats[scheme.format.name].row_multiple, scheme._by_rows.format.block):
         if isinstance(multiple, int) and length % multiple:
             return f"{target.name} needs rows of a multiple of {multiple} values for {scheme}, not of {length}"

@@ -218,7 +218,7 @@ def test_an_export_that_the_loader_misses_tensors_in_gets_no_name(tmp_path, monk
     """Without the view that splits Llama 4's experts."""
     monkeypatch.setattr("fewbits._targets.compressed_tensors.write.split", lambda checkpoint, *_: checkpoint)
     if not is_rehearsed:
-        monkeypatch.setattr(CompressedTensorsWriter, "rehearse", lambda *_: None)
+        monkeypatch.setattr(CompressedTensorsWriter, "dry_run_load", lambda *_: None)
     source = save_family(tmp_path / "source", "llama4_text")
     command = [
         "quantize",

@@ -12,7 +12,7 @@ from fewbits._targets.compressed_tensors import vllm
 from fewbits._targets.compressed_tensors.config import has_tied_head
 from fewbits._targets.compressed_tensors.merging import is_merged_expert, merges_wrongly
 from fewbits._targets.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
-from fewbits._targets.target import ANY_LENGTH, Holds, Output, Writer, objection_to_rows, objection_to_scheme
+from fewbits._targets.target import ANY_LENGTH, Holds, Output, Writer, why_rows_unsupported, why_scheme_unsupported
 
 
 class CompressedTensorsTarget:
@@ -40,7 +40,7 @@ class CompressedTensorsTarget:
     conversions: ClassVar[Mapping[str, FloatType]] = {}
     widens_scales: ClassVar[bool] = True
     holds_rounding: ClassVar[bool] = True
-    handicaps: ClassVar[Mapping[str, float]] = {}
+    speed_penalty: ClassVar[Mapping[str, float]] = {}
 
     def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None:
         self.architecture = architecture
@@ -50,7 +50,7 @@ class CompressedTensorsTarget:
     def copies_codes_of(checkpoint: Checkpoint) -> bool:
         return False
 
-    def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
+    def fallback_for(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
         return wanted
 
     def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
@@ -60,27 +60,27 @@ class CompressedTensorsTarget:
         role = self.architecture.role(name)
         return role is not Role.EMBEDDING and not (role is Role.HEAD and has_tied_head(source, self.architecture))
 
-    def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
-        if objection := objection_to_scheme(self, scheme):
-            return objection
+    def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
+        if reason := why_scheme_unsupported(self, scheme):
+            return reason
         role = self.architecture.role(name)
         if role is Role.EXPERT and len(shape) == 3:
-            return self._objection_to_stack(name, shape, scheme)
+            return self._why_stack_unsupported(name, shape, scheme)
         if len(shape) != 2 or not name.endswith(".weight"):
             return "it is not the weight of a linear layer"
         if role is Role.EMBEDDING and scheme.format.name not in ("int4", "int8"):
             return "it is not the weight of a linear layer, and an embedding takes only int4 or int8"
-        if objection := vllm.reason_to_keep(self.architecture, name, shape[0], scheme):
-            return objection
+        if reason := vllm.reason_to_keep(self.architecture, name, shape[0], scheme):
+            return reason
         if self.architecture.is_transposed(name) and scheme._by_rows != scheme:
             return f"a weight that is stored transposed takes no block={scheme.format.block}"
         # Blocks run along the stored rows, which for a transposed weight are its outputs.
-        return objection_to_rows(self, shape[1], scheme)
+        return why_rows_unsupported(self, shape[1], scheme)
 
-    def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
+    def loads_wrongly(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
         if is_merged_expert(self.architecture, name) and merges_wrongly(scheme.format, inputs):
             return True
-        return vllm.objection(self.architecture.role(name), scheme, rounds_inputs=inputs is not None) is not None
+        return vllm.why_unsupported(self.architecture.role(name), scheme, rounds_inputs=inputs is not None) is not None
 
     def fused_group(self, name: str) -> str:
         return self.architecture.fused_group(name)
@@ -94,7 +94,7 @@ class CompressedTensorsTarget:
     def writer(self, source: Checkpoint, output: Output) -> Writer:
         return CompressedTensorsWriter(source, self.architecture, output.shard_bytes or SHARD_BYTES)
 
-    def _objection_to_stack(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
+    def _why_stack_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         experts = self.architecture.experts
         if experts.loading is None:
             return "it is not known here how transformers loads this family's stacked experts"
@@ -103,11 +103,11 @@ class CompressedTensorsTarget:
         if not is_stack(shape, name, experts) or (is_for_vllm_only and not rules.reads_split_stacks):
             return "transformers loads this family's stacked experts only unquantized"
         if is_for_vllm_only or (is_merged_expert(self.architecture, name) and merges_wrongly(scheme.format)):
-            if cause := vllm.objection(Role.EXPERT, scheme, rounds_inputs=self.rounds_inputs):
+            if cause := vllm.why_unsupported(Role.EXPERT, scheme, rounds_inputs=self.rounds_inputs):
                 return f"transformers does not read them in {scheme}, and nor does vLLM: {cause}"
             if rules.unknown and re.search(rules.unknown, name):
                 return f"transformers does not read them in {scheme}, and vLLM does not know their names"
         outputs, inputs = shape[:0:-1] if experts.is_transposed else shape[1:]
         if scheme.format.block == TILED and outputs % (TILE * len(experts.parts_in(name))):
             return vllm.NOT_WHOLE_TILES
-        return objection_to_rows(self, inputs, scheme)
+        return why_rows_unsupported(self, inputs, scheme)

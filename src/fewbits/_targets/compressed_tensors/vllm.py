@@ -33,7 +33,7 @@ def reason_to_keep(architecture: Architecture, name: str, rows: int, scheme: Sch
     return NOT_WHOLE_TILES if is_tiled and rows % TILE and architecture.is_followed_when_fused(name) else None
 
 
-def objection(role: Role, scheme: Scheme, *, rounds_inputs: bool) -> str | None:
+def why_unsupported(role: Role, scheme: Scheme, *, rounds_inputs: bool) -> str | None:
     """To a scheme for all weights of this role. Where transformers takes these, they can still be written."""
     format = scheme.format
     if isinstance(format.element, Integer) and isinstance(format.block, int) and format.block not in _GROUPS:
@@ -67,7 +67,7 @@ def module_of(architecture: Architecture, name: str) -> str:
 def serving(
     checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
 ) -> Serving:
-    if cause := objection_to_model(checkpoint, architecture, schemes, rounding):
+    if cause := why_model_unsupported(checkpoint, architecture, schemes, rounding):
         return Serving(None, f"vLLM will not load it: {cause}.")
     if not has_tokenizer(checkpoint):
         return Serving(None, "vLLM will not load it: it has no tokenizer. Copy the model's into it.")
@@ -92,13 +92,13 @@ def _gpu_in_words(schemes: Mapping[str, Scheme], rounding: RuntimeRounding) -> s
     return f"Full speed needs compute capability {least} ({_GPUS[least]}) or more."
 
 
-def objection_to_model(
+def why_model_unsupported(
     checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
 ) -> str | None:
     if "model_type" not in checkpoint.config:
         return "there is no config.json that names its family"
     for name, scheme in schemes.items():
-        if cause := objection(architecture.role(name), scheme, rounds_inputs=name in rounding):
+        if cause := why_unsupported(architecture.role(name), scheme, rounds_inputs=name in rounding):
             return cause
     if cause := why_loader_fails(checkpoint, architecture, schemes, rounding):
         return cause

@@ -97,7 +97,7 @@ class CompressedTensorsWriter:
     def preset_size(self, preset: str, names: Collection[str]) -> int:
         raise ValueError(f"compressed-tensors has no preset {preset}")
 
-    def rehearse(self, checkpoint: Checkpoint) -> None:
+    def dry_run_load(self, checkpoint: Checkpoint) -> None:
         entries = (entry for tensor in checkpoint.tensors for entry in self._entries(tensor))
         outlines = {entry.name: (entry.shape, DTYPES[entry.code][0]) for entry in entries}
         try:
@@ -197,7 +197,7 @@ class CompressedTensorsWriter:
         self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], failure: str, way_out: str
     ) -> None:
         """`failure` is what transformers does with the export, and `way_out` what would let it load."""
-        if cause := vllm.objection_to_model(checkpoint, self.architecture, schemes, self.rounding):
+        if cause := vllm.why_model_unsupported(checkpoint, self.architecture, schemes, self.rounding):
             raise ValueError(
                 f"no runtime would load this export: transformers {failure}, and as for vLLM, {cause}. "
                 f"Change that, or {way_out}"

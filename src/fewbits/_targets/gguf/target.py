@@ -9,7 +9,7 @@ from fewbits._architectures.gguf_tensor_scales import scales_role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, ActivationScheme, FloatType, Scheme
 from fewbits._targets.gguf.presets import FALLBACKS, PRESETS
-from fewbits._targets.target import Holds, Output, Writer, objection_to_rows, objection_to_scheme
+from fewbits._targets.target import Holds, Output, Writer, why_rows_unsupported, why_scheme_unsupported
 
 _SMALL_BLOCK = 32
 
@@ -33,7 +33,7 @@ class GgufTarget:
     widens_scales: ClassVar[bool] = False
     holds_rounding: ClassVar[bool] = False
     #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. By error alone, Q4_K would hardly ever be chosen.
-    handicaps: ClassVar[Mapping[str, float]] = {"iq4_xs": 1.3}
+    speed_penalty: ClassVar[Mapping[str, float]] = {"iq4_xs": 1.3}
 
     def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None:
         self.architecture = architecture
@@ -42,18 +42,18 @@ class GgufTarget:
     def copies_codes_of(checkpoint: Checkpoint) -> bool:
         return checkpoint.gguf is not None
 
-    def objection(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
-        if objection := objection_to_scheme(self, scheme) or self._objection_to_any(name, shape):
-            return objection
+    def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
+        if reason := why_scheme_unsupported(self, scheme) or self._why_never_quantized(name, shape):
+            return reason
         if scheme.format.has_tensor_scale and not self.architecture.role(name).is_projection:
             return f"gguf has no tensor scale for embeddings or the head, which {scheme.format.name} needs"
-        return objection_to_rows(self, self._row_length(name, shape), scheme)
+        return why_rows_unsupported(self, self._row_length(name, shape), scheme)
 
-    def adapted(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
+    def fallback_for(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
         """As in llama-quantize."""
         if isinstance(wanted, Scheme) and not wanted.format._is_ggml:
             return wanted
-        if self._objection_to_any(name, shape):
+        if self._why_never_quantized(name, shape):
             return None
         if isinstance(wanted, FloatType):
             return wanted
@@ -74,7 +74,7 @@ class GgufTarget:
     def mixes(self, source: Checkpoint, name: str) -> bool:
         return True
 
-    def misreads(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
+    def loads_wrongly(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
         if not scheme.format.has_tensor_scale:
             return False
         family = self.architecture.gguf
@@ -97,7 +97,7 @@ class GgufTarget:
 
         return GgufWriter(source, self.architecture, output)
 
-    def _objection_to_any(self, name: str, shape: Sequence[int]) -> str | None:
+    def _why_never_quantized(self, name: str, shape: Sequence[int]) -> str | None:
         role = self.architecture.role(name)
         is_weight = name.endswith(".weight") or (role is Role.EXPERT and len(shape) == 3)
         if not is_weight or math.prod(shape[:-1]) < 2:

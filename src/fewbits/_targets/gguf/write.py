@@ -113,7 +113,7 @@ class GgufWriter:
             types[name] = "F16" if shapes[name][-1] % int(FORMATS[format].block) else blocks.TYPE_NAMES[format]
         return sum(file.size for file in self._files(shapes, types))
 
-    def rehearse(self, checkpoint: Checkpoint) -> None:
+    def dry_run_load(self, checkpoint: Checkpoint) -> None:
         """llama.cpp is no dependency, so its loader's rules are in `sources`."""
 
     def lay_out(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Slot]:
