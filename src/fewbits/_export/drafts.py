@@ -15,10 +15,10 @@ from fewbits._checkpoints.selection import natural_order
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._export.assignment import Assignment, assign
-from fewbits._export.rounding import ActivationOptions
 from fewbits._export.source import open_for_export
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
+from fewbits._planning.activations import ActivationOptions
 from fewbits._planning.globs import resolved_globs
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents

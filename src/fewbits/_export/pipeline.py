@@ -26,7 +26,6 @@ from fewbits._export.duration import expect_export
 from fewbits._export.on_text import OnText
 from fewbits._export.recipe import recipe_of
 from fewbits._export.resuming import resume_folder, unused_work
-from fewbits._export.rounding import asked_rounding
 from fewbits._export.sizing import losses_from_weights, plan_for_size
 from fewbits._export.summary import Exported, count_values, kept_weights
 from fewbits._export.wanted import Budget, Size, Wanted, check_rules_apply, label_of, target_for, wanted_from
@@ -35,6 +34,7 @@ from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
+from fewbits._planning.activations import asked_rounding
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents
 from fewbits._targets.target import Output, Writer

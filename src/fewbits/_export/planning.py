@@ -8,11 +8,11 @@ from fewbits._analysis.weights import Options
 from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.workers import Workers
 from fewbits._export.drafts import Drafter
-from fewbits._export.rounding import ActivationOptions
 from fewbits._export.sizing import plan_for_size
 from fewbits._export.wanted import Size
 from fewbits._formats import Scheme, activations_named
 from fewbits._planning import Plan
+from fewbits._planning.activations import ActivationOptions
 from fewbits._planning.choices import architecture_in, noise_of
 from fewbits._planning.globs import resolved_globs
 from fewbits._planning.inputs import planned_inputs
