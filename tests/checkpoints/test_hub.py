@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -50,6 +51,8 @@ class Hub(BaseHTTPRequestHandler):
             else "RevisionNotFound"
         )
         status, step = 404 if fault else 200, "listing" if self.path.startswith("/api") else self.command
+        if parts[2:3] == ["tree"]:
+            step = "tree"
         self.server.requests.append(step)
         if planned := self.server.faults.get(step):
             status, fault = planned.pop()
@@ -58,6 +61,9 @@ class Hub(BaseHTTPRequestHandler):
         elif step == "listing":
             siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
             body = json.dumps({"id": "id", "sha": self.server.commit, "siblings": siblings}).encode()
+        elif step == "tree":
+            entries = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
+            body = json.dumps(entries).encode()
         else:
             body = files[unquote("/".join(parts[4:]))]
             self.server.fetched.add(unquote("/".join(parts[4:])))
@@ -80,16 +86,19 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched, server.requests, server.commit = set(), [], COMMIT
-        #: For "listing", "HEAD" and "GET": the status and error code of each of the next answers.
+        #: For "listing", "tree", "HEAD" and "GET": the status and error code of each of the next answers.
         server.faults = {}
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
 
-        def fewbits(*arguments):
+        def python(*arguments):
             endpoint = f"http://127.0.0.1:{server.server_port}"
             settings = {"HF_ENDPOINT": endpoint, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 0}
-            arguments = ["-m", "fewbits", *arguments, "-f", "mxfp4"]
             return run_python(*arguments, cwd=tmp_path, no_proxy="127.0.0.1", HF_HUB_DISABLE_TELEMETRY=1, **settings)
 
+        def fewbits(*arguments):
+            return python("-m", "fewbits", *arguments, "-f", "mxfp4")
+
+        server.python = python
         server.analyze = lambda source: fewbits("analyze", source, "-o", "report.json")
         server.export = lambda source, *options: fewbits("quantize", source, "-o", "out", *options)
         yield server
@@ -157,7 +166,7 @@ def test_the_cache_serves_when_the_token_has_expired_or_the_hub_stays_busy(hub):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_hub_is_asked_again(hub, status):
-    hub.faults = {step: [(status, None)] for step in ("listing", "HEAD", "GET")}
+    hub.faults = {step: [(status, None)] for step in ("listing", "tree", "HEAD", "GET")}
     done = hub.analyze("org/sharded")
     assert (done.returncode, done.stderr) == (0, "") and not any(hub.faults.values())
 
@@ -202,3 +211,44 @@ def test_a_cached_model_without_its_tokenizer_is_not_exported(hub, tmp_path):
     hub.faults = always(503)
     done = hub.export("org/tiny")
     assert done.returncode == 2 and "has no tokenizer" in done.stderr and not (tmp_path / "out").exists()
+
+
+def cached(tmp_path, pattern):
+    (path,) = tmp_path.glob(f"models--*/{pattern}")
+    return path
+
+
+@pytest.mark.parametrize("has_list_of_files", [True, False])
+def test_a_model_with_a_missing_shard_is_refused_offline(hub, tmp_path, has_list_of_files):
+    hub.analyze("org/sharded")
+    cached(tmp_path, "snapshots/*/second.safetensors").unlink()
+    if not has_list_of_files:
+        shutil.rmtree(cached(tmp_path, "trees"))
+    hub.faults = always(503)
+    done = hub.analyze("org/sharded")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "the cached copy of org/sharded has no second.safetensors" in done.stderr
+
+
+def test_a_whole_model_offline_needs_every_file_that_a_loader_reads_but_no_licence(hub, tmp_path):
+    program = """
+from fewbits._checkpoints import open_source
+print(open_source("org/tiny", whole_model=True, check_outline=lambda outline: None).notes)
+"""
+    assert hub.python("-c", program).returncode == 0
+    hub.faults = always(503)
+    cached(tmp_path, "snapshots/*/LICENSE").unlink()
+    assert "never downloaded" in hub.python("-c", program).stdout
+    cached(tmp_path, "snapshots/*/1_Pooling/config.json").unlink()
+    assert "has no 1_Pooling/config.json" in hub.python("-c", program).stderr
+
+
+def test_an_update_that_is_cut_off_leaves_the_older_copy_in_use(hub, tmp_path, monkeypatch):
+    hub.analyze("org/sharded")
+    hub.commit = "f00d" * 10
+    monkeypatch.setitem(REPOSITORIES["org/sharded"], "second.safetensors", save({"second": gaussian(4, 32)}))
+    hub.faults = always(404, steps=["GET"])
+    assert "cannot download second.safetensors" in hub.analyze("org/sharded").stderr
+    hub.faults = always(503)
+    assert hub.analyze("org/sharded").returncode == 0
+    assert json.loads((tmp_path / "report.json").read_text())["revision"] == COMMIT
