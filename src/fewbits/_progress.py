@@ -4,11 +4,11 @@ Work says which stages to `expect`, and when each will `begin`. Within a stage i
 """
 
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from enum import Enum
+from typing import NamedTuple
 
 from fewbits._words import duration_in_words, size_in_words
 
@@ -32,48 +32,77 @@ class Stage(Enum):
     SCORE = "Scoring"
 
 
+class _Reading(NamedTuple):
+    """The clock, and the share of the current stage that was then done."""
+
+    when: float
+    share: float
+
+
 class Forecast:
     """Expected times are rough, so they are corrected by how long the work has taken so far."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.stage: Stage | None = None
-        #: Whether all the stages are known, and whether the user was told that they take long.
-        self.is_complete = self.is_long = False
-        self._clock, self._ahead = clock, dict[Stage, float]()
-        #: Of the current stage: its expected seconds, and the time and share done at its first and latest reports.
-        self._expected, self._first, self._latest = 0.0, (0.0, math.nan), (0.0, math.nan)
-        #: Of earlier stages' timed parts: the seconds that they took, and those that they were expected to.
-        self._taken = self._due = 0.0
+        #: Whether all the stages are known.
+        self.is_complete = False
+        #: Whether the user was told that they take long.
+        self.is_long = False
+        self._clock = clock
+        #: The expected seconds of the stages to come, and of the current one.
+        self._ahead: dict[Stage, float] = {}
+        self._expected = 0.0
+        #: The current stage's first and latest reports. A resumed stage does not start from zero.
+        self._first: _Reading | None = None
+        self._latest = _Reading(clock(), 0.0)
+        #: The seconds that the timed parts of earlier stages took, and those that they were expected to take.
+        self._taken_before = 0.0
+        self._expected_before = 0.0
 
+    # Another thread reads the forecast while it changes, so `_ahead` is replaced and never edited.
     def expect(self, seconds: Mapping[Stage, float]) -> None:
         self._ahead = {**self._ahead, **seconds}
 
     def begin(self, stage: Stage) -> None:
         taken, share = self._timed()
-        self._taken, self._due = self._taken + taken, self._due + share * self._expected
-        self.stage, self._expected = stage, self._ahead.get(stage, 0.0)
+        self._taken_before += taken
+        self._expected_before += share * self._expected
+        self.stage = stage
+        self._expected = self._ahead.get(stage, 0.0)
         self._ahead = {other: seconds for other, seconds in self._ahead.items() if other is not stage}
-        self._first = self._latest = self._clock(), math.nan
+        self._first = None
+        self._latest = _Reading(self._clock(), 0.0)
 
     def advance(self, done: int, total: int) -> None:
-        self._latest = self._clock(), done / (total or 1)
-        if math.isnan(self._first[1]):  # A resumed stage does not start from zero.
+        self._latest = _Reading(self._clock(), done / (total or 1))
+        if self._first is None:
             self._first = self._latest
 
     def seconds_left(self) -> float:
-        (taken, share), (when, done) = self._timed(), self._latest
-        ahead, due = sum(self._ahead.values()), self._due + share * self._expected
-        # Until much has been timed, the expectation counts for more than the clock.
+        latest = self._latest
+        taken, share = self._timed()
+        ahead = sum(self._ahead.values())
+
+        # Until a tenth of the run has been timed, the expectation counts for more than the clock.
         prior = 0.1 * (ahead + self._expected) + 1e-3
-        slowness = (self._taken + taken + prior) / (due + prior)
-        whole = (taken + 0.05 * slowness * self._expected) / (share + 0.05)
-        left = whole * (1 if math.isnan(done) else 1 - done)
-        return max(left - (self._clock() - when), 0.1 * left) + slowness * ahead
+        taken_so_far = self._taken_before + taken
+        expected_so_far = self._expected_before + share * self._expected
+        slowness = (taken_so_far + prior) / (expected_so_far + prior)
+
+        # Within a stage, its own pace takes over after a twentieth of it.
+        whole_stage = (taken + 0.05 * slowness * self._expected) / (share + 0.05)
+        left_at_report = whole_stage * (1 - latest.share)
+        since_report = self._clock() - latest.when
+        left_in_stage = max(left_at_report - since_report, 0.1 * left_at_report)
+        return left_in_stage + slowness * ahead
 
     def _timed(self) -> tuple[float, float]:
-        """The seconds between the current stage's first and latest reports, and the share of it done in them."""
-        share = self._latest[1] - self._first[1]
-        return (self._latest[0] - self._first[0], share) if share > 0 and self._expected else (0.0, 0.0)
+        """Return the seconds between the stage's first and latest reports, and the share of it done in them."""
+        first = self._first
+        latest = self._latest
+        if first is None or latest.share <= first.share or not self._expected:
+            return 0.0, 0.0
+        return latest.when - first.when, latest.share - first.share
 
 
 #: Set by whoever shows progress.
@@ -96,10 +125,12 @@ def begin(stage: Stage) -> None:
 
 
 def announce(work: str, seconds: Mapping[Stage, float], memory: float, disk: float, *, always: bool = False) -> None:
-    """With these, all the stages are known. If they take long, say what they need."""
+    """Expect the last of a run's stages. If the run takes long, say what it needs."""
     shown = forecast.get() or Forecast()
     shown.expect(seconds)
-    shown.is_complete, shown.is_long = True, (total := shown.seconds_left()) >= LONG
+    total = shown.seconds_left()
+    shown.is_complete = True
+    shown.is_long = total >= LONG
     if shown.is_long or always:
-        needs = f"{size_in_words(memory)} of memory and {f'{size_in_words(disk)} of' if disk else 'no'} disk"
-        LOG.info(f"{work}: about {duration_in_words(total)}, {needs}.")
+        on_disk = f"{size_in_words(disk)} of disk" if disk else "no disk"
+        LOG.info(f"{work}: about {duration_in_words(total)}, {size_in_words(memory)} of memory and {on_disk}.")

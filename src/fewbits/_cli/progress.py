@@ -11,19 +11,23 @@ from fewbits._progress import LOG, Forecast, forecast
 from fewbits._words import duration_in_words, printable
 
 #: Seconds between lines in a log, at least. They grow with the run, so that an hour gives some fifty lines.
-_GAP, _GAP_FOR_A_NEW_STAGE = 30, 3
+_GAP = 30
+_GAP_FOR_A_NEW_STAGE = 3
 
 
 class _Display(logging.Handler):
-    """It also shows the package's notices, which would otherwise be written across the bar."""
+    """Prints a line now and then, and the package's notices, which would otherwise be written across the bar."""
 
     #: Seconds between calls of `tick`.
     interval = 1.0
 
     def __init__(self) -> None:
         super().__init__()
-        self.forecast, self._start, self._share = Forecast(), time.monotonic(), 0.0
-        self._last_line = self._start, self.forecast.stage
+        self.forecast = Forecast()
+        self._start = time.monotonic()
+        self._share = 0.0
+        self._time_of_last_line = self._start
+        self._stage_of_last_line = self.forecast.stage
 
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(record.getMessage()), file=sys.stderr, flush=True)
@@ -32,28 +36,33 @@ class _Display(logging.Handler):
         self.forecast.advance(done, total)
 
     def tick(self) -> None:
-        now, (when, stage) = time.monotonic(), self._last_line
-        is_new = self.forecast.is_long and self.forecast.stage is not stage
-        if self.forecast.stage and now - when >= (
-            _GAP_FOR_A_NEW_STAGE if is_new else max(_GAP, (now - self._start) / 20)
-        ):
-            self._last_line, (name, share, left) = (now, self.forecast.stage), self._state()
-            done = "" if share is None else f", {share:.0%} done"
-            print(
-                f"{name}: after {duration_in_words(now - self._start)}{done}{left and f'; {left}'}.",
-                file=sys.stderr,
-                flush=True,
-            )
+        now = time.monotonic()
+        spent = now - self._start
+        stage = self.forecast.stage
+        if self.forecast.is_long and stage is not self._stage_of_last_line:
+            gap: float = _GAP_FOR_A_NEW_STAGE
+        else:
+            gap = max(_GAP, spent / 20)
+        if stage is None or now - self._time_of_last_line < gap:
+            return
+        self._time_of_last_line = now
+        self._stage_of_last_line = stage
+        name, share, left = self._state()
+        line = f"{name}: after {duration_in_words(spent)}"
+        if share is not None:
+            line += f", {share:.0%} done; {left}"
+        print(f"{line}.", file=sys.stderr, flush=True)
 
     def stop(self) -> None:
         pass
 
     def _state(self) -> tuple[str, float | None, str]:
-        """The stage, the share of the run that is done, which never falls, and the time left."""
+        """Return the stage, the share of the run that is done, which never falls, and the time left."""
         name = self.forecast.stage.value if self.forecast.stage else "Working"
         if not self.forecast.is_complete:
             return name, None, ""
-        spent, left = time.monotonic() - self._start, self.forecast.seconds_left()
+        spent = time.monotonic() - self._start
+        left = self.forecast.seconds_left()
         self._share = max(self._share, min(0.99, spent / (spent + left)))
         return name, self._share, f"about {duration_in_words(left)} left"
 
@@ -95,8 +104,9 @@ class _Bar(_Display):
 
 @contextmanager
 def progress_shown() -> Iterator[Callable[[int, int], None]]:
-    """Yields the `progress` callback."""
-    display, is_over = _Bar() if sys.stderr.isatty() else _Display(), threading.Event()
+    """Show the run's progress, and yield its `progress` callback."""
+    display = _Bar() if sys.stderr.isatty() else _Display()
+    is_over = threading.Event()
 
     def keep_ticking() -> None:
         # One layer of a large model can take many minutes, so the work's own reports are too rare.
@@ -104,8 +114,10 @@ def progress_shown() -> Iterator[Callable[[int, int], None]]:
             while not is_over.wait(display.interval):
                 display.tick()
 
-    (ticker := threading.Thread(target=keep_ticking, daemon=True)).start()
-    token, level = forecast.set(display.forecast), LOG.level
+    ticker = threading.Thread(target=keep_ticking, daemon=True)
+    ticker.start()
+    token = forecast.set(display.forecast)
+    level = LOG.level
     LOG.addHandler(display)
     LOG.setLevel(logging.INFO)
     try:
