@@ -8,6 +8,7 @@ _EXPERT = re.compile(r"(?<=experts)\.([0-9]{1,9})(?=\.)")
 #: Graphs and other libraries' modules also number their layers as in "/block3/conv" and "layer_3_dense".
 _ANY_LAYER = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})[./_](.*)", re.DOTALL)
 _ANY_EXPERT = re.compile(r"(experts?[./_])([0-9]{1,9})(?![0-9])")
+_MODEL_PREFIX = re.compile(r"^((language_model|model|transformer)\.)*")
 _POSITION_TABLE = re.compile(r"pos(ition\w*)?_?emb|embed_positions|(^|\.)wpe\.|rel_pos|relative_attention_bias")
 _PER_LAYER_EMBEDDING = re.compile(r"(^|\.)(embed_tokens_per_layer|per_layer_token_embd)\.")
 
@@ -44,6 +45,11 @@ def without_expert(name: str) -> str:
 def without_numbers(name: str) -> str:
     """Return a key that the same tensor of all layers and all experts shares."""
     return _NUMBER.sub("*", name)
+
+
+def without_model_prefix(name: str) -> str:
+    """Drop the wrappers' names, such as "model.", which depend on the class that saved the model."""
+    return _MODEL_PREFIX.sub("", name)
 
 
 class Position(NamedTuple):

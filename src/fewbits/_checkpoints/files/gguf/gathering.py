@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._architectures import FAMILIES
+from fewbits._architectures import FAMILIES, GGUF_FILE, Role
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
@@ -71,7 +71,7 @@ def _tensor(name: str, shape: tuple[int, ...], placement: Placement, matrices: C
     sources = [source.reshaped(math.prod(source.shape)) for source in sources] if flat else sources
     rows = math.prod(shape) if flat else shape[0]
     for source, part in zip(sources, placement.parts, strict=True):
-        is_whole = len(part.rows) == rows and "_exps." not in part.name
+        is_whole = len(part.rows) == rows and GGUF_FILE.role(part.name) is not Role.EXPERT
         fits = source.shape[0] == rows if is_whole else part.first + len(part.rows) <= source.shape[0]
         if not fits or source.shape[1:] != (() if flat else shape[1:]) or rows % (placement.head or 1):
             raise ValueError(f"{name} has the shape {shape}, but {part.name} of {matrices.label} has {source.shape}")

@@ -4,20 +4,18 @@ A GGUF tensor's rows are counted through all its axes but the last. A vector's r
 """
 
 import math
-import re
 from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._architectures import Architecture, InGguf, Role, expert_of
+from fewbits._architectures import Architecture, InGguf, Projection, Role, expert_of
 from fewbits._architectures import names as tensor_names
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.matrices import untransposed_name
 from fewbits._checkpoints.tensor import Tensor
 
-_PREFIXES = re.compile(r"^((language_model|model|transformer)\.)*")
 _ARCHITECTURES = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
@@ -47,7 +45,7 @@ def placements(
     for tensor in matrices.tensors:
         if architecture.role(tensor.name) in (Role.BUFFER, Role.VISION) or not tensor.shape:
             continue
-        name = _PREFIXES.sub("", untransposed_name(tensor.name))
+        name = tensor_names.without_model_prefix(untransposed_name(tensor.name))
         layer = tensor_names.layer_of(tensor.name)
         rows = row_count(tensor)
         usual = tensor_names.in_layer(name if name.startswith("lm_head") else family.prefix + name, 0)
@@ -61,10 +59,11 @@ def placements(
             parts = [Part(tensor_names.in_layer(theirs, layer), 0, range(rows))]
         else:
             continue
+        is_rotary = architecture.part(parts[0].name) in (Projection.Q, Projection.K)
         found[tensor.name] = Placement(
             tuple(parts),
-            head * (family.permutes_rotary and re.search(r"\.attn_[qk]\.", parts[0].name) is not None),
-            family.norm_offset * parts[0].name.endswith("norm.weight"),
+            head if is_rotary and family.permutes_rotary else 0,
+            family.norm_offset if parts[0].name.endswith("norm.weight") else 0,
             query_factor if parts[0].name.endswith("attn_q_norm.weight") else 1,
         )
     return found
