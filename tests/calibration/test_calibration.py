@@ -6,8 +6,8 @@ from scipy.stats import spearmanr
 
 import fewbits
 from fewbits import analyze, export
-from fewbits._calibration.gptq import Rounding, round_weight, rounding_block
-from fewbits._calibration.hessian import Factored
+from fewbits._calibration.gptq import GptqOptions, round_weight, rounding_block
+from fewbits._calibration.hessian import HessianCholesky
 from tests.support import TINY_LLAMA, gaussian
 from tests.support.language_models import (
     CT,
@@ -48,7 +48,7 @@ def test_rounding_beats_plain_gptq():
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
     peer = plain_gptq(weight, moments, scales.repeat_interleave(32, 1), torch.cat([grid, -grid]))
     ours = fewbits.dequantize(
-        round_weight(weight, Factored(moments.clone(), 32), Rounding(fewbits.Scheme("mxfp4"), None, 2))
+        round_weight(weight, HessianCholesky(moments.clone(), 32), GptqOptions(fewbits.Scheme("mxfp4"), None, 2))
     )
     assert loss(weight, ours, moments) < 0.9 * loss(weight, peer, moments)
 
@@ -63,7 +63,7 @@ def test_rounding_in_every_format(scheme):
     # Without correlation there is nothing to feed back.
     for moments, (least, most) in ((torch.eye(384), (0.999, 1.001)), (correlated(384), (0.08, 0.12))):
         rounded = round_weight(
-            weight, Factored(moments.clone(), rounding_block(scheme, 384)), Rounding(scheme, scale, 2)
+            weight, HessianCholesky(moments.clone(), rounding_block(scheme, 384)), GptqOptions(scheme, scale, 2)
         )
         assert least < loss(weight, fewbits.dequantize(rounded), moments) / loss(weight, nearest, moments) < most
 
@@ -74,7 +74,9 @@ def test_feedback_beats_importance_alone_when_one_input_is_huge(scheme):
     moments = torch.eye(256)
     moments[77, 77] = 1e6
     weighted = fewbits.fake_quantize(weight, scheme, importance=moments.diagonal().clone())
-    rounded = round_weight(weight, Factored(moments.clone(), rounding_block(scheme, 256)), Rounding(scheme, None, 0))
+    rounded = round_weight(
+        weight, HessianCholesky(moments.clone(), rounding_block(scheme, 256)), GptqOptions(scheme, None, 0)
+    )
     assert loss(weight, fewbits.dequantize(rounded), moments) <= loss(weight, weighted, moments)
 
 

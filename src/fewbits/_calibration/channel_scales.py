@@ -14,7 +14,7 @@ from fewbits._calibration.gradients import GradientMoments
 from fewbits._calibration.observing import Observer
 from fewbits._calibration.smoothing import smoothing_scales
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
-from fewbits._engines.transformers.flow import Layer
+from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.stream import LayerStream
 
 #: A column's scale is its input's power to the first of these, over its own power to the second. The first is below

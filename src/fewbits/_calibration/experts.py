@@ -9,13 +9,17 @@ from torch import nn
 from fewbits._calibration.observing import Observer
 from fewbits._calibration.repair import Observation
 from fewbits._engines.transformers.experts import Change, activated, first_stack
+from fewbits._engines.transformers.hook_points import HookPoint
 from fewbits._engines.transformers.scratch import Activations, Scratch
-from fewbits._engines.transformers.taps import Tap
 
 
 class RoutedTokens:
-    def __init__(self, module: nn.Module, observer: Observer, scratch: Scratch, rounders: Mapping[Tap, Change]) -> None:
-        at_input, self._at_down = (rounders.get(Tap(module, stack)) for stack in (first_stack(module), "down_proj"))
+    def __init__(
+        self, module: nn.Module, observer: Observer, scratch: Scratch, rounders: Mapping[HookPoint, Change]
+    ) -> None:
+        at_input, self._at_down = (
+            rounders.get(HookPoint(module, stack)) for stack in (first_stack(module), "down_proj")
+        )
         self._module, self._rows, self._batches = module, Activations(scratch), list[int]()
         count = len(module.get_parameter("down_proj"))
         for batch, arguments, seen in observer.calls(module):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fewbits._calibration.hessian import Factored
+from fewbits._calibration.hessian import HessianCholesky
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._formats import Scheme
 from fewbits._kernels.cpu import packed_codes, sub_block_numbers, to_records
@@ -21,7 +21,7 @@ from fewbits._ops.quantized import layout_of, matrix_from
 _CHUNK = 1 << 24
 
 
-class Rounding(NamedTuple):
+class GptqOptions(NamedTuple):
     scheme: Scheme
     tensor_scale: float | None
     refinements: int
@@ -38,7 +38,7 @@ def rounding_block(scheme: Scheme, columns: int) -> int:
 
 
 def round_weight(
-    weight: torch.Tensor, hessian: Factored, how: Rounding, across: RowFeedback | None = None
+    weight: torch.Tensor, hessian: HessianCholesky, how: GptqOptions, across: RowFeedback | None = None
 ) -> Quantized:
     """`weight` is [out, in]."""
     (rows, columns), format = weight.shape, how.scheme.format
@@ -50,7 +50,7 @@ def round_weight(
         across.groups if across else torch.arange(rows).split(max(LANES, _CHUNK // columns))
     ):
         targets = weight[group]
-        moved = targets if across is None else targets + across.pull(number)
+        moved = targets if across is None else targets + across.feedback(number)
         found_codes, found_scales, errors = _round_rows(
             moved, hessian, how if how.scales is None else how._replace(scales=how.scales[group])
         )
@@ -69,7 +69,7 @@ def round_weight(
     return matrix_from(parts, (rows, columns), how.scheme, how.tensor_scale)
 
 
-def round_transposed(stored: torch.Tensor, hessian: Factored, how: Rounding) -> Quantized:
+def round_transposed(stored: torch.Tensor, hessian: HessianCholesky, how: GptqOptions) -> Quantized:
     """For a weight that is stored [in, out]. Each input's row has its own blocks, so it is rounded in one step."""
     scheme, feedback = Scheme(how.scheme.format, scale="search"), hessian.sweep(0).feedback
     errors, rounded = torch.zeros_like(stored), {}
@@ -81,7 +81,7 @@ def round_transposed(stored: torch.Tensor, hessian: Factored, how: Rounding) -> 
     return matrix_from(parts, stored.shape, how.scheme, how.tensor_scale)
 
 
-def _round_rows(weight: torch.Tensor, hessian: Factored, how: Rounding) -> list[torch.Tensor]:
+def _round_rows(weight: torch.Tensor, hessian: HessianCholesky, how: GptqOptions) -> list[torch.Tensor]:
     """Codes, scale codes and errors, with a row for each column or block, in the Hessian's order."""
     (rows, columns), block, format = weight.shape, hessian.block, how.scheme.format
     padded = -rows % LANES + rows
@@ -104,7 +104,7 @@ def _round_rows(weight: torch.Tensor, hessian: Factored, how: Rounding) -> list[
     return [each[..., :rows] for each in (codes, scales, errors)]
 
 
-def _first_scales(weight: torch.Tensor, hessian: Factored, how: Rounding) -> torch.Tensor:
+def _first_scales(weight: torch.Tensor, hessian: HessianCholesky, how: GptqOptions) -> torch.Tensor:
     """A `Panel`'s scales for all columns. What several of its blocks share is chosen here, and stays."""
     (rows, columns), format = weight.shape, how.scheme.format
     blocks_in_scale, searching = format._block_in(columns) // hessian.block, Scheme(format, scale="search")

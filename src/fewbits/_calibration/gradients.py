@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fewbits._calibration.hessian import Moments
+from fewbits._calibration.hessian import HessianSum
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import file_name_for
 from fewbits._engines.transformers.backward import backward_through
@@ -37,14 +37,14 @@ class GradientMoments:
         stream = model.stream
         batches = in_batches(model.samples.tokens)
         for layer, run in backward_through(stream, batches, seed, model.scratch, progress, self._kept):
-            sums: dict[str, list[Moments]] = {}
+            sums: dict[str, list[HessianSum]] = {}
             with ExitStack() as hooks:
                 for name, location in stream.locations(layer, names).items():
                     if isinstance(module := stream.module_at(location), nn.Linear):
                         parts = torch.arange(module.out_features).tensor_split(
                             -(-module.out_features // GRADIENT_BLOCK)
                         )
-                        sums[name] = [Moments(len(part)) for part in parts]
+                        sums[name] = [HessianSum(len(part)) for part in parts]
                         hooks.enter_context(module.register_forward_hook(partial(_watch, sums[name])))
                 run()
             for name, blocks in sums.items():
@@ -66,7 +66,7 @@ class GradientMoments:
         return [block * part * part[:, None] for block, part in zip(blocks, parts, strict=True)]
 
 
-def _watch(blocks: list[Moments], _: nn.Module, arguments: Any, output: torch.Tensor) -> None:
+def _watch(blocks: list[HessianSum], _: nn.Module, arguments: Any, output: torch.Tensor) -> None:
     def add(gradient: torch.Tensor) -> None:
         for block, columns in zip(blocks, gradient.flatten(0, -2).tensor_split(len(blocks), 1), strict=True):
             block.add(columns)

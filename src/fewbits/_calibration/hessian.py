@@ -10,7 +10,7 @@ import torch
 _BAND = 256
 
 
-class Moments:
+class HessianSum:
     """The sum of each row's outer product with itself, in float32."""
 
     def __init__(self, width: int) -> None:
@@ -52,7 +52,7 @@ class Sweep(NamedTuple):
     factors: torch.Tensor
 
 
-class Factored:
+class HessianCholesky:
     """A damped Hessian H, in the order in which blocks of `block` columns are rounded. It uses up the given matrix."""
 
     def __init__(self, hessian: torch.Tensor, block: int) -> None:

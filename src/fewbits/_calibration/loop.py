@@ -24,12 +24,12 @@ from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._engines.transformers.experts import first_stack
-from fewbits._engines.transformers.flow import Flow, Layer
+from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
+from fewbits._engines.transformers.hook_points import hooked
 from fewbits._engines.transformers.opening import ModelOnText
-from fewbits._engines.transformers.products import exactly, quickly, running
+from fewbits._engines.transformers.products import bf16_autocast, float32, running
 from fewbits._engines.transformers.samples import in_batches
 from fewbits._engines.transformers.snapshot import Snapshot
-from fewbits._engines.transformers.taps import changed
 from fewbits._engines.transformers.weights import Location
 from fewbits._ops import dequantize
 from fewbits._progress import Stage, begin
@@ -68,14 +68,14 @@ class Calibration:
         with running(stream.device):
             if self.effort.feeds_rows:
                 begin(Stage.GRADIENTS)
-                with quickly(stream.device):
+                with bf16_autocast(stream.device):
                     self.gradients.collect(self.model, self.encodings, seed, progress)
             begin(Stage.CALIBRATE)
             original, quantized = (stream.start(in_batches(tokens), scratch) for _ in range(2))
             probe = stream.start([tokens[:1, :_PROBE]], scratch)
             snapshot = Snapshot(self.overlay.kept, [original, quantized, probe])
             state = {"layers": 0, "unrepaired": 0} | snapshot.restore(stream.device)
-            with quickly(stream.device, allowed=is_coarse):
+            with bf16_autocast(stream.device, allowed=is_coarse):
                 for layer in stream.layers(range(state["layers"], len(stream))):
                     progress(layer.number, len(stream))
                     unrepaired = state["unrepaired"] + self._layer(layer, original, quantized, probe)
@@ -100,17 +100,17 @@ class Calibration:
             self.model.notes.append(f"Rounded without calibration, as {cause}: {first_few(names, 2)}.")
         return calibrated
 
-    def _layer(self, layer: Layer, original: Flow, quantized: Flow, probe: Flow) -> bool:
+    def _layer(self, layer: Layer, original: HiddenStates, quantized: HiddenStates, probe: HiddenStates) -> bool:
         """For each group of projections that share an input: observe, solve, replace. True if it has no branches."""
         stream, locations = self.stream, self.stream.locations(layer, self.encodings)
-        with exactly(stream.device):
+        with float32(stream.device):
             structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
         observer = Observer(layer, structure, original, quantized, self.model.scratch, keeps_samples=self.smooths)
         folds = [fold for fold in self.folds if fold.consumers[0] in locations]
         # Where later layers read this one's values, scaling them would change those layers too.
         folds = [fold for fold in folds if not original.shares_state or len(stream.checkpoint[fold.source].shape) == 1]
         rescaled = ChannelScales(stream, layer, folds, locations, self.rounding, self.gradients)
-        with exactly(stream.device):
+        with float32(stream.device):
             rescaled.apply(observer, structure.groups, lambda: probe.run(layer, 0) - probe.hidden[0])
             probe.advance(layer)
         for name, values in rescaled.vectors.items():
@@ -132,7 +132,7 @@ class Calibration:
             )
 
         # From here on the layer gets rounded inputs, so that its weights can make up for them.
-        with changed(stream, rounders := self.static_scales.rounders_for(layer, quantized)):
+        with hooked(stream, rounders := self.static_scales.rounders_for(layer, quantized)):
             for group in structure.groups:
                 names = [name for module in group for name in by_module.get(module, ())]
                 if names and holds_experts(group[0]):
@@ -161,7 +161,7 @@ class Calibration:
                 [*map(projection, parts.get((expert, True), ()))], routed.after_activation(expert, before, gate_up)
             )
 
-    def _head(self, original: Flow, quantized: Flow) -> None:
+    def _head(self, original: HiddenStates, quantized: HiddenStates) -> None:
         """A tied one is calibrated under the embedding's name, and not repaired: it must still embed as it did."""
         stream, name = self.stream, self.stream.head_name
         if name not in self.encodings:

@@ -12,7 +12,7 @@ from torch import nn
 from fewbits._calibration.repair import Observation
 from fewbits._calibration.structure import Branch, Structure, is_linear
 from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, capped, with_sinks_raised
-from fewbits._engines.transformers.flow import Flow, Layer, Stop, first_tensor, forward_replaced
+from fewbits._engines.transformers.hidden_states import HiddenStates, Layer, StopForward, first_tensor, forward_replaced
 from fewbits._engines.transformers.scratch import Activations, Scratch
 
 #: Channel scales take a high root of the powers, so these need few tokens.
@@ -27,8 +27,8 @@ class Observer:
         self,
         layer: Layer,
         structure: Structure,
-        original: Flow,
-        quantized: Flow,
+        original: HiddenStates,
+        quantized: HiddenStates,
         scratch: Scratch,
         *,
         keeps_samples: bool,
@@ -98,7 +98,7 @@ class Observer:
         for batch in self._quantized.batches:
             self._run(batch, None)
 
-    def _record(self, original: Flow, batch: int) -> None:
+    def _record(self, original: HiddenStates, batch: int) -> None:
         groups, given = {group[0]: group for group in self._structure.groups}, dict[nn.Module, torch.Tensor]()
 
         def keep_input(module: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -157,7 +157,7 @@ class Observer:
 
         def stop(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             reached.append((*arguments, *keywords.values()))
-            raise Stop
+            raise StopForward
 
         def follow_drift(module: nn.Module, _: Any, output: Any) -> None:
             if (module, batch) not in self._drifted:
@@ -165,7 +165,7 @@ class Observer:
                 drift, gap = self._drift[batch], self._outputs[module, batch].float().sub_(first_tensor(output))
                 self._drift[batch] = drift.add_(gap.view_as(drift), alpha=self._branches[module].multiplier)
 
-        with ExitStack() as hooks, suppress(Stop):
+        with ExitStack() as hooks, suppress(StopForward):
             for part in self._structure.parts:
                 hooks.enter_context(forward_replaced(part, partial(self._run_part, part, part.forward, batch)))
             if until is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fewbits._calibration.hessian import Factored
+from fewbits._calibration.hessian import HessianCholesky
 
 #: How far a weight moves toward that fit.
 _STEP = 0.5
@@ -47,7 +47,7 @@ class Repair:
         product = weighted_inputs.T @ (shortfall if seen.weights is None else shortfall.mul_(seen.weights))
         self._sum = product.float() if self._sum is None else self._sum.add_(product)
 
-    def applied(self, weights: list[torch.Tensor], hessian: Factored, unit: float) -> list[torch.Tensor]:
+    def applied(self, weights: list[torch.Tensor], hessian: HessianCholesky, unit: float) -> list[torch.Tensor]:
         if self._sum is None:
             return weights
         step = hessian.solve(self._sum).T.mul_(_STEP / unit)

@@ -27,9 +27,9 @@ class RowFeedback:
         ]
         self.groups = [group for group in self.groups if len(group)]
 
-    def pull(self, number: int) -> torch.Tensor:
+    def feedback(self, number: int) -> torch.Tensor:
         """How far this group's rows should move, to make up for the errors of the groups before it."""
-        return torch.cat([block.pull(block.spans[number]) for block in self._blocks])
+        return torch.cat([block.feedback(block.spans[number]) for block in self._blocks])
 
     def record(self, number: int, errors: torch.Tensor) -> None:
         for block in self._blocks:
@@ -50,6 +50,6 @@ class _Block:
         self._lower = torch.eye(len(moments)) if failed else factor.T.flip(0, 1)
         self.errors = torch.zeros(len(moments), columns)
 
-    def pull(self, span: slice) -> torch.Tensor:
+    def feedback(self, span: slice) -> torch.Tensor:
         feedback = torch.linalg.solve_triangular(self._lower[span, span], self._lower[span, : span.start], upper=False)
         return feedback @ self.errors[: span.start]  # type: ignore[no-any-return]

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 
 from fewbits._arrays import as_array
-from fewbits._calibration.gptq import Rounding, round_transposed, round_weight, rounding_block
-from fewbits._calibration.hessian import Factored, Moments, damping
+from fewbits._calibration.gptq import GptqOptions, round_transposed, round_weight, rounding_block
+from fewbits._calibration.hessian import HessianCholesky, HessianSum, damping
 from fewbits._calibration.repair import Observation, Repair
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._calibration.token_weights import capped
 from fewbits._checkpoints.tensor import Encoding
-from fewbits._engines.transformers.products import exactly
+from fewbits._engines.transformers.products import float32
 from fewbits._ops import Quantized
 from fewbits._ops.slabs import quantize_slab
 
@@ -34,17 +34,17 @@ def solve(
     """The projections share their input."""
     weights = [projection.weight for projection in projections]
     width, device = weights[0].shape[1], weights[0].device
-    moments, repair = Moments(width), Repair(weights)
+    moments, repair = HessianSum(width), Repair(weights)
     for seen in observations:
         seen = seen if seen.weights is None else seen._replace(weights=capped(seen.weights, seen.inputs))
         weighted = seen.inputs.float() if seen.weights is None else seen.inputs.float() * seen.weights
         repair.add(seen, weighted)
         # Products that are rounded to bfloat16 can leave a Hessian that is not positive definite.
-        with exactly(device):
+        with float32(device):
             moments.add(weighted)
 
     results = []
-    with exactly(device):
+    with float32(device):
         hessian, unit = moments.normalized()
         hessian.diagonal().add_(damping(width, moments.count))
         alike: dict[tuple[object, ...], list[Projection]] = {}
@@ -57,7 +57,7 @@ def solve(
             for key, same in alike.items()
         }
         for number, block in enumerate(sizes := sorted(set(blocks.values())), 1):
-            factored = Factored(hessian if number == len(sizes) else hessian.clone(), block)
+            factored = HessianCholesky(hessian if number == len(sizes) else hessian.clone(), block)
             repaired = dict(
                 zip((each.name for each in projections), repair.applied(weights, factored, unit), strict=True)
             )
@@ -67,11 +67,11 @@ def solve(
 
 
 def _round_together(
-    projections: list[Projection], weights: list[torch.Tensor], hessian: Factored, refinements: int
+    projections: list[Projection], weights: list[torch.Tensor], hessian: HessianCholesky, refinements: int
 ) -> list[tuple[Projection, Quantized]]:
     """As one matrix, since feedback across rows leaves few rows to round at a time."""
     first, whole = projections[0], torch.cat(weights) if len(weights) > 1 else weights[0]
-    how = Rounding(first.encoding.scheme._by_rows, first.encoding.tensor_scale, refinements)
+    how = GptqOptions(first.encoding.scheme._by_rows, first.encoding.tensor_scale, refinements)
     if how.scheme != first.encoding.scheme:
         how = how._replace(scales=torch.cat([*map(_shared_scales, weights, (each.encoding for each in projections))]))
     whole = whole * 2.0**-first.encoding.exponent if first.encoding.exponent else whole

@@ -14,24 +14,24 @@ from fewbits._checkpoints.runtime_rounding import (
     with_scales_read,
 )
 from fewbits._engines.transformers.experts import Change
-from fewbits._engines.transformers.flow import Flow, Layer
-from fewbits._engines.transformers.rounding import rounders, static_rounding
+from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
+from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, peaks_at
+from fewbits._engines.transformers.rounding import rounders, static_quantizer
 from fewbits._engines.transformers.stream import LayerStream
-from fewbits._engines.transformers.taps import Tap, peaks_at, taps_in
 
 
 class StaticScales:
     def __init__(self, stream: LayerStream, rounding: RuntimeRounding, overlay: Overlay) -> None:
         self._stream, self._rounding, self._overlay = stream, rounding, overlay
 
-    def rounders_for(self, layer: Layer, flow: Flow) -> dict[Tap, Change]:
+    def rounders_for(self, layer: Layer, flow: HiddenStates) -> dict[HookPoint, Change]:
         """The layer must have its channel scales. If any scale is static, this runs it once more, and stores them."""
-        taps = taps_in(self._stream, layer, self._rounding)
+        taps = hook_points_in(self._stream, layer, self._rounding)
         schemes = {tap: self._rounding[sites[0]] for tap, sites in taps.items()}
         found = {tap: Rounded(scheme) for tap, scheme in schemes.items() if not scheme.is_static}
         if static := [tap for tap in taps if tap not in found]:
             peaks = peaks_at(self._stream, static, lambda: [flow.run(layer, batch).numel() for batch in flow.batches])
-            found |= {tap: static_rounding(schemes[tap], peak) for tap, peak in peaks.items()}
+            found |= {tap: static_quantizer(schemes[tap], peak) for tap, peak in peaks.items()}
         by_site = {site: how for tap, how in found.items() for site in taps[tap]}
         self._store(by_site)
         return rounders({tap: taps[tap] for tap in found}, by_site)
@@ -52,7 +52,7 @@ class StaticScales:
 
         writers = shared_cache_sites(self._stream.architecture)
         guessed = [site for site in static if site not in found and site not in writers]
-        found |= {site: static_rounding(static[site], peaks.get(_kind_of(site), 1.0)) for site in guessed}
+        found |= {site: static_quantizer(static[site], peaks.get(_kind_of(site), 1.0)) for site in guessed}
         found |= {site: found[writer] for site, writer in writers.items() if site in static}
         self._store({site: how for site, how in found.items() if site not in reached})
         return guessed

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fewbits._engines.transformers.flow import Wrapper, first_tensor, wrapper_like
+from fewbits._engines.transformers.hidden_states import Wrapper, first_tensor, wrapper_like
 
 
 class Branch(NamedTuple):

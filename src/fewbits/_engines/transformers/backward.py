@@ -9,7 +9,7 @@ import torch
 
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._engines.transformers.drawing import drawn_tokens
-from fewbits._engines.transformers.flow import Layer
+from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.snapshot import Snapshot
 from fewbits._engines.transformers.stream import LayerStream

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 
 from fewbits._checkpoints.runtime_rounding import Rounded
-from fewbits._engines.transformers.flow import Layer
+from fewbits._engines.transformers.hidden_states import Layer
+from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, hooked, peaks_at
 from fewbits._engines.transformers.products import running
-from fewbits._engines.transformers.rounding import rounded, static_rounding
+from fewbits._engines.transformers.rounding import rounded, static_quantizer
 from fewbits._engines.transformers.samples import in_batches
 from fewbits._engines.transformers.scratch import Scratch
 from fewbits._engines.transformers.stream import LayerStream
-from fewbits._engines.transformers.taps import Tap, changed, peaks_at, taps_in
 from fewbits._formats import ActivationScheme
 
 
@@ -39,20 +39,20 @@ class InputErrors:
     ) -> None:
         """A static scheme takes a forward pass here, for its scales."""
         self._stream, self._names, self._scheme, self._tokens = stream, names, scheme, tokens.numel()
-        self._taps: dict[Tap, list[str]] = {}
+        self._taps: dict[HookPoint, list[str]] = {}
         #: The sum for the KL, the sum of the tokens' noise, and their number.
-        self._sums: dict[Tap, torch.Tensor] = {}
-        self._peaks: dict[Tap, float] = {}
+        self._sums: dict[HookPoint, torch.Tensor] = {}
+        self._peaks: dict[HookPoint, float] = {}
         if scheme.is_static:
             with running(stream.device):
                 flow = stream.start(in_batches(tokens), scratch)
                 for layer in stream.layers():
-                    self._peaks |= peaks_at(stream, taps_in(stream, layer, names), partial(flow.advance, layer))
+                    self._peaks |= peaks_at(stream, hook_points_in(stream, layer, names), partial(flow.advance, layer))
 
     def watching(self, layer: Layer) -> AbstractContextManager[None]:
         """For the layer's backward pass."""
-        self._taps |= (taps := taps_in(self._stream, layer, self._names))
-        return changed(self._stream, {tap: partial(self._watch, tap) for tap in taps})
+        self._taps |= (taps := hook_points_in(self._stream, layer, self._names))
+        return hooked(self._stream, {tap: partial(self._watch, tap) for tap in taps})
 
     def by_name(self) -> dict[str, InputError]:
         """Experts that are stored one by one get equal shares of their stack's KL."""
@@ -63,8 +63,8 @@ class InputErrors:
             found |= dict.fromkeys(self._taps[tap], error)
         return found
 
-    def _watch(self, tap: Tap, values: torch.Tensor) -> torch.Tensor:
-        how = static_rounding(self._scheme, self._peaks[tap]) if tap in self._peaks else Rounded(self._scheme)
+    def _watch(self, tap: HookPoint, values: torch.Tensor) -> torch.Tensor:
+        how = static_quantizer(self._scheme, self._peaks[tap]) if tap in self._peaks else Rounded(self._scheme)
         sums, given = self._sums.setdefault(tap, torch.zeros(3).double()), values.detach()
         squares, signal = rounded(how, given).sub_(given).square_(), given.square().sum(-1)
         sums[1:] += torch.stack([(squares.sum(-1) / signal)[signal > 0].sum(), (signal > 0).sum()])

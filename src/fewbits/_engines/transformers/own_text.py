@@ -21,7 +21,7 @@ from fewbits._engines.transformers.drawing import drawn_tokens
 from fewbits._engines.transformers.duration import seconds_a_multiplication
 from fewbits._engines.transformers.memory import available_memory, release_freed_memory
 from fewbits._engines.transformers.needs import WRITING_BATCH, WRITING_LENGTH
-from fewbits._engines.transformers.products import gains_from_bfloat16, quickly, running
+from fewbits._engines.transformers.products import bf16_autocast, gains_from_bfloat16, running
 from fewbits._engines.transformers.stream import LayerStream
 from fewbits._engines.transformers.weights import Weights, weightless_model
 from fewbits._progress import Stage, begin
@@ -87,7 +87,7 @@ class _Sampler(transformers.LogitsProcessor):
 def _write(model: Any, starts: torch.Tensor, length: int, sampler: _Sampler) -> Any:
     # Not the model's own settings, which may cut off the distribution or stop at an end token.
     model.generation_config = transformers.GenerationConfig(max_length=length, do_sample=False, use_cache=True)  # type: ignore[no-untyped-call]
-    with meta_model.quietly(), running(starts.device), quickly(starts.device):
+    with meta_model.quietly(), running(starts.device), bf16_autocast(starts.device):
         options = {"attention_mask": torch.ones_like(starts), "logits_processor": [sampler]}
         return model.generate(input_ids=starts, **options).cpu().numpy()
 

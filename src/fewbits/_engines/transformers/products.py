@@ -17,7 +17,7 @@ from fewbits._words import cause_of
 def running(device: torch.device) -> Iterator[None]:
     """Float32, no gradients, new tensors on `device`, and our kernels on torch's threads."""
     with ExitStack() as stack:
-        for context in (torch.inference_mode(False), torch.no_grad(), exactly(device), torchs_threads()):
+        for context in (torch.inference_mode(False), torch.no_grad(), float32(device), torchs_threads()):
             stack.enter_context(context)
         if device != torch.get_default_device():
             stack.enter_context(device)
@@ -46,7 +46,7 @@ def gains_from_bfloat16(device: torch.device) -> bool:
 
 
 @contextmanager
-def quickly(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
+def bf16_autocast(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
     """Layers multiply in bfloat16, where that is faster. The residual stream stays in float32."""
     is_on = allowed and gains_from_bfloat16(device)
     attention = plain_attention() if is_on and device.type == "cpu" else nullcontext()
@@ -54,7 +54,7 @@ def quickly(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
         yield
 
 
-def exactly(device: torch.device) -> AbstractContextManager[Any]:
+def float32(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False)
 
 

@@ -11,9 +11,9 @@ import torch
 
 from fewbits._checkpoints.runtime_rounding import Rounded
 from fewbits._engines.transformers.experts import Change
-from fewbits._engines.transformers.flow import Layer
+from fewbits._engines.transformers.hidden_states import Layer
+from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, hooked
 from fewbits._engines.transformers.stream import LayerStream
-from fewbits._engines.transformers.taps import Tap, changed, taps_in
 from fewbits._formats import ActivationScheme, Integer
 from fewbits._ops import fake_quantize
 
@@ -21,7 +21,7 @@ from fewbits._ops import fake_quantize
 _HEADROOM = 1.25
 
 
-def static_rounding(scheme: ActivationScheme, peak: float) -> Rounded:
+def static_quantizer(scheme: ActivationScheme, peak: float) -> Rounded:
     """For values that reached `peak`. Runtimes may cast the scale to the model's dtype, so a bfloat16 holds it."""
     room = 1 if scheme.is_integer else _HEADROOM
     scale = np.array([max(peak * room / scheme.reach, 2.0**-24)], np.float32)
@@ -46,7 +46,7 @@ def rounded(how: Rounded, values: torch.Tensor) -> torch.Tensor:
     return result.mul_(scale).to(values.dtype)
 
 
-def rounders(taps: Mapping[Tap, list[str]], sites: Mapping[str, Rounded]) -> dict[Tap, Change]:
+def rounders(taps: Mapping[HookPoint, list[str]], sites: Mapping[str, Rounded]) -> dict[HookPoint, Change]:
     """Where a tap has several sites, as experts do, the largest scale serves them all."""
 
     def size(how: Rounded) -> float:
@@ -56,4 +56,4 @@ def rounders(taps: Mapping[Tap, list[str]], sites: Mapping[str, Rounded]) -> dic
 
 
 def rounding_in(stream: LayerStream, layer: Layer, sites: Mapping[str, Rounded]) -> AbstractContextManager[None]:
-    return changed(stream, rounders(taps_in(stream, layer, sites), sites))
+    return hooked(stream, rounders(hook_points_in(stream, layer, sites), sites))

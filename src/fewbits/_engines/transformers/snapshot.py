@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._engines.transformers.flow import Flow
+from fewbits._engines.transformers.hidden_states import HiddenStates
 
 _PREFIX = "snapshot-"
 
@@ -17,7 +17,7 @@ _PREFIX = "snapshot-"
 class Snapshot:
     """One file among the layers' results: a line of JSON, and then each flow's tensor for each batch."""
 
-    def __init__(self, kept: KeptFiles | None, flows: Sequence[Flow]) -> None:
+    def __init__(self, kept: KeptFiles | None, flows: Sequence[HiddenStates]) -> None:
         # What layers have left for one another cannot be saved.
         self._kept = None if any(flow.shares_state for flow in flows) else kept
         self._entries = [(flow.hidden, batch) for flow in flows for batch in flow.batches]

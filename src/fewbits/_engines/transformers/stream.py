@@ -17,11 +17,11 @@ from torch.utils._pytree import tree_leaves
 
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
-from fewbits._engines.transformers.flow import (
+from fewbits._engines.transformers.hidden_states import (
     Call,
-    Flow,
+    HiddenStates,
     Layer,
-    Stop,
+    StopForward,
     Wrapper,
     first_tensor,
     forward_replaced,
@@ -65,7 +65,7 @@ class LayerStream:
             with self.weights.loaded(layer.keys):
                 yield layer
 
-    def start(self, batches: Sequence[torch.Tensor], scratch: Scratch) -> Flow:
+    def start(self, batches: Sequence[torch.Tensor], scratch: Scratch) -> HiddenStates:
         """Embed the tokens."""
         hidden, calls = Activations(scratch), list[list[Call]]()
         with self.embedding():
@@ -73,7 +73,7 @@ class LayerStream:
                 hidden[batch], layer_calls = self._embed(tokens.to(self.device))
                 _share_equal_tensors(layer_calls, calls[-1] if calls else [])
                 calls.append(layer_calls)
-        return Flow(batches, hidden, calls)
+        return HiddenStates(batches, hidden, calls)
 
     @contextmanager
     def embedding(self) -> Iterator[None]:
@@ -143,10 +143,10 @@ class LayerStream:
 
         def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
             given.append(arguments[0].flatten(0, -2))
-            raise Stop
+            raise StopForward
 
         for chunk in self.chunks(hidden) if self.is_streamed else ():
-            with self.model.get_output_embeddings().register_forward_pre_hook(stop), suppress(Stop):
+            with self.model.get_output_embeddings().register_forward_pre_hook(stop), suppress(StopForward):
                 self.logits(chunk)
         return torch.cat(given) if given else hidden.flatten(0, -2)
 
@@ -244,10 +244,10 @@ class LayerStream:
             embedded.append(hidden)
             calls.append(Call(arguments, keywords))
             if len(calls) == len(self._layers):
-                raise Stop
+                raise StopForward
             return self._wrappers[layer.number](hidden)
 
-        with self._standing_in(record), suppress(Stop):
+        with self._standing_in(record), suppress(StopForward):
             self._forward(tokens)
         return embedded[0].float(), calls
 

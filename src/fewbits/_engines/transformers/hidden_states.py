@@ -12,7 +12,7 @@ from fewbits._engines.transformers.scratch import Activations
 Wrapper = Callable[[torch.Tensor], Any]
 
 
-class Stop(Exception):
+class StopForward(Exception):
     """Raised by a hook, to end a forward pass that has gone far enough."""
 
 
@@ -30,7 +30,7 @@ class Layer(NamedTuple):
     keys: list[str]
 
 
-class Flow:
+class HiddenStates:
     """Batches of tokens on their way through the layers."""
 
     def __init__(self, tokens: Sequence[torch.Tensor], hidden: Activations, calls: list[list[Call]]) -> None:

@@ -11,11 +11,11 @@ from torch import nn
 
 from fewbits._checkpoints.runtime_rounding import CACHE_SCALES, KEY_PROJECTIONS, is_cache
 from fewbits._engines.transformers.experts import Change, ChangedExperts, first_stack
-from fewbits._engines.transformers.flow import Layer, forward_replaced
+from fewbits._engines.transformers.hidden_states import Layer, forward_replaced
 from fewbits._engines.transformers.stream import LayerStream
 
 
-class Tap(NamedTuple):
+class HookPoint(NamedTuple):
     """Where some sites lie in the model. All the experts of a stack share one."""
 
     module: nn.Module
@@ -23,9 +23,9 @@ class Tap(NamedTuple):
     part: str
 
 
-def taps_in(stream: LayerStream, layer: Layer, sites: Iterable[str]) -> dict[Tap, list[str]]:
+def hook_points_in(stream: LayerStream, layer: Layer, sites: Iterable[str]) -> dict[HookPoint, list[str]]:
     """Those of the sites that lie in this layer."""
-    keys, taps = set(layer.keys), dict[Tap, list[str]]()
+    keys, taps = set(layer.keys), dict[HookPoint, list[str]]()
     for site in sites:
         owner, _, scale = site.rpartition(".")
         names = [stream.architecture.experts.stack_of(site) or site, site]
@@ -33,15 +33,15 @@ def taps_in(stream: LayerStream, layer: Layer, sites: Iterable[str]) -> dict[Tap
         location = next(filter(None, map(stream.weights.location, names)), None)
         if location is None or location.parameter not in keys:
             continue
-        tap = Tap(stream.module_at(location), location.parameter.rpartition(".")[2])
+        tap = HookPoint(stream.module_at(location), location.parameter.rpartition(".")[2])
         if is_cache(site):
-            tap = Tap(stream.model.get_submodule(location.parameter.rsplit(".", 2)[0]), scale)
+            tap = HookPoint(stream.model.get_submodule(location.parameter.rsplit(".", 2)[0]), scale)
         taps.setdefault(tap, []).append(site)
     return taps
 
 
 @contextmanager
-def changed(stream: LayerStream, changes: Mapping[Tap, Change]) -> Iterator[None]:
+def hooked(stream: LayerStream, changes: Mapping[HookPoint, Change]) -> Iterator[None]:
     """Within this, whatever passes a tap goes through its change."""
     by_module: dict[nn.Module, dict[str, Change]] = {}
     for (module, part), change in changes.items():
@@ -61,16 +61,16 @@ def changed(stream: LayerStream, changes: Mapping[Tap, Change]) -> Iterator[None
         yield
 
 
-def peaks_at(stream: LayerStream, taps: Iterable[Tap], run: Callable[[], object]) -> dict[Tap, float]:
+def peaks_at(stream: LayerStream, taps: Iterable[HookPoint], run: Callable[[], object]) -> dict[HookPoint, float]:
     """The largest magnitude that passes each tap during `run`, for those that something passes."""
-    peaks: dict[Tap, float] = {}
+    peaks: dict[HookPoint, float] = {}
 
-    def watch(tap: Tap, values: torch.Tensor) -> torch.Tensor:
+    def watch(tap: HookPoint, values: torch.Tensor) -> torch.Tensor:
         if values.numel():
             peaks[tap] = max(peaks.get(tap, 0.0), *(abs(float(end)) for end in values.aminmax()))
         return values
 
-    with changed(stream, {tap: partial(watch, tap) for tap in taps}):
+    with hooked(stream, {tap: partial(watch, tap) for tap in taps}):
         run()
     return peaks
 
