@@ -8,14 +8,14 @@ from torch import nn
 
 from fewbits._calibration.observing import Observer
 from fewbits._calibration.repair import Observation
-from fewbits._engines.transformers.experts import Change, activated, first_stack
+from fewbits._engines.transformers.experts import Transform, activated, first_stack
 from fewbits._engines.transformers.hook_points import HookPoint
 from fewbits._engines.transformers.scratch import Activations, Scratch
 
 
 class RoutedTokens:
     def __init__(
-        self, module: nn.Module, observer: Observer, scratch: Scratch, rounders: Mapping[HookPoint, Change]
+        self, module: nn.Module, observer: Observer, scratch: Scratch, rounders: Mapping[HookPoint, Transform]
     ) -> None:
         at_input, self._at_down = (
             rounders.get(HookPoint(module, stack)) for stack in (first_stack(module), "down_proj")

@@ -13,7 +13,7 @@ from fewbits._calibration.repair import Observation, Repair
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._calibration.token_weights import capped
 from fewbits._checkpoints.tensor import Encoding
-from fewbits._engines.transformers.products import float32
+from fewbits._engines.precision import float32
 from fewbits._ops import Quantized
 from fewbits._ops.slabs import quantize_slab
 

@@ -13,10 +13,10 @@ from fewbits._checkpoints.runtime_rounding import (
     stored_scale,
     with_scales_read,
 )
-from fewbits._engines.transformers.experts import Change
+from fewbits._engines.transformers.experts import Transform
 from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
 from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, peaks_at
-from fewbits._engines.transformers.rounding import rounders, static_quantizer
+from fewbits._engines.transformers.rounding import quantizer_hooks, static_quantizer
 from fewbits._engines.transformers.stream import LayerStream
 
 
@@ -24,7 +24,7 @@ class StaticScales:
     def __init__(self, stream: LayerStream, rounding: RuntimeRounding, overlay: Overlay) -> None:
         self._stream, self._rounding, self._overlay = stream, rounding, overlay
 
-    def rounders_for(self, layer: Layer, flow: HiddenStates) -> dict[HookPoint, Change]:
+    def rounders_for(self, layer: Layer, flow: HiddenStates) -> dict[HookPoint, Transform]:
         """The layer must have its channel scales. If any scale is static, this runs it once more, and stores them."""
         taps = hook_points_in(self._stream, layer, self._rounding)
         schemes = {tap: self._rounding[sites[0]] for tap, sites in taps.items()}
@@ -34,7 +34,7 @@ class StaticScales:
             found |= {tap: static_quantizer(schemes[tap], peak) for tap, peak in peaks.items()}
         by_site = {site: how for tap, how in found.items() for site in taps[tap]}
         self._store(by_site)
-        return rounders({tap: taps[tap] for tap in found}, by_site)
+        return quantizer_hooks({tap: taps[tap] for tap in found}, by_site)
 
     def fill_unreached(self, calibrated: Checkpoint) -> list[str]:
         """Give scales to the sites that no text reached, and return those whose scale is a guess.

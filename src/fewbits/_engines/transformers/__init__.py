@@ -1,1 +1,1 @@
-"""Running a causal language model on text: KL and sensitivity. Only `opening` and `memory` load without torch."""
+"""Running a transformers language model on text, a layer at a time. `opening` loads without torch."""

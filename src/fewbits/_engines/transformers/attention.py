@@ -24,28 +24,33 @@ def plain_attention() -> Iterator[None]:
 
 
 def _attend(fused: Any, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
-    """All are [batch, heads, tokens, size]. Masks, biases and float32 are left to the `fused` kernel."""
-    (batch, heads, length, size), groups = query.shape, key.shape[1]
+    """The tensors are [batch, heads, tokens, size]. Masks, biases and float32 are left to the `fused` kernel."""
+    batch, heads, length, size = query.shape
+    _, key_heads, key_length, _ = key.shape
     is_causal = getattr(module, "is_causal", False) and options.get("is_causal") is not False
-    has_extras = (
-        attention_mask is not None
-        or options.get("softcap")
-        or any(torch.is_tensor(o) and o.is_floating_point() for o in options.values())
-    )
-    if value.dtype != torch.bfloat16 or not is_causal or has_extras or length not in (1, key.shape[2]):
+    has_bias = any(torch.is_tensor(option) and option.is_floating_point() for option in options.values())
+    is_plain = attention_mask is None and not options.get("softcap") and not has_bias
+    if value.dtype != torch.bfloat16 or not is_causal or not is_plain or length not in (1, key_length):
         return fused(module, query, key, value, attention_mask, **options)
+
     if length > 1:
         # A shift of all keys changes no result, and keeps the scores small enough for bfloat16.
         key = key - key.detach().mean(2, keepdim=True)
-    queries = (query * (options.get("scaling") or size**-0.5)).to(value.dtype).unflatten(1, (groups, -1))
-    key, future = key.to(value.dtype), torch.full((_QUERIES, _QUERIES), -torch.inf, dtype=value.dtype).triu_(1)
-    outputs, seen = [], key.shape[2] - length
+    scaling = options.get("scaling") or size**-0.5
+    queries = (query * scaling).to(value.dtype).unflatten(1, (key_heads, -1))
+    key = key.to(value.dtype)
+    future_mask = torch.full((_QUERIES, _QUERIES), -torch.inf, dtype=value.dtype).triu_(1)
+
+    outputs = []
+    visible = key_length - length
     for run in queries.split(_QUERIES, 3):
-        count, seen = run.shape[3], seen + run.shape[3]
-        scores = (run.reshape(batch, groups, -1, size) @ key[:, :, :seen].mT).view(batch, heads, count, seen)
+        count = run.shape[3]
+        visible += count
+        scores = run.reshape(batch, key_heads, -1, size) @ key[:, :, :visible].mT
+        scores = scores.view(batch, heads, count, visible)
         if count > 1:
             # Adding a constant leaves the gradient as it is, so autograd need not know.
-            scores.data[..., -count:] += future[:count, :count]
-        mixed = scores.softmax(-1).view(batch, groups, -1, seen) @ value[:, :, :seen]
+            scores.data[..., -count:] += future_mask[:count, :count]
+        mixed = scores.softmax(-1).view(batch, key_heads, -1, visible) @ value[:, :, :visible]
         outputs.append(mixed.view(batch, heads, count, -1).transpose(1, 2))
     return torch.cat(outputs, 1), None

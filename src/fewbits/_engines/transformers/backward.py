@@ -4,6 +4,7 @@ The second moments of these gradients are the Fisher information, which is the c
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -13,6 +14,9 @@ from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.snapshot import Snapshot
 from fewbits._engines.transformers.stream import LayerStream
+
+#: For progress: going back through a layer takes this many times as long as going forward.
+_BACKWARD_STEPS = 3
 
 
 def backward_through(
@@ -24,44 +28,46 @@ def backward_through(
     kept: KeptFiles | None = None,
     at_embedding: Callable[[torch.Tensor, torch.Tensor], None] | None = None,
 ) -> Iterator[tuple[Layer, Callable[[], None]]]:
-    """Each loaded layer, last first, with a function that the caller must call once its own hooks are on the layer.
+    """Yield each loaded layer, last first, with a function that runs each batch forward and backward through it.
 
-    The function runs each batch forward and backward through the layer. With `kept`, a later call leaves out the
+    The caller must call that function, once its own hooks are on the layer. With `kept`, a later call leaves out the
     layers that the caller has finished. At the end, `at_embedding` gets each batch and its first layer's gradient.
     """
-    flow, steps = stream.start(batches, scratch), 4 * len(stream)
+    steps = (1 + _BACKWARD_STEPS) * len(stream)
+    states = stream.start(batches, scratch)
     # These grow with the model's depth, so they all go to disk.
-    inputs = Activations(Scratch(0, scratch.folder))
+    layer_inputs = Activations(Scratch(0, scratch.folder))
     for layer in stream.layers():
         progress(layer.number, steps)
-        for batch in flow.batches:
-            inputs[layer.number, batch] = flow.hidden[batch]
-        flow.advance(layer)
+        for batch in states.batches:
+            layer_inputs[layer.number, batch] = states.hidden[batch]
+        states.advance(layer)
 
-    gradients, generator = flow.hidden, torch.Generator().manual_seed(seed)
-    snapshot = Snapshot(kept, [flow])
-    left = snapshot.restore(stream.device).get("left", len(stream))
-    if left == len(stream):
+    # The gradients take the place of the hidden states, so a snapshot of those saves them.
+    gradients = states.hidden
+    snapshot = Snapshot(kept, [states])
+    layers_left = snapshot.restore(stream.device).get("left", len(stream))
+    if layers_left == len(stream):
+        generator = torch.Generator().manual_seed(seed)
         with stream.head():
-            for batch in flow.batches:
-                gradients[batch] = _gradient_at_head(stream, flow.hidden[batch], generator)
+            for batch in states.batches:
+                gradients[batch] = _gradient_at_head(stream, states.hidden[batch], generator)
 
-    for layer in stream.layers(reversed(range(left))):
-        progress(steps - 3 * (layer.number + 1), steps)
+    def run_backward(layer: Layer) -> None:
+        for batch in states.batches:
+            hidden = layer_inputs[layer.number, batch].requires_grad_()
+            with torch.enable_grad():
+                states.run(layer, batch, hidden.clone()).backward(gradients[batch])
+            gradients[batch] = torch.zeros_like(hidden) if hidden.grad is None else hidden.grad
 
-        def run(layer: Layer = layer) -> None:
-            for batch in flow.batches:
-                hidden = inputs[layer.number, batch].requires_grad_()
-                with torch.enable_grad():
-                    flow.run(layer, batch, hidden.clone()).backward(gradients[batch])
-                gradients[batch] = torch.zeros_like(hidden) if hidden.grad is None else hidden.grad
-
-        yield layer, run
+    for layer in stream.layers(reversed(range(layers_left))):
+        progress(steps - _BACKWARD_STEPS * (layer.number + 1), steps)
+        yield layer, partial(run_backward, layer)
         snapshot.save({"left": layer.number})
 
     if at_embedding is not None:
         with stream.embedding():
-            for batch in flow.batches:
+            for batch in states.batches:
                 at_embedding(batches[batch], gradients[batch])
 
 
@@ -69,13 +75,14 @@ def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torc
     if not hidden.isfinite().all():
         raise ValueError("the model gives NaN or infinity on this text, so it has no gradients")
     gradient = torch.empty_like(hidden)
-    for chunk, room in zip(stream.chunks(hidden), stream.chunks(gradient), strict=True):
+    for chunk, chunk_gradient in zip(stream.chunks(hidden), stream.chunks(gradient), strict=True):
+        chunk = chunk.detach().requires_grad_()
         with torch.enable_grad():
-            logits = stream.logits(chunk := chunk.detach().requires_grad_())
+            logits = stream.logits(chunk)
         probabilities = logits.detach().float().softmax(-1)
-        draws = torch.rand(len(logits), 1, generator=generator, device="cpu").to(stream.device)
-        labels = drawn_tokens(probabilities, draws)
-        # The gradient of the cross-entropy.
-        probabilities.scatter_add_(1, labels, torch.full_like(draws, -1))
-        room.copy_(torch.autograd.grad(logits, chunk, probabilities.to(logits.dtype))[0])
+        uniform = torch.rand(len(logits), 1, generator=generator, device="cpu").to(stream.device)
+        labels = drawn_tokens(probabilities, uniform)
+        # The cross-entropy's gradient at the logits is the probabilities, less 1 at the label.
+        probabilities.scatter_add_(1, labels, torch.full_like(uniform, -1))
+        chunk_gradient.copy_(torch.autograd.grad(logits, chunk, probabilities.to(logits.dtype))[0])
     return gradient

@@ -1,7 +1,5 @@
 """Scoring a model against the same model with its original weights."""
 
-import copy
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,17 +8,16 @@ import torch
 from fewbits._architectures import meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._engines.score import Score
+from fewbits._engines.scoring import Scorer
+from fewbits._engines.transformers.hidden_states import HiddenStates
 from fewbits._engines.transformers.products import running
 from fewbits._engines.transformers.rounding import rounding_in
 from fewbits._engines.transformers.samples import in_batches
-from fewbits._engines.transformers.score import Score
 from fewbits._engines.transformers.scratch import Scratch
 from fewbits._engines.transformers.stream import LayerStream
 from fewbits._engines.transformers.weights import Weights, weightless_model
 from fewbits._progress import Stage, begin
-
-#: Neighbouring tokens' errors go together, so the standard error is that of the means of runs of this many.
-_RUN = 64
 
 
 def score(
@@ -33,36 +30,34 @@ def score(
     config: Any = None,
     reference_rounding: Mapping[str, Rounded] | None = None,
 ) -> Score:
-    """`rounding` is what a runtime does, by site, as it runs the model with these `weights` and any other `config`."""
+    """Score the model that has these `weights`, and any other `config`, against the reference.
+
+    `rounding` and `reference_rounding` say how each model's runtime quantizes activations, by site.
+    """
     begin(Stage.SCORE)
-    actual = copy.copy(reference)
-    actual.config = reference.config if config is None else config
-    actual = actual.of(weights)
+    quantized = reference.of(weights, config)
     batches = in_batches(tokens)
-    flows = []
-    figures = list[torch.Tensor]()
+    layers = len(reference)
+
+    def last_hidden_states(stream: LayerStream, quantizers: Mapping[str, Rounded], first_step: int) -> HiddenStates:
+        states = stream.start(batches, scratch)
+        for layer in stream.layers():
+            progress(first_step + layer.number, 2 * layers)
+            with rounding_in(stream, layer, quantizers):
+                states.advance(layer)
+        return states
+
+    scorer = Scorer(tokens)
     with running(reference.device):
-        for number, stream in enumerate((reference, actual)):
-            flows.append(flow := stream.start(batches, scratch))
-            for layer in stream.layers():
-                progress(number * len(stream) + layer.number, 2 * len(stream))
-                with rounding_in(stream, layer, rounding if stream is actual else reference_rounding or {}):
-                    flow.advance(layer)
-        with reference.head(), actual.head(reference):
-            for batch in flows[0].batches:
-                labels = batches[batch].roll(-1, 1).reshape(-1, 1).to(reference.device)
-                for ours, theirs in zip(*(reference.chunks(flow.hidden[batch]) for flow in flows), strict=True):
-                    expected, found = reference.logits(ours).log_softmax(-1), actual.logits(theirs).log_softmax(-1)
-                    figures.append(_by_token(expected, found, labels[: len(expected)]).cpu())
-                    labels = labels[len(expected) :]
-    kl, same_top, *log_likelihoods = torch.cat(figures, 1).double()
-    # A sample's last token has no label.
-    perplexities = (float(each.view(tokens.shape)[:, :-1].mean().neg().exp()) for each in log_likelihoods)
-    runs = torch.stack([run.mean() for run in torch.tensor_split(kl, max(2, len(kl) // _RUN))])
-    error = float(runs.std()) / math.sqrt(len(runs))
-    return Score(
-        max(float(kl.mean()), 0.0), error, float(same_top.mean()), next(perplexities), next(perplexities), len(kl)
-    )
+        reference_states = last_hidden_states(reference, reference_rounding or {}, first_step=0)
+        quantized_states = last_hidden_states(quantized, rounding, first_step=layers)
+        with reference.head(), quantized.head(lender=reference):
+            for batch in reference_states.batches:
+                reference_chunks = reference.chunks(reference_states.hidden[batch])
+                quantized_chunks = reference.chunks(quantized_states.hidden[batch])
+                for reference_chunk, quantized_chunk in zip(reference_chunks, quantized_chunks, strict=True):
+                    scorer.add(reference.logits(reference_chunk), quantized.logits(quantized_chunk))
+    return scorer.score()
 
 
 def config_that_fits(reference: LayerStream, weights: Checkpoint, stated: Mapping[str, Any]) -> Any:
@@ -76,13 +71,9 @@ def config_that_fits(reference: LayerStream, weights: Checkpoint, stated: Mappin
             return None
         filled = Weights(model, weights, reference.architecture, cpu).sources
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-    expected = {key: tensor.shape for key, tensor in reference.model.state_dict().items()}
-    fits = expected.items() <= shapes.items() and all(key in filled for key in shapes.keys() - expected.keys())
-    return config if fits and type(model) is type(reference.model) else None
-
-
-def _by_token(expected: torch.Tensor, found: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """From log-probabilities, which it uses up: the KL, whether the top tokens agree, and both log-likelihoods."""
-    same_top = found.gather(1, expected.argmax(-1, keepdim=True))[:, 0] == found.amax(-1)
-    likelihoods = [each.gather(1, labels)[:, 0] for each in (expected, found)]
-    return torch.stack([found.sub_(expected).mul_(expected.exp_()).sum(-1).neg_(), same_top, *likelihoods])
+    reference_shapes = {key: tensor.shape for key, tensor in reference.model.state_dict().items()}
+    keeps_shapes = reference_shapes.items() <= shapes.items()
+    fills_additions = all(key in filled for key in shapes.keys() - reference_shapes.keys())
+    if keeps_shapes and fills_additions and type(model) is type(reference.model):
+        return config
+    return None

@@ -9,6 +9,7 @@ from torch import nn
 
 from fewbits._engines.transformers.scratch import Activations
 
+#: Puts a tensor in the tuple or list in which a module returns its output.
 Wrapper = Callable[[torch.Tensor], Any]
 
 
@@ -34,33 +35,42 @@ class HiddenStates:
     """Batches of tokens on their way through the layers."""
 
     def __init__(self, tokens: Sequence[torch.Tensor], hidden: Activations, calls: list[list[Call]]) -> None:
-        self.tokens, self.batches, self._calls = tokens, range(len(calls)), calls
+        self.tokens = tokens
+        self.batches = range(len(calls))
         #: By batch, the input of the next layer.
         self.hidden = hidden
+        #: By batch and layer.
+        self.calls = calls
 
     @property
     def shares_state(self) -> bool:
         """Whether layers leave things for one another in a mapping, as those of Gemma 3n leave keys and values."""
-        return any(isinstance(value, Mapping) for call in self._calls[0] for value in call.keywords.values())
+        return any(isinstance(value, Mapping) for call in self.calls[0] for value in call.keywords.values())
 
     def run(self, layer: Layer, batch: int, hidden: torch.Tensor | None = None) -> torch.Tensor:
-        arguments, keywords = self._calls[batch][layer.number]
-        output = layer.module(self.hidden[batch] if hidden is None else hidden, *arguments, **keywords)
-        return first_tensor(output).float()
+        """Return the layer's output on a batch, or on `hidden` in its place."""
+        if hidden is None:
+            hidden = self.hidden[batch]
+        arguments, keywords = self.calls[batch][layer.number]
+        return first_tensor(layer.module(hidden, *arguments, **keywords)).float()
 
     def advance(self, layer: Layer) -> None:
+        """Move every batch past the layer."""
         for batch in self.batches:
             self.hidden[batch] = self.run(layer, batch)
 
 
 @contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    earlier, module.forward = vars(module).get("forward"), forward
+    earlier_replacement = vars(module).get("forward")
+    module.forward = forward
     try:
         yield
     finally:
-        del module.forward
-        vars(module).update({"forward": earlier} if earlier else {})
+        if earlier_replacement is None:
+            del module.forward
+        else:
+            module.forward = earlier_replacement
 
 
 def first_tensor(output: Any) -> torch.Tensor:
@@ -68,8 +78,9 @@ def first_tensor(output: Any) -> torch.Tensor:
 
 
 def wrapper_like(output: Any) -> Wrapper:
-    """For a stand-in: puts a tensor where this output has its first, with None for all else."""
+    """Return what a stand-in needs to put a tensor where this output has its first, with None for all else."""
     if torch.is_tensor(output):
         return lambda tensor: tensor
-    kind, others = list if isinstance(output, list) else tuple, [None] * (len(output) - 1)
-    return lambda tensor: kind((tensor, *others))
+    container = list if isinstance(output, list) else tuple
+    others = [None] * (len(output) - 1)
+    return lambda tensor: container((tensor, *others))

@@ -6,6 +6,7 @@ of tokens: the errors of different values are taken to be independent.
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from fewbits._checkpoints.runtime_rounding import Rounded
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, hooked, peaks_at
 from fewbits._engines.transformers.products import running
-from fewbits._engines.transformers.rounding import rounded, static_quantizer
+from fewbits._engines.transformers.rounding import fake_quantize_activations, static_quantizer
 from fewbits._engines.transformers.samples import in_batches
 from fewbits._engines.transformers.scratch import Scratch
 from fewbits._engines.transformers.stream import LayerStream
@@ -28,6 +29,19 @@ class InputError(NamedTuple):
     noise: float
 
 
+def _zero() -> torch.Tensor:
+    return torch.zeros((), dtype=torch.float64)
+
+
+@dataclass
+class _Sums:
+    """Over the tokens that passed one hook point. They stay on the device, so that it need not wait."""
+
+    loss: torch.Tensor = field(default_factory=_zero)
+    noise: torch.Tensor = field(default_factory=_zero)
+    tokens: torch.Tensor = field(default_factory=_zero)
+
+
 class InputErrors:
     def __init__(
         self,
@@ -38,42 +52,54 @@ class InputErrors:
         scratch: Scratch,
     ) -> None:
         """A static scheme takes a forward pass here, for its scales."""
-        self._stream, self._names, self._scheme, self._tokens = stream, names, scheme, tokens.numel()
-        self._taps: dict[HookPoint, list[str]] = {}
-        #: The sum for the KL, the sum of the tokens' noise, and their number.
-        self._sums: dict[HookPoint, torch.Tensor] = {}
+        self._stream = stream
+        self._names = names
+        self._scheme = scheme
+        self._tokens = tokens.numel()
+        self._names_at: dict[HookPoint, list[str]] = {}
+        self._sums: dict[HookPoint, _Sums] = {}
         self._peaks: dict[HookPoint, float] = {}
         if scheme.is_static:
             with running(stream.device):
-                flow = stream.start(in_batches(tokens), scratch)
+                states = stream.start(in_batches(tokens), scratch)
                 for layer in stream.layers():
-                    self._peaks |= peaks_at(stream, hook_points_in(stream, layer, names), partial(flow.advance, layer))
+                    points = hook_points_in(stream, layer, names)
+                    self._peaks |= peaks_at(stream, points, partial(states.advance, layer))
 
     def watching(self, layer: Layer) -> AbstractContextManager[None]:
-        """For the layer's backward pass."""
-        self._taps |= (taps := hook_points_in(self._stream, layer, self._names))
-        return hooked(self._stream, {tap: partial(self._watch, tap) for tap in taps})
+        """Run the layer's backward pass within this."""
+        names_at = hook_points_in(self._stream, layer, self._names)
+        self._names_at |= names_at
+        return hooked(self._stream, {point: partial(self._watch, point) for point in names_at})
 
     def by_name(self) -> dict[str, InputError]:
         """Experts that are stored one by one get equal shares of their stack's KL."""
-        found: dict[str, InputError] = {}
-        for tap, sums in self._sums.items():
-            loss, noise, count = sums.tolist()
-            error = InputError(loss / (2 * self._tokens * len(self._taps[tap])), noise / max(count, 1))
-            found |= dict.fromkeys(self._taps[tap], error)
-        return found
+        errors: dict[str, InputError] = {}
+        for point, sums in self._sums.items():
+            names = self._names_at[point]
+            kl = float(sums.loss) / (2 * self._tokens * len(names))
+            noise = float(sums.noise) / max(float(sums.tokens), 1)
+            errors |= dict.fromkeys(names, InputError(kl, noise))
+        return errors
 
-    def _watch(self, tap: HookPoint, values: torch.Tensor) -> torch.Tensor:
-        how = static_quantizer(self._scheme, self._peaks[tap]) if tap in self._peaks else Rounded(self._scheme)
-        sums, given = self._sums.setdefault(tap, torch.zeros(3).double()), values.detach()
-        squares, signal = rounded(how, given).sub_(given).square_(), given.square().sum(-1)
-        sums[1:] += torch.stack([(squares.sum(-1) / signal)[signal > 0].sum(), (signal > 0).sum()])
+    def _watch(self, point: HookPoint, values: torch.Tensor) -> torch.Tensor:
+        if point in self._peaks:
+            quantizer = static_quantizer(self._scheme, self._peaks[point])
+        else:
+            quantizer = Rounded(self._scheme)
+        inputs = values.detach()
+        squared_errors = fake_quantize_activations(quantizer, inputs).sub_(inputs).square_()
+        signal = inputs.square().sum(-1)
+        has_signal = signal > 0
+        sums = self._sums.setdefault(point, _Sums())
+        sums.noise += (squared_errors.sum(-1) / signal)[has_signal].sum()
+        sums.tokens += has_signal.sum()
 
-        def add(gradient: torch.Tensor) -> None:
-            sums[0] += (gradient.square() * squares).sum()
+        def add_loss(gradient: torch.Tensor) -> None:
+            sums.loss += (gradient.square() * squared_errors).sum()
 
         # A view of its own gets only this reader's gradient.
-        own = values.view_as(values)
-        if own.requires_grad:
-            own.register_hook(add)
-        return own
+        view = values.view_as(values)
+        if view.requires_grad:
+            view.register_hook(add_loss)
+        return view

@@ -23,7 +23,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|not enough memory|can(no|')t allocat
 
 
 class Needs(NamedTuple):
-    """In bytes."""
+    """What a run needs, in bytes."""
 
     #: The largest layer with the work on it, or else the head. It grows with neither depth nor the number of samples.
     memory: float
@@ -33,15 +33,17 @@ class Needs(NamedTuple):
     disk: float
 
     def disk_with(self, budget: float) -> float:
-        """With the activations that spill, if `budget` bytes of them may stay in memory."""
-        return max(0, self.disk + max(0, self.activations - budget))
+        """Return the disk, with the activations that spill if `budget` bytes of them may stay in memory."""
+        spilled = max(0, self.activations - budget)
+        return max(0, self.disk + spilled)
 
 
 def activation_budget(needs: Needs, spill: Path, device: Any = None) -> float:
-    """The bytes of activations that may stay in memory. Refuses a run for which memory or disk is too small."""
+    """Return the bytes of activations that may stay in memory. Refuse a run for which memory or disk is too small."""
     check_memory(needs.memory, device)
     budget = min(_MOST_ACTIVATIONS, (available_memory(device) - needs.memory) / 2)
-    disk, free = needs.disk_with(budget), shutil.disk_usage(spill).free
+    disk = needs.disk_with(budget)
+    free = shutil.disk_usage(spill).free
     if disk > free:
         cause = (
             f"this run needs about {size_in_words(disk)} of disk, and {size_in_words(free)} is free. Lower --samples."
@@ -51,7 +53,8 @@ def activation_budget(needs: Needs, spill: Path, device: Any = None) -> float:
 
 
 def check_memory(needed: float, device: Any = None) -> None:
-    if needed > (available := available_memory(device)):
+    available = available_memory(device)
+    if needed > available:
         raise ValueError(
             f"this model needs about {size_in_words(needed)} of memory, and {size_in_words(available)} is free. "
             "Lower --seq-len, or go without --text."

@@ -22,6 +22,8 @@ WRITING_LENGTH = 128
 
 
 class Work(NamedTuple):
+    """What a run does, as far as that decides its memory and disk."""
+
     samples: int
     length: int
     calibrates: bool = False
@@ -40,11 +42,12 @@ class Work(NamedTuple):
 
     @property
     def batch_tokens(self) -> int:
-        return self.length * min(self.samples, max(1, BATCH_TOKENS // self.length))
+        samples_in_batch = max(1, BATCH_TOKENS // self.length)
+        return self.length * min(self.samples, samples_in_batch)
 
 
 def needs_of(sizes: ModelSizes, config: Any, work: Work) -> Needs:
-    """`config` is the decoder's."""
+    """Estimate the memory and disk of this work. `config` is the decoder's."""
     peak = max(sizes.layer + _in_a_layer(sizes, config, work), _at_the_head(sizes, work))
     memory = _fixed(sizes) + 4 * peak
 
@@ -64,7 +67,7 @@ def needs_of(sizes: ModelSizes, config: Any, work: Work) -> Needs:
 
 
 def as_one_layer(sizes: ModelSizes) -> ModelSizes:
-    """For a model that is held whole. The score holds it twice, and a backward pass keeps every layer's activations."""
+    """Size a model that is held whole. The score holds it twice, and a backward pass keeps all its activations."""
     return replace(sizes, layer=2 * sizes.whole, by_token=sizes.by_token * sizes.layers, moments=sizes.all_moments)
 
 
@@ -72,7 +75,8 @@ def memory_to_write(sizes: ModelSizes, config: Any, itemsize: int) -> float:
     """Return the bytes in which a model writes its own text. It is then held whole, with its keys and values."""
     heads = setting_of(config, "num_attention_heads") or 1
     head_size = setting_of(config, "head_dim") or sizes.hidden // heads
-    cache_by_token = 2 * sizes.layers * (setting_of(config, "num_key_value_heads") or heads) * head_size
+    key_heads = setting_of(config, "num_key_value_heads") or heads
+    cache_by_token = 2 * sizes.layers * key_heads * head_size
     held = itemsize * (1.1 * sizes.whole + WRITING_BATCH * WRITING_LENGTH * cache_by_token)
     # Each tensor is read in float32 first.
     passing = 4 * max(sizes.head, sizes.parameter, 5 * WRITING_BATCH * sizes.vocabulary)
@@ -115,9 +119,8 @@ def _mixing_by_token(config: Any, work: Work) -> float:
     # Without their own kernels, Mamba 2 and the gated delta rule run a chunk of tokens at a time.
     chunk = setting_of(config, "mamba_chunk_size", "chunk_size")
     state = setting_of(config, "mamba_d_state", "ssm_state_size", "state_size")
-    mamba = setting_of(config, "mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads") * (
-        8 * chunk + 6 * state
-    )
+    mamba_heads = setting_of(config, "mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")
+    mamba = mamba_heads * (8 * chunk + 6 * state)
     delta_rule = 45 * setting_of(config, "linear_num_value_heads") * setting_of(config, "linear_value_head_dim")
     return masks + max(attention, mamba, delta_rule)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class OwnText(NamedTuple):
-    """`--text auto`."""
+    """Stands for `--text auto`: the model is to write the samples."""
 
     samples: int
     seq_len: int
@@ -48,8 +47,9 @@ class Run(NamedTuple):
     device: str | None = None
     #: Those that run the model, apart from writing its own text.
     stages: tuple[Stage, ...] = ()
-    #: For the time that they take: calibration's sweeps, and the most samples that any but the score runs on.
+    #: Calibration's sweeps, for the time that it takes.
     sweeps: int = 1
+    #: The most samples that any stage but the score runs on.
     most_observed: int | None = None
     #: Samples for the model to write, beside any from a file. By default, as many as `OwnText` asks for.
     own_samples: int | None = None
@@ -126,7 +126,6 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     checkpoint = as_unquantized(checkpoint)
     config = runnable_config(checkpoint)
     import torch
-    import transformers
 
     from fewbits._architectures import meta_model
     from fewbits._engines.transformers.duration import Tokens, seconds_by_stage
@@ -134,47 +133,75 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     from fewbits._engines.transformers.scratch import Scratch
     from fewbits._engines.transformers.stream import LayerStream
 
-    with loader_folder(checkpoint) as folder, meta_model.quietly(), _as_one_error(checkpoint.label):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    tokenizer = _tokenizer_of(checkpoint, config)
     decoder = config.get_text_config()
     samples = _samples_from_files(text, tokenizer, decoder, run)
-    own = run.own_samples or (text.samples if isinstance(text, OwnText) else 0)
+    own_count = _own_count(text, run)
+    work = _work_of(run, samples, own_count, config)
 
     architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
     device = torch.device(run.device or "cpu")
-    shape = (len(samples.tokens) + own, samples.tokens.shape[1])
     spill = run.spill or Path(tempfile.gettempdir())
-    work = Work(
-        *shape,
+    sizes = sizes_of(checkpoint.shapes, architecture, decoder)
+    needs = needs_of(sizes, decoder, work)
+    budget = activation_budget(needs, spill, device)
+
+    with meta_model.quietly(), _as_one_error(checkpoint.label), memory_errors():
+        stream = LayerStream(checkpoint, architecture, config, device)
+    notes = [*samples.notes]
+    if not stream.is_streamed:
+        needs = needs_of(as_one_layer(sizes), decoder, work)
+        check_memory(needs.memory - 4 * sizes.whole, device)  # Its weights are loaded by now.
+        notes.append("This model's layers cannot be run one at a time, so all of it was held in memory.")
+
+    memory = needs.memory + min(budget, needs.activations)
+    if own_count:
+        itemsize = 2 if gains_from_bfloat16(device) else 4
+        memory = max(memory, memory_to_write(sizes, decoder, itemsize))
+    tokens = Tokens(
+        written=own_count * work.length,
+        observed=min(work.samples, run.most_observed or work.samples) * work.length,
+        scored=(HELD_BACK if run.calibrates else work.samples) * work.length,
+    )
+    seconds = seconds_by_stage(checkpoint.shapes, architecture, decoder, tokens, run.sweeps, device)
+    seconds = {stage: seconds[stage] for stage in (Stage.OWN_TEXT, *run.stages)}
+    announce(f"Running on {work.samples * work.length:,} tokens", seconds, memory, needs.disk_with(budget), always=True)
+
+    if own_count:
+        samples = _with_own_text(samples, own_count, text, stream, tokenizer, run)
+    return ModelOnText(stream, samples, Scratch(budget, spill), notes)
+
+
+def _tokenizer_of(checkpoint: Checkpoint, config: Any) -> Any:
+    import transformers
+
+    from fewbits._architectures import meta_model
+
+    with loader_folder(checkpoint) as folder, meta_model.quietly(), _as_one_error(checkpoint.label):
+        return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+def _own_count(text: Text | OwnText, run: Run) -> int:
+    """Count the samples that the model is to write."""
+    if run.own_samples:
+        return run.own_samples
+    return text.samples if isinstance(text, OwnText) else 0
+
+
+def _work_of(run: Run, from_files: TokenSamples, own_count: int, config: Any) -> Work:
+    from fewbits._architectures import meta_model
+
+    file_count, length = from_files.tokens.shape
+    return Work(
+        samples=file_count + own_count,
+        length=length,
         calibrates=run.calibrates,
         predicts=Stage.PREDICT in run.stages,
         feeds_rows=Stage.GRADIENTS in run.stages,
         schemes=run.schemes,
         has_fused_attention=getattr(meta_model.model_class(config), "_supports_sdpa", False),
-        more_disk=run.more_disk - run.resumed_bytes(samples.tokens),
+        more_disk=run.more_disk - run.resumed_bytes(from_files.tokens),
     )
-    sizes = sizes_of(checkpoint.shapes, architecture, decoder)
-    needs = needs_of(sizes, decoder, work)
-    budget = activation_budget(needs, spill, device)
-    with meta_model.quietly(), _as_one_error(checkpoint.label), memory_errors():
-        stream = LayerStream(checkpoint, architecture, config, device)
-    if not stream.is_streamed:
-        needs = needs_of(as_one_layer(sizes), decoder, work)
-        check_memory(needs.memory - 4 * sizes.whole, device)  # Its weights are loaded by now.
-    memory = needs.memory + min(budget, needs.activations)
-    if own:
-        memory = max(memory, memory_to_write(sizes, decoder, 2 if gains_from_bfloat16(device) else 4))
-    counts = own, min(shape[0], run.most_observed or shape[0]), HELD_BACK if run.calibrates else shape[0]
-    tokens = Tokens(*(count * shape[1] for count in counts))
-    seconds = seconds_by_stage(checkpoint.shapes, architecture, decoder, tokens, run.sweeps, device)
-    seconds = {stage: seconds[stage] for stage in (Stage.OWN_TEXT, *run.stages)}
-    announce(f"Running on {math.prod(shape):,} tokens", seconds, memory, needs.disk_with(budget), always=True)
-    if own:
-        samples = _with_own_text(samples, own, isinstance(text, OwnText), stream, tokenizer, run)
-    notes = [*samples.notes]
-    if not stream.is_streamed:
-        notes.append("This model's layers cannot be run one at a time, so all of it was held in memory.")
-    return ModelOnText(stream, samples, Scratch(budget, spill), notes)
 
 
 def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: Run) -> TokenSamples:
@@ -187,21 +214,27 @@ def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: 
     nothing = torch.empty(0, sample_length(text.seq_len, config), dtype=torch.int64)
     if run.evaluation is None:
         return TokenSamples(nothing, nothing, [])
-    return TokenSamples(nothing, samples_of(run.evaluation, tokenizer, config, spread=False, fewest=1).tokens, [])
+    scored = samples_of(run.evaluation, tokenizer, config, spread=False, fewest=1)
+    return TokenSamples(nothing, scored.tokens, [])
 
 
 def _with_own_text(
-    samples: TokenSamples, count: int, is_all: bool, stream: LayerStream, tokenizer: Any, run: Run
+    samples: TokenSamples, count: int, text: Text | OwnText, stream: LayerStream, tokenizer: Any, run: Run
 ) -> TokenSamples:
     import torch
 
     from fewbits._engines.transformers.own_text import own_samples
 
-    spare = HELD_BACK if is_all and run.calibrates and run.evaluation is None else 0
-    shape, folder = (count + spare, samples.tokens.shape[1]), run.own_text_folder and run.own_text_folder()
-    tokens = own_samples(stream, tokenizer, shape, run.seed, folder or None, run.progress)
-    samples = samples._replace(tokens=torch.cat([samples.tokens, tokens[:count]]))
-    return samples._replace(held_back=tokens[count:]) if spare else samples
+    # With no other text to be scored on, the model writes that too.
+    holds_back = isinstance(text, OwnText) and run.calibrates and run.evaluation is None
+    written_count = count + HELD_BACK if holds_back else count
+    shape = (written_count, samples.tokens.shape[1])
+    folder = run.own_text_folder() if run.own_text_folder else None
+    written = own_samples(stream, tokenizer, shape, run.seed, folder, run.progress)
+    samples = samples._replace(tokens=torch.cat([samples.tokens, written[:count]]))
+    if holds_back:
+        samples = samples._replace(held_back=written[count:])
+    return samples
 
 
 def _check_is_causal(config: Any) -> None:
@@ -213,7 +246,7 @@ def _check_is_causal(config: Any) -> None:
 
 @contextmanager
 def _as_one_error(label: str) -> Iterator[None]:
-    """transformers raises many kinds."""
+    """Turn the many kinds of error that transformers raises into one."""
     try:
         yield
     except MemoryError:

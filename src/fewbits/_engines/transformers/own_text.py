@@ -8,12 +8,14 @@ import copy
 import io
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from fewbits._architectures import Role, meta_model
 from fewbits._checkpoints.kept_files import KeptFiles
@@ -39,48 +41,67 @@ def own_samples(
     folder: Path | None,
     progress: Callable[[int, int], object],
 ) -> torch.Tensor:
-    """Tokens of this shape, [samples, length]. Each batch is kept in `folder`, where a later run finds it."""
+    """Return tokens of this shape, [samples, length]. Each batch is kept in `folder`, where a later run finds it."""
     begin(Stage.OWN_TEXT)
-    opening = special_tokens_around(tokenizer)[0]
-    length = max(min(WRITING_LENGTH, shape[1]), len(opening) + 2)
+    samples, sample_length = shape
+    prefix, _ = special_tokens_around(tokenizer)
+    # A sequence has room for its random token, and for one that the model draws.
+    length = max(min(WRITING_LENGTH, sample_length), len(prefix) + 2)
     vocabulary = min(len(tokenizer), stream.config.get_text_config().vocab_size)
-    sequences = shape[0] * math.ceil(shape[1] / length)
-    sizes = [len(batch) for batch in np.array_split(range(sequences), -(-sequences // WRITING_BATCH))]
+    sequences = samples * math.ceil(sample_length / length)
+    batch_count = math.ceil(sequences / WRITING_BATCH)
+    batch_sizes = [len(batch) for batch in np.array_split(range(sequences), batch_count)]
+
+    def report(batch: int, step: int) -> None:
+        progress(batch * length + step, batch_count * length)
+
     kept = KeptFiles(folder / "samples") if folder else None
-    model, batches = None, []
-    for number, size in enumerate(sizes):
+    model = None
+    batches = []
+    for number, size in enumerate(batch_sizes):
         name = f"{number}.npy"
         if kept and name in kept.names:
             batches.append(np.load(kept.folder / name))
             continue
-        model = model or _whole_model(stream, max(sizes), length, (len(sizes) - number) * length)
+        if model is None:
+            steps_left = (batch_count - number) * length
+            model = _whole_model(stream, max(batch_sizes), length, steps_left)
         random = np.random.default_rng([seed, number])
-        starts = np.column_stack([*(np.full(size, token) for token in opening), random.integers(vocabulary, size=size)])
-        sampler = _Sampler(random, lambda step, number=number: progress(number * length + step, len(sizes) * length))  # type: ignore[misc]
-        batches.append(_write(model, torch.tensor(starts, device=stream.device), length, sampler))
+        prefix_columns = [np.full(size, token) for token in prefix]
+        starts = np.column_stack([*prefix_columns, random.integers(vocabulary, size=size)])
+        sampler = _Sampler(random, partial(report, number))
+        batch = _write(model, torch.tensor(starts, device=stream.device), length, sampler)
+        batches.append(batch)
         if kept:
-            np.save(content := io.BytesIO(), batches[-1])
-            kept.write(name, [content.getvalue()])
-            kept.commit()
+            _keep(batch, kept, name)
     del model
     release_freed_memory()
     # Each sample starts with a sequence, and so with any BOS.
-    samples = np.concatenate(batches).reshape(shape[0], -1)
-    return torch.from_numpy(samples[:, : shape[1]].copy())
+    packed = np.concatenate(batches).reshape(samples, -1)
+    return torch.from_numpy(packed[:, :sample_length].copy())
+
+
+def _keep(batch: NDArray[np.int64], kept: KeptFiles, name: str) -> None:
+    content = io.BytesIO()
+    np.save(content, batch)
+    kept.write(name, [content.getvalue()])
+    kept.commit()
 
 
 class _Sampler(transformers.LogitsProcessor):
     """Draws each token itself, from our own generator, and leaves `generate` only that one to take."""
 
     def __init__(self, random: np.random.Generator, on_step: Callable[[int], object]) -> None:
-        self._random, self._on_step = random, on_step
+        self._random = random
+        self._on_step = on_step
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         self._on_step(input_ids.shape[1])
         probabilities = scores.softmax(-1)
         if not probabilities.sum().isfinite():
             raise ValueError("the model gives NaN or infinity, so it cannot write its own text")
-        tokens = drawn_tokens(probabilities, torch.tensor(self._random.random((len(scores), 1), np.float32)))
+        uniform = torch.tensor(self._random.random((len(scores), 1), np.float32))
+        tokens = drawn_tokens(probabilities, uniform)
         return scores.zero_().scatter_(1, tokens, 1)
 
 
@@ -88,33 +109,39 @@ def _write(model: Any, starts: torch.Tensor, length: int, sampler: _Sampler) -> 
     # Not the model's own settings, which may cut off the distribution or stop at an end token.
     model.generation_config = transformers.GenerationConfig(max_length=length, do_sample=False, use_cache=True)  # type: ignore[no-untyped-call]
     with meta_model.quietly(), running(starts.device), bf16_autocast(starts.device):
-        options = {"attention_mask": torch.ones_like(starts), "logits_processor": [sampler]}
-        return model.generate(input_ids=starts, **options).cpu().numpy()
+        tokens = model.generate(input_ids=starts, attention_mask=torch.ones_like(starts), logits_processor=[sampler])
+    return tokens.cpu().numpy()
 
 
 def _whole_model(stream: LayerStream, batch: int, length: int, steps: int) -> Any:
-    """Refuses a model that would not fit, or would take unreasonably long."""
+    """Load the model whole. Refuse one that would not fit, or would take unreasonably long."""
     dtype = torch.bfloat16 if gains_from_bfloat16(stream.device) else torch.float32
     with meta_model.quietly():
         model = weightless_model(copy.deepcopy(stream.config), stream.device, dtype)
-    sizes = {k: t.numel() for k, t in model.state_dict().items() if stream.architecture.role(k) is not Role.VISION}
-    config = stream.config.get_text_config()
-    shared = (getattr(config, "num_key_value_heads", None) or 1) / (getattr(config, "num_attention_heads", None) or 1)
-    cache = (
-        2
-        * batch
-        * length
-        * len(stream)
-        * config.hidden_size
-        * (shared if hasattr(config, "num_key_value_heads") else 1)
-    )
-    needed, free = dtype.itemsize * (1.1 * sum(sizes.values()) + cache), available_memory(stream.device)
-    hours = steps * sum(sizes.values()) * batch * seconds_a_multiplication(batch, dtype, stream.device) / 3600
-    if needed > free or hours > _MOST_HOURS:
-        cause = f"take about {hours:.0f} hours here"
-        if needed > free:
-            cause = f"hold the whole model, in {size_in_words(needed)} of memory, and {size_in_words(free)} is free"
-        raise ValueError(f"writing the model's own text would {cause}. Give --text a file, and not --effort max.")
+    tensors = model.state_dict()
+    keys = [key for key in tensors if stream.architecture.role(key) is not Role.VISION]
+    values = sum(tensors[key].numel() for key in keys)
+
+    needed = dtype.itemsize * (1.1 * values + batch * length * _cached_by_token(stream))
+    free = available_memory(stream.device)
+    if needed > free:
+        _refuse(f"hold the whole model, in {size_in_words(needed)} of memory, and {size_in_words(free)} is free")
+    hours = steps * values * batch * seconds_a_multiplication(batch, dtype, stream.device) / 3600
+    if hours > _MOST_HOURS:
+        _refuse(f"take about {hours:.0f} hours here")
+
     with meta_model.quietly():
-        Weights(model, stream.checkpoint, stream.architecture, stream.device, dtype).load(sizes)
+        Weights(model, stream.checkpoint, stream.architecture, stream.device, dtype).load(keys)
     return model
+
+
+def _cached_by_token(stream: LayerStream) -> float:
+    """Count the keys and values that all the layers keep for one token."""
+    config = stream.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    return float(2 * len(stream) * config.hidden_size * key_heads / heads)
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise ValueError(f"writing the model's own text would {cause}. Give --text a file, and not --effort max.")

@@ -2,11 +2,12 @@
 oneDNN's 83, and bfloat16 ones 160."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from fewbits._engines.precision import float32
 from fewbits._engines.transformers.attention import plain_attention
 from fewbits._engines.transformers.memory import says_out_of_memory
 from fewbits._ops.torch_threads import torchs_threads
@@ -15,7 +16,7 @@ from fewbits._words import cause_of
 
 @contextmanager
 def running(device: torch.device) -> Iterator[None]:
-    """Float32, no gradients, new tensors on `device`, and our kernels on torch's threads."""
+    """Compute in float32 without gradients, with new tensors on `device`, and our kernels on torch's threads."""
     with ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.no_grad(), float32(device), torchs_threads()):
             stack.enter_context(context)
@@ -42,20 +43,18 @@ def memory_errors() -> Iterator[None]:
 
 
 def gains_from_bfloat16(device: torch.device) -> bool:
-    return torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else _has_avx512_bfloat16()
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return _has_avx512_bfloat16()
 
 
 @contextmanager
 def bf16_autocast(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
-    """Layers multiply in bfloat16, where that is faster. The residual stream stays in float32."""
+    """Have layers multiply in bfloat16, where that is faster. The residual stream stays in float32."""
     is_on = allowed and gains_from_bfloat16(device)
     attention = plain_attention() if is_on and device.type == "cpu" else nullcontext()
-    with torch.autocast(device.type, torch.bfloat16, is_on, cache_enabled=False), attention:
+    with torch.autocast(device.type, torch.bfloat16, enabled=is_on, cache_enabled=False), attention:
         yield
-
-
-def float32(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False)
 
 
 def _has_avx512_bfloat16() -> bool:

@@ -24,9 +24,10 @@ class TokenSamples(NamedTuple):
 def samples_of(
     text: Text, tokenizer: Any, config: Any, *, spread: bool, fewest: int = 2, evaluation: Text | None = None
 ) -> TokenSamples:
-    """With `spread`, samples come evenly from the whole text. Without, from its start, and none is held back.
+    """Tokenize samples of the text: with `spread`, evenly from all of it, and otherwise from its start.
 
-    With an `evaluation` text, the samples held back are its first, and `spread` passes over them.
+    Only `spread` holds some back. With an `evaluation` text, the samples held back are its first, and
+    `spread` passes over them.
     """
     length = sample_length(text.seq_len, config)
     sampler = Sampler(Packer(tokenizer), length)
@@ -62,7 +63,8 @@ def sample_length(seq_len: int, config: Any) -> int:
 
 
 def in_batches(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return torch.split(tokens, max(1, BATCH_TOKENS // tokens.shape[1]))
+    samples_in_batch = max(1, BATCH_TOKENS // tokens.shape[1])
+    return torch.split(tokens, samples_in_batch)
 
 
 def _as_tensor(samples: list[Sample], length: int, config: Any) -> torch.Tensor:

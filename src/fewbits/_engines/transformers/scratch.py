@@ -1,5 +1,6 @@
 """Activations that wait for their turn: in memory up to a budget, and on disk beyond it."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Hashable
@@ -16,7 +17,8 @@ class Scratch:
     """The memory that all of a run's `Activations` share, and the folder for those that do not fit in it."""
 
     def __init__(self, budget: float, folder: Path | None = None) -> None:
-        self.budget, self.folder = budget, folder
+        self.budget = budget
+        self.folder = folder
         self.stores = weakref.WeakSet["Activations"]()
 
     def has_room(self, size: int) -> bool:
@@ -34,7 +36,8 @@ class Activations:
     """Tensors by key. Each is copied on its way in and out, since layers may change their inputs in place."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._scratch, self._entries = scratch, dict[Hashable, torch.Tensor | _Spilled]()
+        self._scratch = scratch
+        self._entries: dict[Hashable, torch.Tensor | _Spilled] = {}
         self._file: IO[bytes] | None = None
         self.bytes_in_memory = 0
         scratch.stores.add(self)
@@ -46,22 +49,30 @@ class Activations:
         return self[key] if key in self._entries else None
 
     def __setitem__(self, key: Hashable, tensor: torch.Tensor) -> None:
-        tensor, old = tensor.detach(), self._entries.pop(key, None)
-        self.bytes_in_memory -= old.nbytes if isinstance(old, torch.Tensor) else 0
+        tensor = tensor.detach()
+        old = self._entries.pop(key, None)
+        if isinstance(old, torch.Tensor):
+            self.bytes_in_memory -= old.nbytes
         if self._scratch.has_room(tensor.nbytes):
             self._entries[key] = tensor.clone()
             self.bytes_in_memory += tensor.nbytes
-            return
-        fits = isinstance(old, _Spilled) and (old.shape, old.dtype) == (tensor.shape, tensor.dtype)
+        else:
+            self._entries[key] = self._spill(tensor, old)
+
+    def _spill(self, tensor: torch.Tensor, old: torch.Tensor | _Spilled | None) -> _Spilled:
+        """Write the tensor over the one that it replaces if it fits there, and otherwise at the end of the file."""
         with writing_to(self._scratch.folder or tempfile.gettempdir()):
             if self._file is None:
                 # It has no name, so no other user can open it, and not even a kill leaves it behind.
                 self._file = tempfile.TemporaryFile(dir=self._scratch.folder)  # noqa: SIM115
                 weakref.finalize(self, _discard, self._file)
-            offset = self._file.seek(old.offset) if isinstance(old, _Spilled) and fits else self._file.seek(0, 2)
+            if isinstance(old, _Spilled) and old.shape == tensor.shape and old.dtype == tensor.dtype:
+                offset = self._file.seek(old.offset)
+            else:
+                offset = self._file.seek(0, os.SEEK_END)
             self._file.write(_bytes_of(tensor.cpu().contiguous()))
             self._file.flush()
-        self._entries[key] = _Spilled(offset, tensor.shape, tensor.dtype, tensor.device)
+        return _Spilled(offset, tensor.shape, tensor.dtype, tensor.device)
 
     def __getitem__(self, key: Hashable) -> torch.Tensor:
         entry = self._entries[key]

@@ -4,8 +4,9 @@ With G a sample's gradient of a weight and D the weight's error, the KL is the m
 sum of G * D, over twice a sample's length. Taken so it is noisy, and two steadier estimates stand in for it.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -42,10 +43,11 @@ class AsAnalyzed(NamedTuple):
         return len(self.schemes)
 
     def errors(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Each scheme's in turn, in one buffer."""
+        """Yield each scheme's error in turn, in one buffer."""
         error = torch.empty(weight.shape)
         for scheme in self.schemes:
-            yield fake_quantize(weight, scheme._untiled, axis=self.axis, seed=self.seed, out=error).sub_(weight)
+            rounded = fake_quantize(weight, scheme._untiled, axis=self.axis, seed=self.seed, out=error)
+            yield rounded.sub_(weight)
 
 
 class AsStored(NamedTuple):
@@ -58,13 +60,13 @@ class AsStored(NamedTuple):
         yield as_torch(self.tensor).to(weight).sub_(weight)
 
 
-Changed = Mapping[str, AsAnalyzed | AsStored]
+QuantizedWeights = Mapping[str, AsAnalyzed | AsStored]
 
 
 def predicted_kl(
     stream: LayerStream,
     tokens: torch.Tensor,
-    weights: Changed,
+    weights: QuantizedWeights,
     seed: int,
     scratch: Scratch,
     progress: Callable[[int, int], object],
@@ -73,94 +75,109 @@ def predicted_kl(
     will_calibrate: bool,
     inputs: InputErrors | None = None,
 ) -> dict[str, list[float]]:
-    """For those named weights that the decoder's layers use. `with_ends` adds the embedding and the head."""
+    """Return the KL of each case, for those named weights that the decoder's layers use.
+
+    `with_ends` adds the embedding and the head. `inputs` is filled by the same backward pass.
+    """
     begin(Stage.PREDICT)
-    sums: dict[str, torch.Tensor] = {}
-    pieces = tokens.split(1)
-    if not will_calibrate:
-        pieces = tuple(piece for row in pieces for piece in row.tensor_split(-(-tokens.shape[1] // _PIECE), 1))
-    has_head, has_embedding = (with_ends and name in weights for name in (stream.head_name, stream.embedding_name))
+    pieces = tokens.split(1) if will_calibrate else _short_pieces(tokens)
+    has_head = with_ends and stream.head_name in weights
+    has_embedding = with_ends and stream.embedding_name in weights
+    losses: dict[str, torch.Tensor] = {}
     with running(stream.device), ExitStack() as hooks:
-        head, embedding = HeadSquares(), EmbeddingSquares(stream, tokens)
+        head = HeadSquares()
+        embedding = EmbeddingSquares(stream, tokens)
         if has_head:
             hooks.enter_context(head.watching(stream))
         at_embedding = embedding.add if has_embedding else None
-        for layer, run in backward_through(stream, pieces, seed, scratch, progress, None, at_embedding):
+
+        for layer, run_backward in backward_through(stream, pieces, seed, scratch, progress, None, at_embedding):
             locations = stream.locations(layer, weights)
             with inputs.watching(layer) if inputs else nullcontext():
                 if will_calibrate:
-                    sums |= _of_any_such_error(stream, locations, weights, run)
+                    losses |= _losses_of_any_such_error(stream, locations, weights, run_backward)
                 else:
-                    sums |= _of_this_error(stream, locations, weights, run, Activations(scratch))
+                    losses |= _losses_of_this_error(stream, locations, weights, run_backward, scratch)
+
         if has_head:
-            with stream.head():
-                table, step = stream.model.get_output_embeddings().weight, max(1, _CHUNK // len(head.by_column))
-                sums[stream.head_name] = sum(  # type: ignore[assignment]
-                    _losses(weights[stream.head_name], rows, by_row[:, None] * head.by_column)
-                    for rows, by_row in zip(table.split(step), head.by_row.split(step), strict=True)
-                )
+            losses[stream.head_name] = _head_losses(stream, weights[stream.head_name], head)
         if has_embedding:
-            with stream.embedding():
-                name, rows = stream.embedding_name, stream.model.get_input_embeddings().weight[embedding.rows]
-                sums[name] = _losses(weights[name], rows, embedding.squares) + sums.get(name, 0)
-    return {name: (sums[name] / (2 * tokens.numel())).tolist() for name in weights if name in sums}
+            name = stream.embedding_name
+            # A tied embedding has its loss as the head too.
+            losses[name] = _embedding_losses(stream, weights[name], embedding) + losses.get(name, 0)
+    return {name: (losses[name] / (2 * tokens.numel())).tolist() for name in weights if name in losses}
 
 
-def _of_this_error(
+def _short_pieces(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    pieces_in_sample = math.ceil(tokens.shape[1] / _PIECE)
+    return tuple(piece for sample in tokens.split(1) for piece in sample.tensor_split(pieces_in_sample, 1))
+
+
+def _losses_of_this_error(
     stream: LayerStream,
     locations: Mapping[str, Location],
-    weights: Changed,
-    run: Callable[[], None],
-    errors: Activations,
+    weights: QuantizedWeights,
+    run_backward: Callable[[], None],
+    scratch: Scratch,
 ) -> dict[str, torch.Tensor]:
-    """The geometric mean of the true square, and of the squares of each output row's own sum."""
-    sums: dict[str, torch.Tensor] = {}
-    for name, at in locations.items():
-        for index, error in enumerate(weights[name].errors(_weight_at(stream, at))):
-            errors[name, index] = error.bfloat16()
+    """Return the geometric mean of the true square, and of the squares of each output row's own sum."""
+    errors = Activations(scratch)
+    for name, location in locations.items():
+        for case, error in enumerate(weights[name].errors(stream.weight_at(location))):
+            errors[name, case] = error.bfloat16()
 
-    def add(key: str, gradient: torch.Tensor) -> None:
-        for name, at in locations.items():
-            if at.parameter == key:
-                own, input_axis = at.within(gradient), -2 if stream.architecture.is_transposed(name) else -1
+    # For each weight, both estimates of each case.
+    estimates: dict[str, torch.Tensor] = {}
+
+    def add(parameter: str, gradient: torch.Tensor) -> None:
+        for name, location in locations.items():
+            if location.parameter != parameter:
+                continue
+            if name not in estimates:
                 # On a GPU this runs in autograd's own thread, which does not share the default device.
-                totals = sums.setdefault(name, gradient.new_zeros((weights[name].cases, 2), dtype=torch.float64))
-                for index, total in enumerate(totals):
-                    by_row = errors[name, index].float().mul_(own).sum(input_axis).double()
-                    total += torch.stack([by_row.sum().square(), by_row.square().sum()])
+                estimates[name] = gradient.new_zeros((weights[name].cases, 2), dtype=torch.float64)
+            weight_gradient = location.within(gradient)
+            input_axis = -2 if stream.architecture.is_transposed(name) else -1
+            for case, both in enumerate(estimates[name]):
+                by_row = errors[name, case].float().mul_(weight_gradient).sum(input_axis).double()
+                both += torch.stack([by_row.sum().square(), by_row.square().sum()])
 
-    _with_gradients(stream, locations, add, run)
-    return {name: totals.prod(1).sqrt() for name, totals in sums.items()}
+    with _taking_gradients(stream, locations, add):
+        run_backward()
+    return {name: both.prod(1).sqrt() for name, both in estimates.items()}
 
 
-def _of_any_such_error(
-    stream: LayerStream, locations: Mapping[str, Location], weights: Changed, run: Callable[[], None]
+def _losses_of_any_such_error(
+    stream: LayerStream, locations: Mapping[str, Location], weights: QuantizedWeights, run_backward: Callable[[], None]
 ) -> dict[str, torch.Tensor]:
     """Calibration will leave other errors of about this size, so only the squares of G * D's own values count."""
     squares: dict[str, torch.Tensor] = {}
 
-    def add(key: str, gradient: torch.Tensor) -> None:
-        squares[key] = squares[key].addcmul_(gradient, gradient) if key in squares else gradient.square_()
+    def add(parameter: str, gradient: torch.Tensor) -> None:
+        if parameter in squares:
+            squares[parameter].addcmul_(gradient, gradient)
+        else:
+            squares[parameter] = gradient.square_()
 
-    _with_gradients(stream, locations, add, run)
+    with _taking_gradients(stream, locations, add):
+        run_backward()
     return {
-        name: _losses(weights[name], _weight_at(stream, at), at.within(squares[at.parameter]))
-        for name, at in locations.items()
-        if at.parameter in squares
+        name: _losses(weights[name], stream.weight_at(location), location.within(squares[location.parameter]))
+        for name, location in locations.items()
+        if location.parameter in squares
     }
 
 
-def _with_gradients(
-    stream: LayerStream,
-    locations: Mapping[str, Location],
-    add: Callable[[str, torch.Tensor], None],
-    run: Callable[[], None],
-) -> None:
-    """`add` gets each parameter's name and gradient, for each sample."""
+@contextmanager
+def _taking_gradients(
+    stream: LayerStream, locations: Mapping[str, Location], add: Callable[[str, torch.Tensor], None]
+) -> Iterator[None]:
+    """Within this, each backward pass hands `add` each parameter's name and gradient, and keeps none."""
 
     def take(key: str, parameter: nn.Parameter) -> None:
-        assert parameter.grad is not None
-        gradient, parameter.grad = parameter.grad, None
+        gradient = parameter.grad
+        assert gradient is not None
+        parameter.grad = None
         add(key, gradient)
 
     with ExitStack() as hooks:
@@ -168,13 +185,26 @@ def _with_gradients(
             parameter = stream.model.get_parameter_or_buffer(key).requires_grad_()
             hooks.callback(parameter.requires_grad_, False)
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, key)))
-        run()
+        yield
 
 
-def _losses(change: AsAnalyzed | AsStored, weight: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
-    """For each case, the sum of the squared errors times the squared gradients."""
-    return torch.stack([error.square_().mul_(squares).sum().double() for error in change.errors(weight)])
+def _head_losses(stream: LayerStream, quantized: AsAnalyzed | AsStored, squares: HeadSquares) -> torch.Tensor:
+    by_column = squares.by_column
+    rows_in_chunk = max(1, _CHUNK // len(by_column))
+    losses = torch.zeros(quantized.cases, dtype=torch.float64)
+    with stream.head():
+        weight = stream.model.get_output_embeddings().weight
+        for rows, by_row in zip(weight.split(rows_in_chunk), squares.by_row.split(rows_in_chunk), strict=True):
+            losses += _losses(quantized, rows, by_row[:, None] * by_column)
+    return losses
 
 
-def _weight_at(stream: LayerStream, at: Location) -> torch.Tensor:
-    return at.within(stream.model.get_parameter_or_buffer(at.parameter).detach())
+def _embedding_losses(stream: LayerStream, quantized: AsAnalyzed | AsStored, seen: EmbeddingSquares) -> torch.Tensor:
+    with stream.embedding():
+        rows = stream.model.get_input_embeddings().weight[seen.rows]
+        return _losses(quantized, rows, seen.squares)
+
+
+def _losses(quantized: AsAnalyzed | AsStored, weight: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
+    """Return, for each case, the sum of the squared errors times the squared gradients."""
+    return torch.stack([error.square_().mul_(squares).sum().double() for error in quantized.errors(weight)])

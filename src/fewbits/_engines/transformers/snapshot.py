@@ -15,12 +15,13 @@ _PREFIX = "snapshot-"
 
 
 class Snapshot:
-    """One file among the layers' results: a line of JSON, and then each flow's tensor for each batch."""
+    """It is one file among the layers' results: a line of JSON, and then the hidden states of each batch."""
 
-    def __init__(self, kept: KeptFiles | None, flows: Sequence[HiddenStates]) -> None:
+    def __init__(self, kept: KeptFiles | None, all_states: Sequence[HiddenStates]) -> None:
         # What layers have left for one another cannot be saved.
-        self._kept = None if any(flow.shares_state for flow in flows) else kept
-        self._entries = [(flow.hidden, batch) for flow in flows for batch in flow.batches]
+        can_be_saved = not any(states.shares_state for states in all_states)
+        self._kept = kept if can_be_saved else None
+        self._entries = [(states.hidden, batch) for states in all_states for batch in states.batches]
 
     def save(self, progress: dict[str, Any]) -> None:
         """The results that were written since the last snapshot become finished together with this one."""
@@ -33,7 +34,7 @@ class Snapshot:
         self._kept.commit(obsolete=earlier)
 
     def restore(self, device: torch.device) -> dict[str, Any]:
-        """What was saved with the tensors, or nothing."""
+        """Put back any saved hidden states, and return the progress that was saved with them."""
         if self._kept is None or not (saved := snapshots_in(self._kept)):
             return {}
         with (self._kept.folder / saved[0]).open("rb") as file:
@@ -51,5 +52,5 @@ class Snapshot:
 
 
 def snapshots_in(kept: KeptFiles) -> list[str]:
-    """There is at most one."""
+    """List the names of the snapshots, of which there is at most one."""
     return [name for name in kept.names if name.startswith(_PREFIX)]

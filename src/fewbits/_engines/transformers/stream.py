@@ -5,11 +5,10 @@ each layer is called with; run with a stand-in that returns the last hidden stat
 """
 
 import copy
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -33,24 +32,41 @@ from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.weights import Location, Weights, as_torch, weightless_model
 from fewbits._engines.transformers.whole_model import WholeModel
 
+#: The fewest positions whose logits are taken at a time, however large the vocabulary.
+_FEWEST_POSITIONS = 128
+
+
+class _Trace(NamedTuple):
+    """What each layer got and gave, in the order that they ran in the model's own forward pass."""
+
+    numbers: list[int]
+    inputs: list[torch.Tensor]
+    calls: list[Call]
+    outputs: list[torch.Tensor]
+
 
 class LayerStream:
     """It computes in float32, whatever the checkpoint holds."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, config: Any, device: torch.device) -> None:
-        self.architecture, self.config, self.device = architecture, config, device
+        self.architecture = architecture
+        self.config = config
+        self.device = device
         #: The layers that the model passes over when it gets only text, such as those that attend to a picture.
         self._unreached: set[str] = set()
-        self._build(checkpoint)
+        #: For each layer, how it returns its output.
         self._wrappers: list[Wrapper] = []
+        self._build(checkpoint)
         with running(device):
             self.is_streamed = self._layers_run_apart()
         if not self.is_streamed:
             self._join_layers()
 
-    def of(self, checkpoint: Checkpoint) -> "LayerStream":
-        """The same model with other weights."""
+    def of(self, checkpoint: Checkpoint, config: Any = None) -> "LayerStream":
+        """Return the same model with other weights, and with another config if one is given."""
         twin = copy.copy(self)
+        if config is not None:
+            twin.config = config
         twin._build(checkpoint)
         if not self.is_streamed:
             twin._join_layers()
@@ -60,20 +76,25 @@ class LayerStream:
         return len(self._layers)
 
     def layers(self, numbers: Iterable[int] | None = None) -> Iterator[Layer]:
-        """Each layer, with its weights loaded until the next is asked for."""
-        for layer in self._layers if numbers is None else map(self._layers.__getitem__, numbers):
+        """Yield each layer, with its weights loaded until the next is asked for."""
+        if numbers is None:
+            numbers = range(len(self))
+        for number in numbers:
+            layer = self._layers[number]
             with self.weights.loaded(layer.keys):
                 yield layer
 
     def start(self, batches: Sequence[torch.Tensor], scratch: Scratch) -> HiddenStates:
         """Embed the tokens."""
-        hidden, calls = Activations(scratch), list[list[Call]]()
+        hidden = Activations(scratch)
+        calls_by_batch: list[list[Call]] = []
         with self.embedding():
             for batch, tokens in enumerate(batches):
-                hidden[batch], layer_calls = self._embed(tokens.to(self.device))
-                _share_equal_tensors(layer_calls, calls[-1] if calls else [])
-                calls.append(layer_calls)
-        return HiddenStates(batches, hidden, calls)
+                hidden[batch], calls = self._embed(tokens.to(self.device))
+                if calls_by_batch:
+                    _share_equal_tensors(calls, calls_by_batch[-1])
+                calls_by_batch.append(calls)
+        return HiddenStates(batches, hidden, calls_by_batch)
 
     @contextmanager
     def embedding(self) -> Iterator[None]:
@@ -82,28 +103,34 @@ class LayerStream:
             yield
 
     def embedding_gradient(self, tokens: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        """The embedding's, as a sparse tensor, from that at the first layer's input."""
+        """Return the embedding's gradient, as a sparse tensor, from that at the first layer's input."""
         table = self.model.get_input_embeddings()
-        table.sparse, table.padding_idx = True, None
+        table.sparse = True
+        table.padding_idx = None
         with torch.enable_grad():
             table.weight.requires_grad_()
-            found: torch.Tensor = torch.autograd.grad(self._embed(tokens.to(self.device))[0], table.weight, gradient)[0]
+            embedded, _ = self._embed(tokens.to(self.device))
+            table_gradient: torch.Tensor = torch.autograd.grad(embedded, table.weight, gradient)[0]
         table.weight.requires_grad_(False)
-        return found
+        return table_gradient
 
     def locations(self, layer: Layer, names: Iterable[str]) -> dict[str, Location]:
-        """Those of the named tensors that this loaded layer holds just as they are stored."""
-        keys, found = set(layer.keys), {}
+        """Locate those of the named tensors that this loaded layer holds just as they are stored."""
+        keys = set(layer.keys)
+        locations = {}
         for name in names:
-            if (location := self.weights.location(name)) and location.parameter in keys:
-                held = location.within(self.model.get_parameter_or_buffer(location.parameter))
-                if not self.weights.is_converted(name) or torch.equal(held.cpu(), as_torch(self.checkpoint[name])):
-                    found[name] = location
-        return found
+            location = self.weights.location(name)
+            if location is not None and location.parameter in keys and self._is_as_stored(name, location):
+                locations[name] = location
+        return locations
 
     def module_at(self, location: Location) -> nn.Module:
         module: nn.Module = self.model.get_submodule(location.parameter.rpartition(".")[0])
         return module
+
+    def weight_at(self, location: Location) -> torch.Tensor:
+        """Return a view of a loaded weight, in its stored shape."""
+        return location.within(self.model.get_parameter_or_buffer(location.parameter).detach())
 
     @contextmanager
     def head(self, lender: "LayerStream | None" = None) -> Iterator[None]:
@@ -123,125 +150,162 @@ class LayerStream:
             self.weights.unload([*keys, *self._embedding_keys])
 
     def chunks(self, hidden: torch.Tensor) -> list[torch.Tensor]:
-        """The last layer's output, a sample and a few positions at a time."""
+        """Split the last layer's output into a few positions of one sample at a time."""
         vocabulary = self.config.get_text_config().vocab_size
+        positions = max(_FEWEST_POSITIONS, LOGITS // vocabulary)
         samples = hidden.split(1, self._batch_axis)
-        return [chunk for each in samples for chunk in each.split(max(128, LOGITS // vocabulary), self._batch_axis + 1)]
+        return [chunk for sample in samples for chunk in sample.split(positions, self._batch_axis + 1)]
 
     def logits(self, chunk: torch.Tensor) -> torch.Tensor:
-        """[positions, vocabulary], after the final norm, the head, and any scaling or capping."""
-        tokens = torch.zeros(1, chunk.shape[self._batch_axis + 1], dtype=torch.int64)
+        """Return [positions, vocabulary], after the final norm, the head, and any scaling or capping."""
+        positions = chunk.shape[self._batch_axis + 1]
+        tokens = torch.zeros(1, positions, dtype=torch.int64)
         if not self.is_streamed:
             with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: (chunk,)):
                 return self._forward(tokens[:, :1])[0]
-        with self._standing_in(lambda layer, *_, **__: self._wrappers[layer.number](chunk)):
+
+        def return_chunk(layer: Layer, *_: Any, **__: Any) -> Any:
+            return self._wrappers[layer.number](chunk)
+
+        with self._standing_in(return_chunk):
             return self._forward(tokens)[0]
 
     def head_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[tokens, width], after the final norm."""
-        given: list[torch.Tensor] = []
+        """Return [tokens, width], after the final norm."""
+        if not self.is_streamed:  # Its one layer ends at the head.
+            return hidden.flatten(0, -2)
+        inputs: list[torch.Tensor] = []
 
         def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
-            given.append(arguments[0].flatten(0, -2))
+            inputs.append(arguments[0].flatten(0, -2))
             raise StopForward
 
-        for chunk in self.chunks(hidden) if self.is_streamed else ():
+        for chunk in self.chunks(hidden):
             with self.model.get_output_embeddings().register_forward_pre_hook(stop), suppress(StopForward):
                 self.logits(chunk)
-        return torch.cat(given) if given else hidden.flatten(0, -2)
+        return torch.cat(inputs) if inputs else hidden.flatten(0, -2)
 
     def _build(self, checkpoint: Checkpoint) -> None:
+        """Make the model, find its layers, embedding and head, and load the little that lies outside those."""
+        self.checkpoint = checkpoint
         with meta_model.quietly():
-            self.checkpoint, self.model = checkpoint, weightless_model(copy.deepcopy(self.config), self.device)
+            self.model = weightless_model(copy.deepcopy(self.config), self.device)
             self.weights = Weights(self.model, checkpoint, self.architecture, self.device)
         modules = {
-            name: each for name, each in self.model.named_modules() if not self.architecture.tower_of(f"{name}.")
+            name: module for name, module in self.model.named_modules() if not self.architecture.tower_of(f"{name}.")
         }
-        found = _decoder_layers(self.model, modules)
-        keys = {name: list(module.state_dict(prefix=f"{name}.")) for name, module in found.items()}
-        reached = [name for name in found if name not in self._unreached]
-        self._layers = [Layer(number, found[name], keys[name]) for number, name in enumerate(reached)]
-        self._layer_names = reached
-        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+
+        layers = _decoder_layers(self.model, modules)
+        keys_by_layer = {name: list(module.state_dict(prefix=f"{name}.")) for name, module in layers.items()}
+        self._layer_names = [name for name in layers if name not in self._unreached]
+        self._layers = [
+            Layer(number, layers[name], keys_by_layer[name]) for number, name in enumerate(self._layer_names)
+        ]
+
+        head = self.model.get_output_embeddings()
         if head is None:
             raise ValueError("it has no head that predicts tokens")
-        self._embedding_keys, self._head_keys = (
-            [f"{name}.weight" for name, module in modules.items() if module is end] for end in (embedding, head)
-        )
+        self._embedding_keys = _weight_keys(self.model.get_input_embeddings(), modules)
+        self._head_keys = _weight_keys(head, modules)
         #: The stored tensors that are the embedding and the head. If they are tied, these are the same.
-        self.embedding_name, self.head_name = map(self._stored_name, (self._embedding_keys, self._head_keys))
-        later = {*self._embedding_keys, *self._head_keys, *itertools.chain(*keys.values())}
-        self.weights.load([k for k in self.model.state_dict() if k not in later and not self.architecture.tower_of(k)])
+        self.embedding_name = self._stored_name(self._embedding_keys)
+        self.head_name = self._stored_name(self._head_keys)
+
+        loaded_later = {*self._embedding_keys, *self._head_keys}.union(*keys_by_layer.values())
+        others = [key for key in self.model.state_dict() if key not in loaded_later]
+        self.weights.load([key for key in others if not self.architecture.tower_of(key)])
 
     def _stored_name(self, keys: list[str]) -> str:
         stored = [tensor.name for key in keys for tensor in self.weights.sources.get(key, {}).values()]
         return stored[0] if len(stored) == 1 else ""
 
-    def _layers_run_apart(self) -> bool:
-        """Whether each layer gets just the last one's output, and what it would get with stand-ins before it."""
-        tokens, inputs, outputs, calls = torch.arange(1, 6)[None], [], [], list[Call]()
+    def _is_as_stored(self, name: str, location: Location) -> bool:
+        if not self.weights.is_converted(name):
+            return True
+        return torch.equal(self.weight_at(location).cpu(), as_torch(self.checkpoint[name]))
 
-        def run(layer: Layer, hidden: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-            inputs.append((layer.number, hidden.clone()))
-            calls.append(Call(arguments, keywords))
+    def _layers_run_apart(self) -> bool:
+        """Tell whether each layer gets just the last one's output, and what it would get with stand-ins before it."""
+        tokens = torch.arange(1, 6)[None]
+        length = tokens.shape[1]
+        try:
+            trace, expected_logits = self._traced_forward(tokens)
+            reached = {self._layer_names[number] for number in trace.numbers}
+            if 0 < len(reached) < len(self._layers):
+                self._unreached |= set(self._layer_names) - reached
+                self._wrappers.clear()
+                self._build(self.checkpoint)
+                return self._layers_run_apart()
+
+            last_output = trace.outputs[-1]
+            if length not in last_output.shape:
+                return False
+            self._batch_axis = last_output.shape.index(length) - 1
+            # Try it, to compare.
+            self.is_streamed = True
+            with memory_errors():
+                stand_in_calls = self.start([tokens], Scratch(1 << 30)).calls[0]
+                with self.head():
+                    logits = self.logits(last_output)
+        except (TypeError, AttributeError, IndexError, RuntimeError):
+            return False
+        return (
+            trace.numbers == [layer.number for layer in self._layers]
+            and _are_equal(trace.inputs[1:], trace.outputs[:-1])
+            and _are_equal(_tensors_in(trace.calls), _tensors_in(stand_in_calls))
+            and _are_equal([logits], [expected_logits])
+        )
+
+    def _traced_forward(self, tokens: torch.Tensor) -> tuple[_Trace, torch.Tensor]:
+        """Run the model's own forward pass on one sample, loading each part as it is reached. Return its logits too."""
+        trace = _Trace([], [], [], [])
+
+        def run_layer(layer: Layer, hidden: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+            trace.numbers.append(layer.number)
+            trace.inputs.append(hidden.clone())
+            trace.calls.append(Call(arguments, keywords))
             with self.weights.loaded(layer.keys):
-                result = type(layer.module).forward(layer.module, hidden, *arguments, **keywords)
-            outputs.append(first_tensor(result).clone())
-            self._wrappers.append(wrapper_like(result))
-            return result
+                output = type(layer.module).forward(layer.module, hidden, *arguments, **keywords)
+            trace.outputs.append(first_tensor(output).clone())
+            self._wrappers.append(wrapper_like(output))
+            return output
 
         def load_head(*_: Any) -> None:
             self.weights.unload(self._embedding_keys)
             self.weights.load(self._head_keys)
 
-        try:
-            with (
-                memory_errors(),
-                self.weights.loaded(self._embedding_keys),
-                self._standing_in(run),
-                self.model.get_output_embeddings().register_forward_pre_hook(load_head),
-            ):
-                expected = self._forward(tokens)[0]
-            self.weights.unload(self._head_keys)
-            ran = {self._layer_names[number] for number, _ in inputs}
-            if 0 < len(ran) < len(self._layers):
-                self._unreached |= set(self._layer_names) - ran
-                self._wrappers.clear()
-                self._build(self.checkpoint)
-                return self._layers_run_apart()
-            if tokens.shape[1] not in outputs[-1].shape:
-                return False
-            self._batch_axis = outputs[-1].shape.index(tokens.shape[1]) - 1
-            self.is_streamed = True
-            with memory_errors():
-                stand_in_calls = self.start([tokens], Scratch(1 << 30))._calls[0]
-                with self.head():
-                    logits = self.logits(outputs[-1])
-        except (TypeError, AttributeError, IndexError, RuntimeError):
-            return False
-        return (
-            [number for number, _ in inputs] == [layer.number for layer in self._layers]
-            and _are_equal([hidden for _, hidden in inputs[1:]], outputs[:-1])
-            and _are_equal(_tensors_in(calls), _tensors_in(stand_in_calls))
-            and _are_equal([logits], [expected])
-        )
+        with (
+            memory_errors(),
+            self.weights.loaded(self._embedding_keys),
+            self._standing_in(run_layer),
+            self.model.get_output_embeddings().register_forward_pre_hook(load_head),
+        ):
+            logits = self._forward(tokens)[0]
+        self.weights.unload(self._head_keys)
+        return trace, logits
 
     def _join_layers(self) -> None:
-        """For a model whose layers cannot be run apart: all of it before the head is one layer, and stays loaded."""
-        check_memory(4 * sum(each.numel() for each in self.model.parameters() if each.is_meta), self.device)
-        self.weights.load([*self._embedding_keys, *self._head_keys, *(k for layer in self._layers for k in layer.keys)])
+        """For a model whose layers cannot be run apart, make all before the head one layer, which stays loaded."""
+        unloaded_values = sum(parameter.numel() for parameter in self.model.parameters() if parameter.is_meta)
+        check_memory(4 * unloaded_values, self.device)
         keys = [key for layer in self._layers for key in layer.keys]
-        self._layers = [Layer(0, WholeModel(self.model, [layer.module for layer in self._layers]), keys)]
-        self._embedding_keys, self._head_keys, self._batch_axis = [], [], 0
+        self.weights.load([*self._embedding_keys, *self._head_keys, *keys])
         self.weights.keep_loaded = True
+        whole = WholeModel(self.model, [layer.module for layer in self._layers])
+        self._layers = [Layer(0, whole, keys)]
+        self._embedding_keys = []
+        self._head_keys = []
+        self._batch_axis = 0
 
     def _embed(self, tokens: torch.Tensor) -> tuple[torch.Tensor, list[Call]]:
+        """Return the first layer's input, and what else each layer is called with."""
         if not self.is_streamed:
             return self.model.get_input_embeddings()(tokens), [Call((tokens,), {})]
-        embedded, calls = [], list[Call]()
+        inputs: list[torch.Tensor] = []
+        calls: list[Call] = []
 
         def record(layer: Layer, hidden: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-            embedded.append(hidden)
+            inputs.append(hidden)
             calls.append(Call(arguments, keywords))
             if len(calls) == len(self._layers):
                 raise StopForward
@@ -249,7 +313,7 @@ class LayerStream:
 
         with self._standing_in(record), suppress(StopForward):
             self._forward(tokens)
-        return embedded[0].float(), calls
+        return inputs[0].float(), calls
 
     def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.model(input_ids=tokens, use_cache=False).logits
@@ -257,6 +321,7 @@ class LayerStream:
 
     @contextmanager
     def _standing_in(self, stand_in: Callable[..., Any]) -> Iterator[None]:
+        """Within this, the model calls `stand_in` in place of each layer, with that layer and its arguments."""
         with ExitStack() as stack:
             for layer in self._layers:
                 stack.enter_context(forward_replaced(layer.module, partial(stand_in, layer)))
@@ -277,20 +342,32 @@ def _decoder_layers(model: Any, modules: Mapping[str, nn.Module]) -> dict[str, n
     return {f"{best}.{number}": module for number, module in enumerate(lists[best])}
 
 
+def _weight_keys(wanted: nn.Module, modules: Mapping[str, nn.Module]) -> list[str]:
+    return [f"{name}.weight" for name, module in modules.items() if module is wanted]
+
+
 def _tensors_in(calls: list[Call]) -> list[torch.Tensor]:
-    """Not those in a mapping: layers fill that for one another, which works a layer at a time too."""
+    """Leave out those in a mapping: layers fill that for one another, which works a layer at a time too."""
     values = [value for call in calls for value in (*call.arguments, *call.keywords.values())]
-    return [leaf for leaf in tree_leaves(values, lambda value: isinstance(value, Mapping)) if torch.is_tensor(leaf)]
+    leaves = tree_leaves(values, is_leaf=lambda value: isinstance(value, Mapping))
+    return [leaf for leaf in leaves if torch.is_tensor(leaf)]
 
 
-def _are_equal(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(a.shape == b.shape and a.isclose(b, 0, 0, True).all() for a, b in pairs)
+def _are_equal(firsts: list[torch.Tensor], seconds: list[torch.Tensor]) -> bool:
+    """NaN counts as equal to NaN."""
+    if len(firsts) != len(seconds):
+        return False
+    return all(
+        first.shape == second.shape and first.isclose(second, rtol=0, atol=0, equal_nan=True).all()
+        for first, second in zip(firsts, seconds, strict=True)
+    )
 
 
-def _share_equal_tensors(calls: list[Call], earlier: list[Call]) -> None:
+def _share_equal_tensors(calls: list[Call], earlier_calls: list[Call]) -> None:
     """Masks and positions are mostly the same for every batch, and a mask has the square of a sample's length."""
-    pairs = {id(ours): (ours, theirs) for ours, theirs in zip(_tensors_in(calls), _tensors_in(earlier), strict=False)}
-    for ours, theirs in pairs.values():
-        if ours.dtype == theirs.dtype and torch.equal(ours, theirs):
-            ours.data = theirs
+    pairs = zip(_tensors_in(calls), _tensors_in(earlier_calls), strict=False)
+    # All the layers get the same few tensors.
+    distinct_pairs = {id(tensor): (tensor, earlier) for tensor, earlier in pairs}
+    for tensor, earlier in distinct_pairs.values():
+        if tensor.dtype == earlier.dtype and torch.equal(tensor, earlier):
+            tensor.data = earlier

@@ -29,14 +29,15 @@ class Location(NamedTuple):
     is_transposed: bool = False
 
     def within(self, whole: torch.Tensor) -> torch.Tensor:
-        """A view of the parameter, or of its gradient, in the stored tensor's shape."""
-        if self.expert is None:
-            return whole.T if self.is_transposed else whole
-        return (whole[self.expert].T if self.is_transposed else whole[self.expert])[self.rows]
+        """Return a view of the parameter, or of its gradient, in the stored tensor's shape."""
+        matrix = whole if self.expert is None else whole[self.expert]
+        if self.is_transposed:
+            matrix = matrix.T
+        return matrix if self.expert is None else matrix[self.rows]
 
 
 def weightless_model(config: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-    """Its parameters are on the meta device. Buffers that no checkpoint holds, such as rotary tables, are real."""
+    """Build a model with its parameters on the meta device. Its buffers, such as rotary tables, are real."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
@@ -49,6 +50,8 @@ def weightless_model(config: Any, device: torch.device, dtype: torch.dtype = tor
 
 
 class Weights:
+    """A key is the model's name for a parameter or buffer. A name is the checkpoint's, for a stored tensor."""
+
     def __init__(
         self,
         model: Any,
@@ -57,7 +60,9 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.model, self._given, self._experts = model, checkpoint, architecture.experts
+        self.model = model
+        self._given = checkpoint
+        self._experts = architecture.experts
         # Our view fills a stack an expert at a time, where transformers' merging holds it three times over.
         stacks = meta_model.destinations(model, stacks_of_parts(checkpoint, self._experts))
         self._checkpoint = stacked(transposed_back(checkpoint), self._experts, stacks)
@@ -70,31 +75,36 @@ class Weights:
         self.sources: dict[str, dict[str, Tensor]] = {}
         for name, destination in self._destinations.items():
             self.sources.setdefault(destination.key, {})[name] = self._checkpoint[name]
-        ties = model.all_tied_weights_keys
-        for first, second in (*((source, tied) for tied, source in ties.items()), *ties.items()):
-            if first not in self.sources and len(self.sources.get(second, ())) == 1:
-                self.sources[first] = {first: next(iter(self.sources[second].values()))}
+        # Either of two tied weights may be the one that is stored.
+        for tied, source in model.all_tied_weights_keys.items():
+            self._borrow_source(source, lender=tied)
+        for tied, source in model.all_tied_weights_keys.items():
+            self._borrow_source(tied, lender=source)
         # No text reaches a tower, so it is never loaded. But a model's `device` is that of its first parameter.
         for key, parameter in list(model.named_parameters()):
             if architecture.tower_of(key):
                 self.set(key, torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape))
 
     def location(self, name: str) -> Location | None:
-        """None if the model does not use the tensor."""
-        if (own := untransposed_name(name)) in self._destinations:
-            return Location(self._destinations[own].key, is_transposed=own != name)
-        if (stack := self._experts.stack_of(name)) is None or stack not in self._destinations:
+        """Return None if the model does not use the tensor."""
+        untransposed = untransposed_name(name)
+        if untransposed in self._destinations:
+            return Location(self._destinations[untransposed].key, is_transposed=untransposed != name)
+        stack = self._experts.stack_of(name)
+        if stack is None or stack not in self._destinations:
             return None
-        expert, rows = int(name.split(".")[-3]), self._given[name].shape[0]
-        first = rows * self._experts.part_names(stack, expert).index(name)
-        return Location(
-            self._destinations[stack].key, expert, slice(first, first + rows), self._experts.is_held_transposed
-        )
+        expert = int(name.split(".")[-3])
+        height = self._given[name].shape[0]
+        first_row = height * self._experts.part_names(stack, expert).index(name)
+        rows = slice(first_row, first_row + height)
+        return Location(self._destinations[stack].key, expert, rows, self._experts.is_held_transposed)
 
     def is_converted(self, name: str) -> bool:
-        """Whether transformers does more to this tensor, as it loads it, than rename it."""
-        own = untransposed_name(name)
-        return self._destinations[own if own in self._destinations else str(self._experts.stack_of(name))].is_converted
+        """Tell whether transformers does more to this tensor, as it loads it, than rename it."""
+        loaded_as = untransposed_name(name)
+        if loaded_as not in self._destinations:
+            loaded_as = str(self._experts.stack_of(name))
+        return self._destinations[loaded_as].is_converted
 
     def load(self, keys: Collection[str]) -> None:
         """Fill these parameters and stored buffers."""
@@ -107,8 +117,9 @@ class Weights:
                 raise MemoryError(f"while loading {key}")
         for key, found, wanted in report.mismatched_keys:
             raise ValueError(f"config.json gives {key} the shape {tuple(wanted)}, but it is stored as {tuple(found)}")
-        parameters = {key: held for key in keys if isinstance(held := self._get(key), nn.Parameter)}
-        if lacking := [key for key, parameter in parameters.items() if parameter.is_meta]:
+        parameters = self._parameters_among(keys)
+        lacking = [key for key, parameter in parameters.items() if parameter.is_meta]
+        if lacking:
             raise ValueError(f"{self._given.label} lacks {first_few(lacking)}")
         for parameter in parameters.values():
             parameter.requires_grad_(False)
@@ -126,14 +137,28 @@ class Weights:
             self.unload(keys)
 
     def unload(self, keys: Collection[str]) -> None:
-        for key in () if self.keep_loaded else keys:
-            if isinstance(parameter := self._get(key), nn.Parameter):
-                self.set(key, torch.empty_like(parameter, device="meta"))
+        if not self.keep_loaded:
+            self._move_to_meta(keys)
         release_freed_memory()
 
-    def _get(self, key: str) -> Any:
-        module, _, attribute = key.rpartition(".")
-        return getattr(self.model.get_submodule(module), attribute)
+    def _move_to_meta(self, keys: Collection[str]) -> None:
+        for key, parameter in self._parameters_among(keys).items():
+            self.set(key, torch.empty_like(parameter, device="meta"))
+
+    def _parameters_among(self, keys: Collection[str]) -> dict[str, nn.Parameter]:
+        parameters = {}
+        for key in keys:
+            module, _, attribute = key.rpartition(".")
+            held = getattr(self.model.get_submodule(module), attribute)
+            if isinstance(held, nn.Parameter):
+                parameters[key] = held
+        return parameters
+
+    def _borrow_source(self, key: str, lender: str) -> None:
+        """If nothing is stored for the key, fill it from the one tensor that is stored for the lender."""
+        stored = list(self.sources.get(lender, {}).values())
+        if key not in self.sources and len(stored) == 1:
+            self.sources[key] = {key: stored[0]}
 
 
 @dataclass
@@ -147,13 +172,15 @@ class _Lazy:
 
 
 def as_torch(tensor: Tensor) -> torch.Tensor:
-    """A copy, in float32 if it is floating. It is read a slab at a time, so that only the copy takes memory."""
+    """Copy a tensor, into float32 if it is floating. It is read a slab at a time, so only the copy takes memory."""
     if not tensor.dtype.startswith(("float", "bfloat")):
         return torch.tensor(tensor.read().data, device="cpu")
     result = torch.empty(tensor.shape or (1,), device="cpu")
     for start, stop in tensor.slabs().bounds:
         data, dtype, _ = as_floats_or_widened(tensor.rows(start, stop))
+        native = data.astype(data.dtype.newbyteorder("="), copy=False)
+        # Torch takes no bfloat16 from NumPy, so the bits cross as integers.
         with warnings.catch_warnings(action="ignore"):  # That a mapped file is not writable.
-            words = torch.from_numpy(data.astype(data.dtype.newbyteorder("="), copy=False).view(f"i{data.itemsize}"))
+            words = torch.from_numpy(native.view(f"i{data.itemsize}"))
         result[start:stop] = words.view(getattr(torch, dtype))
     return result.view(tensor.shape)

@@ -8,7 +8,7 @@ from torch import nn
 
 
 class _AtHead(Exception):
-    """Ends the model's forward pass there."""
+    """Ends the model's forward pass there. It is no `StopForward`, which must pass through to whoever raised it."""
 
 
 class WholeModel(nn.Module):
@@ -19,7 +19,8 @@ class WholeModel(nn.Module):
             self.add_module(str(number), layer)
 
     def forward(self, embedded: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        model, reached = self.__dict__["model"], list[torch.Tensor]()
+        model = self.__dict__["model"]
+        reached: list[torch.Tensor] = []
 
         def stop(_: nn.Module, arguments: tuple[torch.Tensor]) -> None:
             reached.append(arguments[0])
