@@ -20,7 +20,7 @@ class Observation(NamedTuple):
     #: What the group gets in the quantized model.
     inputs: torch.Tensor
     #: What each token counts for, as [tokens, 1].
-    weights: torch.Tensor | None = None
+    token_weights: torch.Tensor | None = None
     #: What the group got in the original model, if it got the same tokens there.
     original_inputs: torch.Tensor | None = None
     #: Instead, for a projection that ends a branch: the output, without bias, that would restore the residual stream.
@@ -28,29 +28,43 @@ class Observation(NamedTuple):
 
 
 class Repair:
-    """For one group, the sum of its inputs times what they lack: in its inputs, or if that is narrower its outputs."""
+    """Sums a group's inputs times their shortfall: what the quantized model lacks there, beside the original.
+
+    The shortfall is that of the inputs, or that of the outputs where those are given or are narrower.
+    """
 
     def __init__(self, weights: list[torch.Tensor]) -> None:
-        is_narrowing = len(weights) == 1 and len(weights[0]) <= weights[0].shape[1]
-        self._weight, self._is_of_outputs = weights[0], is_narrowing
+        self._weight = weights[0]
+        outputs, inputs = self._weight.shape
+        self._is_of_outputs = len(weights) == 1 and outputs <= inputs
         self._sum: torch.Tensor | None = None
 
     def add(self, seen: Observation, weighted_inputs: torch.Tensor) -> None:
-        """Its products are in bfloat16 wherever the layer's are, so each difference is taken before them."""
+        # Products are in bfloat16 wherever the layer's are, so each difference is taken before them.
         if seen.wanted_outputs is not None:
-            shortfall, self._is_of_outputs = seen.wanted_outputs - seen.inputs @ self._weight.T, True
+            self._is_of_outputs = True
+            shortfall = seen.wanted_outputs - seen.inputs @ self._weight.T
         elif seen.original_inputs is not None:
             shortfall = seen.original_inputs - seen.inputs
-            shortfall = shortfall @ self._weight.T if self._is_of_outputs else shortfall
+            if self._is_of_outputs:
+                shortfall = shortfall @ self._weight.T
         else:
             return
-        product = weighted_inputs.T @ (shortfall if seen.weights is None else shortfall.mul_(seen.weights))
-        self._sum = product.float() if self._sum is None else self._sum.add_(product)
+        if seen.token_weights is not None:
+            shortfall.mul_(seen.token_weights)
+        product = weighted_inputs.T @ shortfall
+        if self._sum is None:
+            self._sum = product.float()
+        else:
+            self._sum.add_(product)
 
-    def applied(self, weights: list[torch.Tensor], hessian: HessianCholesky, unit: float) -> list[torch.Tensor]:
+    def applied(
+        self, weights: list[torch.Tensor], hessian: HessianCholesky, mean_diagonal: float
+    ) -> list[torch.Tensor]:
+        """Return the repaired weights. `mean_diagonal` is what the Hessian was divided by."""
         if self._sum is None:
             return weights
-        step = hessian.solve(self._sum).T.mul_(_STEP / unit)
+        step = hessian.solve(self._sum).T.mul_(_STEP / mean_diagonal)
         if self._is_of_outputs:
             return [step.add_(weight) if weight is self._weight else weight for weight in weights]
         return [torch.addmm(weight, weight, step) for weight in weights]

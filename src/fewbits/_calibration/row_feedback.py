@@ -6,6 +6,7 @@ error E is the trace of E^T G E H. Rows are rounded in groups, those that matter
 for them.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,39 +18,59 @@ _DAMPING = 0.3
 class RowFeedback:
     def __init__(self, blocks: Sequence[torch.Tensor], columns: int) -> None:
         """`blocks` lie along the diagonal of G, and cover the weight's rows in order. Elsewhere G is zero."""
-        self._blocks = [_Block(block, columns) for block in blocks]
-        firsts = [sum(map(len, blocks[:number])) for number in range(len(blocks))]
-        self.groups = [
-            torch.cat(
-                [first + block.order[block.spans[number]] for first, block in zip(firsts, self._blocks, strict=True)]
-            )
-            for number in range(_GROUPS)
-        ]
-        self.groups = [group for group in self.groups if len(group)]
+        self._blocks: list[_Block] = []
+        first_row = 0
+        for moments in blocks:
+            self._blocks.append(_Block(moments, first_row, columns))
+            first_row += len(moments)
 
-    def feedback(self, number: int) -> torch.Tensor:
-        """How far this group's rows should move, to make up for the errors of the groups before it."""
-        return torch.cat([block.feedback(block.spans[number]) for block in self._blocks])
+        #: The rows that are rounded together. Each group has some rows of every block.
+        self.groups: list[torch.Tensor] = []
+        for number in range(_GROUPS):
+            rows = torch.cat([block.rows(number) for block in self._blocks])
+            if len(rows):
+                self.groups.append(rows)
 
-    def record(self, number: int, errors: torch.Tensor) -> None:
+    def feedback(self, group: int) -> torch.Tensor:
+        """Return how far this group's rows should move, to make up for the errors of the groups before it."""
+        return torch.cat([block.feedback(group) for block in self._blocks])
+
+    def record(self, group: int, errors: torch.Tensor) -> None:
+        """Keep the errors of a group that has been rounded."""
         for block in self._blocks:
-            room = block.errors[block.spans[number]]
-            room.copy_(errors[: len(room)])
-            errors = errors[len(room) :]
+            kept = block.errors[block.span(group)]
+            kept.copy_(errors[: len(kept)])
+            errors = errors[len(kept) :]
 
 
 class _Block:
-    def __init__(self, moments: torch.Tensor, columns: int) -> None:
-        moments = moments / (float(moments.diagonal().mean()) or 1.0)
-        diagonal, step = moments.diagonal(), -(-len(moments) // _GROUPS)
-        self.order = diagonal.argsort(descending=True, stable=True)
-        self.spans = [slice(min(number * step, len(moments)), (number + 1) * step) for number in range(_GROUPS)]
+    """One of G's diagonal blocks, with its rows in the order in which they are rounded."""
+
+    def __init__(self, moments: torch.Tensor, first_row: int, columns: int) -> None:
+        mean_diagonal = float(moments.diagonal().mean()) or 1.0
+        moments = moments / mean_diagonal
+        diagonal = moments.diagonal()
+        self._first_row = first_row
+        self._order = diagonal.argsort(descending=True, stable=True)
         diagonal += _DAMPING * (0.5 + 0.5 * diagonal)
-        backwards = self.order.flip(0)
+
+        backwards = self._order.flip(0)
         factor, failed = torch.linalg.cholesky_ex(moments[backwards].index_select(1, backwards))
+        # The identity feeds nothing back, which leaves plain GPTQ.
         self._lower = torch.eye(len(moments)) if failed else factor.T.flip(0, 1)
         self.errors = torch.zeros(len(moments), columns)
 
-    def feedback(self, span: slice) -> torch.Tensor:
-        feedback = torch.linalg.solve_triangular(self._lower[span, span], self._lower[span, : span.start], upper=False)
-        return feedback @ self.errors[: span.start]  # type: ignore[no-any-return]
+    def span(self, group: int) -> slice:
+        size = len(self._order)
+        step = math.ceil(size / _GROUPS)
+        return slice(min(group * step, size), (group + 1) * step)
+
+    def rows(self, group: int) -> torch.Tensor:
+        return self._first_row + self._order[self.span(group)]
+
+    def feedback(self, group: int) -> torch.Tensor:
+        span = self.span(group)
+        own = self._lower[span, span]
+        earlier = self._lower[span, : span.start]
+        shares: torch.Tensor = torch.linalg.solve_triangular(own, earlier, upper=False)
+        return shares @ self.errors[: span.start]

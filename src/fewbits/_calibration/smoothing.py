@@ -21,40 +21,52 @@ _FLOOR = 0.09
 def smoothing_scales(
     seen: Observation, weights: torch.Tensor, costs: torch.Tensor, channels: torch.Tensor, *, is_static: bool
 ) -> torch.Tensor:
-    """What each channel's inputs should be divided by.
+    """Return what each channel's inputs should be divided by.
 
     `weights` is [rows, columns], each row times what it counts for. `costs` is what a squared error in each column of
     the inputs costs. `channels` has each column's channel.
     """
-    inputs = seen.inputs.float() * (1 if seen.weights is None else seen.weights)
+    inputs = seen.inputs.float()
+    if seen.token_weights is not None:
+        inputs = inputs * seen.token_weights
     # Under a static scale, every token's noise goes with the largest value of all.
-    rounded = seen.inputs.abs().amax(0, keepdim=True).float() if is_static else inputs
-    # Float64 holds the powers of massive activations.
-    of_inputs, of_weights = (
-        _floored(rows.square(), whole.square().mean()).double().pow_(_NORM // 2)
-        for rows, whole in ((rounded, inputs), (weights, weights))
-    )
-    powers, costs = (_floored(each[None], each.mean())[0].double() for each in (inputs.square().mean(0), costs))
+    input_rows = seen.inputs.abs().amax(0, keepdim=True).float() if is_static else inputs
+    powered_inputs = _powered(input_rows, inputs.square().mean())
+    powered_weights = _powered(weights, weights.square().mean())
+    input_costs = _relative(costs)
+    weight_costs = _relative(inputs.square().mean(0))
 
-    logs = torch.zeros(int(channels.max()) + 1).double()
+    log_scales = torch.zeros(int(channels.max()) + 1).double()
     for _ in range(_STEPS):
         with torch.enable_grad():
-            # Apart, so that the gradients tell what pulls a scale down from what pulls it up.
-            ends = logs.clone().requires_grad_(), logs.neg().requires_grad_()
-            up, down = (each.exp()[channels] for each in ends)
-            loss = _noise(of_inputs, down) * (costs @ up**2)
-            loss = loss + _WEIGHTS_SHARE * _noise(of_weights, up) * (powers @ down**2)
-            lowering, raising = torch.autograd.grad(loss, ends)
-        logs = logs + (raising / lowering).log().nan_to_num(0, 0, 0) / (_NORM + 2)
-        logs = (logs - logs.mean()).clamp(-5, 5)
-    return logs.exp().float()
+            # Two variables, so that the gradients tell what lowers a scale from what raises it.
+            log_up = log_scales.clone().requires_grad_()
+            log_down = log_scales.neg().requires_grad_()
+            up = log_up.exp()[channels]
+            down = log_down.exp()[channels]
+            input_loss = _noise(powered_inputs, down) * (input_costs @ up**2)
+            weight_loss = _WEIGHTS_SHARE * _noise(powered_weights, up) * (weight_costs @ down**2)
+            lowering, raising = torch.autograd.grad(input_loss + weight_loss, (log_up, log_down))
+        log_scales = log_scales + (raising / lowering).log().nan_to_num(0, 0, 0) / (_NORM + 2)
+        log_scales = (log_scales - log_scales.mean()).clamp(-5, 5)
+    return log_scales.exp().float()
+
+
+def _powered(rows: torch.Tensor, mean_square: torch.Tensor) -> torch.Tensor:
+    """Raise each value to the norm's power, in float64, which holds that of a massive activation."""
+    return _floored(rows.square(), mean_square).double().pow_(_NORM // 2)
+
+
+def _relative(costs: torch.Tensor) -> torch.Tensor:
+    return _floored(costs[None], costs.mean())[0].double()
 
 
 def _floored(squares: torch.Tensor, unit: torch.Tensor) -> torch.Tensor:
     squares = squares / unit.clamp(min=1e-30)
-    return squares.add_((_FLOOR * squares.mean(0).median()).clamp(min=1e-12))
+    floor = _FLOOR * squares.mean(0).median()
+    return squares.add_(floor.clamp(min=1e-12))
 
 
 def _noise(powered: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """Of the rows, once their columns are multiplied by `factors`."""
+    """Estimate the rows' mean rounding noise, once their columns are multiplied by `factors`."""
     return (powered @ factors.pow(_NORM)).pow(2 / _NORM).mean()

@@ -1,6 +1,9 @@
-"""From what a group of projections was seen to get, to their quantized weights."""
+"""The solver: from what a group of projections was seen to get, to their quantized weights.
 
-from collections.abc import Iterable, Sequence
+It knows nothing of what ran the model.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -31,59 +34,86 @@ class Projection(NamedTuple):
 def solve(
     projections: Sequence[Projection], observations: Iterable[Observation], refinements: int
 ) -> list[tuple[Projection, Quantized]]:
-    """The projections share their input."""
+    """Quantize projections that share their input."""
     weights = [projection.weight for projection in projections]
-    width, device = weights[0].shape[1], weights[0].device
-    moments, repair = HessianSum(width), Repair(weights)
+    width = weights[0].shape[1]
+    device = weights[0].device
+
+    hessian_sum = HessianSum(width)
+    repair = Repair(weights)
     for seen in observations:
-        seen = seen if seen.weights is None else seen._replace(weights=capped(seen.weights, seen.inputs))
-        weighted = seen.inputs.float() if seen.weights is None else seen.inputs.float() * seen.weights
-        repair.add(seen, weighted)
+        weighted_inputs = seen.inputs.float()
+        if seen.token_weights is not None:
+            token_weights = capped(seen.token_weights, seen.inputs)
+            seen = seen._replace(token_weights=token_weights)
+            weighted_inputs = weighted_inputs * token_weights
+        repair.add(seen, weighted_inputs)
         # Products that are rounded to bfloat16 can leave a Hessian that is not positive definite.
         with float32(device):
-            moments.add(weighted)
+            hessian_sum.add(weighted_inputs)
 
+    names = [projection.name for projection in projections]
+    stacks_by_block = _stacks_by_block(projections, width)
     results = []
     with float32(device):
-        hessian, unit = moments.normalized()
-        hessian.diagonal().add_(damping(width, moments.count))
-        alike: dict[tuple[object, ...], list[Projection]] = {}
-        for each in projections:
-            scheme, tensor_scale, exponent, *_ = each.encoding
-            is_apart = each.is_transposed or each.gradient_moments is None
-            alike.setdefault((scheme, tensor_scale, exponent, each.name * is_apart), []).append(each)
-        blocks = {
-            key: 1 if same[0].is_transposed else rounding_block(same[0].encoding.scheme, width)
-            for key, same in alike.items()
-        }
-        for number, block in enumerate(sizes := sorted(set(blocks.values())), 1):
-            factored = HessianCholesky(hessian if number == len(sizes) else hessian.clone(), block)
-            repaired = dict(
-                zip((each.name for each in projections), repair.applied(weights, factored, unit), strict=True)
-            )
-            for same in (same for key, same in alike.items() if blocks[key] == block):
-                results += _round_together(same, [repaired.pop(each.name) for each in same], factored, refinements)
+        hessian, mean_diagonal = hessian_sum.normalized()
+        hessian.diagonal().add_(damping(width, hessian_sum.tokens))
+        for block in sorted(stacks_by_block):
+            # Factoring uses the matrix up, so all but the last block size take a copy.
+            is_last = block == max(stacks_by_block)
+            cholesky = HessianCholesky(hessian if is_last else hessian.clone(), block)
+            repaired = dict(zip(names, repair.applied(weights, cholesky, mean_diagonal), strict=True))
+            for stack in stacks_by_block[block]:
+                results += _round_stack(stack, [repaired.pop(each.name) for each in stack], cholesky, refinements)
     return results
 
 
-def _round_together(
+def _stacks_by_block(projections: Sequence[Projection], width: int) -> dict[int, list[list[Projection]]]:
+    """Sort the projections into stacks that are rounded as one matrix, by how many columns go together in them.
+
+    Feedback across rows leaves few rows to round at a time, so projections that have it, and one encoding, are stacked.
+    """
+    stacks: dict[Hashable, list[Projection]] = {}
+    for projection in projections:
+        encoding = projection.encoding
+        key: Hashable
+        if projection.is_transposed or projection.gradient_moments is None:
+            key = projection.name
+        else:
+            key = (encoding.scheme, encoding.tensor_scale, encoding.exponent)
+        stacks.setdefault(key, []).append(projection)
+
+    by_block: dict[int, list[list[Projection]]] = {}
+    for stack in stacks.values():
+        block = 1 if stack[0].is_transposed else rounding_block(stack[0].encoding.scheme, width)
+        by_block.setdefault(block, []).append(stack)
+    return by_block
+
+
+def _round_stack(
     projections: list[Projection], weights: list[torch.Tensor], hessian: HessianCholesky, refinements: int
 ) -> list[tuple[Projection, Quantized]]:
-    """As one matrix, since feedback across rows leaves few rows to round at a time."""
-    first, whole = projections[0], torch.cat(weights) if len(weights) > 1 else weights[0]
-    how = GptqOptions(first.encoding.scheme._by_rows, first.encoding.tensor_scale, refinements)
-    if how.scheme != first.encoding.scheme:
-        how = how._replace(scales=torch.cat([*map(_shared_scales, weights, (each.encoding for each in projections))]))
-    whole = whole * 2.0**-first.encoding.exponent if first.encoding.exponent else whole
+    first = projections[0]
+    encoding = first.encoding
+    stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
+    options = GptqOptions(encoding.scheme._by_rows, encoding.tensor_scale, refinements)
+    if options.scheme != encoding.scheme:
+        scales = [_shared_scales(weight, each.encoding) for weight, each in zip(weights, projections, strict=True)]
+        options = options._replace(scales=torch.cat(scales))
+    if encoding.exponent:
+        stacked = stacked * 2.0**-encoding.exponent
     if first.is_transposed:
-        return [(first, round_transposed(whole.T.contiguous(), hessian, how))]
-    blocks = [block for each in projections for block in each.gradient_moments or ()]
-    result = round_weight(whole, hessian, how, RowFeedback(blocks, whole.shape[1]) if blocks else None)
+        return [(first, round_transposed(stacked.T.contiguous(), hessian, options))]
+
+    moments = [block for projection in projections for block in projection.gradient_moments or ()]
+    row_feedback = RowFeedback(moments, stacked.shape[1]) if moments else None
+    quantized = round_weight(stacked, hessian, options, row_feedback)
     bounds = pairwise(accumulate(map(len, weights), initial=0))
-    return [(each, result._rows(*rows)) for each, rows in zip(projections, bounds, strict=True)]
+    return [(projection, quantized._rows(*rows)) for projection, rows in zip(projections, bounds, strict=True)]
 
 
 def _shared_scales(weight: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    """The bits of the float32 scales that plain rounding gives."""
-    plain = quantize_slab(as_array(weight.cpu(), "weight"), 0, encoding.scheme, None, 0, None, None, encoding.largest)
+    """Return the bits of the float32 scales that plain rounding gives."""
+    values = as_array(weight.cpu(), "weight")
+    plain = quantize_slab(values, 0, encoding.scheme, None, 0, None, None, encoding.largest)
     return torch.tensor(plain.scales).view(torch.int32)

@@ -13,22 +13,28 @@ _SINK_SIZE = 4
 
 
 def by_stream_size(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    """[tokens, 1]. A norm divides by the residual stream's size, so error matters less where that is large."""
+    """Return each token's weight, as [tokens, 1], from the residual stream before and after a layer.
+
+    A norm divides by the stream's size, so error matters less where that is large.
+    """
     size = torch.maximum(before.norm(dim=-1), after.norm(dim=-1)).reshape(-1, 1)
     return (size.median() / size).nan_to_num(1).clamp(max=HEAVIEST)
 
 
 def with_sinks_raised(weights: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
-    """In a layer that blows a sink's stream up, it counts as any token: later norms undo an error in that size.
+    """Give attention sinks the heaviest weight, except in the layer that blows their stream up.
 
-    If it counted for more there, the error of the one huge weight that does this would be fed into all other tokens.
+    There a sink counts as any token, since later norms undo an error in that size. If it counted for more, the error
+    of the one huge weight that does this would be fed into all other tokens.
     """
     is_sink = weights <= 1 / _SINK_SIZE
     is_blown_up = weights <= by_stream_size(before, before) / _SINK_SIZE
-    return weights.where(~is_sink, torch.where(is_blown_up, 1.0, HEAVIEST))
+    sink_weights = torch.where(is_blown_up, 1.0, HEAVIEST)
+    return torch.where(is_sink, sink_weights, weights)
 
 
 def capped(weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
-    """A sink's input can be huge too, and would then be all that the Hessian holds."""
+    """Lower the weights of tokens whose input is huge, as a sink's can be. They would be all that a Hessian holds."""
     size: torch.Tensor = inputs.norm(dim=1, keepdim=True).float() * weights
-    return weights * (HEAVIEST * size.median() / size).nan_to_num(1).clamp(min=1e-6, max=1)
+    largest_allowed = HEAVIEST * size.median()
+    return weights * (largest_allowed / size).nan_to_num(1).clamp(min=1e-6, max=1)
