@@ -1,6 +1,7 @@
 """The second moments of the gradient at each projection's output, which `RowFeedback` needs. They are kept on disk."""
 
 import io
+import math
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
@@ -24,51 +25,69 @@ _DONE = "done"
 
 
 class GradientMoments:
+    """Each projection's moments are a list of blocks along the diagonal."""
+
     def __init__(self, folder: Path) -> None:
         self._kept = KeptFiles(folder)
 
     def collect(
         self, model: ModelOnText, names: Collection[str], seed: int, progress: Callable[[int, int], object]
     ) -> None:
-        """Of those named weights that are linear layers'. What an earlier run finished is not done again."""
+        """Take them for those named weights that are linear layers'. What an earlier run finished is not redone."""
         if _DONE in self._kept.names:
             return
 
         stream = model.stream
         batches = in_batches(model.samples.tokens)
-        for layer, run in backward_through(stream, batches, seed, model.scratch, progress, self._kept):
+        for layer, run_backward in backward_through(stream, batches, seed, model.scratch, progress, self._kept):
             sums: dict[str, list[HessianSum]] = {}
             with ExitStack() as hooks:
                 for name, location in stream.locations(layer, names).items():
-                    if isinstance(module := stream.module_at(location), nn.Linear):
-                        parts = torch.arange(module.out_features).tensor_split(
-                            -(-module.out_features // GRADIENT_BLOCK)
-                        )
-                        sums[name] = [HessianSum(len(part)) for part in parts]
-                        hooks.enter_context(module.register_forward_hook(partial(_watch, sums[name])))
-                run()
+                    module = stream.module_at(location)
+                    if isinstance(module, nn.Linear):
+                        sums[name] = _empty_blocks(module.out_features)
+                        hooks.enter_context(module.register_forward_hook(partial(_watch_gradient, sums[name])))
+                run_backward()
             for name, blocks in sums.items():
-                # With a mean diagonal of 1, float16 holds them. The damping covers its rounding.
-                np.savez(content := io.BytesIO(), *(block.normalized()[0].half().cpu().numpy() for block in blocks))
-                self._kept.write(file_name_for(name), [content.getvalue()])
+                self._save(name, blocks)
         self._kept.write(_DONE, [])
         self._kept.commit(obsolete=snapshots_in(self._kept))
 
     def blocks(self, name: str, row_scales: torch.Tensor | None) -> list[torch.Tensor] | None:
-        """`row_scales` are what the weight's rows have since been divided by, which multiplies their gradients."""
-        if file_name_for(name) not in self._kept.names:
+        """Return a weight's blocks, if it has any.
+
+        `row_scales` are what the weight's rows have since been divided by, which multiplies their gradients.
+        """
+        file_name = file_name_for(name)
+        if file_name not in self._kept.names:
             return None
-        with np.load(self._kept.folder / file_name_for(name)) as stored:
+        with np.load(self._kept.folder / file_name) as stored:
             blocks = [torch.tensor(block).float() for block in stored.values()]
         if row_scales is None:
             return blocks
-        parts = torch.split(row_scales, [len(block) for block in blocks])
-        return [block * part * part[:, None] for block, part in zip(blocks, parts, strict=True)]
+        scales_by_block = torch.split(row_scales, [len(block) for block in blocks])
+        return [block * scales * scales[:, None] for block, scales in zip(blocks, scales_by_block, strict=True)]
+
+    def _save(self, name: str, blocks: list[HessianSum]) -> None:
+        arrays = []
+        for block in blocks:
+            # With a mean diagonal of 1, float16 holds them. The damping covers its rounding.
+            moments, _ = block.normalized()
+            arrays.append(moments.half().cpu().numpy())
+        content = io.BytesIO()
+        np.savez(content, *arrays)
+        self._kept.write(file_name_for(name), [content.getvalue()])
 
 
-def _watch(blocks: list[HessianSum], _: nn.Module, arguments: Any, output: torch.Tensor) -> None:
+def _empty_blocks(outputs: int) -> list[HessianSum]:
+    count = math.ceil(outputs / GRADIENT_BLOCK)
+    return [HessianSum(len(rows)) for rows in torch.arange(outputs).tensor_split(count)]
+
+
+def _watch_gradient(blocks: list[HessianSum], _: nn.Module, arguments: Any, output: torch.Tensor) -> None:
     def add(gradient: torch.Tensor) -> None:
-        for block, columns in zip(blocks, gradient.flatten(0, -2).tensor_split(len(blocks), 1), strict=True):
+        by_block = gradient.flatten(0, -2).tensor_split(len(blocks), 1)
+        for block, columns in zip(blocks, by_block, strict=True):
             block.add(columns)
 
     if output.requires_grad:

@@ -1,13 +1,14 @@
 """Quantizing a language model's projections in the order that they run, on the inputs that they will really get."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from fewbits._architectures import Role
+from fewbits._architectures import Fold, Role
 from fewbits._arrays import as_array
 from fewbits._calibration.channel_scales import ChannelScales
 from fewbits._calibration.effort import Effort
@@ -26,7 +27,7 @@ from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._engines.precision import float32
 from fewbits._engines.transformers.experts import first_stack
 from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
-from fewbits._engines.transformers.hook_points import hooked
+from fewbits._engines.transformers.hook_points import hooked, largest_magnitude
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._engines.transformers.products import bf16_autocast, running
 from fewbits._engines.transformers.samples import in_batches
@@ -37,7 +38,7 @@ from fewbits._progress import Stage, begin
 from fewbits._words import counted, first_few
 
 #: Tokens on which a layer's structure is found, and its folds are checked.
-_PROBE = 32
+_PROBE_TOKENS = 32
 
 
 class Calibration:
@@ -52,97 +53,125 @@ class Calibration:
         effort: Effort,
         folder: Path,
     ) -> None:
-        self.model, self.stream, self.effort = model, model.stream, effort
-        self.encodings, self.encode = encodings, encode
+        self.model = model
+        self.stream = model.stream
+        self.encodings = encodings
+        self.encode = encode
+        self.activation_schemes = rounding
+        self.effort = effort
         self.overlay = Overlay(KeptFiles(folder / "layers"))
-        self.rounding, self.static_scales = rounding, StaticScales(self.stream, rounding, self.overlay)
-        self.smooths = any(scheme.is_integer for scheme in rounding.values())
+        self.static_scales = StaticScales(self.stream, self.activation_schemes, self.overlay)
         self.gradients = GradientMoments(folder / "gradients")
-        by_layer = self.stream.architecture.folds_by_layer(self.stream.checkpoint.shapes)
-        self.folds = [fold for folds in by_layer.values() for fold in folds] if effort.folds_scales else []
+        self.folds: list[Fold] = []
+        if effort.folds_scales:
+            for folds in self.stream.architecture.folds_by_layer(self.stream.checkpoint.shapes).values():
+                self.folds += folds
 
     def run(self, seed: int, progress: Callable[[int, int], object]) -> Checkpoint:
-        """The model's checkpoint, with the results over it. What was left out goes in the model's notes."""
-        stream, tokens, scratch = self.stream, self.model.samples.tokens, self.model.scratch
-        # bfloat16 products would add about as much noise as rounding to 8 bits does.
-        is_coarse = any(encoding.scheme.format.element.bits < 8 for encoding in self.encodings.values())
+        """Return the model's checkpoint with the results over it. What was left out goes in the model's notes."""
+        stream = self.stream
         with running(stream.device):
             if self.effort.feeds_rows:
                 begin(Stage.GRADIENTS)
                 with bf16_autocast(stream.device):
                     self.gradients.collect(self.model, self.encodings, seed, progress)
             begin(Stage.CALIBRATE)
-            original, quantized = (stream.start(in_batches(tokens), scratch) for _ in range(2))
-            probe = stream.start([tokens[:1, :_PROBE]], scratch)
-            snapshot = Snapshot(self.overlay.kept, [original, quantized, probe])
-            state = {"layers": 0, "unrepaired": 0} | snapshot.restore(stream.device)
-            with bf16_autocast(stream.device, allowed=is_coarse):
-                for layer in stream.layers(range(state["layers"], len(stream))):
-                    progress(layer.number, len(stream))
-                    unrepaired = state["unrepaired"] + self._layer(layer, original, quantized, probe)
-                    snapshot.save(state := {"layers": layer.number + 1, "unrepaired": unrepaired})
-                self._head(original, quantized)
+            unrepaired_layers = self._layers_and_head(progress)
 
-        if unreached := self.static_scales.fill_unreached(self.overlay.over(stream.checkpoint)):
-            self.model.notes.append(
-                f"Given the widest static scale, as no text reaches them: {first_few(unreached, 2)}."
-            )
-        calibrated = self.overlay.over(stream.checkpoint)
-        if state["unrepaired"]:
-            self.model.notes.append(
-                f"Calibration did not repair the residual stream in {counted(state['unrepaired'], 'layer')}: this "
+        notes = self.model.notes
+        unreached = self.static_scales.fill_unreached(self.overlay.over(stream.checkpoint))
+        if unreached:
+            notes.append(f"Given the widest static scale, as no text reaches them: {first_few(unreached, 2)}.")
+        if unrepaired_layers:
+            notes.append(
+                f"Calibration did not repair the residual stream in {counted(unrepaired_layers, 'layer')}: this "
                 "model does not simply add its branches to it. Expect a slightly higher KL."
             )
-        by_cause: dict[str, list[str]] = {}
-        for name in self.encodings:
-            if calibrated[name].encoding is None:
-                by_cause.setdefault(_why_uncalibrated(stream.architecture.role(name)), []).append(name)
-        for cause, names in by_cause.items():
-            self.model.notes.append(f"Rounded without calibration, as {cause}: {first_few(names, 2)}.")
+        calibrated = self.overlay.over(stream.checkpoint)
+        notes.extend(self._notes_on_uncalibrated(calibrated))
         return calibrated
 
+    def _layers_and_head(self, progress: Callable[[int, int], object]) -> int:
+        """Calibrate the layers that no earlier run finished, and the head. Count the layers that were not repaired."""
+        stream = self.stream
+        tokens = self.model.samples.tokens
+        scratch = self.model.scratch
+        original = stream.start(in_batches(tokens), scratch)
+        quantized = stream.start(in_batches(tokens), scratch)
+        probe = stream.start([tokens[:1, :_PROBE_TOKENS]], scratch)
+
+        snapshot = Snapshot(self.overlay.kept, [original, quantized, probe])
+        saved = snapshot.restore(stream.device)
+        finished = saved.get("layers", 0)
+        unrepaired: int = saved.get("unrepaired", 0)
+
+        # bfloat16 products would add about as much noise as rounding to 8 bits does.
+        is_coarse = any(encoding.scheme.format.element.bits < 8 for encoding in self.encodings.values())
+        with bf16_autocast(stream.device, allowed=is_coarse):
+            for layer in stream.layers(range(finished, len(stream))):
+                progress(layer.number, len(stream))
+                is_repaired = self._layer(layer, original, quantized, probe)
+                if not is_repaired:
+                    unrepaired += 1
+                snapshot.save({"layers": layer.number + 1, "unrepaired": unrepaired})
+            self._head(original, quantized)
+        return unrepaired
+
     def _layer(self, layer: Layer, original: HiddenStates, quantized: HiddenStates, probe: HiddenStates) -> bool:
-        """For each group of projections that share an input: observe, solve, replace. True if it has no branches."""
-        stream, locations = self.stream, self.stream.locations(layer, self.encodings)
+        """Observe, solve and replace each group of projections that share an input.
+
+        Return False if the residual stream needed repair, and the layer has no branches that could give it.
+        """
+        stream = self.stream
+        scratch = self.model.scratch
+        locations = stream.locations(layer, self.encodings)
         with float32(stream.device):
             structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
-        observer = Observer(layer, structure, original, quantized, self.model.scratch, keeps_samples=self.smooths)
-        folds = [fold for fold in self.folds if fold.consumers[0] in locations]
-        # Where later layers read this one's values, scaling them would change those layers too.
-        folds = [fold for fold in folds if not original.shares_state or len(stream.checkpoint[fold.source].shape) == 1]
-        rescaled = ChannelScales(stream, layer, folds, locations, self.rounding, self.gradients)
+        smooths = any(scheme.is_integer for scheme in self.activation_schemes.values())
+        observer = Observer(layer, structure, original, quantized, scratch, keeps_samples=smooths)
+
+        folds = self._folds_into(locations, shares_state=original.shares_state)
+        channel_scales = ChannelScales(stream, layer, folds, locations, self.activation_schemes, self.gradients)
         with float32(stream.device):
-            rescaled.apply(observer, structure.groups, lambda: probe.run(layer, 0) - probe.hidden[0])
+            channel_scales.apply(observer, structure.groups, lambda: probe.run(layer, 0) - probe.hidden[0])
             probe.advance(layer)
-        for name, values in rescaled.vectors.items():
+        for name, values in channel_scales.vectors.items():
             self.overlay.put_values(name, as_array(values.cpu(), name))
 
-        weights = {
-            name: at.within(stream.model.get_parameter_or_buffer(at.parameter)) for name, at in locations.items()
-        }
-        encodings = self.encode({name: max(map(abs, map(float, w.aminmax()))) for name, w in weights.items()})
-        by_module: dict[nn.Module, list[str]] = {}
+        weights = {name: stream.weight_at(location) for name, location in locations.items()}
+        encodings = self.encode({name: largest_magnitude(weight) for name, weight in weights.items()})
+        names_by_module: dict[nn.Module, list[str]] = {}
         for name, location in locations.items():
-            by_module.setdefault(stream.module_at(location), []).append(name)
+            names_by_module.setdefault(stream.module_at(location), []).append(name)
 
         def projection(name: str) -> Projection:
+            """Make it only when its turn comes, since its gradient's moments are large."""
             is_transposed = stream.architecture.is_transposed(name)
-            moments = self.gradients.blocks(name, rescaled.row_scales.get(name))
-            return Projection(
-                name, weights[name].T if is_transposed else weights[name], encodings[name], is_transposed, moments
-            )
+            weight = weights[name].T if is_transposed else weights[name]
+            moments = self.gradients.blocks(name, channel_scales.row_scales.get(name))
+            return Projection(name, weight, encodings[name], is_transposed, moments)
 
-        # From here on the layer gets rounded inputs, so that its weights can make up for them.
-        with hooked(stream, rounders := self.static_scales.rounders_for(layer, quantized)):
+        # From here on the layer gets quantized inputs, so that its weights can make up for them.
+        quantizers = self.static_scales.quantizers_for(layer, quantized)
+        with hooked(stream, quantizers):
             for group in structure.groups:
-                names = [name for module in group for name in by_module.get(module, ())]
-                if names and holds_experts(group[0]):
-                    routed = RoutedTokens(group[0], observer, self.model.scratch, rounders)
+                names = [name for module in group for name in names_by_module.get(module, ())]
+                if not names:
+                    continue
+                if holds_experts(group[0]):
+                    routed = RoutedTokens(group[0], observer, scratch, quantizers)
                     self._experts(group[0], routed, {name: locations[name] for name in names}, projection)
-                elif names:
-                    self._replace([projection(name) for name in names], observer.observe(group))
+                else:
+                    self._quantize([projection(name) for name in names], observer.observe(group))
             observer.finish()
-        return not structure.branches and bool(locations)
+        return bool(structure.branches) or not locations
+
+    def _folds_into(self, names: Collection[str], *, shares_state: bool) -> list[Fold]:
+        folds = [fold for fold in self.folds if fold.consumers[0] in names]
+        if shares_state:
+            # Later layers read this one's values, and scaling those would change them too. So only norms are folded.
+            return [fold for fold in folds if len(self.stream.checkpoint[fold.source].shape) == 1]
+        return folds
 
     def _experts(
         self,
@@ -151,38 +180,55 @@ class Calibration:
         locations: Mapping[str, Location],
         projection: Callable[[str], Projection],
     ) -> None:
-        parts: dict[tuple[int | None, bool], list[str]] = {}
+        gate_up_names: dict[int | None, list[str]] = defaultdict(list)
+        down_names: dict[int | None, list[str]] = defaultdict(list)
         for name, location in locations.items():
-            parts.setdefault((location.expert, location.parameter.endswith("down_proj")), []).append(name)
+            if location.parameter.endswith("down_proj"):
+                down_names[location.expert].append(name)
+            else:
+                gate_up_names[location.expert].append(name)
+
         for expert, matrix in enumerate(module.get_parameter(first_stack(module))):
             gate_up = matrix.T if self.stream.architecture.experts.is_held_transposed else matrix
-            before = gate_up.clone()
-            self._replace([*map(projection, parts.get((expert, False), ()))], routed.at_input(expert))
-            self._replace(
-                [*map(projection, parts.get((expert, True), ()))], routed.after_activation(expert, before, gate_up)
-            )
+            original_gate_up = gate_up.clone()
+            self._quantize([projection(name) for name in gate_up_names[expert]], routed.at_input(expert))
+            down_inputs = routed.after_activation(expert, original_gate_up, gate_up)
+            self._quantize([projection(name) for name in down_names[expert]], down_inputs)
 
     def _head(self, original: HiddenStates, quantized: HiddenStates) -> None:
-        """A tied one is calibrated under the embedding's name, and not repaired: it must still embed as it did."""
-        stream, name = self.stream, self.stream.head_name
+        """A tied head is calibrated under the embedding's name, and not repaired: it must still embed as it did."""
+        stream = self.stream
+        name = stream.head_name
         if name not in self.encodings:
             return
         is_tied = stream.architecture.role(name) is not Role.HEAD
 
         def observations() -> Iterator[Observation]:
             for batch in original.batches:
-                ours, theirs = (stream.head_inputs(flow.hidden[batch]) for flow in (quantized, original))
-                yield Observation(ours, None, None if is_tied else theirs)
+                inputs = stream.head_inputs(quantized.hidden[batch])
+                original_inputs = None if is_tied else stream.head_inputs(original.hidden[batch])
+                yield Observation(inputs, original_inputs=original_inputs)
 
         with stream.head():
             weight = stream.model.get_output_embeddings().weight
-            self._replace([Projection(name, weight, self.encodings[name])], observations())
+            self._quantize([Projection(name, weight, self.encodings[name])], observations())
 
-    def _replace(self, projections: Sequence[Projection], observations: Iterable[Observation]) -> None:
-        for projection, result in solve(projections, observations, self.effort.refinements) if projections else ():
-            self.overlay.put(projection.name, result, projection.encoding)
-            decoded = torch.from_numpy(dequantize(result)).mul_(2.0**projection.encoding.exponent)
+    def _quantize(self, projections: Sequence[Projection], observations: Iterable[Observation]) -> None:
+        """Keep the solver's codes, and put what they decode to in the loaded model."""
+        if not projections:
+            return
+        for projection, quantized in solve(projections, observations, self.effort.refinements):
+            self.overlay.put(projection.name, quantized, projection.encoding)
+            decoded = torch.from_numpy(dequantize(quantized)).mul_(2.0**projection.encoding.exponent)
             projection.weight.copy_(decoded.T if projection.is_transposed else decoded)
+
+    def _notes_on_uncalibrated(self, calibrated: Checkpoint) -> list[str]:
+        by_cause: dict[str, list[str]] = {}
+        for name in self.encodings:
+            if calibrated[name].encoding is None:
+                cause = _why_uncalibrated(self.stream.architecture.role(name))
+                by_cause.setdefault(cause, []).append(name)
+        return [f"Rounded without calibration, as {cause}: {first_few(names, 2)}." for cause, names in by_cause.items()]
 
 
 def _why_uncalibrated(role: Role) -> str:

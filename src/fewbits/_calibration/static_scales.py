@@ -21,46 +21,73 @@ from fewbits._engines.transformers.stream import LayerStream
 
 
 class StaticScales:
-    def __init__(self, stream: LayerStream, rounding: RuntimeRounding, overlay: Overlay) -> None:
-        self._stream, self._rounding, self._overlay = stream, rounding, overlay
+    def __init__(self, stream: LayerStream, schemes: RuntimeRounding, overlay: Overlay) -> None:
+        self._stream = stream
+        self._schemes = schemes
+        self._overlay = overlay
 
-    def rounders_for(self, layer: Layer, flow: HiddenStates) -> dict[HookPoint, Transform]:
-        """The layer must have its channel scales. If any scale is static, this runs it once more, and stores them."""
-        taps = hook_points_in(self._stream, layer, self._rounding)
-        schemes = {tap: self._rounding[sites[0]] for tap, sites in taps.items()}
-        found = {tap: Rounded(scheme) for tap, scheme in schemes.items() if not scheme.is_static}
-        if static := [tap for tap in taps if tap not in found]:
-            peaks = peaks_at(self._stream, static, lambda: [flow.run(layer, batch).numel() for batch in flow.batches])
-            found |= {tap: static_quantizer(schemes[tap], peak) for tap, peak in peaks.items()}
-        by_site = {site: how for tap, how in found.items() for site in taps[tap]}
+    def quantizers_for(self, layer: Layer, states: HiddenStates) -> dict[HookPoint, Transform]:
+        """Return the hooks that quantize the activations of a layer, which must already have its channel scales.
+
+        If any scale is static, this runs the layer once more, and stores the scales.
+        """
+        sites_at = hook_points_in(self._stream, layer, self._schemes)
+        schemes = {point: self._schemes[sites[0]] for point, sites in sites_at.items()}
+        quantizers = {point: Rounded(scheme) for point, scheme in schemes.items() if not scheme.is_static}
+
+        def run_layer() -> None:
+            for batch in states.batches:
+                states.run(layer, batch)
+
+        static_points = [point for point, scheme in schemes.items() if scheme.is_static]
+        if static_points:
+            for point, peak in peaks_at(self._stream, static_points, run_layer).items():
+                quantizers[point] = static_quantizer(schemes[point], peak)
+
+        by_site = {site: quantizer for point, quantizer in quantizers.items() for site in sites_at[point]}
         self._store(by_site)
-        return quantizer_hooks({tap: taps[tap] for tap in found}, by_site)
+        return quantizer_hooks({point: sites_at[point] for point in quantizers}, by_site)
 
     def fill_unreached(self, calibrated: Checkpoint) -> list[str]:
         """Give scales to the sites that no text reached, and return those whose scale is a guess.
 
         A layer that reads another's cache gets that one's. The others get room for the largest value of their kind.
         """
-        static = {site: scheme for site, scheme in self._rounding.items() if scheme.is_static}
-        names, blank = {site: scale_name(site, scheme) for site, scheme in static.items()}, self._stream.checkpoint
-        reached = {site: static[site] for site in static if calibrated[names[site]] is not blank[names[site]]}
-        found = with_scales_read(reached, calibrated)
-        peaks: dict[str, float] = {}
-        for site, how in found.items():
-            assert how.scale is not None
-            peaks[_kind_of(site)] = max(peaks.get(_kind_of(site), 0.0), float(how.scale[0]) * how.scheme.reach)
+        static = {site: scheme for site, scheme in self._schemes.items() if scheme.is_static}
+        reached = {}
+        for site, scheme in static.items():
+            name = scale_name(site, scheme)
+            if calibrated[name] is not self._stream.checkpoint[name]:
+                reached[site] = scheme
+        quantizers = with_scales_read(reached, calibrated)
+        peaks = _peaks_by_kind(quantizers)
 
         writers = shared_cache_sites(self._stream.architecture)
-        guessed = [site for site in static if site not in found and site not in writers]
-        found |= {site: static_quantizer(static[site], peaks.get(_kind_of(site), 1.0)) for site in guessed}
-        found |= {site: found[writer] for site, writer in writers.items() if site in static}
-        self._store({site: how for site, how in found.items() if site not in reached})
+        guessed = [site for site in static if site not in quantizers and site not in writers]
+        for site in guessed:
+            quantizers[site] = static_quantizer(static[site], peaks.get(_kind_of(site), 1.0))
+        for site, writer in writers.items():
+            if site in static:
+                quantizers[site] = quantizers[writer]
+        self._store({site: quantizer for site, quantizer in quantizers.items() if site not in reached})
         return guessed
 
-    def _store(self, sites: Mapping[str, Rounded]) -> None:
-        for site, how in sites.items():
-            if how.scale is not None:
-                self._overlay.put_values(scale_name(site, how.scheme), stored_scale(how.scheme, float(how.scale[0])))
+    def _store(self, quantizers: Mapping[str, Rounded]) -> None:
+        for site, quantizer in quantizers.items():
+            if quantizer.scale is not None:
+                stored = stored_scale(quantizer.scheme, float(quantizer.scale[0]))
+                self._overlay.put_values(scale_name(site, quantizer.scheme), stored)
+
+
+def _peaks_by_kind(quantizers: Mapping[str, Rounded]) -> dict[str, float]:
+    """Return the largest value that any of these static quantizers holds, for each kind of site."""
+    peaks: dict[str, float] = {}
+    for site, quantizer in quantizers.items():
+        assert quantizer.scale is not None
+        kind = _kind_of(site)
+        peak = float(quantizer.scale[0]) * quantizer.scheme.reach
+        peaks[kind] = max(peaks.get(kind, 0.0), peak)
+    return peaks
 
 
 def _kind_of(site: str) -> str:

@@ -34,10 +34,16 @@ class Structure(NamedTuple):
     part_ended_by: dict[nn.Module, nn.Module]
 
 
-class _Seen(NamedTuple):
-    given: Any
+class _Call(NamedTuple):
+    """What a module got and returned, the first time that it ran."""
+
+    input: Any
     output: torch.Tensor
     wrapper: Wrapper
+
+
+#: By module, in the order in which they returned.
+_Calls = dict[nn.Module, _Call]
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -45,82 +51,107 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def holds_experts(module: nn.Module) -> bool:
-    return any(name.endswith("_proj") and held.ndim == 3 for name, held in module.named_parameters(recurse=False))
+    parameters = module.named_parameters(recurse=False)
+    return any(name.endswith("_proj") and parameter.ndim == 3 for name, parameter in parameters)
 
 
 def structure_of(layer: nn.Module, run: Callable[[torch.Tensor], torch.Tensor], before: torch.Tensor) -> Structure:
-    """`run` calls the layer on hidden states, such as `before`."""
-    seen: dict[nn.Module, _Seen] = {}
-    uncached: set[nn.Module] = set()
+    """Watch the layer as `run` calls it on the hidden states `before`."""
+    calls: _Calls = {}
+    # A part's output can stand in for it only if it runs once, and its caller needs nothing else from it.
+    uncachable: set[nn.Module] = set()
 
     def watch(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        # A part's output stands in for it only if it runs once, and its caller needs nothing else from it.
-        others = () if torch.is_tensor(output) else output[1:]
-        if module in seen or any(other is not None for other in others):
-            uncached.add(module)
-        if torch.is_tensor(first_tensor(output)):
-            seen.setdefault(
-                module, _Seen(arguments[0] if arguments else None, first_tensor(output).clone(), wrapper_like(output))
-            )
+        other_outputs = () if torch.is_tensor(output) else output[1:]
+        if module in calls or any(other is not None for other in other_outputs):
+            uncachable.add(module)
+        if module not in calls and torch.is_tensor(first_tensor(output)):
+            given = arguments[0] if arguments else None
+            calls[module] = _Call(given, first_tensor(output).clone(), wrapper_like(output))
 
-    projections = {module for module in layer.modules() if is_linear(module) or holds_experts(module)}
+    all_projections = {module for module in layer.modules() if is_linear(module) or holds_experts(module)}
     with ExitStack() as hooks:
-        for module in {*projections, *layer.children()}:
+        for module in {*all_projections, *layer.children()}:
             hooks.enter_context(module.register_forward_hook(watch))
         after = run(before.clone())
 
-    groups: dict[object, list[nn.Module]] = {}
-    for module in (module for module in seen if module in projections and torch.is_tensor(seen[module].given)):
-        groups.setdefault(id(seen[module].given) if is_linear(module) else module, []).append(module)
-    children = [child for child in seen if child in set(layer.children())]
-    members = {child: [m for m in seen if m in projections and m in set(child.modules())] for child in children}
-    lasts = {child: inside[-1] for child, inside in members.items() if inside}
-    ended = {
-        last: part
-        for part, last in lasts.items()
-        if is_linear(last) and _are_same(seen[last].output, seen[part].output)
-    }
-    parts = {part: seen[part].wrapper for part in lasts if part not in uncached}
-    norms = [
-        child for child in children if child not in lasts and isinstance(getattr(child, "weight", None), torch.Tensor)
-    ]
-    candidates = [_branch(part, members[part], ended, norms, seen) for part in lasts]
-    fitting = [branch for branch in candidates if seen[branch.module].output.numel() == after.numel() == before.numel()]
-    branches = _with_multipliers(fitting, seen, before, after)
+    projections = [module for module in calls if module in all_projections]
+    children = [module for module in calls if module in set(layer.children())]
+    projections_by_part = {}
+    norms = []
+    for child in children:
+        inside = [module for module in projections if module in set(child.modules())]
+        if inside:
+            projections_by_part[child] = inside
+        elif isinstance(getattr(child, "weight", None), torch.Tensor):
+            norms.append(child)
+
+    parts = {}
+    part_ended_by = {}
+    branches = []
+    for part, inside in projections_by_part.items():
+        last = inside[-1]
+        ends_part = is_linear(last) and _are_same(calls[last].output, calls[part].output)
+        if part not in uncachable:
+            parts[part] = calls[part].wrapper
+            if ends_part:
+                part_ended_by[last] = part
+        branch = _branch(part, inside, last if ends_part else None, norms, calls)
+        if calls[branch.module].output.numel() == after.numel() == before.numel():
+            branches.append(branch)
+
     return Structure(
-        list(groups.values()), branches, parts, {last: part for last, part in ended.items() if part in parts}
+        groups=_groups(projections, calls),
+        branches=_with_multipliers(branches, calls, before, after),
+        parts=parts,
+        part_ended_by=part_ended_by,
     )
 
 
+def _groups(projections: list[nn.Module], calls: _Calls) -> list[list[nn.Module]]:
+    """Group the linear layers that got the very same tensor. A module of experts is a group of its own."""
+    groups: dict[object, list[nn.Module]] = {}
+    for module in projections:
+        given = calls[module].input
+        if torch.is_tensor(given):
+            key = id(given) if is_linear(module) else module
+            groups.setdefault(key, []).append(module)
+    return list(groups.values())
+
+
 def _branch(
-    part: nn.Module,
-    members: list[nn.Module],
-    ended: dict[nn.Module, nn.Module],
-    norms: list[nn.Module],
-    seen: dict[nn.Module, _Seen],
+    part: nn.Module, projections: list[nn.Module], writer: nn.Module | None, norms: list[nn.Module], calls: _Calls
 ) -> Branch:
-    last, output = members[-1], seen[part].output
-    writer = last if last in ended else None
-    is_dense = all(map(is_linear, members)) and not any(isinstance(m, nn.ModuleList) for m in part.modules())
-    if writer is None and is_dense:  # It may add the residual itself, as in BLOOM, and so return more than its branch.
-        return Branch(last, 1, last)
-    if norm := next((n for n in norms if torch.is_tensor(seen[n].given) and _are_same(seen[n].given, output)), None):
-        if writer is None or "RMS" not in type(norm).__name__:
-            return Branch(norm, 1, None)
-        return Branch(norm, 1, writer, norm(torch.ones(1, 1, output.shape[-1])).flatten())
+    """Guess what the part adds to the residual stream. `writer` is the linear layer whose output it returns, if any."""
+    has_experts = any(isinstance(module, nn.ModuleList) for module in part.modules())
+    is_dense = all(map(is_linear, projections)) and not has_experts
+    if writer is None and is_dense:
+        # It may add the residual itself, as in BLOOM, and so return more than its branch.
+        return Branch(projections[-1], 1, projections[-1])
+
+    output = calls[part].output
+    for norm in norms:
+        given = calls[norm].input
+        if torch.is_tensor(given) and _are_same(given, output):
+            if writer is None or "RMS" not in type(norm).__name__:
+                return Branch(norm, 1, None)
+            gains = norm(torch.ones(1, 1, output.shape[-1])).flatten()
+            return Branch(norm, 1, writer, gains)
     return Branch(part, 1, writer)
 
 
-def _with_multipliers(
-    branches: list[Branch], seen: dict[nn.Module, _Seen], before: torch.Tensor, after: torch.Tensor
-) -> list[Branch]:
-    """Fitted by least squares, since Granite and others scale their branches. Without a close fit, there are none."""
+def _with_multipliers(branches: list[Branch], calls: _Calls, before: torch.Tensor, after: torch.Tensor) -> list[Branch]:
+    """Fit the multipliers by least squares, since Granite and others scale their branches.
+
+    Without a close fit, the layer is not a sum of these branches, and none is returned.
+    """
     if not branches or not after.isfinite().all():
         return []
-    outputs = torch.stack([seen[branch.module].output.flatten() for branch in branches]).double()
-    change = (after.flatten() - before.flatten()).double()
-    multipliers = torch.linalg.pinv(outputs @ outputs.T, hermitian=True) @ (outputs @ change)
-    if not (multipliers @ outputs - change).norm() <= 1e-3 * change.norm():
+    outputs = torch.stack([calls[branch.module].output.flatten() for branch in branches]).double()
+    added = (after.flatten() - before.flatten()).double()
+    multipliers = torch.linalg.pinv(outputs @ outputs.T, hermitian=True) @ (outputs @ added)
+    is_close = (multipliers @ outputs - added).norm() <= 1e-3 * added.norm()
+    if not is_close:
         return []
     fitted = zip(branches, multipliers.tolist(), strict=True)
     return [branch._replace(multiplier=multiplier) for branch, multiplier in fitted if abs(multiplier) > 1e-3]
