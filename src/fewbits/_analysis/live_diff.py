@@ -20,23 +20,31 @@ _LABELS = ("the reference model", "the actual model")
 
 
 def diff_models(reference: nn.Module, actual: nn.Module, inputs: Any, pairing: Pairing) -> Report:
-    comparison, flow = _Comparison(reference, actual, pairing), DataFlow()
+    comparison = _Comparison(reference, actual, pairing)
+    flow = DataFlow()
     with (
         borrowed(reference),
         borrowed(actual),
-        Watch(reference, comparison.ours) as ours,
-        Watch(actual, comparison.theirs) as theirs,
+        Watch(reference, comparison.reference_modules) as reference_watch,
+        Watch(actual, comparison.actual_modules) as actual_watch,
     ):
         for index, batch in enumerate(batches_of(inputs)):
             with flow.following(reference) if index == 0 else nullcontext():
-                comparison.run_reference(ours, batch)
-            comparison.run_actual(theirs, batch)
-    rows, skipped = comparison.rows(), comparison.skipped()
+                comparison.run_reference(reference_watch, batch)
+            comparison.run_actual(actual_watch, batch)
+    rows = comparison.rows()
+    skipped = comparison.skipped()
     if not rows:
         raise nothing_to_compare(_LABELS, skipped)
     _add_input_errors(rows, flow)
-    labels = type(reference).__name__, type(actual).__name__
-    return Report(source=labels[0], actual=labels[1], rows=rows, totals=[], skipped=skipped, graph=flow.graph())
+    return Report(
+        source=type(reference).__name__,
+        actual=type(actual).__name__,
+        rows=rows,
+        totals=[],
+        skipped=skipped,
+        graph=flow.graph(),
+    )
 
 
 def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -46,34 +54,40 @@ def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 class _Comparison:
     def __init__(self, reference: nn.Module, actual: nn.Module, pairing: Pairing) -> None:
-        self.ours, self.theirs = _modules_of(reference), _modules_of(actual)
-        self.pairs, self.unpaired = pairing.pair(self.ours, self.theirs, _LABELS)
-        self.fusions = Fusions(self.ours, {name: self.theirs.get(pairing.partner_of(name)) for name in self.ours})
-        self.reader, self.keeper = OutputReader(reference, actual), OutputStore()
+        self.reference_modules = _modules_of(reference)
+        self.actual_modules = _modules_of(actual)
+        self.pairs, self.unpaired = pairing.pair(self.reference_modules, self.actual_modules, _LABELS)
+        partners = {name: self.actual_modules.get(pairing.partner_of(name)) for name in self.reference_modules}
+        self.fusions = Fusions(self.reference_modules, partners)
+        self.reader = OutputReader(reference, actual)
+        self.reference_outputs = OutputStore()
         self.last_compared: tuple[Output, Output, ErrorStats] | None = None
         self.results: dict[OutputKey, Samples] = {}
         #: For each call of a reference module that fusion folded away, the module that now does its work.
         self.hosts: dict[tuple[str, int], tuple[str, int]] = {}
-        self.lonely: dict[OutputKey, str] = {}
+        #: The outputs that only one of the models gave, each with the reason for skipping it.
+        self.unmatched: dict[OutputKey, str] = {}
         self.called: set[str] = set()
 
     def run_reference(self, watch: Watch, batch: Batch) -> None:
         def keep(name: str, call: int, given: Batch, returned: Any) -> None:
             self.called.add(name)
-            module = self.ours[name]
+            module = self.reference_modules[name]
             if self.fusions.gone and (host := self.fusions.host_of((name, call), given.arguments, returned)):
                 self.hosts[name, call] = host
                 name, call = host
             if name not in self.pairs:
-                return self.reader.pass_over()
+                self.reader.pass_over()
+                return
             for place, output in self.reader.outputs_in(name, call, module, returned):
-                self.keeper.keep(place, output)
+                self.reference_outputs.keep(place, output)
 
-        self.keeper.start_batch()
+        self.reference_outputs.start_batch()
         watch.run(batch, keep)
 
     def run_actual(self, watch: Watch, batch: Batch) -> None:
-        waiting, found = dict(self.keeper.kept), []
+        waiting = dict(self.reference_outputs.kept)
+        compared = []
         names: dict[str, list[str]] = {}
         for name, partner in self.pairs.items():
             names.setdefault(partner, []).append(name)
@@ -83,37 +97,42 @@ class _Comparison:
             if not wanted:
                 self.reader.pass_over()
             for name in wanted:
-                for place, output in self.reader.outputs_in(name, call, self.theirs[partner], returned):
+                for place, output in self.reader.outputs_in(name, call, self.actual_modules[partner], returned):
                     if place in waiting:
                         stats = self._compare(place, waiting.pop(place), output)
-                        found.append((place, output.array.data.shape, stats, output.scale))
+                        compared.append((place, output.array.data.shape, stats, output.scale))
                     else:
-                        self.lonely[place] = ONLY_ACTUAL
+                        self.unmatched[place] = ONLY_ACTUAL
 
         watch.run(batch, check)
         # Not during the pass: between layers the caches are cold, and Python takes several times as long.
-        for place, shape, stats, scale in found:
+        for place, shape, stats, scale in compared:
             if place not in self.results:
                 self.results[place] = Samples(shape)
             self.results[place].add(stats, scale)
-        self.lonely |= dict.fromkeys(waiting, ONLY_REFERENCE)
+        self.unmatched |= dict.fromkeys(waiting, ONLY_REFERENCE)
 
     def _compare(self, place: OutputKey, kept: Output, output: Output) -> ErrorStats:
-        last = self.last_compared
-        if last is None or last[0] is not kept or last[1] is not output:
-            what = f"the output of {place.name or 'the model'}"
-            last = self.last_compared = kept, output, compare_named(kept.array, output.array, what, _LABELS)
-        return last[2]
+        """A block that returns its last module's output gives the same pair again, which is compared only once."""
+        if self.last_compared is not None:
+            last_kept, last_output, stats = self.last_compared
+            if last_kept is kept and last_output is output:
+                return stats
+        what = f"the output of {place.name or 'the model'}"
+        stats = compare_named(kept.array, output.array, what, _LABELS)
+        self.last_compared = (kept, output, stats)
+        return stats
 
     def rows(self) -> list[Row]:
         last_guests = {host: guest for guest, host in self.hosts.items()}
         rows = []
         for (name, call, output), samples in self.results.items():
-            rows.append(samples.row(name, "output", None, call, output))
+            row = samples.row(name, "output", None, call, output)
             if self.pairs[name] != name:
-                rows[-1]["actual_name"] = self.pairs[name]
+                row["actual_name"] = self.pairs[name]
             if (name, call) in last_guests:
-                rows[-1]["compared_with"] = last_guests[name, call][0]
+                row["compared_with"] = last_guests[name, call][0]
+            rows.append(row)
         return rows
 
     def skipped(self) -> list[Row]:
@@ -122,13 +141,12 @@ class _Comparison:
             {"name": guest, "reason": "fused into an earlier module", "into": host} for guest, host in fused.items()
         ]
         skipped += [entry for entry in self.unpaired if entry["name"] not in fused]
-        skipped += [{**place._asdict(), "reason": reason} for place, reason in self.lonely.items()]
-        accounted = {place.name for place in (*self.results, *self.lonely)} | fused.keys()
-        for name in (name for name in self.pairs if name not in accounted):
-            if not isinstance(self.ours[name], nn.ModuleList | nn.ModuleDict):
-                skipped.append(
-                    {"name": name, "reason": "no floating output" if name in self.called else "not observed"}
-                )
+        skipped += [{**place._asdict(), "reason": reason} for place, reason in self.unmatched.items()]
+        accounted = {place.name for place in (*self.results, *self.unmatched)} | fused.keys()
+        for name in self.pairs:
+            if name not in accounted and not isinstance(self.reference_modules[name], nn.ModuleList | nn.ModuleDict):
+                reason = "no floating output" if name in self.called else "not observed"
+                skipped.append({"name": name, "reason": reason})
         return skipped
 
 
@@ -140,10 +158,13 @@ def _add_input_errors(rows: list[Row], flow: DataFlow) -> None:
     feeders: dict[int, list[int]] = {}
     for source, target in flow.edges:
         feeders.setdefault(target, []).append(source)
+    # For each node, the row of the worst error that leaves it.
     passed_on: list[Row | None] = []
     for index, node in enumerate(flow.nodes):
         arriving = [fed for source in feeders.get(index, ()) if (fed := passed_on[source]) is not None]
-        worst, own = min(arriving, key=quality, default=None), by_call.get((node["name"], node["call"]), [])
+        worst = min(arriving, key=quality, default=None)
+        own = by_call.get((node["name"], node["call"]), [])
         for row in own:
-            row["input_exact"], row["input_sqnr"] = (True, None) if worst is None else (worst["exact"], worst["sqnr"])
+            row["input_exact"] = worst is None or worst["exact"]
+            row["input_sqnr"] = None if worst is None else worst["sqnr"]
         passed_on.append(min(own, key=quality, default=worst))

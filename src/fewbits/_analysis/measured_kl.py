@@ -22,7 +22,7 @@ Progress = Callable[[int, int], object]
 
 
 class Actual(NamedTuple):
-    """A diff's actual, under the reference's names."""
+    """The quantized model of a diff, under the reference's names."""
 
     #: With channel scales undone, and without.
     comparable: Checkpoint
@@ -41,7 +41,7 @@ def with_measured_kl(
     label: str,
     progress: Progress,
 ) -> Report:
-    """From the reference model, to that model with the tensors of a diff's other side. Each runs as its config says."""
+    """Add the KL from the reference model to that model with the other side's tensors. Each runs as its config says."""
     from fewbits._engines.transformers.divergence import score
 
     rounding = actual.rounding or {}
@@ -55,7 +55,7 @@ def with_measured_kl(
     elif rounding:
         detail = f"its runtime rounds {_sites_in_words(rounding)}, which only the KL shows"
         report = _with_activations(report, gaps.IN_THE_KL, detail)
-    # Activations are rounded as they are with the actual's channel scales.
+    # Activations are rounded as they are with the quantized model's channel scales.
     weights = _weights(report, model, actual.as_run if rounding else actual.comparable, actual.comparable)
     config = _own_config(report, model, weights, actual)
     notes = report.notes + model.notes
@@ -65,13 +65,15 @@ def with_measured_kl(
         notes.append(f"The reference is run with {_sites_in_words(reference_rounding)} rounded as its config says.")
     elif reference_rounding is None:
         notes.append("The reference is run unrounded: fewbits cannot imitate how its runtime rounds.")
-    if all(row["exact"] for row in report.rows) and not (rounding or reference_rounding) and config is None:
+    has_same_weights = all(row["exact"] for row in report.rows)
+    if has_same_weights and not rounding and not reference_rounding and config is None:
         return replace(report, kl=0.0, totals=[report.totals[0] | {"kl": 0.0}], notes=notes)
 
     found = score(
         model.stream, weights, model.samples.tokens, model.scratch, progress, rounding, config, reference_rounding
     )
-    if (kl := finite_or_none(found.kl)) is None:
+    kl = finite_or_none(found.kl)
+    if kl is None:
         notes.append("The KL is not finite.")
     else:
         counting = f", with {_sites_in_words(rounding)} rounded as its config says" if rounding else ""
@@ -102,7 +104,7 @@ def _sites_in_words(rounding: Mapping[str, Rounded]) -> str:
 
 
 def _weights(report: Report, model: ModelOnText, actual: Checkpoint, compared: Checkpoint) -> Checkpoint:
-    """The reference's tensors, with the actual's in place of all that were compared, and with any that it adds."""
+    """Return the reference, with the other side's tensors in place of all that were compared, and any that it adds."""
     reference = model.stream.checkpoint
     partners = {row["name"]: padded_like(_partner(row, actual), reference) for row in report.rows}
     # A row may be exact only because its channel scales were undone.
@@ -118,7 +120,7 @@ def _weights(report: Report, model: ModelOnText, actual: Checkpoint, compared: C
 
 
 def _own_config(report: Report, model: ModelOnText, weights: Checkpoint, actual: Actual) -> Any:
-    """The actual's config, if it differs from the reference's, none of that is excluded, and it fits the tensors."""
+    """Return the quantized model's config if it differs, none of that is excluded, and it fits the tensors."""
     from fewbits._engines.transformers.divergence import config_that_fits
 
     statuses = {entry["status"] for entry in report.differences if entry["name"] in actual.changed_settings}
@@ -136,13 +138,17 @@ def _left_out(report: Report, counted_settings: frozenset[str]) -> list[str]:
 
 
 def _with_blame(report: Report, model: ModelOnText, actual: Checkpoint, progress: Progress) -> Report:
-    """Each projection that differs gets the KL that its own error is predicted to cause."""
+    """Give each projection that differs the KL that its own error is predicted to cause."""
     from fewbits._engines.transformers.sensitivity import AsStored, predicted_kl
 
-    stream, tokens = model.stream, model.samples.tokens[:SAMPLES_FOR_BLAME]
-    rows = (row for row in report.rows if not row["exact"] and not row["nonfinite"] and len(row["shape"]) > 1)
-    projections = (row for row in rows if stream.architecture.role(row["name"]).is_projection)
-    weights = {row["name"]: AsStored(_partner(row, actual)) for row in projections}
+    stream = model.stream
+    tokens = model.samples.tokens[:SAMPLES_FOR_BLAME]
+    weights = {}
+    for row in report.rows:
+        if row["exact"] or row["nonfinite"] or len(row["shape"]) < 2:
+            continue
+        if stream.architecture.role(row["name"]).is_projection:
+            weights[row["name"]] = AsStored(_partner(row, actual))
     if not weights:
         return report
     found = predicted_kl(stream, tokens, weights, 0, model.scratch, progress, with_ends=False, will_calibrate=False)

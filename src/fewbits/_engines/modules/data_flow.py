@@ -1,5 +1,6 @@
 """Building a model's data-flow graph, by following tensors through one forward pass."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,8 +23,10 @@ class DataFlow(TorchFunctionMode):
         super().__init__()
         self.nodes: list[dict[str, Any]] = []
         self.edges: list[list[int]] = []
+        #: For each tensor, the nodes whose outputs it was made from.
         self._sources: Any = WeakIdKeyDictionary()
-        self._calls: dict[str, int] = {}
+        self._calls: Counter[str] = Counter()
+        #: For each module that is running, how many nodes there were when it was entered.
         self._nodes_at_entry: list[int] = []
         self._is_following = True
 
@@ -37,7 +40,8 @@ class DataFlow(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_following, self._is_following = self._is_following, False
+        was_following = self._is_following
+        self._is_following = False
         try:
             yield
         finally:
@@ -49,7 +53,7 @@ class DataFlow(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        result = function(*arguments, **keywords or {})
+        result = function(*arguments, **(keywords or {}))
         written = arguments[0] if function is torch.Tensor.__setitem__ else result
         if self._is_following and isinstance(written, torch.Tensor | tuple | list):
             sources = self._sources_of((arguments, keywords))
@@ -67,13 +71,17 @@ class DataFlow(TorchFunctionMode):
     def _leave(self, name: str, module: nn.Module, arguments: Any, output: Any) -> None:
         if not self._is_following:
             return
-        call = self._calls[name] = self._calls.get(name, -1) + 1
+        call = self._calls[name]
+        self._calls[name] += 1
         is_innermost = self._nodes_at_entry.pop() == len(self.nodes)
-        joins = any(len(self._sources_of(tensor)) > 1 for _, tensor in arrays_in(output))
-        if is_innermost or joins or not name:
-            # An operation that torch cannot see, such as one in NumPy, must not break the chain.
-            sources = self._sources_of((arguments, output) if is_innermost else output)
-            self.edges += [[source, len(self.nodes)] for source in sorted(sources)]
-            for _, tensor in arrays_in(output):
-                self._sources[tensor] = frozenset([len(self.nodes)])
-            self.nodes.append({"name": name, "call": call})
+        joins_branches = any(len(self._sources_of(tensor)) > 1 for _, tensor in arrays_in(output))
+        is_whole_model = name == ""
+        if not (is_innermost or joins_branches or is_whole_model):
+            return
+        # An operation that torch cannot see, such as one in NumPy, must not break the chain.
+        sources = self._sources_of((arguments, output) if is_innermost else output)
+        node = len(self.nodes)
+        self.nodes.append({"name": name, "call": call})
+        self.edges += [[source, node] for source in sorted(sources)]
+        for _, tensor in arrays_in(output):
+            self._sources[tensor] = frozenset([node])

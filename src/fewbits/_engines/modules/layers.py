@@ -25,26 +25,29 @@ class Weight(NamedTuple):
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
-    """Every parameter, once for each module that holds it."""
-    modules, weights = dict(model.named_modules()), []
+    """List every parameter, once for each module that holds it."""
+    modules = dict(model.named_modules())
+    weights = []
     for name, module in modules.items():
         parent = name.rpartition(".")[0]
         # Attention reads its out_proj's weight without calling it.
         is_never_called = name and type(modules[parent]).forward is nn.MultiheadAttention.forward
+        layer = parent if is_never_called else name
         for attribute, _ in module.named_parameters(recurse=False):
-            weights.append(
-                Weight(f"{name}.{attribute}".lstrip("."), parent if is_never_called else name, module, attribute)
-            )
+            weights.append(Weight(f"{name}.{attribute}".lstrip("."), layer, module, attribute))
     return weights
 
 
 def known_axis(weight: Weight, guess: int | None) -> int | None:
-    """The weight's input axis where its module's type tells it, and otherwise `guess`."""
+    """Return the weight's input axis where its module's type tells it, and otherwise `guess`."""
     owner = weight.owner
     if weight.value.ndim < 2:
         return guess
     if isinstance(owner, _ConvNd):
-        return 0 if owner.transposed else 1 if weight.value.shape[1] > 1 else None
+        if owner.transposed:
+            return 0
+        is_depthwise = weight.value.shape[1] <= 1
+        return None if is_depthwise else 1
     if type(owner).__name__ == "Conv1D" and weight.value.ndim == 2:  # GPT-2's linear layer, in transformers.
         return 0
     return 1 if isinstance(owner, nn.Linear) else guess
@@ -62,17 +65,12 @@ def replaced(values: Mapping[Weight, torch.Tensor]) -> Iterator[None]:
 
 def with_activations(layer: nn.Module, batch: Batch, change: Callable[[torch.Tensor, int], torch.Tensor]) -> Batch:
     """Return the batch with `change(tensor, axis)` applied to the layer's activations, and not to masks or states."""
+    # Arguments go by their position, and keywords by their name.
     given: dict[Any, Any] = {**dict(enumerate(batch.arguments)), **batch.keywords}
-    keys: list[Any]
-    if isinstance(layer, nn.MultiheadAttention):
-        keys = [key for key in (0, 1, 2, "query", "key", "value") if key in given]
-    elif isinstance(layer, nn.Linear | _ConvNd) or next(layer.children(), None) is None:
-        keys = ["input"] if "input" in given else list(given)[: 2 if isinstance(layer, nn.Bilinear) else 1]
-    else:  # It holds a table, such as position embeddings, beside the modules that do the work.
-        keys = []
     axis = -1 - len(layer.kernel_size) if isinstance(layer, _ConvNd) else -1
+    # A tensor that is passed twice, as to self-attention, must still be one tensor.
     changed: dict[int, Any] = {}
-    for key in keys:
+    for key in _activation_keys(layer, list(given)):
         value = given[key]
         if isinstance(value, nn.utils.rnn.PackedSequence):
             given[key] = value._replace(data=change(value.data, -1))
@@ -80,4 +78,20 @@ def with_activations(layer: nn.Module, batch: Batch, change: Callable[[torch.Ten
             if id(value) not in changed:
                 changed[id(value)] = change(value, axis)
             given[key] = changed[id(value)]
-    return Batch(tuple(given[index] for index in range(len(batch.arguments))), {k: given[k] for k in batch.keywords})
+    arguments = tuple(given[position] for position in range(len(batch.arguments)))
+    keywords = {name: given[name] for name in batch.keywords}
+    return Batch(arguments, keywords)
+
+
+def _activation_keys(layer: nn.Module, keys: list[int | str]) -> list[int | str]:
+    """Pick, from the positions and names of a layer's arguments, those of its activations."""
+    if isinstance(layer, nn.MultiheadAttention):
+        activations: list[int | str] = [0, 1, 2, "query", "key", "value"]
+        return [key for key in activations if key in keys]
+    is_leaf = next(layer.children(), None) is None
+    if not is_leaf and not isinstance(layer, nn.Linear | _ConvNd):
+        # It holds a table, such as position embeddings, beside the modules that do the work.
+        return []
+    if "input" in keys:
+        return ["input"]
+    return keys[:2] if isinstance(layer, nn.Bilinear) else keys[:1]

@@ -1,6 +1,6 @@
 """Running a caller's model with hooks, and leaving it unchanged afterwards."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -53,18 +53,20 @@ class Watch(ExitStack):
 
     def __init__(self, model: nn.Module, modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self._model, self._calls = model, dict[str, int]()
+        self._model = model
+        self._calls: Counter[str] = Counter()
         self._observe: Observer | None = None
         for name, module in modules.items():
             self.enter_context(module.register_forward_hook(partial(self._hook, name), with_kwargs=True))
 
     def run(self, batch: Batch, observe: Observer) -> None:
-        """One forward pass on a copy of the batch, with `observe` called as each of the modules returns.
+        """Run one forward pass on a copy of the batch, and call `observe` as each of the modules returns.
 
         Torch's generator is put back afterwards, so every pass draws the same numbers.
         """
         arguments, keywords = private_copy(batch)
-        self._calls, self._observe = {}, observe
+        self._calls.clear()
+        self._observe = observe
         with torch.random.fork_rng(devices=[]):
             self._model(*arguments, **keywords)
         self._observe = None
@@ -72,7 +74,8 @@ class Watch(ExitStack):
     def _hook(self, name: str, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
         # Another model may share the module.
         if self._observe is not None:
-            call = self._calls[name] = self._calls.get(name, -1) + 1
+            call = self._calls[name]
+            self._calls[name] += 1
             self._observe(name, call, Batch(arguments, keywords), output)
 
 
@@ -93,17 +96,26 @@ def _only_reads(module: nn.Module) -> bool:
     return type(module) in _READ_ONLY_LAYERS and not has_hooks and getattr(module, "max_norm", None) is None
 
 
-def _working_copy(value: Any, is_read_only: bool, made: dict[int, Any]) -> Any:
-    """`made` keeps what was shared, such as tied weights, shared."""
+def _working_copy(value: Any, is_read_only: bool, copies: dict[int, Any]) -> Any:
+    """Copy tensors and plain containers. `copies` keeps what was shared, such as tied weights, shared."""
     kind = type(value)
     if kind not in _COPIED_TYPES:
         return value
-    if id(value) not in made:
-        if kind in (torch.Tensor, nn.Parameter):
-            data = value.detach() if is_read_only and value.numel() >= _LARGE else value.detach().clone()
-            made[id(value)] = nn.Parameter(data, requires_grad=False) if kind is nn.Parameter else data
-        else:
-            made[id(value)] = container = value.copy()
-            for key in () if kind is set else range(len(value)) if kind is list else value:
-                container[key] = _working_copy(value[key], is_read_only, made)
-    return made[id(value)]
+    if id(value) in copies:
+        return copies[id(value)]
+
+    if kind in (torch.Tensor, nn.Parameter):
+        data = value.detach()
+        if not is_read_only or value.numel() < _LARGE:
+            data = data.clone()
+        copies[id(value)] = nn.Parameter(data, requires_grad=False) if kind is nn.Parameter else data
+        return copies[id(value)]
+
+    # It is noted before it is filled, since a container may hold itself.
+    container = value.copy()
+    copies[id(value)] = container
+    if kind is not set:
+        keys = range(len(value)) if kind is list else value.keys()
+        for key in keys:
+            container[key] = _working_copy(value[key], is_read_only, copies)
+    return container

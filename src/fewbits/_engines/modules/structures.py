@@ -28,8 +28,10 @@ def batches_of(inputs: Any) -> Iterator[Batch]:
         is_empty = False
         if isinstance(batch, Mapping):
             yield Batch((), dict(batch))
+        elif isinstance(batch, tuple | list):
+            yield Batch(tuple(batch), {})
         else:
-            yield Batch(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
+            yield Batch((batch,), {})
     if is_empty:
         raise ValueError("inputs holds no batches; if it is a generator, it may have been used up")
 
@@ -52,7 +54,7 @@ def arrays_in(value: Any, path: str | None = None) -> Iterator[tuple[str | None,
 
 
 def private_copy(batch: Batch) -> Batch:
-    """A copy that a forward pass may change. A tensor that was passed twice is still one tensor."""
+    """Return a copy that a forward pass may change. A tensor that was passed twice is still one tensor."""
     # deepcopy refuses tensors that autograd made, and would copy the whole storage behind a slice.
     memo = {id(tensor): tensor.detach().clone() for _, tensor in arrays_in(batch) if isinstance(tensor, torch.Tensor)}
 
@@ -62,4 +64,6 @@ def private_copy(batch: Batch) -> Batch:
         except (TypeError, RuntimeError):  # Something that cannot be copied, such as a lock, is passed as it is.
             return value
 
-    return Batch(tuple(map(copied, batch.arguments)), {key: copied(value) for key, value in batch.keywords.items()})
+    arguments = tuple(copied(value) for value in batch.arguments)
+    keywords = {name: copied(value) for name, value in batch.keywords.items()}
+    return Batch(arguments, keywords)
