@@ -1,13 +1,12 @@
 """The sizes of a model that decide the memory of a run, from its tensors' shapes and its config."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fewbits._architectures import Architecture, Role
+from fewbits._architectures import Architecture, Role, expert_of, layer_of
 from fewbits._engines.transformers.memory import GRADIENT_BLOCK
 
 
@@ -30,7 +29,8 @@ class ModelSizes:
     #: The second moments of the gradients, in the largest layer and in all.
     moments: int = 0
     all_moments: int = 0
-    #: The experts that a token is routed to.
+    #: A layer's experts, and those that a token is routed to.
+    experts: int = 0
     routed: int = 0
 
     @property
@@ -44,20 +44,19 @@ class ModelSizes:
 
 def sizes_of(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture, config: Any) -> ModelSizes:
     sizes = ModelSizes()
-    values = Counter[str]()
-    widths = Counter[str]()
-    moments = Counter[str]()
-    expert_values = Counter[str]()
-    expert_widths = Counter[str]()
-    experts = 0
+    # By layer.
+    values = Counter[int]()
+    widths = Counter[int]()
+    moments = Counter[int]()
+    expert_values = Counter[int]()
+    expert_widths = Counter[int]()
     for name, shape in shapes.items():
         role = architecture.role(name)
-        numbers = re.findall(r"\.(\d+)(?=\.)", name)
+        layer = layer_of(name)
         if role in (Role.EMBEDDING, Role.HEAD) and len(shape) == 2 and math.prod(shape) > sizes.head:
             sizes.vocabulary, sizes.hidden = shape
-        if not numbers or len(shape) < 2 or role in (Role.EMBEDDING, Role.HEAD, Role.VISION, Role.BUFFER):
+        if layer is None or len(shape) < 2 or role in (Role.EMBEDDING, Role.HEAD, Role.VISION, Role.BUFFER):
             continue
-        layer = numbers[0]
         values[layer] += math.prod(shape)
         sizes.matrix = max(sizes.matrix, math.prod(shape[-2:]))
         sizes.widest = max(sizes.widest, shape[-1])
@@ -65,16 +64,17 @@ def sizes_of(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture, 
         is_stack = len(shape) == 3 and role.is_projection and min(shape[1:]) > 1
         if role is Role.EXPERT or is_stack:
             count = shape[0] if is_stack else 1
-            experts = max(experts, count if is_stack or len(numbers) < 2 else int(numbers[1]) + 1)
+            first_expert = expert_of(name) or 0
+            sizes.experts = max(sizes.experts, first_expert + count)
             expert_values[layer] += math.prod(shape)
             expert_widths[layer] += count * sum(shape[-2:])
         else:
             widths[layer] += sum(shape)
             moments[layer] += shape[0] * min(shape[0], GRADIENT_BLOCK)
 
-    sizes.routed = _routed(config, experts)
+    sizes.routed = _routed(config, sizes.experts)
     for layer, width in expert_widths.items():
-        widths[layer] += width * sizes.routed // experts
+        widths[layer] += width * sizes.routed // sizes.experts
     sizes.layers = len(values)
     sizes.layer = max(values.values(), default=0)
     sizes.all_layers = values.total()
@@ -98,7 +98,8 @@ def setting_of(config: Any, *names: str) -> int:
     aliases = getattr(config, "attribute_map", {})
     for name in names:
         value = stated.get(aliases.get(name, name))
-        value = max(value, default=None) if isinstance(value, list) else value
+        if isinstance(value, list):
+            value = max(value, default=None)
         if isinstance(value, int) and value:
             return value
     return 0

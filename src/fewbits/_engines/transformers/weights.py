@@ -11,7 +11,7 @@ from torch import nn
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
-from fewbits._architectures import Architecture, meta_model
+from fewbits._architectures import Architecture, expert_of, meta_model
 from fewbits._arrays import as_floats_or_widened
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import stacked, stacks_of_parts
@@ -91,9 +91,9 @@ class Weights:
         if untransposed in self._destinations:
             return Location(self._destinations[untransposed].key, is_transposed=untransposed != name)
         stack = self._experts.stack_of(name)
-        if stack is None or stack not in self._destinations:
+        expert = expert_of(name)
+        if stack is None or expert is None or stack not in self._destinations:
             return None
-        expert = int(name.split(".")[-3])
         height = self._given[name].shape[0]
         first_row = height * self._experts.part_names(stack, expert).index(name)
         rows = slice(first_row, first_row + height)
