@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import fewbits
 from fewbits import Plan, export
 from fewbits._cli import run
-from fewbits._targets.compressed_tensors import layouts
+from fewbits._targets.compressed_tensors import entries
 from tests.support import TINY_LLAMA, block, gaussian, output_of
 from tests.support.language_models import CT, edited_llama, loaded, original, random_model, simulated, tokens_of
 from tests.support.runtimes import TRANSFORMERS, runs_in
@@ -93,8 +93,8 @@ def test_a_writer_that_spoils_fp8_is_caught(tmp_path, monkeypatch, part):
         arrays = to_bytes(*arguments)
         return [np.roll(each, 1) if number == part and len(arrays) > 1 else each for number, each in enumerate(arrays)]
 
-    to_bytes = layouts._to_bytes
-    monkeypatch.setattr(layouts, "_to_bytes", spoiled)
+    to_bytes = entries._to_bytes
+    monkeypatch.setattr(entries, "_to_bytes", spoiled)
     with pytest.raises(OSError, match="reads back differently"):
         export(TINY_LLAMA, "fp8_e4m3", tmp_path / "out")
 
@@ -151,7 +151,7 @@ def test_a_writer_that_swaps_nibbles_is_caught(tmp_path, monkeypatch, capsys, ta
         first, *others = encode(*arguments)
         return [first << 4 | first >> 4 if first.dtype == np.uint8 else first, *others]
 
-    writer = gguf_file if target == "gguf" else layouts
+    writer = gguf_file if target == "gguf" else entries
     encode = writer._to_bytes
     monkeypatch.setattr(writer, "_to_bytes", swapping)
     assert run(["quantize", str(TINY_LLAMA), "-f", "mxfp4", "--target", target, "-o", str(tmp_path / "out")]) == 1

@@ -21,7 +21,7 @@ from fewbits._file_names import CONFIG, MODEL_CARD
 from fewbits._formats import FloatType, Integer, Scheme
 from fewbits._targets.compressed_tensors import vllm
 from fewbits._targets.compressed_tensors.config import export_config
-from fewbits._targets.compressed_tensors.layouts import entries_of, slot_of
+from fewbits._targets.compressed_tensors.entries import entries_of, slot_of
 from fewbits._targets.compressed_tensors.loading import check_loading, check_refusal
 from fewbits._targets.compressed_tensors.merging import unquantized_parts, why_misread
 from fewbits._targets.contents import Slot, VerificationError
