@@ -1,0 +1,57 @@
+"""One model, as one target would hold it whatever its tensors' schemes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._targets.layout import Assignment, Layout
+
+if TYPE_CHECKING:
+    from fewbits._targets.target import Target
+
+
+class Outline:
+    """A model of which only the names and shapes are known, as from a report. That is enough to plan for it."""
+
+    def __init__(self, source: Checkpoint, target: Target, stored_bytes: int | None = None) -> None:
+        self.source = source
+        self.target = target
+        #: The size of all the source's tensors, if `source` does not have the shapes of them all.
+        self._stored_bytes = stored_bytes
+        #: The tensors that can be read, with each expert apart where the target quantizes it apart.
+        self.matrices = Checkpoint(source.label, [])
+
+    def matrices_of(self, name: str) -> list[str]:
+        """Return the names under which `matrices` has this tensor of the source."""
+        return []
+
+    def writes(self, name: str) -> bool:
+        """Tell whether the runtime wants this tensor of the source."""
+        return True
+
+    def output_bytes(self, assignment: Assignment) -> int:
+        """Estimate the size of an export from its tensors alone."""
+        nbytes = max(self._stored_bytes or 0, self.source.nbytes)
+        for name, scheme in assignment.schemes.items():
+            tensor = self.source[name]
+            nbytes += self.target.bytes_in(name, tensor.shape, scheme) - tensor.nbytes
+        return nbytes
+
+    def preset_bytes(self, preset: str, names: Collection[str]) -> int:
+        """Return the size of an export in which the named weights have the types of one of the target's presets."""
+        raise ValueError(f"{self.target.name} has no preset {preset} for {self.source.label}")
+
+
+class TargetModel(Outline, ABC):
+    """A model that can be written. Making one refuses a source that the target cannot hold, and it never changes."""
+
+    @abstractmethod
+    def layout(self, assignment: Assignment) -> Layout:
+        """Arrange the tensors for the runtime. Refuse an assignment that no runtime would load."""
+
+    def output_bytes(self, assignment: Assignment) -> int:
+        """Return the exact size of all the files."""
+        return self.layout(assignment).nbytes
