@@ -1,0 +1,185 @@
+"""The planner's last step: a scheme for each weight, with the least loss that the request allows."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fewbits._formats import Scheme
+from fewbits._planning import knapsack
+from fewbits._planning.candidates import Candidates, Group, Picks
+from fewbits._planning.losses import Losses
+from fewbits._planning.plan import Plan
+from fewbits._planning.request import BitBudget, KlBudget, Request, SizeBudget
+from fewbits._targets.layout import Assignment
+from fewbits._targets.model import Outline
+from fewbits._words import size_in_words
+
+#: So that a budget of exactly a scheme's bits is not lost to rounding.
+_TOLERANCE = 1 + 1e-12
+
+#: For each group, the bytes and the loss of each of its options.
+_Priced = list[list[knapsack.Option]]
+
+
+@dataclass(frozen=True)
+class Choice:
+    model: Outline
+    assignment: Assignment
+    #: The loss of each quantized weight, if `choose` was given any, and their sum if that is a KL.
+    losses: Mapping[str, float]
+    kl: float | None
+    #: The size of the whole output, and the mean bits a value of the quantized weights.
+    nbytes: int
+    bits: float | None
+    #: The reason for each weight that is not quantized, where its role is not the reason.
+    kept: Mapping[str, str]
+
+    @property
+    def schemes(self) -> Mapping[str, Scheme]:
+        return self.assignment.schemes
+
+    def plan(self) -> Plan:
+        source = self.model.source
+        shapes = {each.name: each.shape for each in source.tensors if len(each.shape) > 1 or each.name in self.schemes}
+        return Plan(
+            schemes=dict.fromkeys(shapes) | {name: str(scheme) for name, scheme in self.schemes.items()},
+            shapes=shapes,
+            source=source.label,
+            target=self.model.target.name,
+            bits=self.bits,
+            kl=self.kl,
+            nbytes=self.nbytes,
+        )
+
+
+def choose(found: Candidates, request: Request, losses: Losses | None = None) -> Choice:
+    """Only a budget needs `losses`. This reads no weights, so it may be called for many budgets."""
+    if not isinstance(request, BitBudget | SizeBudget | KlBudget):
+        return _choice(found, found.smallest, found.least_bytes, losses)
+    if losses is None:
+        raise TypeError("a budget needs losses to choose by")
+    if isinstance(request, SizeBudget):
+        picks, nbytes = _within_size(found, _size_limit(found, request), losses)
+        return _choice(found, picks, nbytes, losses)
+    if isinstance(request, BitBudget):
+        picks = _picks(found, knapsack.choose(_priced(found, losses), room_for(found, request)))
+    else:
+        picks = _within_kl(found, request, losses)
+    return _choice(found, picks, found.output_bytes(picks), losses)
+
+
+def room_for(found: Candidates, budget: BitBudget | SizeBudget) -> int:
+    """Return the bytes that the budget leaves for the groups' codes and scales. Refuse one that cannot be met.
+
+    This needs no losses, so an export calls it before the long work of finding those.
+    """
+    fewest = found.bytes_of(found.smallest)
+    if isinstance(budget, SizeBudget):
+        return fewest + _size_limit(found, budget) - found.least_bytes
+
+    # A group that no scheme holds does not count towards the mean.
+    never_quantized = [group for group in found.groups if not any(group.sizes)]
+    as_stored = sum(group.sizes[None] for group in never_quantized)
+    values = sum(group.values for group in found.groups if any(group.sizes))
+    room = as_stored + math.floor(min(budget.bits, 64) * values / 8 * _TOLERANCE) if budget.bits > 0 else 0
+    if room < fewest:
+        least = 8 * (fewest - as_stored) / max(values, 1)
+        most = 8 * (found.bytes_of(found.largest) - as_stored) / max(values, 1)
+        # Rounded up, so that the figure that is shown can be asked for.
+        shown = math.ceil(least * 1e4 - 1e-6) / 1e4
+        raise ValueError(
+            f"{budget.bits:g} bits a value is impossible: these schemes give from {shown:g} to {most:.4g}, "
+            "scales counted"
+        )
+    return room
+
+
+def _size_limit(found: Candidates, budget: SizeBudget) -> int:
+    model = found.model
+    least = found.least_bytes
+    if isinstance(budget.limit, str):
+        # A preset is no promise of bytes, and a tensor may need a larger type than it counts on.
+        return max(model.preset_bytes(budget.limit, found.weights), least)
+    if budget.limit < least:
+        most = found.output_bytes(found.largest)
+        raise ValueError(
+            f"a size of {size_in_words(budget.limit)} cannot be reached: {model.source.label} takes from "
+            f"{size_in_words(least)} ({least:,} bytes) to {size_in_words(most)} in {model.target.name}"
+        )
+    return budget.limit
+
+
+def _within_size(found: Candidates, limit: int, losses: Losses) -> tuple[Picks, int]:
+    """Return the best picks whose whole output fits, and the size of that."""
+    priced = _priced(found, losses)
+    fewest = found.bytes_of(found.smallest)
+    # Headers and padding depend a little on the choice, so the room for the tensors is lowered until all fits.
+    room = fewest + limit - found.least_bytes
+    while room >= fewest:
+        picks = _picks(found, knapsack.choose(priced, room))
+        nbytes = found.output_bytes(picks)
+        if nbytes <= limit:
+            return picks, nbytes
+        room = found.bytes_of(picks) - (nbytes - limit)
+    return found.smallest, found.least_bytes
+
+
+def _within_kl(found: Candidates, budget: KlBudget, losses: Losses) -> Picks:
+    """Return the smallest picks. It is the same knapsack, with the KL as the cost and the bytes as the loss."""
+    if not losses.is_kl:
+        raise ValueError("this report predicts no KL; make one with: fewbits analyze MODEL --text FILE")
+    options = [
+        [(_loss(group, scheme, losses), float(size)) for scheme, size in group.sizes.items()] for group in found.groups
+    ]
+    room = budget.kl * _TOLERANCE - budget.of_activations
+    least = sum(min(group)[0] for group in options)
+    if room < least:
+        most = sum(_loss(group, scheme, losses) for group, scheme in zip(found.groups, found.smallest, strict=True))
+        # A little more, so that the figure that is shown can be asked for.
+        lowest = (least + budget.of_activations) * 1.0005
+        highest = max(most + budget.of_activations, lowest)
+        raise ValueError(f"a KL of {budget.kl:g} is impossible: these schemes give from {lowest:.4g} to {highest:.4g}")
+    return _picks(found, knapsack.choose(options, room))
+
+
+def _priced(found: Candidates, losses: Losses) -> _Priced:
+    penalties = found.model.target.speed_penalty
+
+    def priced_loss(group: Group, scheme: Scheme | None) -> float:
+        return 0.0 if scheme is None else _loss(group, scheme, losses) * penalties.get(scheme.format.name, 1.0)
+
+    return [[(size, priced_loss(group, scheme)) for scheme, size in group.sizes.items()] for group in found.groups]
+
+
+def _loss(group: Group, scheme: Scheme | None, losses: Losses) -> float:
+    return 0.0 if scheme is None else sum(losses.by_tensor[name][scheme] for name in group.names)
+
+
+def _picks(found: Candidates, indices: list[int]) -> Picks:
+    return [list(group.sizes)[index] for group, index in zip(found.groups, indices, strict=True)]
+
+
+def _choice(found: Candidates, picks: Picks, nbytes: int, losses: Losses | None) -> Choice:
+    assignment = found.assignment(picks)
+    kept = dict(found.kept)
+    quantized_bytes = 0
+    values = 0
+    for group, scheme in zip(found.groups, picks, strict=True):
+        if scheme is None:
+            kept |= dict.fromkeys(group.names, "the plan gives no scheme")
+        else:
+            quantized_bytes += group.sizes[scheme]
+            values += group.values
+
+    own_losses = {}
+    if losses is not None:
+        own_losses = {name: losses.by_tensor[name][scheme] for name, scheme in assignment.schemes.items()}
+    return Choice(
+        model=found.model,
+        assignment=assignment,
+        losses=own_losses,
+        kl=sum(own_losses.values()) if losses is not None and losses.is_kl else None,
+        nbytes=nbytes,
+        bits=8 * quantized_bytes / values if values else None,
+        kept=kept,
+    )

@@ -1,0 +1,97 @@
+"""The planner's second step: what each weight would cost the model in each of its schemes."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.axes import input_axes
+from fewbits._checkpoints.workers import Workers
+from fewbits._formats import Scheme
+from fewbits._ops.slabs import Importance
+from fewbits._planning.candidates import Menus
+from fewbits._planning.noise import outlier_ratio, relative_noise
+from fewbits._planning.priors import for_outliers, sensitivities
+from fewbits._progress import Stage, begin
+from fewbits._targets.encodings import seed_for
+from fewbits._targets.model import Outline
+
+if TYPE_CHECKING:
+    from fewbits._engines.transformers.opening import ModelOnText
+
+ByWeight = Mapping[str, Mapping[Scheme, float]]
+
+
+class Losses(NamedTuple):
+    """The losses of different weights add up."""
+
+    by_tensor: ByWeight
+    #: Whether they are predicted KL, in nats per token. Otherwise only their ratios mean anything.
+    is_kl: bool
+    #: If they come from noise: the squared error over the signal, before any prior.
+    noise: ByWeight
+
+
+def losses_from_noise(model: Outline, menus: Menus, importance: Mapping[str, Importance], workers: Workers) -> Losses:
+    """Measure each weight's relative error on a sample of its rows, and multiply it by what such weights usually cost.
+
+    `importance` comes from an imatrix, and may be empty. The rows are always the same ones.
+    """
+    source = model.source
+    tensors = [source[name] for name in menus]
+    axes = input_axes(source, tensors, None)
+    tasks = [((name,), menus[name], axis, importance.get(name)) for name, axis in zip(menus, axes, strict=True)]
+    begin(Stage.MEASURE)
+    results = workers.run(relative_noise, [source], tasks)
+
+    priors = priors_of(model)
+    noise = {}
+    losses = {}
+    for name, found in zip(menus, results, strict=True):
+        factor = priors[name] * for_outliers(outlier_ratio(importance.get(name)))
+        noise[name] = dict(zip(menus[name], found, strict=True))
+        losses[name] = {scheme: factor * ratio for scheme, ratio in noise[name].items()}
+    return Losses(losses, is_kl=False, noise=noise)
+
+
+def priors_of(model: Outline) -> dict[str, float]:
+    """Return what a unit of relative error usually costs in each tensor that is written."""
+    shapes = {tensor.name: tensor.shape for tensor in model.source.tensors if model.writes(tensor.name)}
+    priors = dict.fromkeys(model.source, 0.0)
+    return priors | sensitivities(shapes, model.target.architecture)
+
+
+def predict_kl(
+    engine: ModelOnText,
+    source: Checkpoint,
+    menus: Menus,
+    *,
+    samples: int,
+    seed: int,
+    will_calibrate: bool,
+    progress: Callable[[int, int], object],
+) -> dict[str, list[float]]:
+    """Run the model on the first `samples`. Return the KL of each weight that the text reached, in its menu's order."""
+    from fewbits._engines.transformers import sensitivity
+
+    axes = input_axes(source, [source[name] for name in menus], None)
+    weights = {
+        name: sensitivity.AsAnalyzed(axis or 0, seed_for(name, seed), menus[name])
+        for name, axis in zip(menus, axes, strict=True)
+    }
+    tokens = engine.samples.tokens[:samples]
+    return sensitivity.predicted_kl(
+        engine.stream, tokens, weights, seed, engine.scratch, progress, with_ends=True, will_calibrate=will_calibrate
+    )
+
+
+def losses_from_kl(menus: Menus, predicted: Mapping[str, Sequence[float]]) -> Losses:
+    """Take the result of `predict_kl`. What the text never reached, such as an expert, gets the others' median."""
+    reached = {name: dict(zip(menus[name], kls, strict=True)) for name, kls in predicted.items()}
+    typical = {}
+    for scheme in {scheme for menu in menus.values() for scheme in menu}:
+        known = [kls[scheme] for kls in reached.values() if scheme in kls]
+        typical[scheme] = statistics.median(known) if known else 0.0
+    return Losses({name: reached.get(name, typical) for name in menus}, is_kl=True, noise={})

@@ -1,0 +1,116 @@
+"""What the planner is asked for: one scheme, a conversion, a finished plan, or a budget."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fewbits._formats import FORMATS, FloatType, Scheme, as_scheme
+from fewbits._planning.activations import ActivationOptions
+from fewbits._planning.plan import Plan
+from fewbits._targets.registry import TARGETS
+from fewbits._targets.target import Target
+from fewbits._words import bytes_in, closest_to
+
+
+@dataclass(frozen=True)
+class BitBudget:
+    """The most bits a value, scales counted, as a mean over the tensors that are quantized."""
+
+    bits: float
+
+    def __post_init__(self) -> None:
+        _check_finite("bits", self.bits)
+
+
+@dataclass(frozen=True)
+class SizeBudget:
+    """The most bytes of the whole output, or the name of a preset that stands for them."""
+
+    limit: int | str
+
+
+@dataclass(frozen=True)
+class KlBudget:
+    """The most predicted KL."""
+
+    kl: float
+    #: The part of it that rounded activations cause, whatever the weights get.
+    of_activations: float = 0.0
+
+    def __post_init__(self) -> None:
+        _check_finite("max_kl", self.kl)
+
+
+Budget = BitBudget | SizeBudget | KlBudget
+Request = Scheme | FloatType | Plan | Budget
+
+
+class Selection(NamedTuple):
+    """Which tensors a request applies to, and what else limits their schemes."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    activations: ActivationOptions = ActivationOptions()
+    #: Calibration moves the weights, so their scales need some headroom.
+    calibrates: bool = False
+
+
+def request_from(scheme_or_plan: Any, bits: float | None, size: int | str | None, kind: type[Target]) -> Request:
+    """Read `export`'s arguments."""
+    if [scheme_or_plan is None, bits is None, size is None].count(False) != 1:
+        raise TypeError("export takes one of a scheme, a plan, bits= and size=")
+    if size is not None:
+        return SizeBudget(bytes_in(size, "size"))
+    if bits is not None:
+        return BitBudget(bits)
+    if isinstance(scheme_or_plan, Plan):
+        return scheme_or_plan
+    if isinstance(scheme_or_plan, str) and (own := _preset_or_conversion(scheme_or_plan, kind)):
+        return own
+    return _scheme_for(scheme_or_plan, kind)
+
+
+def _preset_or_conversion(spelling: str, kind: type[Target]) -> SizeBudget | FloatType | None:
+    word = spelling.strip().lower()
+    if word.partition(":")[0] in FORMATS:
+        return None
+    if word in kind.presets:
+        return SizeBudget(word)
+    if word in kind.conversions:
+        return kind.conversions[word]
+    for other in TARGETS.values():
+        if word in other.presets or word in other.conversions:
+            by_name = f", or an output that ends in {other.suffix}" if other.suffix else ""
+            raise ValueError(f"{word} is for {other.name}: give --target {other.name}{by_name}")
+    return None
+
+
+def _scheme_for(spelling: Any, kind: type[Target]) -> Scheme:
+    try:
+        scheme = as_scheme(spelling)
+    except ValueError as error:
+        if not str(error).startswith("unknown format"):
+            raise
+        raise _unknown_format(spelling, kind) from None
+    if reason := kind.why_scheme_unsupported(scheme):
+        hint = ". For GGUF, give an output that ends in .gguf" if scheme.format._is_ggml else ""
+        raise ValueError(reason + hint)
+    return scheme
+
+
+def _unknown_format(spelling: str, kind: type[Target]) -> ValueError:
+    name = spelling.partition(":")[0]
+    valid = [*kind.formats, *kind.conversions, *kind.presets]
+    unknown = f"unknown format or preset {name!r}" if kind.presets else f"unknown format {name!r}"
+    if meant := closest_to(name.strip().lower(), valid):
+        return ValueError(f"{unknown}; did you mean {meant}? 'fewbits formats' lists the formats")
+    return ValueError(f"{unknown}; {kind.name} takes {', '.join(valid)}")
+
+
+def _check_finite(name: str, budget: object) -> None:
+    if not isinstance(budget, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(budget).__name__}")
+    if not math.isfinite(budget):
+        raise ValueError(f"{name} must be finite, not {budget}")
