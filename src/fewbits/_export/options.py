@@ -1,0 +1,88 @@
+"""An export's arguments, once they have been checked. Whatever they alone show to be wrong is refused here."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fewbits._calibration.effort import Effort
+from fewbits._checkpoints.workers import Workers
+from fewbits._engines.transformers.opening import OwnText
+from fewbits._formats import Scheme, as_scheme
+from fewbits._planning import Plan
+from fewbits._planning.request import Request, Selection, SizeBudget
+from fewbits._targets.registry import TARGETS, target_named
+from fewbits._targets.target import Output, Target
+from fewbits._text.names import Name
+from fewbits._text.sources import Text
+
+if TYPE_CHECKING:
+    from fewbits._checkpoints.files.gguf.imatrix import Imatrix
+
+_DEFAULT_TARGET = "compressed-tensors"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    request: Request
+    selection: Selection
+    kind: type[Target]
+    destination: Path
+    shard_size: int | None
+    #: What to calibrate on, or in its place an importance file, and what to score on.
+    text: Text | OwnText | None
+    imatrix: "Imatrix | None"
+    evaluation: Text | None
+    #: The names of those files, none of which may end up in the export.
+    private: list[Name]
+    effort: Effort
+    seed: int
+    device: str | None
+    workers: Workers
+
+    @property
+    def size_limit(self) -> int | None:
+        """The most bytes of the output, if they were given as a number. A preset is no promise of bytes."""
+        if isinstance(self.request, SizeBudget) and isinstance(self.request.limit, int):
+            return self.request.limit
+        return None
+
+    @property
+    def output(self) -> Output:
+        return Output(self.destination.name, self.shard_size, _label_of(self.request), self.imatrix)
+
+
+def target_for(name: str | None, path: str | os.PathLike[str], scheme_or_plan: object) -> type[Target]:
+    if name is not None:
+        return target_named(name)
+    for kind in TARGETS.values():
+        if kind.suffix and os.fspath(path).lower().endswith(kind.suffix):
+            return kind
+    if isinstance(scheme_or_plan, Plan) and scheme_or_plan.target is not None:
+        return target_named(scheme_or_plan.target)
+    return target_named(_DEFAULT_TARGET)
+
+
+def check_rules_apply(request: Request, *, has_text: bool, has_imatrix: bool) -> None:
+    """Refuse a scale rule or a rounding that calibration, or the search under an imatrix, would set aside."""
+    schemes = set()
+    if isinstance(request, Plan):
+        schemes = {as_scheme(scheme) for scheme in request.schemes.values() if scheme}
+    elif isinstance(request, Scheme):
+        schemes = {request}
+    for scheme in sorted(schemes, key=str):
+        if has_text and scheme.rounding != scheme.format.default_rounding:
+            raise ValueError(f"--text decides how values are rounded: leave out rounding={scheme.rounding}, or --text")
+        usual_rule = Scheme(scheme.format, rounding=scheme.rounding).scale
+        if (has_text or has_imatrix) and scheme.scale not in (usual_rule, "search"):
+            option = "--text" if has_text else "--imatrix"
+            raise ValueError(f"{option} searches for each scale: leave out scale={scheme.scale}, or {option}")
+
+
+def _label_of(request: Request) -> str | None:
+    """Return the name that the user gave to the whole file, if llama-quantize has the same."""
+    if isinstance(request, SizeBudget) and isinstance(request.limit, str):
+        return request.limit
+    if isinstance(request, Scheme) and request.format._is_ggml:
+        return request.format.name
+    return None
