@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 import fewbits
 from fewbits._analysis.analyze import DEFAULT_SCHEMES
 from fewbits._engines.transformers.samples import samples_of
-from fewbits._targets.registry import TARGETS
+from fewbits._targets.compressed_tensors.target import USUAL_SCHEMES
 from fewbits._text.sources import read_text
 from scoring import LENGTH, Scorer
 from timing import against, print_machine, print_table, run
@@ -102,7 +102,7 @@ def prediction(options, scorer, work):
 
 def plans(options, scorer, work):
     """From the schemes that `quantize --bits` chooses among, and from those that `analyze` takes by default."""
-    menus, rows = {"`--bits`": TARGETS[CT].menu, "`analyze`": DEFAULT_SCHEMES}, []
+    menus, rows = {"`--bits`": USUAL_SCHEMES, "`analyze`": DEFAULT_SCHEMES}, []
     for name, menu in menus.items():
         report = fewbits.analyze(options.model, menu, text=options.calibration)
         without = dataclasses.replace(report, rows=[row | {"kl": None} for row in report.rows])

@@ -57,7 +57,6 @@ def test_a_long_export_says_what_it_needs_and_goes_forward_through_its_stages(tm
         begin(self, stage)
         time.sleep(0.1)
 
-    monkeypatch.setattr("fewbits._analysis.duration._READING", 1e4, raising=False)
     monkeypatch.setattr(Forecast, "begin", slowly)
     monkeypatch.setattr(progress._Display, "interval", 0.005)
     monkeypatch.setattr(progress, "_GAP_FOR_A_NEW_STAGE", 0)
@@ -67,8 +66,7 @@ def test_a_long_export_says_what_it_needs_and_goes_forward_through_its_stages(tm
     assert int(disk) * 1000 == pytest.approx((tmp_path / "out.gguf").stat().st_size, rel=0.15)
     found = [re.fullmatch(r"(.+): after .+, (\d+)% done; about .+ left\.", line).groups() for line in lines]
     stages, shares = zip(*found, strict=True)
-    # The projections are checked for the plan, and the other tensors once it is made.
-    assert stages[:5] == ("Checking the weights", "Measuring", "Checking the weights", "Quantizing", "Reading back")
+    assert stages[:4] == ("Checking the weights", "Measuring", "Quantizing", "Reading back")
     assert list(shares) == sorted(shares, key=int) and max(map(len, lines)) <= 80
 
 

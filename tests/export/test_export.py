@@ -145,7 +145,7 @@ print(run([*arguments, "--text", os.__file__]), run(arguments))
 
 @pytest.mark.parametrize("target", [CT, "gguf"])
 def test_a_writer_that_swaps_nibbles_is_caught(tmp_path, monkeypatch, capsys, target):
-    from fewbits._targets.gguf import write as gguf_file
+    from fewbits._targets.gguf import layout as gguf_file
 
     def swapping(*arguments):
         first, *others = encode(*arguments)

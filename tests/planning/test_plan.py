@@ -2,7 +2,6 @@ import itertools
 import json
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 from hypothesis import given
@@ -37,11 +36,11 @@ def test_a_plan_predicts_its_export(report, tmp_path, target, bits):
     chosen = plan(report, bits=bits, target=target)
     written = export(TINY_LLAMA, chosen, tmp_path / "out", target=target)
     assert min(bits, 8.5) - 0.1 < written.bits == pytest.approx(chosen.bits) and written.bits <= bits
-    if target == "gguf":  # Its header holds the tokenizer and the recipe, which a folder has in other files.
-        size = sum(each.n_bytes for each in gguf.GGUFReader(written.path).tensors)
-    else:
-        size = (written.path / "model.safetensors").stat().st_size
-    assert chosen.nbytes == pytest.approx(size, rel=0.05)
+    files = written.path.iterdir() if target == CT else [written.path]
+    assert chosen.nbytes == sum(file.stat().st_size for file in files)
+    if target == "gguf":
+        assert chosen.schemes["model.embed_tokens.weight"] is not None
+        return
     assert chosen.schemes["model.embed_tokens.weight"] is None
     for parts in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
         assert all(
@@ -72,7 +71,7 @@ def test_max_kl_gives_the_smallest_plan(report):
         ({"bits": float("nan")}, "finite"),
         ({}, "either bits or max_kl"),
         ({"bits": 5, "max_kl": 1}, "either bits or max_kl"),
-        ({"bits": 5, "exclude": "*_proj.weight"}, "no projection left"),
+        ({"bits": 5, "exclude": "*"}, "no projection left"),
     ],
 )
 def test_impossible_budgets(report, options, cause):

@@ -1,33 +1,12 @@
 """Say what a pass that measures or compares a checkpoint will take, before it starts."""
 
-import math
 from collections.abc import Iterable
 
 from fewbits._checkpoints import Tensor, timing
-from fewbits._formats import E8M0, Scheme
+from fewbits._formats import Scheme
 from fewbits._kernels.cpu import num_threads
 from fewbits._progress import Stage, announce, expect
 from fewbits._words import count_in_words
-
-#: Bytes a second.
-_READING, _WRITING = 3e9, 0.5e9
-
-
-def values_in(tensors: Iterable[Tensor]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors)
-
-
-def seconds_to_read(nbytes: float) -> float:
-    return nbytes / _READING
-
-
-def seconds_to_write(nbytes: float) -> float:
-    return nbytes / _WRITING
-
-
-def seconds_to_round(values: float, schemes: Iterable[Scheme]) -> float:
-    """In each of the schemes."""
-    return values * sum(map(_nanoseconds, schemes)) * 1e-9 / num_threads()
 
 
 def streaming_memory() -> float:
@@ -47,9 +26,3 @@ def expect_pass(
         announce(f"{stage.value} {values} values", seconds, streaming_memory(), 0)
     else:
         expect(seconds)
-
-
-def _nanoseconds(scheme: Scheme) -> float:
-    if scheme.format._is_ggml:
-        return 15
-    return 4 if scheme.scale == "search" and scheme.format.scale_type != E8M0 else 1

@@ -1,57 +1,67 @@
-"""What an export's passes over the weights will take, judged before any weight is read."""
+"""Saying what an export's passes over the weights will take, from the time that a small piece of each takes."""
 
+from collections import Counter
 from importlib.util import find_spec
 
-from fewbits._analysis import duration
-from fewbits._export.assignment import candidates
-from fewbits._export.drafts import Drafter
-from fewbits._export.wanted import Budget, Size, Wanted
-from fewbits._formats import FloatType, Scheme, as_scheme
-from fewbits._planning import Plan
+from fewbits._analysis.duration import streaming_memory
+from fewbits._checkpoints import Tensor, timing
+from fewbits._export.options import ExportOptions
+from fewbits._formats import Scheme
+from fewbits._planning.candidates import Candidates, menus_of
+from fewbits._planning.noise import SAMPLE
 from fewbits._progress import Stage, announce, expect
 from fewbits._words import count_in_words
 
-#: Importing transformers, and building the model without its weights.
-_LOADING_SECONDS, _LOADING_MEMORY = 5, 400e6
+#: Importing transformers and building a model without its weights has no small piece to time.
+_LOADING_SECONDS = 5
+_LOADING_MEMORY = 400e6
 
 
-def expect_export(drafter: Drafter, wanted: Wanted, *, calibrates: bool) -> float:
-    """Returns the bytes that the export will have, roughly. A calibration announces itself, once it has its text."""
-    source, target, options = drafter.source, drafter.target, drafter.options
-    tensors = candidates(source, target, options.include, options.exclude, with_ends=isinstance(wanted, Size))
-    values, (scheme, bits) = duration.values_in(tensors), _typical(wanted, drafter)
-    nbytes = source.nbytes - sum(tensor.nbytes for tensor in tensors) + values * bits / 8
-    if isinstance(wanted, Size) and isinstance(wanted.limit, int):
-        nbytes = min(wanted.limit, source.nbytes)
-    reading, is_loaded = duration.seconds_to_read(source.nbytes), target.is_folder and bool(find_spec("transformers"))
-    rounding = 0 if calibrates else duration.seconds_to_round(values, [scheme])
+def expect_export(found: Candidates, weight_bytes: int, options: ExportOptions) -> int:
+    """Return about the size of the output, if the quantized weights take `weight_bytes`.
+
+    A run on text announces itself once it has its text, and counts these stages in.
+    """
+    source = found.model.source
+    weight_bytes = min(weight_bytes, found.bytes_of(found.largest))
+    nbytes = found.least_bytes + weight_bytes - found.bytes_of(found.smallest)
+    weights = [source[name] for group in found.groups for name in group.names]
+    reading = timing.seconds_to_read(source.tensors)
     seconds = {
         Stage.SCAN: reading,
-        Stage.WRITE: rounding + duration.seconds_to_write(nbytes),
+        Stage.WRITE: timing.seconds_to_write(nbytes, options.destination.parent),
         Stage.VERIFY: reading,
-        Stage.LOAD: _LOADING_SECONDS * (is_loaded and not calibrates),
     }
-    if isinstance(wanted, Budget):
-        seconds[Stage.MEASURE] = reading + duration.seconds_to_round(values, options.schemes)
-    elif isinstance(wanted, Size) and not calibrates:
-        seconds[Stage.MEASURE] = rounding / 2  # Every type, but on a sample of the rows.
-    if calibrates:
+    if options.text is not None:
         expect(seconds)
-    else:
-        memory = duration.streaming_memory() + _LOADING_MEMORY * is_loaded
-        announce(f"Quantizing {count_in_words(values)} values", seconds, memory, nbytes)
+        return nbytes
+
+    seconds[Stage.WRITE] += timing.seconds_to_quantize(weights, _typical_schemes(found, weight_bytes), options.device)
+    if any(len(group.sizes) > 1 for group in found.groups):
+        seconds[Stage.MEASURE] = _seconds_to_sample(found, weights)
+    memory = streaming_memory()
+    if options.kind.is_checked_in_transformers and find_spec("transformers"):
+        seconds[Stage.LOAD] = _LOADING_SECONDS
+        memory += _LOADING_MEMORY
+    values = timing.values_in([*weights, *(source[name] for name in found.dtypes)])
+    announce(f"Quantizing {count_in_words(values)} values", seconds, memory, nbytes)
     return nbytes
 
 
-def _typical(wanted: Wanted, drafter: Drafter) -> tuple[Scheme, float]:
-    """A scheme that takes about as long as those that will be used, and their bits a value."""
-    if isinstance(wanted, Plan) and (schemes := [as_scheme(each) for each in wanted.schemes.values() if each]):
-        return schemes[len(schemes) // 2], wanted.bits or sum(each.format.bits for each in schemes) / len(schemes)
-    if isinstance(wanted, Scheme):
-        return wanted, wanted.format.bits
-    if isinstance(wanted, FloatType):
-        return Scheme("int8"), wanted.bits
-    if isinstance(wanted, Size) and isinstance(wanted.limit, str):  # A preset, such as q4_k_m.
-        return (scheme := Scheme(wanted.limit.rpartition("_")[0])), scheme.format.bits + 0.4
-    searched = Scheme("q4_k" if isinstance(wanted, Size) and not drafter.target.is_folder else "nvfp4:scale=search")
-    return searched, wanted.bits if isinstance(wanted, Budget) else searched.format.bits
+def _typical_schemes(found: Candidates, weight_bytes: int) -> list[Scheme]:
+    """Return the scheme, if any, that most values would get if every group had the same bits."""
+    bytes_per_value = weight_bytes / max(1, sum(group.values for group in found.groups))
+    values = Counter[Scheme]()
+    for group in found.groups:
+        distances = {each: abs(size / group.values - bytes_per_value) for each, size in group.sizes.items() if each}
+        if distances:
+            values[min(distances, key=distances.__getitem__)] += group.values
+    return [scheme for scheme, _ in values.most_common(1)]
+
+
+def _seconds_to_sample(found: Candidates, weights: list[Tensor]) -> float:
+    """Estimate measuring the commonest menu of schemes on a sample of every weight."""
+    menus = Counter(tuple(menu) for menu in menus_of(found).values())
+    ((commonest, _),) = menus.most_common(1)
+    sampled = sum(min(SAMPLE, timing.values_in([weight])) for weight in weights)
+    return timing.seconds_to_measure(weights, commonest) * sampled / timing.values_in(weights)

@@ -1,50 +1,57 @@
-"""`export`: open, plan, arrange, calibrate, convert, write and verify. Only then does the result get its name."""
+"""`export`, from top to bottom. The result gets its name only once it has been read back.
+
+open -> candidates -> check that it can be done -> text -> losses -> choose -> layout -> calibrate -> write -> verify
+-> score
+"""
 
 from __future__ import annotations
 
-import math
 import operator
 import os
-from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fewbits._analysis.analyze import imatrix_named
-from fewbits._analysis.weights import Options
+from fewbits._architectures import Role
 from fewbits._calibration.effort import EFFORTS
-from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.matrices import matrices_of
-from fewbits._checkpoints.runtime_rounding import is_cache
+from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.selection import Globs, as_globs
+from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import Run, check_runnable, text_named
-from fewbits._export import staging
-from fewbits._export.budget import plan_within
-from fewbits._export.drafts import Draft, Drafter
+from fewbits._engines.transformers.opening import check_runnable, runnable_config, text_named
+from fewbits._export import on_text, staging
 from fewbits._export.duration import expect_export
-from fewbits._export.on_text import OnText
+from fewbits._export.options import ExportOptions, check_rules_apply, target_for
 from fewbits._export.recipe import recipe_of
 from fewbits._export.resuming import resume_folder, unused_work
-from fewbits._export.sizing import losses_from_weights, plan_for_size
-from fewbits._export.summary import Exported, count_values, kept_weights
-from fewbits._export.wanted import Budget, Size, Wanted, check_rules_apply, label_of, target_for, wanted_from
+from fewbits._export.source import open_for_export
+from fewbits._export.summary import Exported
+from fewbits._export.writing import write
 from fewbits._formats import FloatType, Scheme, activations_named, one_of
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
-from fewbits._ops.quantized import stored_bytes
 from fewbits._planning import Plan
-from fewbits._planning.activations import asked_rounding
+from fewbits._planning.activations import activation_options
+from fewbits._planning.candidates import candidates, menus_of
+from fewbits._planning.choosing import choose, room_for
+from fewbits._planning.losses import losses_from_noise
+from fewbits._planning.magnitudes import MOST_USUAL
+from fewbits._planning.request import BitBudget, Selection, SizeBudget, request_from
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents
-from fewbits._targets.target import Output, Writer
+from fewbits._targets.encodings import encodings_for
+from fewbits._targets.layout import Layout
+from fewbits._targets.model import TargetModel
+from fewbits._targets.opening import model_for
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import HELD_BACK, read_text
 from fewbits._words import bytes_in, size_in_words
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-    from pathlib import Path
 
 
 def export(
@@ -100,164 +107,175 @@ def export(
     """
     if path is None:
         raise TypeError("export needs the path to write to")
-    kind, progress = target_for(target, path, scheme_or_plan), progress or (lambda done, total: None)
-    if activations is not None and kind.holds_rounding and isinstance(scheme_or_plan, str | Scheme):
+    kind = target_for(target, path, scheme_or_plan)
+    if activations is not None and kind.holds_activations and isinstance(scheme_or_plan, str | Scheme):
         scheme_or_plan = activations_named(activations).weight_scheme(scheme_or_plan)
-    wanted, globs = (
-        wanted_from(scheme_or_plan, bits, size, kind),
-        (as_globs(include, "include"), as_globs(exclude, "exclude")),
+    request = request_from(scheme_or_plan, bits, size, kind)
+    selection = Selection(
+        include=as_globs(include, "include"),
+        exclude=as_globs(exclude, "exclude"),
+        activations=activation_options(activations, kv_cache, request, kind, has_text=text is not None),
+        calibrates=text is not None,
     )
     if operator.index(shard_bytes) < 1:
         raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
-    largest_file = bytes_in(shard_size, "shard size") if shard_size is not None else shard_bytes * kind.is_folder
-    asked = asked_rounding(activations, kv_cache, wanted, kind, has_text=text is not None)
-    menu, workers = asked.menu(kind.menu), Workers(executor, progress)
-    options = Options(menu, *globs, checked_seed(seed), None, workers, device_for_files(device))
+    largest_file: int | None
+    if shard_size is None and kind.is_folder:
+        largest_file = shard_bytes
+    else:
+        largest_file = None if shard_size is None else bytes_in(shard_size, "shard size")
     private = [*names_in(text), *names_in(eval_text), *names_in(imatrix)]
     destination = staging.vacant(path, source, *private, is_folder=kind.is_folder)
-    corpus, how_hard = text_named(text, samples, seq_len), EFFORTS[one_of(effort, EFFORTS, "effort")]
-    if corpus is None and (eval_text is not None or effort != "default"):
+
+    calibration_text = text_named(text, samples, seq_len)
+    calibration_effort = EFFORTS[one_of(effort, EFFORTS, "effort")]
+    if text is None and (eval_text is not None or effort != "default"):
         raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
-    if asked.input_schemes:
+    if selection.activations.input_schemes:
         # Inputs cannot be rounded well until their outliers have been moved into the weights.
-        how_hard = how_hard._replace(folds_scales=True)
-    if isinstance(wanted, FloatType) and (corpus is not None or imatrix is not None):
+        calibration_effort = calibration_effort._replace(folds_scales=True)
+    if isinstance(request, FloatType) and (text is not None or imatrix is not None):
         raise ValueError(f"{scheme_or_plan} only converts, so it takes neither --text nor --imatrix")
-    check_rules_apply(wanted, has_text=corpus is not None, has_imatrix=imatrix is not None)
-    evaluation = None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len)
+    check_rules_apply(request, has_text=text is not None, has_imatrix=imatrix is not None)
 
-    output = Output(destination.name, largest_file or None, label_of(wanted), imatrix_named(imatrix, corpus))
-    drafter = Drafter(source, kind, output, options, asked, calibrates=corpus is not None, private=private)
-    drafter.notes += staging.clear_leftovers(destination) + (unused_work(destination) if corpus is None else [])
-    sampling = {} if corpus is None else {"effort": effort, "samples": samples, "seq_len": seq_len}
-    files = {"text": text, "imatrix": imatrix, "eval_text": eval_text}
-    others = {"activations": activations, "kv_cache": kv_cache, "include": globs[0], "exclude": globs[1], "seed": seed}
-    recipe = recipe_of(drafter.source, wanted, kind.name, files | sampling | others)
-    if corpus is None:
-        expect_export(drafter, wanted, calibrates=False)
-        return _export(drafter, wanted, destination, recipe, None)
-    check_runnable(drafter.source)
-    # The disk must hold the export, and calibration's own copy of its weights.
-    disk, stages = (
-        2 * expect_export(drafter, wanted, calibrates=True),
-        (Stage.PREDICT,) * isinstance(wanted, Budget | Size),
+    options = ExportOptions(
+        request=request,
+        selection=selection,
+        kind=kind,
+        destination=destination,
+        shard_size=largest_file,
+        text=calibration_text,
+        imatrix=imatrix_named(imatrix, calibration_text),
+        evaluation=None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len),
+        private=private,
+        effort=calibration_effort,
+        seed=checked_seed(seed),
+        device=device_for_files(device),
+        workers=Workers(executor, progress or (lambda done, total: None)),
     )
-    run = Run(progress, options.seed, options.device, stages, evaluation=evaluation, more_disk=disk)
-    with resume_folder(destination) as work:
-        return _export(drafter, wanted, destination, recipe, OnText(drafter, wanted, corpus, how_hard, run, work))
+    for_recipe: dict[str, object] = {"text": text, "imatrix": imatrix, "eval_text": eval_text}
+    if text is not None:
+        for_recipe |= {"effort": effort, "samples": samples, "seq_len": seq_len}
+    for_recipe |= {"activations": activations, "kv_cache": kv_cache}
+    for_recipe |= {"include": selection.include, "exclude": selection.exclude, "seed": seed}
+    return _export(source, options, for_recipe)
 
 
-def _export(drafter: Drafter, wanted: Wanted, destination: Path, recipe: str, on_text: OnText | None) -> Exported:
-    writer, workers, is_folder = drafter.writer, drafter.options.workers, drafter.target.is_folder
-    settled = _planned(wanted, drafter, on_text) if isinstance(wanted, Budget | Size) else wanted
-    draft = drafter.draft(settled)
-    files = None if is_folder else [*draft.file_sizes]
-    for name in files or ():
-        staging.vacant(destination.with_name(name), is_folder=False)
-    staging.check_room(destination, sum(map(writer.nbytes, draft.converted().tensors)))
-    writer.dry_run_load(draft.converted())
+def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object]) -> Exported:
+    request = options.request
+    budget = request if isinstance(request, BitBudget | SizeBudget) else None
 
-    checkpoint = draft.arranged if on_text is None else on_text.calibrate(draft)
-    converted = draft.converted(checkpoint)
-    adapters_fit = not _has_folded_scales(draft.arranged, checkpoint)
-    nbytes = sum(writer.file_sizes(converted).values())
-    if isinstance(wanted, Size) and isinstance(wanted.limit, int) and nbytes > wanted.limit:
-        raise contents.VerificationError(
-            f"calibration widened some scales, to {nbytes:,} bytes in all; give a larger size"
-        )
+    # Open.
+    checkpoint = open_for_export(source, options)
+    rounds_inputs = bool(options.selection.activations.input_schemes)
+    model = model_for(checkpoint, options.kind, options.output, rounds_inputs=rounds_inputs, private=options.private)
+    importance, notes = options.imatrix.for_tensors(model.source, model.source) if options.imatrix else ({}, [])
+    notes += staging.clear_leftovers(options.destination)
+    if options.text is None:
+        notes += unused_work(options.destination)
+    else:
+        check_runnable(model.source)
 
-    architecture, quantized = drafter.target.architecture, [tensor for tensor in converted.tensors if tensor.encoding]
-    values, total = sum(math.prod(tensor.shape) for tensor in quantized), count_values(converted, architecture)
-    overall_bits = 8 * sum(map(writer.nbytes, converted.tensors)) / total
+    # Candidates. Without a budget each weight has only one, so the smallest layout is the export's.
+    found = candidates(model, request, options.selection)
+    weight_bytes = room_for(found, budget) if budget else found.bytes_of(found.smallest)
+    layout = model.layout(found.assignment(found.smallest))
+    if options.text is not None:
+        runnable_config(model.source)
+    expected_bytes = expect_export(found, weight_bytes, options)
 
-    with staging.staged(destination, files) as stage:
-        begin(Stage.WRITE)
-        slots, encodings = writer.lay_out(converted, stage), {t.name: t.encoding for t in converted.tensors}
-        sums = workers.run(
-            contents.write, [checkpoint], [((name,), encodings[name], slots[name]) for name in converted]
-        )
-        begin(Stage.VERIFY)
-        written = _read_back(writer, stage)
-        checks = [((n, n), encodings[n], own, slots[n].is_exact) for n, own in zip(converted, sums, strict=True)]
-        workers.run(contents.verify, [checkpoint, written], checks)
-        begin(Stage.LOAD)
-        loading = writer.check_loading(stage)
-        changed = {name: written[name] for name in converted if converted[name] is not draft.arranged[name]}
-        score = None if on_text is None else on_text.score(draft, changed)
-        # Not after: what is slow to reach the disk must be there before anything looks complete.
-        staging.flush(stage)
-        figures: dict[str, float | str] = {"bits_per_value": overall_bits, "quantized_share": values / total}
-        if not adapters_fit:
-            figures["adapters"] = "do not fit: channel scales were folded"
-        if on_text and score:
-            figures.update(on_text.figures(score))
-        writer.complete(stage, recipe, figures)
+    with resume_folder(options.destination) if options.text else nullcontext() as work:
+        # Check that it can be done.
+        largest = _largest_magnitudes(model, layout, options)
+        if budget is None:
+            _check_can_write(layout, _encoder(model, layout, options)(largest), options)
+        elif any(largest[name] > MOST_USUAL for name in layout.schemes):
+            # The candidates came from a sample, which may have missed that value.
+            found = candidates(model, budget, options.selection, scanned=largest)
+            room_for(found, budget)
 
-    notes = [*drafter.source.notes, *_notes(drafter, draft), *drafter.notes, *writer.notes]
-    if isinstance(wanted, Size) and isinstance(wanted.limit, int) and nbytes < 0.9 * wanted.limit:
-        notes.append(f"That is well below {size_in_words(wanted.limit)}: no better mix of types fits in between.")
-    return Exported(
-        path=destination.with_name(files[0]) if files else destination,
-        nbytes=nbytes,
-        tensors=len(quantized),
-        bits=8 * sum(map(_quantized_bytes, quantized)) / values if values else overall_bits,
-        share=values / total,
-        overall_bits=overall_bits,
-        kept=kept_weights(converted, architecture, _by_arranged_name(drafter, draft.assignment.kept)),
-        plan=settled if isinstance(settled, Plan) and settled is not wanted else None,
-        activations=dict(Counter(each.name for site, each in draft.rounding.items() if not is_cache(site))),
-        kv_cache="fp8" if any(map(is_cache, draft.rounding)) else None,
-        adapters_fit=adapters_fit,
-        loading=loading,
-        serving=writer.serving,
-        score=score,
-        scored_on=on_text.scored_on if on_text and score else None,
-        notes=notes + (on_text.model.notes + on_text.work.notes if on_text else []),
+        # Text.
+        session = None
+        if options.text and work:
+            session = on_text.start_session(model.source, options.text, work, options, expected_bytes)
+
+        # Losses, choose, layout.
+        if budget is None:
+            choice = choose(found, request)
+        else:
+            if session:
+                losses = on_text.predicted_losses(session, model.source, menus_of(found), options)
+            else:
+                losses = losses_from_noise(model, menus_of(found), importance, options.workers)
+            choice = choose(found, budget, losses)
+            layout = model.layout(choice.assignment)
+        encode = _encoder(model, layout, options)
+        encodings = encode(largest)
+        if budget is not None:
+            _check_can_write(layout, encodings, options)
+
+        # Calibrate.
+        tensors = on_text.calibrate(session, layout, encodings, encode, options) if session else layout.tensors
+
+        # Write, verify, score.
+        recipe = recipe_of(model.source, request, options.kind.name, for_recipe)
+        written = write(choice, layout, tensors, encodings, session.engine if session else None, recipe, options)
+
+    notes = [*model.source.notes, *written.notes, *notes, *layout.notes]
+    notes += _notes_on_result(written, checkpoint, found.selection, choice.schemes, model, options)
+    if session:
+        notes += session.engine.notes + session.work.notes
+    return replace(written, plan=choice.plan() if budget else None, notes=notes)
+
+
+def _largest_magnitudes(model: TargetModel, layout: Layout, options: ExportOptions) -> dict[str, float]:
+    """Read every tensor. Refuse NaN and infinity, except in buffers: a stored mask may hold minus infinity."""
+    role = model.target.architecture.role
+    names = [name for name in layout.tensors if role(name) is not Role.BUFFER]
+    begin(Stage.SCAN)
+    found = options.workers.run(contents.largest_magnitude, [layout.tensors], [((name,),) for name in names])
+    return dict(zip(names, found, strict=True))
+
+
+def _encoder(model: TargetModel, layout: Layout, options: ExportOptions) -> Encoder:
+    importance = options.imatrix.for_tensors(layout.tensors, model.source)[0] if options.imatrix else {}
+    return partial(
+        encodings_for,
+        layout.schemes,
+        target=model.target,
+        without_tensor_scale=layout.without_tensor_scale,
+        importance=importance,
+        seed=options.seed,
+        device=options.device,
+        calibrating=options.text is not None,
     )
 
 
-def _planned(budget: Budget | Size, drafter: Drafter, on_text: OnText | None) -> Plan:
-    if isinstance(budget, Budget):
-        return (on_text.plan_within if on_text else plan_within)(budget, drafter)
-    losses = on_text.losses if on_text else partial(losses_from_weights, drafter)
-    return plan_for_size(budget, drafter, losses, is_kl=on_text is not None)
+def _check_can_write(layout: Layout, encodings: Mapping[str, Encoding], options: ExportOptions) -> None:
+    if not options.kind.is_folder:
+        for name in layout.files:
+            staging.vacant(options.destination.with_name(name), is_folder=False)
+    weights = layout.quantized(encodings)
+    staging.check_room(options.destination, sum(map(layout.tensor_bytes, weights.tensors)))
+    layout.dry_run_load(weights)
 
 
-def _has_folded_scales(before: Checkpoint, after: Checkpoint) -> bool:
-    """Every layer with a fold has one into a norm, which nothing else changes."""
-    norms = (tensor for tensor in before.tensors if len(tensor.shape) == 1 and tensor.name.endswith(".weight"))
-    return any(after[norm.name] is not norm for norm in norms)
-
-
-def _by_arranged_name(drafter: Drafter, reasons: Mapping[str, str]) -> dict[str, str]:
-    source, architecture = drafter.source, drafter.target.architecture
-    return {
-        part: reason for name, reason in reasons.items() for part in (name, *matrices_of(source[name], architecture))
-    }
-
-
-def _read_back(writer: Writer, stage: Path) -> Checkpoint:
-    try:
-        return writer.read(stage)
-    except ValueError as error:
-        raise contents.VerificationError(f"the export cannot be read back, so nothing was written: {error}") from None
-
-
-def _quantized_bytes(tensor: Tensor) -> int:
-    assert tensor.encoding is not None
-    scheme, count = tensor.encoding.scheme, math.prod(tensor.shape)
-    # With an exponent, its float16 scales are stored as float32.
-    widening = 2 * count // scheme.format._block_in(tensor.shape[1]) if tensor.encoding.exponent else 0
-    return stored_bytes(tensor.shape, 1, scheme) + widening
-
-
-def _notes(drafter: Drafter, draft: Draft) -> list[str]:
-    target = drafter.target
-    schemes = draft.assignment.schemes
-    include = drafter.options.include
+def _notes_on_result(
+    written: Exported,
+    original: Checkpoint,
+    selection: Selection,
+    schemes: Mapping[str, Scheme],
+    model: TargetModel,
+    options: ExportOptions,
+) -> list[str]:
     notes = []
-    if schemes and all(name in include and not target.architecture.role(name).is_projection for name in schemes):
+    role = model.target.architecture.role
+    if schemes and all(name in selection.include and not role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
-    if 0 < drafter.quantized_bytes < draft.nbytes:
-        notes.append(f"The export is larger than its source, which has {size_in_words(drafter.quantized_bytes)}.")
+    if original.is_quantized:
+        source_bytes = sum(file.stat().st_size for file in original.files)
+        if 0 < source_bytes < written.nbytes:
+            notes.append(f"The export is larger than its source, which has {size_in_words(source_bytes)}.")
+    if options.size_limit is not None and written.nbytes < 0.9 * options.size_limit:
+        notes.append(f"That is well below {size_in_words(options.size_limit)}: no better mix of types fits in between.")
     return notes

@@ -7,9 +7,9 @@ from typing import Any
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.local_paths import cut_to, name_of
 from fewbits._checkpoints.model_card import hub_id_of
-from fewbits._export.wanted import Budget, Size, Wanted
 from fewbits._formats import FloatType
 from fewbits._planning import Plan
+from fewbits._planning.request import BitBudget, Request, SizeBudget
 from fewbits._targets.provenance import LONGEST_RECIPE
 from fewbits._text.names import public_names
 from fewbits._words import printable
@@ -17,25 +17,30 @@ from fewbits._words import printable
 _DEFAULTS = {"effort": "default", "samples": 16, "seq_len": 512, "seed": 0}
 
 
-def recipe_of(source: Checkpoint, wanted: Wanted, target: str, options: Mapping[str, Any]) -> str:
+def recipe_of(source: Checkpoint, request: Request, target: str, options: Mapping[str, Any]) -> str:
     """`options` are those of `export` that bear on the weights or the score. Files go by their names alone."""
     model = f"{hub_id}@{source.revision}" if (hub_id := hub_id_of(source)) else name_of(source.label)
-    words = ["fewbits", "quantize", model, *_wanted(wanted), "--target", target]
+    words = ["fewbits", "quantize", model, *_words_for(request), "--target", target]
     for option, value in options.items():
         if option in ("text", "eval_text") and value is not None:
             value = public_names(value)
         elif option == "imatrix" and value is not None:
             value = name_of(value)
-        for each in value if isinstance(value, list) else [] if value == _DEFAULTS.get(option) else [value]:
-            words += f"--{option.replace('_', '-')}", str(each)
+        if value == _DEFAULTS.get(option):
+            continue
+        for each in value if isinstance(value, list) else [value]:
+            words += [f"--{option.replace('_', '-')}", str(each)]
     return cut_to(printable(shlex.join([*words, "-o", "OUT"])), LONGEST_RECIPE)
 
 
-def _wanted(wanted: Wanted) -> tuple[str, str]:
-    if isinstance(wanted, Budget):
-        return "--bits", str(wanted.bits)
-    if isinstance(wanted, Size):
-        return "-f" if isinstance(wanted.limit, str) else "--size", str(wanted.limit)
-    if isinstance(wanted, FloatType):
-        return "-f", "bf16" if wanted.name == "bfloat16" else "f16"
-    return ("--plan", "PLAN") if isinstance(wanted, Plan) else ("-f", str(wanted))
+def _words_for(request: Request) -> tuple[str, str]:
+    if isinstance(request, BitBudget):
+        return "--bits", str(request.bits)
+    if isinstance(request, SizeBudget):
+        is_preset = isinstance(request.limit, str)
+        return "-f" if is_preset else "--size", str(request.limit)
+    if isinstance(request, FloatType):
+        return "-f", "bf16" if request.name == "bfloat16" else "f16"
+    if isinstance(request, Plan):
+        return "--plan", "PLAN"
+    return "-f", str(request)

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -59,11 +59,9 @@ class ResumeFolder:
         """Note which command a stage's folder serves, since the stage's own inputs are known only late in a run."""
         (stage / f"for-{_key_of(command)}").touch(PRIVATE_FILE)
 
-    def bytes_marked_for(self, command: Callable[[], object]) -> int:
-        """Count the work that this command will go on from. `command` is slow, and is called only if there is any."""
-        if not self._from_earlier_runs:
-            return 0
-        return sum(bytes_in_folder(mark.parent) for mark in self.folder.glob(f"*/for-{_key_of(command())}"))
+    def bytes_marked_for(self, command: object) -> int:
+        """Count the work that this command will go on from."""
+        return sum(bytes_in_folder(mark.parent) for mark in self.folder.glob(f"*/for-{_key_of(command)}"))
 
     def _tell(self, line: str) -> None:
         LOG.info(line)

@@ -1,43 +1,28 @@
 """Opening the model that is to be exported."""
 
-import os
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from fewbits._checkpoints import Checkpoint, open_source
-from fewbits._checkpoints.files.model_folder import check_no_missing_projections, check_whole_model
-from fewbits._checkpoints.local_paths import settings_without_paths
-from fewbits._checkpoints.model_files import check_links
+from fewbits._checkpoints.files.hub import is_hub_id
 from fewbits._engines.transformers.opening import runnable_config
-from fewbits._targets.gguf.target import GgufTarget
-from fewbits._targets.target import Target
+from fewbits._export.options import ExportOptions
+from fewbits._targets.opening import check_takes_gguf
 
 
-def open_for_export(
-    source: Any, kind: type[Target], private: Iterable[str | os.PathLike[str]], *, calibrates: bool
-) -> Checkpoint:
-    """Return a whole model with nothing private in its config or side files. `private` names the texts and imatrix."""
-    check_outline = partial(_check_outline, kind=kind, calibrates=calibrates)
-    checkpoint = open_source(source, whole_model=True, check_outline=check_outline)
-    check_whole_model(checkpoint)
-    check_no_missing_projections(checkpoint)
-    check_links(checkpoint)
-    return replace(
-        checkpoint,
-        config=settings_without_paths(checkpoint.config),
-        private_paths=tuple(Path(os.path.expanduser(name)).absolute() for name in private),
-    )
+def open_for_export(source: Any, options: ExportOptions) -> Checkpoint:
+    """Refuse what a hub model's name or config shows, before its weights are downloaded."""
+    if isinstance(source, str) and _is_gguf_on_hub(source):
+        check_takes_gguf(options.kind, source)
+    return open_source(source, whole_model=True, check_outline=partial(_check_config, options=options))
 
 
-def _check_outline(outline: Checkpoint, kind: type[Target], calibrates: bool) -> None:
-    """Refuse what the config alone shows, before a hub model's weights are downloaded."""
-    if kind is GgufTarget:
-        # The gguf package is slow to import.
-        from fewbits._targets.gguf.sources import check_convertible
+def _is_gguf_on_hub(source: str) -> bool:
+    name = source.partition("@")[0]
+    return name.endswith(".gguf") and name.count("/") > 1 and is_hub_id(source)
 
-        check_convertible(outline)
-    if calibrates:
+
+def _check_config(outline: Checkpoint, options: ExportOptions) -> None:
+    options.kind.check_config(outline)
+    if options.text is not None:
         runnable_config(outline)

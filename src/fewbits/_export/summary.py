@@ -14,7 +14,7 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._engines.transformers.score import Score
 from fewbits._formats import ACTIVATIONS
 from fewbits._planning import Plan
-from fewbits._targets.target import Loading, Serving
+from fewbits._targets.layout import Loading, Serving
 from fewbits._words import counted, first_few, printable, size_in_words
 
 #: Tensors of these roles are kept for that reason, whatever else holds of them.

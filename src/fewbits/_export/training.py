@@ -17,15 +17,15 @@ from fewbits._arrays import as_array, dtype_name
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import is_stack, split
 from fewbits._checkpoints.tensor import Encoding
-from fewbits._export.assignment import assign
-from fewbits._export.wanted import wanted_from
 from fewbits._formats import TILE, TILED, FloatType, Scheme
 from fewbits._ops import cast, fake_quantize
 from fewbits._ops.eager.quantize import with_straight_through
 from fewbits._ops.tiles import for_tiles_as_rows
+from fewbits._planning.fixed import by_scheme
 from fewbits._planning.globs import resolved_globs
-from fewbits._targets.compressed_tensors.write import as_written
+from fewbits._planning.request import Selection, request_from
 from fewbits._targets.encodings import encodings_for
+from fewbits._targets.model import Outline
 from fewbits._targets.target import Target
 
 
@@ -73,7 +73,7 @@ class RoundedAsExported(nn.Module):
             self.schemes,
             dict(zip(matrices, peaks.tolist(), strict=True)),
             target=self.target,
-            holds_tensor_scale=lambda name: True,
+            without_tensor_scale=(),
             importance={},
             seed=0,
             device=None,
@@ -103,8 +103,8 @@ def round_as_exported(
     checkpoint = _as_saved(model)
     target = kind(inspected(checkpoint.architecture, checkpoint.config, checkpoint))
     checkpoint = _with_experts_as_saved(checkpoint, target.architecture)
-    include, exclude = resolved_globs(checkpoint.shapes, target.architecture, include, exclude)
-    assignment = assign(checkpoint, scheme, target, include, exclude)
+    outline = Outline(checkpoint, target)
+    assignment = by_scheme(outline, scheme, resolved_globs(outline, Selection(include, exclude)))
 
     schemes = {name: _matrix_schemes(weight, assignment.schemes, target) for name, (weight, *_) in owners.items()}
     members: dict[str, dict[str, None]] = {}
@@ -128,12 +128,12 @@ def round_as_exported(
 
 
 def _checked_scheme(given: str | Scheme, kind: type[Target]) -> Scheme:
-    scheme = wanted_from(given, None, None, kind)
+    scheme = request_from(given, None, None, kind)
     if not isinstance(scheme, Scheme):
         raise ValueError(f"training needs one format for the weights, such as q4_k or nvfp4, and not {given}")
     if scheme._is_random:
         raise ValueError(f"an export cannot repeat the random choices of {scheme}: use a rule that rounds to nearest")
-    if scheme.format.has_tensor_scale and not kind.is_folder:
+    if scheme.format.has_tensor_scale and not kind.applies_every_tensor_scale:
         raise ValueError(f"{kind.runtimes} applies the tensor scale of {scheme} to only some weights: train for iq4_nl")
     return scheme
 
@@ -171,7 +171,7 @@ def _matrix_schemes(weight: _Weight, assigned: Mapping[str, Scheme], target: Tar
     for matrix in _matrices(weight.name, weight.unrounded, target):
         if (scheme := assigned.get(matrix) or assigned.get(weight.name)) is None:
             continue
-        schemes[matrix] = as_written(scheme) if target.widens_scales else scheme
+        schemes[matrix] = target.as_written(scheme)
     return schemes
 
 
@@ -179,8 +179,7 @@ def _matrices(name: str, weight: torch.Tensor, target: Target) -> dict[str, torc
     """Views of the matrices that an export quantizes this weight as, by name. Their blocks run along the rows."""
     experts = target.architecture.experts
     if not is_stack(weight.shape, name, experts):
-        # A GGUF holds every matrix with its inputs last. A folder holds it as it was stored.
-        is_turned = weight.ndim == 2 and target.architecture.is_transposed(name) and not target.is_folder
+        is_turned = weight.ndim == 2 and target.architecture.is_transposed(name) and target.untransposes
         return {name: weight.T if is_turned else weight}
     matrices: dict[str, torch.Tensor] = {}
     for number, expert in enumerate(weight.mT if experts.is_transposed else weight):

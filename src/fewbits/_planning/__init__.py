@@ -1,4 +1,7 @@
-"""Which scheme each tensor gets. Nothing here touches a tensor's values."""
+"""The planner: which scheme each weight gets.
+
+`candidates` lists what each may get, `losses` says what each of those would cost, and `choose` picks.
+"""
 
 from fewbits._planning.plan import Plan
 

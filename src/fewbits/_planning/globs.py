@@ -1,26 +1,28 @@
 """What `--include` and `--exclude` mean for one model, as names of its tensors."""
 
-import re
 from collections.abc import Mapping, Sequence
 
-from fewbits._architectures import Architecture, Role
+from fewbits._architectures import Architecture, Role, is_position_table
 from fewbits._checkpoints.selection import matches, modules_above
+from fewbits._planning.request import Selection
+from fewbits._targets.model import Outline
 from fewbits._words import closest_to
 
 #: What transformers calls a GGUF's ends.
 _GGUF_ALIASES = {"token_embd.weight": "model.embed_tokens.weight", "output.weight": "lm_head.weight"}
-_POSITION_TABLE = re.compile(r"pos(ition\w*)?_?emb|embed_positions|(^|\.)wpe\.|rel_pos|relative_attention_bias")
 
 
-def resolved_globs(
-    shapes: Mapping[str, Sequence[int]], architecture: Architecture, include: list[str], exclude: list[str]
-) -> tuple[list[str], list[str]]:
-    """The globs, with the exact names of the tensors that they mean beyond those that they match as stored.
+def resolved_globs(model: Outline, selection: Selection) -> Selection:
+    """Add to the globs the exact names of the tensors that they mean, beyond those that they match as stored.
 
     A glob that matches nothing is refused, since what it was to spare would be quantized.
     """
+    include = selection.include
+    exclude = selection.exclude
     if not include and not exclude:
-        return include, exclude
+        return selection
+    shapes = model.source.shapes
+    architecture = model.target.architecture
     loaded_names = _loaded_names(shapes, architecture)
     included = [*include]
     excluded = [*exclude]
@@ -35,7 +37,7 @@ def resolved_globs(
             included += _most_likely_meant(matrices, shapes, architecture)
     for glob in exclude:
         excluded += _matched_by(glob, loaded_names, "--exclude")[1]
-    return included, excluded
+    return selection._replace(include=included, exclude=excluded)
 
 
 def _most_likely_meant(
@@ -45,7 +47,7 @@ def _most_likely_meant(
 
     vLLM and llama.cpp read position tables only unquantized.
     """
-    weights = [name for name in matched if not _POSITION_TABLE.search(name)]
+    weights = [name for name in matched if not is_position_table(name)]
     is_only_a_tower = not any(architecture.role(name).is_projection for name in shapes if len(shapes[name]) > 1)
     aside = () if is_only_a_tower else (Role.VISION, Role.DRAFT)
     own = [name for name in weights if architecture.role(name) not in aside]

@@ -12,7 +12,8 @@ from fewbits._ops import fake_quantize
 from fewbits._ops.slabs import Importance
 
 #: Enough values for the ratio to be right to a few per cent, from this many places in the tensor.
-_SAMPLE, _PLACES = 1 << 17, 16
+SAMPLE = 1 << 17
+_PLACES = 16
 #: The most that a column counts for, in medians. An attention sink's input can outweigh all others a thousandfold. The
 #: search then fits that column almost exactly, which would hide the error that every other token gets.
 _HEAVIEST = 30
@@ -50,7 +51,7 @@ def _sample(tensor: Tensor, axis: int, importance: Importance | None) -> Iterato
     """Matrices whose rows run along `axis`, each with its values' weights."""
     count, length = tensor.shape[0], tensor.shape[axis]
     places = 1 if axis == 0 else min(count, _PLACES)
-    rows = max(1, _SAMPLE // (places * length))
+    rows = max(1, SAMPLE // (places * length))
     run = count if axis == 0 else 1 if len(tensor.shape) > 2 else min(rows, count // places)
     for start in (place * count // places for place in range(places)):
         slab = tensor.rows(start, start + run)

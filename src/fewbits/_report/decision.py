@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from fewbits._architectures import GGUF_FILE, Architecture, Role
 from fewbits._arrays import item_bytes
 from fewbits._formats import FloatType, Scheme
-from fewbits._planning.choices import architecture_in, objection_to_row
+from fewbits._report.choices import architecture_in, objection_to_row
 from fewbits._report.rows import DECIBELS_PER_BIT, Row
 from fewbits._targets.misfits import Weights, why_block_misfits
 from fewbits._targets.registry import TARGETS
-from fewbits._targets.target import Target, why_scheme_unsupported
+from fewbits._targets.target import Target
 from fewbits._words import counted, printable
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def exportable(report: Report, made: list[Decision]) -> set[str]:
         return {option.scheme for decision in made for option in decision.options}
     schemes = {total["scheme"]: _parsed(total["scheme"]) for total in report.totals if total["scheme"]}
     return {
-        n for n, each in schemes.items() if each and not all(why_scheme_unsupported(t, each) for t in TARGETS.values())
+        n for n, each in schemes.items() if each and not all(t.why_scheme_unsupported(each) for t in TARGETS.values())
     }
 
 
@@ -140,7 +140,7 @@ def _refusal(report: Report, target: Target) -> str | None:
 
 def _option(report: Report, target: Target, name: str, scheme: Scheme, groups: list[_Alike]) -> Option | None:
     """As `assign` decides for an export. None if the export would be refused."""
-    if why_scheme_unsupported(target, scheme):
+    if target.why_scheme_unsupported(scheme):
         return None
     architecture = target.architecture
     weights = [

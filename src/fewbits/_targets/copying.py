@@ -20,17 +20,20 @@ from fewbits._words import first_few
 _MOST_LISTED = 60
 
 
-def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
-    """Also add notes to the checkpoint, on what was copied and on what stays behind."""
-    if (source := checkpoint.folder) is None:
-        return
+def copy_side_files(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Return notes on what was copied, and on what stays behind."""
+    source = checkpoint.folder
+    if source is None:
+        return []
     copied = side_files(checkpoint)
     for name in copied:
         copy_file(source / name, folder / name)
+    notes = []
     if copied:
-        checkpoint.notes.append(f"Copied from the model's folder: {first_few(copied, _MOST_LISTED)}.")
+        notes.append(f"Copied from the model's folder: {first_few(copied, _MOST_LISTED)}.")
     if checkpoint.config and (left := _left_behind(checkpoint, source, copied)):
-        checkpoint.notes.append(f"Not copied from the model's folder: {first_few(left, _MOST_LISTED)}.")
+        notes.append(f"Not copied from the model's folder: {first_few(left, _MOST_LISTED)}.")
+    return notes
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._formats import FLOAT16, Format, Scheme
@@ -24,29 +24,39 @@ def encodings_for(
     largest: Mapping[str, float],
     *,
     target: Target,
-    holds_tensor_scale: Callable[[str], bool],
+    without_tensor_scale: Collection[str],
     importance: Mapping[str, Importance],
     seed: int,
     device: str | None,
     calibrating: bool,
 ) -> dict[str, Encoding]:
-    """For those of the weights in `largest` that have a scheme."""
+    """Return the encodings of those of the weights in `largest` that have a scheme."""
     schemes = {name: schemes[name] for name in largest if name in schemes}
-    room, peaks = HEADROOM if calibrating else 1, dict[str, float]()
-    for name in schemes:
-        peaks[target.fused_group(name)] = max(peaks.get(target.fused_group(name), 0.0), largest[name] * room)
+    headroom = HEADROOM if calibrating else 1
+    groups = {name: target.fused_group(name) for name in schemes}
+    group_peaks: dict[str, float] = {}
+    for name, group in groups.items():
+        group_peaks[group] = max(group_peaks.get(group, 0.0), largest[name] * headroom)
+
     encodings = {}
     for name, scheme in schemes.items():
+        group_peak = group_peaks[groups[name]]
         tensor_scale = None
-        if scheme.format.has_tensor_scale:
-            tensor_scale = max(tensor_scale_for(peaks[target.fused_group(name)], scheme.format), _LEAST_TENSOR_SCALE)
-            tensor_scale = tensor_scale if holds_tensor_scale(name) else _no_tensor_scale(name, scheme, largest[name])
+        if name in without_tensor_scale:
+            _check_block_scales_follow(name, scheme, largest[name])
+            tensor_scale = 1.0
+        elif scheme.format.has_tensor_scale:
+            tensor_scale = max(tensor_scale_for(group_peak, scheme.format), _LEAST_TENSOR_SCALE)
         if name in importance:
             scheme = Scheme(scheme.format, scale="search", rounding=scheme.rounding)
-        exponent = _exponent(name, scheme, largest[name] * room, target)
-        shared = (peaks[target.fused_group(name)] or 1.0) if scheme.format.block == "tensor" else None
+        exponent = 0
+        if target.widens_scales:
+            exponent = widening_exponent(scheme, largest[name] * headroom)
+        else:
+            _check_float16_scales_follow(name, scheme, largest[name] * headroom, target)
+        shared_peak = (group_peak or 1.0) if scheme.format.block == "tensor" else None
         encodings[name] = Encoding(
-            scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name), shared
+            scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name), shared_peak
         )
     return encodings
 
@@ -68,27 +78,28 @@ def float16_scales_follow(format: Format, largest: float) -> bool:
     return least <= largest <= most
 
 
-def _no_tensor_scale(name: str, scheme: Scheme, largest: float) -> float:
-    """1, unless the block scales alone cannot follow the weight."""
+def _check_block_scales_follow(name: str, scheme: Scheme, largest: float) -> None:
     if largest and not _LEAST_E4M3_SCALE <= largest / scheme.format.element.max <= scheme.format.scale_type.max:
         raise ValueError(
             f"{name} reaches {largest:.3g}, which {scheme.format.name} cannot follow without a tensor scale, and this "
             "runtime would not apply one there. Use iq4_nl or mxfp4."
         )
-    return 1.0
 
 
-def _exponent(name: str, scheme: Scheme, largest: float, target: Target) -> int:
-    """A power of two that brings a weight within the reach of float16 scales, or 0 if it is there."""
+def widening_exponent(scheme: Scheme, largest: float) -> int:
+    """Return the power of two that brings a weight within the reach of float16 scales, or 0 if it is there."""
     if scheme.format.scale_type != FLOAT16 or not largest:
         return 0
-    if target.widens_scales:
-        scale = largest / scheme.format.element.max
-        # Loaders decode in the scales' dtype, so the values themselves must fit in a float16 too.
-        return 0 if scale >= _LEAST_FLOAT16_SCALE and largest <= FLOAT16.max / 2 else math.frexp(largest)[1] - 10
+    scale = largest / scheme.format.element.max
+    # Loaders decode in the scales' dtype, so the values themselves must fit in a float16 too.
+    if scale >= _LEAST_FLOAT16_SCALE and largest <= FLOAT16.max / 2:
+        return 0
+    return math.frexp(largest)[1] - 10
+
+
+def _check_float16_scales_follow(name: str, scheme: Scheme, largest: float, target: Target) -> None:
     if not float16_scales_follow(scheme.format, largest):
         raise ValueError(
             f"{name} reaches {largest:.3g}, which the float16 scales of {scheme.format.name} in {target.name} cannot "
             "follow. Leave it out with --exclude, use mxfp4, or let --size choose its type."
         )
-    return 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fewbits._formats import ACTIVATIONS, ActivationScheme, Scheme
-from fewbits._targets.target import Target, why_rows_unsupported
+from fewbits._targets.target import Target
 from fewbits._words import first_few
 
 #: The share of the weights that may stay so. If another block would fit them, as much as adds half a bit a value.
@@ -45,9 +45,7 @@ def why_block_misfits(
 
 def _has_misfit_rows(weights: Weights, scheme: Scheme, target: Target) -> bool:
     reason = target.why_unsupported(weights.name, weights.shape, scheme)
-    return reason is not None and any(
-        reason == why_rows_unsupported(target, length, scheme) for length in weights.shape
-    )
+    return reason is not None and any(reason == target.why_rows_unsupported(length, scheme) for length in weights.shape)
 
 
 def _choice_that_fits(

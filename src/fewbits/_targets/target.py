@@ -1,19 +1,20 @@
-"""What an export asks of the runtime that it writes for. Each container implements this beside its reader."""
+"""What a planner and an export ask of the runtime that they write for. Each folder here implements it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from fewbits._architectures import Architecture
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding
-from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import ActivationScheme, FloatType, Scheme
-from fewbits._targets.contents import Slot
-from fewbits._targets.provenance import Figures
+from fewbits._formats import ActivationScheme, FloatType, Scheme, as_scheme
+from fewbits._ops.quantized import stored_bytes
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.files.gguf.imatrix import Imatrix
+    from fewbits._targets.model import TargetModel
 
 #: In `Holds.blocks`: a block of any whole number of values.
 ANY_LENGTH = 0
@@ -26,19 +27,15 @@ class Holds(NamedTuple):
     row_multiple: int = 1
 
 
-class Loading(NamedTuple):
-    """Whether the runtime's own loader was seen to find every tensor, with a sentence on which, or on why not."""
+class Options(NamedTuple):
+    """The schemes among which a budget may choose for one weight."""
 
-    is_checked: bool
-    detail: str
-
-
-class Serving(NamedTuple):
-    """The command that serves an export once its path is added, and the GPU for that. Or None, and why not."""
-
-    command: str | None
-    detail: str
-    cautions: tuple[str, ...] = ()
+    #: The weight's bytes in each.
+    sizes: dict[Scheme, int]
+    #: Weights with the same key must get the same scheme.
+    group: str
+    #: If there are none: why not.
+    reason: str | None
 
 
 class Output(NamedTuple):
@@ -47,123 +44,122 @@ class Output(NamedTuple):
     #: The name of the file or folder.
     name: str
     #: The size of the largest file, if one was given.
-    shard_bytes: int | None = None
+    shard_size: int | None = None
     #: The type or preset that was named, and the importance file that was used.
     label: str | None = None
-    imatrix: "Imatrix | None" = None
+    imatrix: Imatrix | None = None
 
 
-class Writer(Protocol):
-    """One export in the making. Creating it refuses a model that the target cannot hold."""
-
-    notes: list[str]
-    #: For the last call of `arrange`: what the runtime will round, by the names that it gave, and how to serve that.
-    rounding: RuntimeRounding
-    serving: Serving
-
-    def writes(self, name: str) -> bool:
-        """Whether the runtime wants this tensor of the source."""
-
-    def arrange(
-        self, schemes: Mapping[str, Scheme], dtypes: Mapping[str, FloatType], rounding: RuntimeRounding
-    ) -> tuple[Checkpoint, dict[str, Scheme]]:
-        """The tensors that the runtime wants, as a view, and the schemes under their names there.
-
-        `dtypes` has those to convert. All that follows is for the last call of this.
-        """
-
-    def holds_tensor_scale(self, name: str) -> bool:
-        """Whether the runtime would apply one to this arranged weight."""
-
-    def nbytes(self, tensor: Tensor) -> int:
-        """The size of one of those tensors in the file."""
-
-    def file_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
-        """The name and exact size of each file that would be written. A runtime is given the first."""
-
-    def preset_size(self, preset: str, names: Collection[str]) -> int:
-        """The size of the export if the named tensors of the source had the types of one of the target's presets."""
-
-    def dry_run_load(self, checkpoint: Checkpoint) -> None:
-        """Refuse, before the long work, tensors of these names and shapes if the runtime's loader would."""
-
-    def lay_out(self, checkpoint: Checkpoint, folder: Path) -> dict[str, Slot]:
-        """Write all but the tensors' rows, and whatever `complete` adds."""
-
-    def read(self, folder: Path) -> Checkpoint:
-        """What was written, decoded, under the names that `arrange` gave."""
-
-    def check_loading(self, folder: Path) -> Loading:
-        """Raises VerificationError if the runtime's loader takes the source, but not the export."""
-
-    def complete(self, folder: Path, recipe: str, figures: Figures) -> None:
-        """Add what the export says of itself, and then the part without which no runtime loads it."""
-
-
-class Target(Protocol):
-    """What one runtime can hold of one model family. It sees names and shapes only, so that plans can ask it."""
+@dataclass(frozen=True)
+class Target(ABC):
+    """What one runtime can hold of one model family. It sees names and shapes only, and has no state."""
 
     name: ClassVar[str]
     #: What loads it, in words.
     runtimes: ClassVar[str]
     is_folder: ClassVar[bool]
+    #: An output whose name ends so is meant for this target.
+    suffix: ClassVar[str] = ""
     formats: ClassVar[Mapping[str, Holds]]
-    #: The schemes that `fewbits quantize --bits` chooses from.
-    menu: ClassVar[tuple[str, ...]]
     #: Names that stand for a size, and names that only convert the weights to another float.
-    presets: ClassVar[tuple[str, ...]]
-    conversions: ClassVar[Mapping[str, FloatType]]
+    presets: ClassVar[tuple[str, ...]] = ()
+    conversions: ClassVar[Mapping[str, FloatType]] = {}
+    #: By format: a factor on its loss, so that a budget is less ready to choose one that runs slowly.
+    speed_penalty: ClassVar[Mapping[str, float]] = {}
+    #: Whether the source may be a GGUF. Its tensors that have the wanted type already are then copied.
+    takes_gguf: ClassVar[bool] = False
     #: Whether it can store float32 scales for a format that has float16 ones.
-    widens_scales: ClassVar[bool]
+    widens_scales: ClassVar[bool] = False
     #: Whether it can tell the runtime to round activations and the KV cache.
-    holds_rounding: ClassVar[bool]
-    #: By format: a factor on its loss, so that `--size` is less ready to choose one that runs slowly.
-    speed_penalty: ClassVar[Mapping[str, float]]
-    architecture: Architecture
+    holds_activations: ClassVar[bool] = False
+    #: Whether the runtime applies a tensor scale to any weight that has one.
+    applies_every_tensor_scale: ClassVar[bool] = True
+    #: Whether a weight that is stored [in, out] is written [out, in].
+    untransposes: ClassVar[bool] = False
+    #: Whether an export is checked by loading it in transformers, if that is installed.
+    is_checked_in_transformers: ClassVar[bool] = False
 
-    def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None: ...
+    architecture: Architecture
+    #: Whether the runtime is going to round the inputs of projections.
+    rounds_inputs: bool = False
+
+    def options(self, name: str, shape: Sequence[int], offered: Iterable[Scheme] | None = None) -> Options:
+        """Return those of the `offered` schemes that suit this weight. By default, the usual ones are offered."""
+        if offered is None:
+            offered = map(as_scheme, self.usual_schemes(name, shape))
+        reasons = {scheme: self.why_unsupported(name, shape, scheme) for scheme in offered}
+        supported = [scheme for scheme, reason in reasons.items() if reason is None]
+        safe = [scheme for scheme in supported if not self.loads_wrongly(name, scheme)]
+        sizes = {scheme: self.bytes_in(name, shape, scheme) for scheme in safe or supported}
+        reason = None if sizes else next(iter(reasons.values()), None)
+        return Options(sizes, self.format_group(name), reason)
+
+    def bytes_in(self, name: str, shape: Sequence[int], scheme: Scheme) -> int:
+        """Return the size of a weight's codes and scales."""
+        input_axis = len(shape) - 2 if self.architecture.is_transposed(name) else len(shape) - 1
+        return stored_bytes(tuple(shape), input_axis, scheme)
+
+    @classmethod
+    def why_scheme_unsupported(cls, scheme: Scheme) -> str | None:
+        """Say why no weight can be stored in this scheme, if that is so."""
+        format = scheme.format
+        if format.name not in cls.formats:
+            return f"{cls.name} cannot hold {format.name}; it takes {', '.join(cls.formats)}"
+        blocks = cls.formats[format.name].blocks
+        if format.block in blocks or (ANY_LENGTH in blocks and isinstance(format.block, int)):
+            return None
+        valid = " or ".join("a number" if block == ANY_LENGTH else str(block) for block in blocks)
+        return f"{cls.name} cannot hold {format.name} with block={format.block}; the block must be {valid}"
+
+    @classmethod
+    def why_rows_unsupported(cls, length: int, scheme: Scheme) -> str | None:
+        for multiple in (cls.formats[scheme.format.name].row_multiple, scheme._by_rows.format.block):
+            if isinstance(multiple, int) and length % multiple:
+                return f"{cls.name} needs rows of a multiple of {multiple} values for {scheme}, not of {length}"
+        return None
 
     @staticmethod
-    def copies_codes_of(checkpoint: Checkpoint) -> bool:
-        """Whether this source's quantized tensors can go into an export as they are."""
+    def check_config(outline: Checkpoint) -> None:
+        """Refuse what config.json alone shows, before a hub model's weights are downloaded."""
+        return
 
-    def fallback_for(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
-        """What this weight gets when `wanted` is named for the whole model. None keeps it as it is."""
+    @staticmethod
+    def as_written(scheme: Scheme) -> Scheme:
+        """Return the scheme with whatever the runtime demands of its scales."""
+        return scheme
 
-    def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
-        """The schemes that `--size` chooses from for this weight, if there is no `why_unsupported` to them."""
+    def quantizes_embedding_and_head(self, named: Scheme | FloatType) -> bool:
+        """Tell whether these two are quantized too when this is named for the whole model."""
+        return False
+
+    def fallback_for(self, name: str, shape: Sequence[int], named: Scheme | FloatType) -> Scheme | FloatType | None:
+        """Return what this weight gets when this is named for the whole model. None keeps it as it is."""
+        return named
 
     def mixes(self, source: Checkpoint, name: str) -> bool:
-        """Whether the runtime loads this weight quantized, beside weights in other formats."""
+        """Tell whether the runtime loads this weight quantized, beside weights in other formats."""
+        return True
 
+    @abstractmethod
+    def usual_schemes(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
+        """List the schemes that are worth choosing from for this weight."""
+
+    @abstractmethod
     def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
-        """Why this weight cannot be stored in this scheme. It names no tensor, so that many can share it."""
+        """Say why this weight cannot be stored in this scheme. The reason names no tensor, so many can share it."""
 
+    @abstractmethod
     def loads_wrongly(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
-        """Whether some runtime would refuse this weight or load it wrongly, though another reads it. Plans avoid it."""
+        """Tell whether some runtime would refuse or misread this weight, though another reads it. Plans avoid that."""
 
+    @abstractmethod
     def fused_group(self, name: str) -> str:
         """Weights with the same key are one matrix to the runtime: they need one format and one tensor scale."""
 
+    @abstractmethod
     def format_group(self, name: str) -> str:
-        """Weights with the same key get one format in a plan. Each is one or more fused groups."""
+        """Weights with the same key get one scheme under a budget. Each such group is one or more fused groups."""
 
-    def writer(self, source: Checkpoint, output: Output) -> Writer: ...
-
-
-def why_scheme_unsupported(target: type[Target] | Target, scheme: Scheme) -> str | None:
-    format = scheme.format
-    if format.name not in target.formats:
-        return f"{target.name} cannot hold {format.name}; it takes {', '.join(target.formats)}"
-    blocks = target.formats[format.name].blocks
-    if format.block not in blocks and not (ANY_LENGTH in blocks and isinstance(format.block, int)):
-        valid = " or ".join("a number" if block == ANY_LENGTH else str(block) for block in blocks)
-        return f"{target.name} cannot hold {format.name} with block={format.block}; the block must be {valid}"
-    return None
-
-
-def why_rows_unsupported(target: Target, length: int, scheme: Scheme) -> str | None:
-    for multiple in (target.formats[scheme.format.name].row_multiple, scheme._by_rows.format.block):
-        if isinstance(multiple, int) and length % multiple:
-            return f"{target.name} needs rows of a multiple of {multiple} values for {scheme}, not of {length}"
-    return None
+    @abstractmethod
+    def model(self, source: Checkpoint, output: Output) -> TargetModel:
+        """Prepare all that does not depend on the schemes. Call `opening.model_for`, which checks the source first."""

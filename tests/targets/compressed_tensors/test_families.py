@@ -12,7 +12,7 @@ from fewbits import Plan, export
 from fewbits._architectures import meta_model
 from fewbits._checkpoints import open_source
 from fewbits._cli import run
-from fewbits._targets.compressed_tensors.write import CompressedTensorsWriter
+from fewbits._targets.compressed_tensors.layout import CompressedTensorsLayout
 from tests.support.families import FAMILIES, WITH_RECORDS, WITHOUT_RECORDS, load_family, logits_of, save_family
 from tests.support.language_models import CT, edited_llama
 from tests.support.runtimes import TRANSFORMERS, runs_in
@@ -216,9 +216,9 @@ def test_a_stored_mask_of_minus_infinity_is_no_fault(tmp_path):
 @pytest.mark.parametrize(("is_rehearsed", "status"), [(True, 2), (False, 1)])
 def test_an_export_that_the_loader_misses_tensors_in_gets_no_name(tmp_path, monkeypatch, capsys, is_rehearsed, status):
     """Without the view that splits Llama 4's experts."""
-    monkeypatch.setattr("fewbits._targets.compressed_tensors.write.split", lambda checkpoint, *_: checkpoint)
+    monkeypatch.setattr("fewbits._targets.compressed_tensors.model.split", lambda checkpoint, *_: checkpoint)
     if not is_rehearsed:
-        monkeypatch.setattr(CompressedTensorsWriter, "dry_run_load", lambda *_: None)
+        monkeypatch.setattr(CompressedTensorsLayout, "dry_run_load", lambda *_: None)
     source = save_family(tmp_path / "source", "llama4_text")
     command = [
         "quantize",

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from fewbits._planning.choices import architecture_in, choices_in
 from fewbits._planning.knapsack import frontier
 from fewbits._report import findings
+from fewbits._report.choices import architecture_in, choices_in
 from fewbits._report.decision import Decision, decisions, exportable
 from fewbits._report.gaps import is_partial
 from fewbits._report.headline import alarms, headline

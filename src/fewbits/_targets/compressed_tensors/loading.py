@@ -12,7 +12,7 @@ from typing import Any
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files.model_folder import check_loaded_whole
 from fewbits._targets.contents import VerificationError
-from fewbits._targets.target import Loading
+from fewbits._targets.layout import Loading
 from fewbits._words import cause_of, first_few
 
 _NEEDED = ("torch", "transformers", "accelerate", "compressed_tensors")

@@ -2,23 +2,34 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
-from fewbits._architectures import Architecture, Role
+from fewbits._architectures import Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.experts import is_stack
-from fewbits._formats import TILE, TILED, ActivationScheme, FloatType, Scheme
+from fewbits._formats import TILE, TILED, ActivationScheme, Integer, Scheme
 from fewbits._targets.compressed_tensors import vllm
 from fewbits._targets.compressed_tensors.config import has_tied_head
 from fewbits._targets.compressed_tensors.merging import is_merged_expert, merges_wrongly
-from fewbits._targets.compressed_tensors.write import SHARD_BYTES, CompressedTensorsWriter
-from fewbits._targets.target import ANY_LENGTH, Holds, Output, Writer, why_rows_unsupported, why_scheme_unsupported
+from fewbits._targets.compressed_tensors.model import CompressedTensorsModel
+from fewbits._targets.model import TargetModel
+from fewbits._targets.target import ANY_LENGTH, Holds, Output, Target
+
+USUAL_SCHEMES = (
+    "mxfp4:scale=search",
+    "nvfp4:scale=search",
+    *(f"int4:scale=search,block={length}" for length in (128, 64, 32)),
+    "int8:block=row",
+    # For experts, which vLLM does not take by row.
+    "int8:block=32",
+)
 
 
-class CompressedTensorsTarget:
-    name: ClassVar[str] = "compressed-tensors"
-    runtimes: ClassVar[str] = "vLLM and transformers"
-    is_folder: ClassVar[bool] = True
+class CompressedTensorsTarget(Target):
+    name = "compressed-tensors"
+    runtimes = "vLLM and transformers"
+    is_folder = True
     formats: ClassVar[Mapping[str, Holds]] = {
         "mxfp4": Holds((32,)),
         "nvfp4": Holds((16,)),
@@ -28,40 +39,26 @@ class CompressedTensorsTarget:
         "int8": Holds((ANY_LENGTH, "row"), 4),
         "fp8_e4m3": Holds(("row", "tensor", TILED)),
     }
-    menu: ClassVar[tuple[str, ...]] = (
-        "mxfp4:scale=search",
-        "nvfp4:scale=search",
-        *(f"int4:scale=search,block={length}" for length in (128, 64, 32)),
-        "int8:block=row",
-        # For experts, which vLLM does not take by row.
-        "int8:block=32",
-    )
-    presets: ClassVar[tuple[str, ...]] = ()
-    conversions: ClassVar[Mapping[str, FloatType]] = {}
-    widens_scales: ClassVar[bool] = True
-    holds_rounding: ClassVar[bool] = True
-    speed_penalty: ClassVar[Mapping[str, float]] = {}
-
-    def __init__(self, architecture: Architecture, *, rounds_inputs: bool = False) -> None:
-        self.architecture = architecture
-        self.rounds_inputs = rounds_inputs
+    widens_scales = True
+    holds_activations = True
+    is_checked_in_transformers = True
 
     @staticmethod
-    def copies_codes_of(checkpoint: Checkpoint) -> bool:
-        return False
+    def as_written(scheme: Scheme) -> Scheme:
+        """Runtimes cast the scales of integers to the model's dtype, which must not change them."""
+        if not isinstance(scheme.format.element, Integer):
+            return scheme
+        return Scheme(replace(scheme.format, scales_fit_bfloat16=True), scale=scheme.scale, rounding=scheme.rounding)
 
-    def fallback_for(self, name: str, shape: Sequence[int], wanted: Scheme | FloatType) -> Scheme | FloatType | None:
-        return wanted
-
-    def size_menu(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
-        return self.menu
+    def usual_schemes(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
+        return USUAL_SCHEMES
 
     def mixes(self, source: Checkpoint, name: str) -> bool:
         role = self.architecture.role(name)
         return role is not Role.EMBEDDING and not (role is Role.HEAD and has_tied_head(source, self.architecture))
 
     def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
-        if reason := why_scheme_unsupported(self, scheme):
+        if reason := self.why_scheme_unsupported(scheme):
             return reason
         role = self.architecture.role(name)
         if role is Role.EXPERT and len(shape) == 3:
@@ -75,7 +72,7 @@ class CompressedTensorsTarget:
         if self.architecture.is_transposed(name) and scheme._by_rows != scheme:
             return f"a weight that is stored transposed takes no block={scheme.format.block}"
         # Blocks run along the stored rows, which for a transposed weight are its outputs.
-        return why_rows_unsupported(self, shape[1], scheme)
+        return self.why_rows_unsupported(shape[1], scheme)
 
     def loads_wrongly(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
         if is_merged_expert(self.architecture, name) and merges_wrongly(scheme.format, inputs):
@@ -91,8 +88,8 @@ class CompressedTensorsTarget:
         # transformers decodes all merged experts in one way, and vLLM those of a layer.
         return "(experts)" if is_merged_expert(self.architecture, name) else vllm.module_of(self.architecture, name)
 
-    def writer(self, source: Checkpoint, output: Output) -> Writer:
-        return CompressedTensorsWriter(source, self.architecture, output.shard_bytes or SHARD_BYTES)
+    def model(self, source: Checkpoint, output: Output) -> TargetModel:
+        return CompressedTensorsModel(source, self, output)
 
     def _why_stack_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         experts = self.architecture.experts
@@ -110,4 +107,4 @@ class CompressedTensorsTarget:
         outputs, inputs = shape[:0:-1] if experts.is_transposed else shape[1:]
         if scheme.format.block == TILED and outputs % (TILE * len(experts.parts_in(name))):
             return vllm.NOT_WHOLE_TILES
-        return why_rows_unsupported(self, inputs, scheme)
+        return self.why_rows_unsupported(inputs, scheme)

@@ -9,7 +9,7 @@ from fewbits._checkpoints.model_files import has_tokenizer
 from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
 from fewbits._targets.compressed_tensors.config import has_tied_head
-from fewbits._targets.target import Serving
+from fewbits._targets.layout import Serving
 
 NOT_WHOLE_TILES = f"vLLM fuses only projections of whole tiles, with a multiple of {TILE} rows"
 #: Marlin's. Other kernels take more, but not on every GPU.

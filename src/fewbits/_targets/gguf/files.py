@@ -59,7 +59,7 @@ def files_for(
     output: Output, model_keys: Mapping[str, bytes], shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]
 ) -> list[File]:
     places = {name: Place(Path(), 0, shape, types[name]) for name, shape in shapes.items()}
-    keys, limit = {**model_keys, **_quantization_keys(output, places)}, output.shard_bytes or math.inf
+    keys, limit = {**model_keys, **_quantization_keys(output, places)}, output.shard_size or math.inf
     if (whole := _file(output.name, keys, places)).size <= limit:
         return [whole]
     shards: list[dict[str, Place]] = [{}]

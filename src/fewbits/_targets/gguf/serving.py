@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION
-from fewbits._targets.target import Serving
+from fewbits._targets.layout import Serving
 
 #: These predict tokens for another model, from that model's hidden states.
 _DRAFT_MODELS = ("eagle3", "dflash", "gemma4-assistant")

@@ -40,7 +40,7 @@ _OF_THE_FILE = (
 )
 
 
-class Model(NamedTuple):
+class Conversion(NamedTuple):
     """All that a GGUF of a model will hold, whatever its tensors' types."""
 
     #: The tensors to write, as matrices and vectors, and where they go.
@@ -55,7 +55,7 @@ class Model(NamedTuple):
     notes: list[str]
 
 
-def from_gguf(source: Checkpoint) -> Model:
+def from_gguf(source: Checkpoint) -> Conversion:
     metadata, keys, places = read_header(source.files[0], source.label)
     if metadata.get("general.type", "model") in ("imatrix", "adapter") or "general.architecture" not in metadata:
         kind = metadata.get("general.type", "file without an architecture")
@@ -63,7 +63,7 @@ def from_gguf(source: Checkpoint) -> Model:
     matrices = read_gguf(source.files[0], source.label, True)
     whole = {t.name: Placement((Part(t.name, 0, range(row_count(t))),)) for t in matrices.tensors}
     kept = {name: content for name, content in keys.items() if not name.startswith(_OF_THE_FILE)}
-    return Model(matrices, whole, {name: places[name].shape for name in matrices}, {}, kept, metadata, [])
+    return Conversion(matrices, whole, {name: places[name].shape for name in matrices}, {}, kept, metadata, [])
 
 
 def check_convertible(source: Checkpoint) -> None:
@@ -72,7 +72,7 @@ def check_convertible(source: Checkpoint) -> None:
     model.describe(gguf.GGUFWriter(None, model.architecture))
 
 
-def from_transformers(source: Checkpoint, architecture: Architecture) -> Model:
+def from_transformers(source: Checkpoint, architecture: Architecture) -> Conversion:
     family = _family_of(source, architecture)
     model, matrices = Hyperparameters(source.config, family), as_matrices(source, architecture)
     writer = gguf.GGUFWriter(None, model.architecture)
@@ -97,7 +97,7 @@ def from_transformers(source: Checkpoint, architecture: Architecture) -> Model:
     written = matrices.view(_only, frozenset(found))
     shapes = {name: values.shape for name, values in computed.items()} | shapes
     metadata = {key: each.value for key, each in writer.kv_data[0].items()}
-    return Model(written, found, shapes, computed, packed_keys(writer), metadata, model.notes + notes)
+    return Conversion(written, found, shapes, computed, packed_keys(writer), metadata, model.notes + notes)
 
 
 def _family_of(source: Checkpoint, architecture: Architecture) -> InGguf:

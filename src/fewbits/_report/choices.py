@@ -1,11 +1,11 @@
 """A report's rows as the groups and options of a knapsack."""
 
-import statistics
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from fewbits._architectures import Architecture, Role, architecture_of
 from fewbits._formats import Scheme
+from fewbits._planning.inputs import with_typical_kl
 from fewbits._targets.target import Target
 
 Row = dict[str, Any]
@@ -55,27 +55,6 @@ def choices_in(
         if name not in suited and (name in named or not groups):
             raise ValueError(f"no scheme in the report suits {name}: {objection}")
     return [_choices(by_scheme, target, has_kl) for by_scheme in groups.values()]
-
-
-def with_typical_kl(rows: list[Row], architecture: Architecture) -> list[Row]:
-    """Give the projections that no text reached, such as a draft layer's, the median KL of the others."""
-
-    def is_projection(row: Row) -> bool:
-        return bool(row["kind"] == "tensor" and architecture.role(row["name"]).is_projection)
-
-    reached: dict[str, list[Row]] = {}
-    for row in rows:
-        if row.get("kl") is not None and is_projection(row):
-            reached.setdefault(row["scheme"], []).append(row)
-    typical: dict[str | None, Row] = {}
-    for scheme, others in reached.items():
-        for key in ("kl", "activation_kl"):
-            if known := [row[key] for row in others if row.get(key) is not None]:
-                typical.setdefault(scheme, {})[key] = statistics.median(known)
-    return [
-        row | typical.get(row.get("scheme"), {}) if row.get("kl") is None and is_projection(row) else row
-        for row in rows
-    ]
 
 
 def objection_to_row(row: Row, target: Target) -> str | None:
