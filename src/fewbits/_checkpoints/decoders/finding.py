@@ -11,10 +11,10 @@ from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders import bitsandbytes, gptq_awq
+from fewbits._checkpoints.decoders.choose_layout import WEIGHT_PARTS, Parts, decoded_gpt_oss_experts, decoded_weight
 from fewbits._checkpoints.decoders.input_scales import with_input_scales_folded
 from fewbits._checkpoints.decoders.transforms import with_transforms_folded
 from fewbits._checkpoints.decoders.unknown_methods import gguf_rotation, unknown_in_words, unknown_method, unknown_steps
-from fewbits._checkpoints.decoders.weight import WEIGHT_PARTS, Parts, decoded_gpt_oss_experts, decoded_weight
 from fewbits._checkpoints.matrices import transposed
 from fewbits._checkpoints.non_weights import RUNTIME_SCALE, RUNTIME_ZERO_POINT, is_weight
 from fewbits._checkpoints.tensor import Tensor
