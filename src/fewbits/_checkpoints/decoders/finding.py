@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.decoders import bitsandbytes, gptq_awq
-from fewbits._checkpoints.decoders.choose_layout import WEIGHT_PARTS, Parts, decoded_gpt_oss_experts, decoded_weight
+from fewbits._checkpoints.decoders import bitsandbytes, gpt_oss, gptq_awq
+from fewbits._checkpoints.decoders.choose_layout import WEIGHT_PARTS, decoded_weight
 from fewbits._checkpoints.decoders.input_scales import with_input_scales_folded
+from fewbits._checkpoints.decoders.parts import Parts
 from fewbits._checkpoints.decoders.transforms import with_transforms_folded
 from fewbits._checkpoints.decoders.unknown_methods import gguf_rotation, unknown_in_words, unknown_method, unknown_steps
 from fewbits._checkpoints.matrices import transposed
@@ -135,7 +136,7 @@ def _weight_with_codes(name: str, module: str, parts: Parts, options: dict[str, 
     elif name.endswith("_blocks") and codes.dtype == "uint8":
         stem = name.removesuffix("_blocks")
         if (scale := f"{stem}_scales") in parts:
-            yield decoded_gpt_oss_experts(module + stem, codes, parts[scale]), [name, scale]
+            yield gpt_oss.decoded_experts(module + stem, codes, parts[scale]), [name, scale]
     elif codes.dtype.startswith(("int8", "float8")) and not name.startswith("weight"):
         # A stack of experts is a bare parameter, such as gate_up_proj, so its scales are named after it.
         for scale in [name + suffix for suffix in _STACK_SCALES if name + suffix in parts][:1]:
