@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 
 def unpacked(words: NDArray[Any], bits: int, length: int) -> NDArray[np.uint8]:
-    """The first `length` along the last axis. A field may straddle two words."""
+    """Return the first `length` fields along the last axis. A field may straddle two words."""
     packed = np.ascontiguousarray(words).view(np.uint8)
-    if 8 % bits:
+    rows = packed.shape[:-1]
+    if 8 % bits != 0:  # Fields straddle bytes, so they are taken apart into single bits.
         each_bit = np.unpackbits(packed, axis=-1, count=length * bits, bitorder="little")
-        return np.packbits(each_bit.reshape(*packed.shape[:-1], length, bits), axis=-1, bitorder="little")[..., 0]
-    fields = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=-1)
-    return fields.reshape(*packed.shape[:-1], -1)[..., :length]
+        return np.packbits(each_bit.reshape(*rows, length, bits), axis=-1, bitorder="little")[..., 0]
+    mask = (1 << bits) - 1
+    fields = np.stack([(packed >> shift) & mask for shift in range(0, 8, bits)], axis=-1)
+    return fields.reshape(*rows, -1)[..., :length]

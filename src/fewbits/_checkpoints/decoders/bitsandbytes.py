@@ -1,22 +1,23 @@
-"""Decoding the weights of bitsandbytes: NF4 and FP4, with plain or nested scales, and LLM.int8()."""
+"""Decode the weights of bitsandbytes: NF4 and FP4, with plain or nested scales, and LLM.int8()."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from fewbits._arrays import Array
+from fewbits._checkpoints.decoders.parts import Parts
+from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 from fewbits._files import parse_json_object
 
-#: A weight's stored tensors, by what follows its module's name.
-Parts = Mapping[str, Tensor]
 _STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
 _NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
 PARTS = ("weight", "weight.absmax", "weight.quant_map", *_NESTED, *_STATES, "SCB", "weight_format")
 #: bitsandbytes writes a state of under 200 bytes, and blocks of at most 4,096.
-_LARGEST_STATE, _LARGEST_BLOCK, _MOST_DIMENSIONS = 4096, 1 << 16, 8
+_LARGEST_STATE = 4096
+_LARGEST_BLOCK = 1 << 16
+_MOST_DIMENSIONS = 8
 
 
 class _State(NamedTuple):
@@ -28,22 +29,30 @@ class _State(NamedTuple):
 
 
 def decoded_weight(name: str, parts: Parts) -> Tensor | None:
-    """None for another layout."""
+    """Return the weight, or None if it is in another layout."""
     if "weight" not in parts:
         return None
-    if state := next((parts[part] for part in _STATES if part in parts), None):
-        try:
-            return _four_bits(name, parts, _read_state(state))
-        except KeyError as error:
-            raise ValueError(f"it lacks {error.args[0]}") from None
-    codes, peaks, order = parts["weight"], parts.get("SCB"), parts.get("weight_format")
-    if peaks is None or codes.dtype != "int8" or len(codes.shape) != 2 or peaks.shape != codes.shape[:1]:
+    for state in _STATES:
+        if state in parts:
+            try:
+                return _four_bits(name, parts, _read_state(parts[state]))
+            except KeyError as error:
+                raise ValueError(f"it lacks {error.args[0]}") from None
+    return _int8(name, parts)
+
+
+def _int8(name: str, parts: Parts) -> Tensor | None:
+    """Decode LLM.int8(), which stores the largest magnitude of each row."""
+    codes = parts["weight"]
+    absmax = parts.get("SCB")
+    if absmax is None or codes.dtype != "int8" or len(codes.shape) != 2 or absmax.shape != codes.shape[:1]:
         return None
-    if order is not None and order.read().data.any():  # Old releases could save a GPU's own tiling.
+    tiling = parts.get("weight_format")
+    if tiling is not None and tiling.read().data.any():  # Old releases could save a GPU's own tiling.
         return None
 
     def read_rows(start: int, stop: int) -> Array:
-        scales = peaks.rows(start, stop).converted(np.float32)[:, None] / np.float32(127)
+        scales = absmax.rows(start, stop).converted(np.float32)[:, None] / np.float32(127)
         return Array(codes.rows(start, stop).data * scales, "float32")
 
     return tensor_by_rows(name, codes.shape, "float32", read_rows)
@@ -73,32 +82,44 @@ def _checked_block(block: object) -> int:
 
 
 def _four_bits(name: str, parts: Parts, state: _State) -> Tensor:
-    """Blocks run over the flattened weight. For FSDP, the bytes may be stored under a float dtype."""
-    shape, block = state.shape, state.block
-    is_nested = state.nested_block is not None
-    outer = state.nested_block or 1
-    count, row = math.prod(shape), math.prod(shape[1:])
-    blocks = -(-count // block)
+    """Decode NF4 or FP4. Blocks run over the flattened weight, and a byte's high four bits come first."""
+    _check_lengths(parts, state)
+    row_length = math.prod(state.shape[1:])
+
+    def read_rows(start: int, stop: int) -> Array:
+        first = start * row_length
+        end = stop * row_length
+        # For FSDP, the bytes may be stored under a float dtype.
+        all_bytes = parts["weight"].read().data.reshape(-1).view(np.uint8)
+        packed = all_bytes[first // 2 : ceil_div(end, 2)]
+        codes = np.stack([packed >> 4, packed & 15], axis=-1).ravel()
+        codes = codes[first % 2 :][: end - first]
+
+        blocks = np.arange(first // state.block, ceil_div(end, state.block))
+        scales = parts["weight.absmax"].read().data[blocks]
+        if state.nested_block is not None:
+            nested_absmax = parts["weight.nested_absmax"].read().converted(np.float32)
+            levels = parts["weight.nested_quant_map"].read().converted(np.float32)
+            scales = levels[scales] * nested_absmax[blocks // state.nested_block] + np.float32(state.nested_offset)
+
+        values = parts["weight.quant_map"].read().converted(np.float32)[codes]
+        values *= scales.repeat(state.block)[first % state.block :][: end - first]
+        return Array(values.reshape(stop - start, *state.shape[1:]), "float32")
+
+    return tensor_by_rows(name, state.shape, "float32", read_rows)
+
+
+def _check_lengths(parts: Parts, state: _State) -> None:
+    count = math.prod(state.shape)
+    blocks = ceil_div(count, state.block)
     lengths = {"weight.absmax": blocks, "weight.quant_map": 16}
-    lengths |= dict(zip(_NESTED, (-(-blocks // outer), 256), strict=True)) if is_nested else {}
+    if state.nested_block is not None:
+        lengths["weight.nested_absmax"] = ceil_div(blocks, state.nested_block)
+        lengths["weight.nested_quant_map"] = 256
+    is_nested = state.nested_block is not None
     if (
-        parts["weight"].nbytes != -(-count // 2)
+        parts["weight"].nbytes != ceil_div(count, 2)
         or any(parts[part].shape != (length,) for part, length in lengths.items())
         or is_nested != (parts["weight.absmax"].dtype == "uint8")
     ):
-        raise ValueError(f"its codes and scales do not go with the shape {shape} and blocks of {block}")
-
-    def read_rows(start: int, stop: int) -> Array:
-        first, last = start * row, stop * row
-        packed = parts["weight"].read().data.reshape(-1).view(np.uint8)[first // 2 : -(-last // 2)]
-        codes = np.stack([packed >> 4, packed & 15], axis=-1).ravel()[first % 2 :][: last - first]
-        own = np.arange(first // block, -(-last // block))
-        scales = parts["weight.absmax"].read().data[own]
-        if is_nested:
-            peaks, levels = (parts[part].read().converted(np.float32) for part in _NESTED)
-            scales = levels[scales] * peaks[own // outer] + np.float32(state.nested_offset)
-        values = parts["weight.quant_map"].read().converted(np.float32)[codes]
-        values *= scales.repeat(block)[first % block :][: last - first]
-        return Array(values.reshape(stop - start, *shape[1:]), "float32")
-
-    return tensor_by_rows(name, shape, "float32", read_rows)
+        raise ValueError(f"its codes and scales do not go with the shape {state.shape} and blocks of {state.block}")

@@ -39,7 +39,10 @@ _Found = tuple[Tensor, list[str]]
 
 
 def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
-    """Parts that cannot be decoded stay, with "packed" before their dtype, so that nothing takes them for weights."""
+    """Decode every weight whose layout is known, and fold the runtime's own steps into the weights.
+
+    Parts that cannot be decoded stay, with "packed" before their dtype, so that nothing takes them for weights.
+    """
     label = checkpoint.label
     options = options_in(checkpoint.config)
     found = _decoded(checkpoint, options)
@@ -47,25 +50,32 @@ def with_weights_decoded(checkpoint: Checkpoint) -> Checkpoint:
     found = with_transforms_folded(found, options)
     undecoded = _undecoded(found) | _unread_side_tensors(found)
     # Integers or FP8 with no scale that we know are codes only if the configuration says that there are some.
-    has_codes = bool(undecoded or (options and any(map(may_be_codes, found.tensors))))
+    has_codes = bool(undecoded)
+    if options and any(map(may_be_codes, found.tensors)):
+        has_codes = True
     steps = (*found.unknown_methods, *unknown_steps(options))
     is_quantized = bool(found.decoded or found.folded or has_codes or steps)
 
     config = checkpoint.config
     unknown = (*unknown_method(options), *steps, *gguf_rotation(checkpoint))
-    notes = [*found.notes, *(unknown_in_words(name, label) for name in unknown)]
+    notes = list(found.notes)
+    for name in unknown:
+        notes.append(unknown_in_words(name, label))
     if found.decoded:
         notes.append(f"Decoded {counted(len(found.decoded), 'quantized tensor')} of {label}.")
     elif has_codes:
-        layout = f" ({named})" if (named := gptq_awq.layout_in(options) or options.get("quant_method")) else ""
-        notes.append(f"{label} is already quantized, in a layout{layout} that fewbits cannot decode.")
+        layout = gptq_awq.layout_in(options) or options.get("quant_method")
+        which = f" ({layout})" if layout else ""
+        notes.append(f"{label} is already quantized, in a layout{which} that fewbits cannot decode.")
     elif options and not is_quantized:
         config = without_options(config)
         notes.append(f"Ignored the {_OPTIONS} of {label}: its weights are not quantized.")
-    tensors = [
-        tensor._replace(dtype=f"packed {tensor.dtype}") if name in undecoded or RUNTIME_SCALE.search(name) else tensor
-        for name, tensor in found.items()
-    ]
+
+    tensors = []
+    for name, tensor in found.items():
+        if name in undecoded or RUNTIME_SCALE.search(name):
+            tensor = tensor._replace(dtype=f"packed {tensor.dtype}")
+        tensors.append(tensor)
     is_quantized = is_quantized or checkpoint.is_quantized
     return replace(
         found, tensors=tensors, config=config, notes=notes, is_quantized=is_quantized, unknown_methods=unknown
@@ -87,35 +97,47 @@ def _decoded(checkpoint: Checkpoint, options: dict[str, Any]) -> Checkpoint:
 def options_in(config: dict[str, Any]) -> dict[str, Any]:
     """Return the quantization_config. A multimodal model may have it in its text_config or another sub-config."""
     for section in (config, *config.values()):
+        if not isinstance(section, dict):
+            continue
         for key in _OPTION_KEYS:
-            if isinstance(section, dict) and (options := section.get(key)):
+            if options := section.get(key):
                 return options if isinstance(options, dict) else {"quant_method": options}
     return {}
 
 
 def without_options(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in _OPTION_KEYS}
-    return {key: without_options(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    """Return a copy of the config that has no quantization_config at any depth."""
+    kept = {}
+    for key, value in config.items():
+        if key not in _OPTION_KEYS:
+            kept[key] = without_options(value) if isinstance(value, dict) else value
+    return kept
 
 
 def _by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     """Group tensors by their name up to and including its last dot, or that before a `.weight.`."""
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        start = name.rfind(".weight." if ".weight." in name else ".") + 1
-        modules.setdefault(name[:start], {})[name[start:]] = tensor
+        separator = ".weight." if ".weight." in name else "."
+        part_start = name.rfind(separator) + 1
+        module = modules.setdefault(name[:part_start], {})
+        module[name[part_start:]] = tensor
     return modules
 
 
 def _weights_in(module: str, parts: Parts, options: dict[str, Any], checkpoint: Checkpoint) -> list[_Found]:
-    found, name = list[_Found](), "weight"
+    found: list[_Found] = []
+    name = "weight"  # An error names the part that was being decoded.
     try:
-        if weight := gptq_awq.decoded_weight(module + name, parts, options) or bitsandbytes.decoded_weight(
-            module + name, parts
-        ):
+        weight = gptq_awq.decoded_weight(module + name, parts, options)
+        if weight is None:
+            weight = bitsandbytes.decoded_weight(module + name, parts)
+        if weight is not None:
             # These libraries turn GPT-2's Conv1D into a linear layer.
-            weight = transposed(weight) if checkpoint.architecture.is_transposed(weight.name) else weight
-            return [(weight, [part for part in parts if part in (*gptq_awq.PARTS, *bitsandbytes.PARTS)])]
+            if checkpoint.architecture.is_transposed(weight.name):
+                weight = transposed(weight)
+            used = [part for part in parts if part in gptq_awq.PARTS or part in bitsandbytes.PARTS]
+            return [(weight, used)]
         for name in parts:
             found += _weight_with_codes(name, module, parts, options)
     except (ValueError, TypeError) as error:
@@ -126,7 +148,8 @@ def _weights_in(module: str, parts: Parts, options: dict[str, Any], checkpoint: 
 def _weight_with_codes(name: str, module: str, parts: Parts, options: dict[str, Any]) -> Iterator[_Found]:
     """Yield the weight whose codes are `parts[name]`, if that is what they are and we know the layout."""
     codes = parts[name]
-    if name == ("weight_packed" if "weight_packed" in parts else "weight"):
+    weight_codes = "weight_packed" if "weight_packed" in parts else "weight"
+    if name == weight_codes:
         scales = next((parts[part] for part in _SCALES if part in parts), None)
         if scales is not None and codes.dtype.startswith(("uint8", "int8", "int32", "float8")):
             used = [part for part in parts if part in WEIGHT_PARTS]
@@ -139,18 +162,22 @@ def _weight_with_codes(name: str, module: str, parts: Parts, options: dict[str, 
             yield gpt_oss.decoded_experts(module + stem, codes, parts[scale]), [name, scale]
     elif codes.dtype.startswith(("int8", "float8")) and not name.startswith("weight"):
         # A stack of experts is a bare parameter, such as gate_up_proj, so its scales are named after it.
-        for scale in [name + suffix for suffix in _STACK_SCALES if name + suffix in parts][:1]:
-            yield decoded_weight(module + name, codes, parts[scale], {}, options), [name, scale]
+        for suffix in _STACK_SCALES:
+            scale = name + suffix
+            if scale in parts:
+                yield decoded_weight(module + name, codes, parts[scale], {}, options), [name, scale]
+                return
 
 
 def _undecoded(tensors: Mapping[str, Tensor]) -> set[str]:
-    """The names of the codes and scales that are left once all known layouts are decoded."""
+    """Name the codes and scales that are left once all known layouts are decoded."""
     names = set()
     for name, tensor in tensors.items():
         if part := _PART.search(name):
             names.add(name)
             # bitsandbytes keeps its codes under the weight's own name, and may even store them as floats.
-            weight = tensors.get(f"{name[: part.end(1)]}weight")
+            module = name[: part.end(1)]
+            weight = tensors.get(f"{module}weight")
             if weight is not None and (may_be_codes(weight) or part[2] == "weight.absmax"):
                 names.add(weight.name)
         elif name.endswith("scales") and f"{name.removesuffix('scales')}qweight" in tensors:
@@ -163,17 +190,20 @@ def _undecoded(tensors: Mapping[str, Tensor]) -> set[str]:
 
 
 def _unread_side_tensors(checkpoint: Checkpoint) -> set[str]:
-    """A linear layer has a weight and a bias. Whatever else a quantizer put in it, its runtime does something with."""
-    layers = {
-        name.removesuffix(".weight")
-        for name in checkpoint.decoded
-        if name.endswith(".weight") and checkpoint.architecture.role(name).is_projection
-    }
+    """Name what a quantizer put in a linear layer beside its weight and bias. Its runtime does something with that."""
+    layers = set()
+    for name in checkpoint.decoded:
+        if name.endswith(".weight") and checkpoint.architecture.role(name).is_projection:
+            layers.add(name.removesuffix(".weight"))
+    if not layers:
+        return set()
+
     names = set()
-    for name in checkpoint if layers else ():
+    for name in checkpoint:
         parts = name.split(".")
         for depth in range(1, len(parts)):
-            if ".".join(parts[:depth]) in layers and parts[depth:] not in (["weight"], ["bias"]):
+            module = ".".join(parts[:depth])
+            if module in layers and parts[depth:] not in (["weight"], ["bias"]):
                 names.add(name)
     return {name for name in names if not (RUNTIME_SCALE.search(name) or RUNTIME_ZERO_POINT.search(name))}
 

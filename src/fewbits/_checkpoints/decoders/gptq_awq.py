@@ -1,4 +1,4 @@
-"""Decoding the weights of GPTQ and AWQ checkpoints. Both store [in, out], with a scale and a zero for each group."""
+"""Decode the weights of GPTQ and AWQ checkpoints. Both store [in, out], with a scale and a zero for each group."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 
 from fewbits._arrays import Array
 from fewbits._checkpoints.decoders.bit_fields import unpacked
+from fewbits._checkpoints.decoders.parts import Parts
+from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
-PARTS = ("qweight", "qzeros", "scales", "g_idx")
+_NEEDED_PARTS = ("qweight", "qzeros", "scales")
+PARTS = (*_NEEDED_PARTS, "g_idx")
 #: AutoRound's `quant_method`, and that of its first releases.
 AUTO_ROUND = ("auto-round", "intel/auto-round")
-#: By what follows "auto_round:" in its `packing_format`. Its own packer, unlike AutoGPTQ's, stores zeros as they are.
+#: AutoRound's layouts, by what follows "auto_round:" in its `packing_format`. Its own packer, unlike AutoGPTQ's,
+#: stores zeros as they are.
 _AUTO_ROUND_LAYOUTS = {
     **dict.fromkeys(("auto", "gptq", "auto_gptq"), "gptq"),
     **dict.fromkeys(("awq", "auto_awq"), "awq gemm"),
@@ -25,55 +29,73 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def layout_in(options: Mapping[str, Any]) -> str | None:
-    """Such as "gptq_v2" or "awq gemv". The tensors alone cannot tell these apart."""
-    if options.get("quant_method") in AUTO_ROUND:
+    """Name the layout that a quantization_config states, such as "gptq_v2" or "awq gemv". The tensors cannot tell."""
+    method = options.get("quant_method")
+    if method in AUTO_ROUND:
         return _auto_round_layout(options)
-    if options.get("quant_method") == "gptq":
+    if method == "gptq":
+        if options.get("is_marlin_format"):
+            return "marlin"
         stated = options.get("checkpoint_format") or options.get("format") or "gptq"
-        return "marlin" if options.get("is_marlin_format") else str(stated).lower()
-    if options.get("quant_method") == "awq":
-        return f"awq {options.get('version') or options.get('format') or 'gemm'}".lower()
+        return str(stated).lower()
+    if method == "awq":
+        stated = options.get("version") or options.get("format") or "gemm"
+        return f"awq {stated}".lower()
     return None
 
 
 def _auto_round_layout(options: Mapping[str, Any]) -> str:
     packing = str(options.get("packing_format") or options.get("backend") or "auto")
-    return _AUTO_ROUND_LAYOUTS.get(packing.removeprefix("auto_round:").partition(":")[0], packing)
+    packer = packing.removeprefix("auto_round:").partition(":")[0]
+    return _AUTO_ROUND_LAYOUTS.get(packer, packing)
 
 
-def decoded_weight(name: str, parts: Mapping[str, Tensor], options: Mapping[str, Any]) -> Tensor | None:
-    """[out, in], or None for another layout. The shapes give the width of the codes, which may differ by layer."""
+def decoded_weight(name: str, parts: Parts, options: Mapping[str, Any]) -> Tensor | None:
+    """Return the weight as [out, in], or None if it is in another layout."""
     layout = layout_in(options)
-    if layout not in ("gptq", "gptq_v2", "awq gemm") or not parts.keys() >= set(PARTS[:3]):
+    if layout not in ("gptq", "gptq_v2", "awq gemm") or not all(part in parts for part in _NEEDED_PARTS):
         return None
-    codes, zeros, scales = (parts[part] for part in PARTS[:3])
+    codes = parts["qweight"]
+    zeros = parts["qzeros"]
+    scales = parts["scales"]
     if codes.dtype != "int32" or zeros.dtype != "int32":
         return None
     mismatch = ValueError(f"qweight {codes.shape}, qzeros {zeros.shape} and scales {scales.shape} do not go together")
     if any(len(part.shape) != 2 or 0 in part.shape for part in (codes, zeros, scales)):
         raise mismatch
-    (groups, outputs), is_awq = scales.shape, layout == "awq gemm"
+
+    groups, outputs = scales.shape
+    # The shapes give the width of the codes, which may differ by layer.
     bits = 32 * zeros.shape[1] // outputs
     if bits in (5, 6, 7):  # GPTQModel packs these in planes of bits.
         return None
-    if bits not in ((4,) if is_awq else (2, 3, 4, 8)) or zeros.shape != (groups, outputs * bits / 32):
+    if zeros.shape[0] != groups or 32 * zeros.shape[1] != outputs * bits:
         raise mismatch
-    if codes.shape[1] != (zeros.shape[1] if is_awq else outputs):
-        raise mismatch
-    inputs = codes.shape[0] if is_awq else 32 * codes.shape[0] // bits
+    is_awq = layout == "awq gemm"
+    if is_awq:  # AWQ packs its codes along the outputs, and GPTQ along the inputs.
+        if bits != 4 or codes.shape[1] != zeros.shape[1]:
+            raise mismatch
+        inputs = codes.shape[0]
+    else:
+        if bits not in (2, 3, 4, 8) or codes.shape[1] != outputs:
+            raise mismatch
+        inputs = 32 * codes.shape[0] // bits
     order = parts.get("g_idx")
-    size = _checked_group_size(order, inputs, groups, options)
+    group_size = _checked_group_size(order, inputs, groups, options)
 
     def read_rows(start: int, stop: int) -> Array:
         if is_awq:
-            values, offsets = (_awq_rows(part.read().data, start, stop) for part in (codes, zeros))
+            row_codes = _awq_rows(codes.read().data, start, stop)
+            row_zeros = _awq_rows(zeros.read().data, start, stop)
         else:
-            values = unpacked(codes.read().data[:, start:stop].T, bits, inputs)
-            offsets = _gptq_zeros(zeros.read().data, bits, outputs, is_first_version=layout == "gptq").T[start:stop]
-        group = np.arange(inputs) // size if order is None else order.read().data
+            row_codes = unpacked(codes.read().data[:, start:stop].T, bits, inputs)
+            all_zeros = _gptq_zeros(zeros.read().data, bits, outputs, is_first_version=layout == "gptq")
+            row_zeros = all_zeros.T[start:stop]
+        group_of_column = np.arange(inputs) // group_size if order is None else order.read().data
         stored = scales.read()
-        factors = stored._replace(data=stored.data[:, start:stop].T).converted(np.float32)
-        return Array((values.astype(np.float32) - offsets.take(group, 1)) * factors.take(group, 1), "float32")
+        row_scales = stored._replace(data=stored.data[:, start:stop].T).converted(np.float32)
+        steps = row_codes.astype(np.float32) - row_zeros.take(group_of_column, 1)
+        return Array(steps * row_scales.take(group_of_column, 1), "float32")
 
     return tensor_by_rows(name, (outputs, inputs), "float32", read_rows)
 
@@ -92,13 +114,13 @@ def _checked_group_size(order: Tensor | None, inputs: int, groups: int, options:
     if options.get("desc_act") and groups > 1:
         raise ValueError("the config says desc_act, but there is no g_idx")
     for size in chain(_stated_group_sizes(options), [inputs // groups]):
-        if type(size) is int and size > 0 and -(-inputs // size) == groups:
+        if type(size) is int and size > 0 and ceil_div(inputs, size) == groups:
             return min(size, inputs)
     raise ValueError(f"the group size that gives {groups} groups to {inputs} columns is not stated")
 
 
 def _stated_group_sizes(options: Mapping[str, Any]) -> Iterator[object]:
-    """The model's, then those that AutoRound and GPTQModel state for some layers."""
+    """Yield the model's group size, then those that AutoRound and GPTQModel state for some layers."""
     yield options.get("group_size")
     for overrides in (options.get("extra_config"), options.get("dynamic")):
         if isinstance(overrides, dict):
@@ -116,7 +138,8 @@ def _gptq_zeros(words: NDArray[Any], bits: int, outputs: int, *, is_first_versio
 
 
 def _awq_rows(words: NDArray[Any], start: int, stop: int) -> NDArray[np.uint8]:
-    """Some of the outputs, as rows."""
-    own = words[:, start // 8 : -(-stop // 8)]
-    fields = unpacked(own, 4, 8 * own.shape[1]).reshape(*own.shape, 8)[..., _AWQ_NIBBLES].reshape(len(own), -1)
-    return np.ascontiguousarray(fields[:, start % 8 :][:, : stop - start].T)
+    """Unpack the outputs from `start` to `stop`, and return them as rows. A word holds eight outputs."""
+    needed = words[:, start // 8 : ceil_div(stop, 8)]
+    nibbles = unpacked(needed, 4, 8 * needed.shape[1]).reshape(*needed.shape, 8)
+    columns = nibbles[..., _AWQ_NIBBLES].reshape(len(needed), -1)
+    return np.ascontiguousarray(columns[:, start % 8 :][:, : stop - start].T)

@@ -1,4 +1,4 @@
-"""Folding into a weight the scales that its runtime applies to the layer's inputs, and SVDQuant's low-rank branch.
+"""Fold into a weight the scales that its runtime applies to the layer's inputs, and SVDQuant's low-rank branch.
 
 AWQ and SmoothQuant scale a weight's columns. Where no earlier tensor can take the inverse, they store it beside the
 weight. With it folded back in, the weight means what the original's does.
@@ -22,7 +22,6 @@ _MULTIPLIER = re.compile(r"(.*?)(input_quantizer\._)?pre_quant_scale")
 #: AWQ divides the output of an MLP's activation by this. One of the projections reads that output.
 _DIVISOR = re.compile(r"(.*\.)((?:act|gelu_impl)\.scales)")
 _AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
-_LOW_RANK = ("svdquant_lora_a", "svdquant_lora_b")
 
 
 def with_input_scales_folded(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
@@ -91,7 +90,9 @@ def _add_low_rank_branches(tensors: dict[str, Tensor], decoded: list[str]) -> li
     """Replace each weight that has one, and return their names. The branch reads the scaled inputs too."""
     changed = []
     for name in decoded:
-        down, up = (tensors.get(name.removesuffix("weight") + part) for part in _LOW_RANK)
+        module = name.removesuffix("weight")
+        down = tensors.get(f"{module}svdquant_lora_a")
+        up = tensors.get(f"{module}svdquant_lora_b")
         if down is None or up is None or not (_is_matrix(down) and _is_matrix(up)):
             continue
         if (up.shape[0], down.shape[1]) == tensors[name].shape and up.shape[1] == down.shape[0]:

@@ -1,4 +1,4 @@
-"""What a quantized checkpoint's config has its runtime round while it runs, whoever wrote it."""
+"""Read from a checkpoint's config how its runtime quantizes activations and the KV cache, whoever wrote it."""
 
 import re
 from typing import Any
@@ -17,7 +17,7 @@ from fewbits._files import read_json_object
 from fewbits._formats import ACTIVATIONS, FP8_CACHE, ActivationScheme
 
 _STATIC_FP8 = ACTIVATIONS["fp8_e4m3:block=tensor"]
-#: By `quant_algo`.
+#: The scheme of a linear layer's inputs, by ModelOpt's `quant_algo`.
 _MODELOPT_INPUTS = {
     "FP8": _STATIC_FP8,
     "NVFP4": ACTIVATIONS["nvfp4"],
@@ -27,23 +27,32 @@ _MODELOPT_INPUTS = {
 
 
 def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
-    """By site. None if it rounds in a way that fewbits cannot imitate, or lacks a scale for that."""
+    """Return each site's scheme and scale, or None if fewbits cannot imitate a scheme or lacks a scale for it."""
     options = stated_options(checkpoint)
     method = str(options.get("quant_method"))
     try:
         if method.startswith("compressed"):
             return _with_folded_steps(_of_compressed_tensors(checkpoint, options), checkpoint)
         if method.startswith("modelopt"):
-            return _with_folded_steps(_of_modelopt(checkpoint, options | options.get("quantization", {})), checkpoint)
+            sites = _of_modelopt(checkpoint, options | options.get("quantization", {}))
+            return _with_folded_steps(sites, checkpoint)
         if method in ("fp8", "fbgemm_fp8"):
-            dynamic = ACTIVATIONS["fp8_e4m3:block=128" if options.get("weight_block_size") else "fp8_e4m3"]
-            scheme = _STATIC_FP8 if options.get("activation_scheme") == "static" else dynamic
-            return with_scales_read(dict.fromkeys(checkpoint.decoded, scheme), checkpoint)
+            return with_scales_read(dict.fromkeys(checkpoint.decoded, _fp8_scheme(options)), checkpoint)
     except (LookupError, TypeError, ValueError, AttributeError, re.error):
         return None
-    # bitsandbytes' int8, MXFP8 releases and AutoRound's `act_bits`.
-    rounds = options.get("load_in_8bit") or method == "mxfp8" or options.get("act_bits") not in (None, 16, 32)
-    return None if rounds and checkpoint.decoded else {}
+    # bitsandbytes' int8, MXFP8 releases and AutoRound's `act_bits` quantize activations in ways of their own.
+    quantizes_inputs = options.get("load_in_8bit") or method == "mxfp8" or options.get("act_bits") not in (None, 16, 32)
+    if quantizes_inputs and checkpoint.decoded:
+        return None
+    return {}
+
+
+def _fp8_scheme(options: dict[str, Any]) -> ActivationScheme:
+    if options.get("activation_scheme") == "static":
+        return _STATIC_FP8
+    if options.get("weight_block_size"):
+        return ACTIVATIONS["fp8_e4m3:block=128"]
+    return ACTIVATIONS["fp8_e4m3"]
 
 
 def _with_folded_steps(sites: dict[str, Rounded] | None, checkpoint: Checkpoint) -> dict[str, Rounded] | None:
@@ -58,30 +67,47 @@ def _with_folded_steps(sites: dict[str, Rounded] | None, checkpoint: Checkpoint)
 
 
 def stated_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The quantization_config. A checkpoint drops it if no weight is quantized, but the cache may be all the same."""
+    """Return the quantization_config, from config.json if the checkpoint has dropped it.
+
+    It is dropped if no weight is quantized, but the KV cache may be quantized all the same.
+    """
     if checkpoint.is_quantized or not checkpoint.config or checkpoint.folder is None:
         return options_in(checkpoint.config)
     return options_in(read_json_object(checkpoint.folder / CONFIG))
 
 
 def _of_compressed_tensors(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded] | None:
-    groups, sites = [*options.get("config_groups", {}).values()], {}
+    groups = list(options.get("config_groups", {}).values())
     if any(group.get("output_activations") for group in groups):
         return None
     if any(group.get("input_activations") and not group.get("weights") for group in groups):
         return None
-    for name in checkpoint.decoded if any(group.get("input_activations") for group in groups) else ():
-        modules = name.removesuffix(".weight"), checkpoint.architecture.module_name(name)
-        named = [group for group in groups if any(matches_target(t, m) for t in group["targets"] for m in modules)]
-        if arguments := (named or [each for each in groups if "Linear" in each["targets"]])[0].get("input_activations"):
-            sites[name] = _scheme_with(arguments)
+    sites = {}
+    if any(group.get("input_activations") for group in groups):
+        for name in checkpoint.decoded:
+            if arguments := _group_of(name, groups, checkpoint).get("input_activations"):
+                sites[name] = _scheme_with(arguments)
     # Only decoder layers are run with rounding.
     if Role.HEAD in map(checkpoint.architecture.role, sites):
         return None
     if arguments := options.get("kv_cache_scheme"):
-        scheme = _scheme_with(arguments | ({"strategy": "tensor"} if arguments["strategy"] == "attn_head" else {}))
+        if arguments["strategy"] == "attn_head":
+            arguments = arguments | {"strategy": "tensor"}
+        scheme = _scheme_with(arguments)
         sites |= dict.fromkeys(_caches(checkpoint), scheme)
     return with_scales_read(sites, checkpoint)
+
+
+def _group_of(weight: str, groups: list[dict[str, Any]], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the first config group that names the weight's module, or else the first for all linear layers."""
+    modules = (weight.removesuffix(".weight"), checkpoint.architecture.module_name(weight))
+    matching = []
+    for group in groups:
+        if any(matches_target(target, module) for target in group["targets"] for module in modules):
+            matching.append(group)
+    if not matching:
+        matching = [group for group in groups if "Linear" in group["targets"]]
+    return matching[0]
 
 
 def _caches(checkpoint: Checkpoint) -> list[str]:
@@ -91,7 +117,9 @@ def _caches(checkpoint: Checkpoint) -> list[str]:
 
 
 def matches_target(target: str, module: str) -> bool:
-    return bool(re.match(target[3:], module)) if target.startswith("re:") else target == module
+    if target.startswith("re:"):
+        return re.match(target.removeprefix("re:"), module) is not None
+    return target == module
 
 
 def _scheme_with(arguments: dict[str, Any]) -> ActivationScheme:
@@ -102,7 +130,7 @@ def _scheme_with(arguments: dict[str, Any]) -> ActivationScheme:
 
 
 def _of_modelopt(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded]:
-    """Its scales are all multipliers. Those of the cache lie in the projections, and are 1 where it stores none."""
+    """ModelOpt's scales are all multipliers. The cache's lie in the projections, and are 1 where it stores none."""
     scheme = _MODELOPT_INPUTS[options.get("quant_algo")]
     sites = {}
     for name in checkpoint.decoded:

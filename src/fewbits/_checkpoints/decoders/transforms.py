@@ -1,4 +1,4 @@
-"""Folding into the weights what a `transform_config` has the runtime do to a layer's inputs and outputs.
+"""Fold into the weights what a `transform_config` has the runtime do to a layer's inputs and outputs.
 
 The result computes what the runtime does, as a plain model. Under QuIP's scheme it has the original's weights again.
 Transforms of the weights themselves are never reversed: if their counterpart is missing, the model is broken.
@@ -63,7 +63,8 @@ def _steps_in(config: Mapping[str, Any]) -> Iterator[_Step]:
         for entry in scheme.get("apply", ()):
             if entry["location"] not in (*_OF_ACTIVATIONS, *_OF_WEIGHTS, *_OF_ATTENTION):
                 raise _UnsupportedError
-            targets, ignored = (_as_list(entry.get(key) or []) for key in ("targets", "ignore"))
+            targets = _as_list(entry.get("targets") or [])
+            ignored = _as_list(entry.get("ignore") or [])
             yield _Step(group, scheme, entry["location"], bool(entry.get("inverse")), targets, ignored)
 
 
@@ -73,7 +74,8 @@ def _as_list(patterns: str | list[str]) -> list[str]:
 
 def _check_attention(steps: list[_Step], options: Mapping[str, Any]) -> None:
     """One rotation of both queries and keys changes nothing, unless the keys are then rounded."""
-    queries, keys = ([step._replace(location="") for step in steps if step.location == at] for at in _OF_ATTENTION)
+    queries = [step._replace(location="") for step in steps if step.location == "q_attn"]
+    keys = [step._replace(location="") for step in steps if step.location == "k_cache"]
     is_orthogonal = all(step.scheme["type"] in _HADAMARDS for step in keys)
     if queries != keys or not is_orthogonal or (keys and options.get("kv_cache_scheme")):
         raise _UnsupportedError
@@ -82,10 +84,19 @@ def _check_attention(steps: list[_Step], options: Mapping[str, Any]) -> None:
 def _folded(checkpoint: Checkpoint, steps: list[_Step]) -> Checkpoint:
     # Each transform is a submodule, named after its group and location. Layers share a matrix, which is stored once.
     submodules = {f"{step.group}_{step.location}" for step in steps}
-    stored = {name: tensor for name, tensor in checkpoint.items() if f".{name}".split(".")[-2] in submodules}
-    tensors = {name: tensor for name, tensor in checkpoint.items() if name not in stored}
+    stored = {}
+    tensors = {}
+    for name, tensor in checkpoint.items():
+        module = f".{name}".split(".")[-2]
+        if module in submodules:
+            stored[name] = tensor
+        else:
+            tensors[name] = tensor
     matrices = [name for name, tensor in tensors.items() if name.endswith(".weight") and len(tensor.shape) == 2]
-    targeted = [(step, [name for name in matrices if _is_target(name, step, checkpoint)]) for step in steps]
+    targeted = []
+    for step in steps:
+        weights = [name for name in matrices if _is_target(name, step, checkpoint)]
+        targeted.append((step, weights))
 
     changed: list[str] = []
     for step, weights in targeted:
@@ -135,10 +146,16 @@ def _check_targets(step: _Step, weights: list[str], checkpoint: Checkpoint) -> N
 
 
 def _left_rotated(targeted: list[tuple[_Step, list[str]]]) -> list[str]:
-    """The weights whose transform another weight makes up for, and not the runtime: SpinQuant's R1 and R2."""
-    places = [(name, step.group, step.location) for step, weights in targeted for name in weights]
-    online = {(name, group, f"weight_{at}") for name, group, at in places if at in _OF_ACTIVATIONS}
-    return list(dict.fromkeys(place[0] for place in places if place[2] in _OF_WEIGHTS and place not in online))
+    """List the weights whose transform another weight makes up for, and not the runtime: SpinQuant's R1 and R2."""
+    undone_by_runtime = set()
+    for step, weights in targeted:
+        if step.location in _OF_ACTIVATIONS:
+            undone_by_runtime.update((name, step.group, f"weight_{step.location}") for name in weights)
+    rotated: list[str] = []
+    for step, weights in targeted:
+        if step.location in _OF_WEIGHTS:
+            rotated += [name for name in weights if (name, step.group, step.location) not in undone_by_runtime]
+    return list(dict.fromkeys(rotated))
 
 
 def _with_step(
@@ -163,7 +180,7 @@ def _with_step(
 
 
 def _block_of(step: _Step, module: str, size: int, stored: Mapping[str, Tensor]) -> Callable[[], Floats]:
-    """A function that gives one block of T."""
+    """Return a function that computes one block of T."""
     matrix = _stored_part(step, module, "weight", (size, size), stored)
     if step.scheme["type"] == "random-matrix" and matrix is not None:
         return lambda: matrix.read().converted(np.float32)
@@ -181,7 +198,7 @@ def _block_of(step: _Step, module: str, size: int, stored: Mapping[str, Tensor])
 def _stored_part(
     step: _Step, module: str, part: str, shape: tuple[int, ...], stored: Mapping[str, Tensor]
 ) -> Tensor | None:
-    """The module's own, or else the one of this size that its group shares."""
+    """Return the module's own tensor of a transform, or else the one of this shape that its group shares."""
     own = stored.get(f"{module}{step.group}_{step.location}.{part}")
     if own is not None and own.shape != shape:
         raise _UnsupportedError
@@ -213,7 +230,7 @@ def _times(rows: Floats, block: Floats) -> Floats:
 
 
 def _computed(tensor: Tensor, change: Callable[[Floats], Floats]) -> Tensor:
-    """It is read whole: each slab would need the whole block, and for outputs every row."""
+    """Return the changed tensor. It is read whole: a slab would need the whole block, and for outputs every row."""
 
     def read() -> Array:
         return Array(np.ascontiguousarray(change(tensor.read().converted(np.float32))), "float32")

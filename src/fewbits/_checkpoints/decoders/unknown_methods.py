@@ -1,4 +1,4 @@
-"""Naming what a quantized model's runtime may do to it, beyond what fewbits decodes."""
+"""Name what a quantized model's runtime may do to it, beyond what fewbits decodes."""
 
 import re
 from collections.abc import Mapping
@@ -8,14 +8,14 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders.gptq_awq import AUTO_ROUND
 from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION, read_header
 
-#: Those whose tensors and settings we can follow. Others may rotate a weight, or scale its inputs.
+#: The methods whose tensors and settings we can follow. Others may rotate a weight, or scale its inputs.
 _METHODS = re.compile(r"compressed[-_]tensors|(fbgemm_)?fp8|mxfp[48]|modelopt\w*|gptq|awq|bitsandbytes\w*")
 #: Settings under which a runtime rotates activations, or adds a low-rank correction: AutoRound's and GPTQModel's.
 _STEPS = ("rotation_config", "spinquant_config", "hadamard_config", "rotation", "adapter")
 
 
 def unknown_method(options: Mapping[str, Any]) -> list[str]:
-    """The `quant_method` of a quantization_config, unless we know it."""
+    """List the `quant_method` of a quantization_config, unless we know it."""
     method = options.get("quant_method")
     is_known = method is None or method in AUTO_ROUND or _METHODS.fullmatch(str(method))
     return [] if is_known else [str(method)]
@@ -40,15 +40,17 @@ def unknown_in_words(name: str, label: str) -> str:
 
 
 def unknown_between(first: Checkpoint, second: Checkpoint) -> list[str]:
-    """What keeps two checkpoints from being compared. GGUFs that are rotated alike can be."""
+    """List what keeps two checkpoints from being compared. GGUFs that are rotated alike can be."""
     # A GGUF that was given transformers' names has been read again, and has only its keys to say so.
-    names = dict.fromkeys(name for side in (first, second) for name in (*side.unknown_methods, *gguf_rotation(side)))
+    names = dict.fromkeys(
+        [*first.unknown_methods, *gguf_rotation(first), *second.unknown_methods, *gguf_rotation(second)]
+    )
     if gguf_rotation(first) and gguf_rotation(second) and _rotation_keys(first) == _rotation_keys(second):
         del names[GGUF_ROTATION]
     return list(names)
 
 
 def _rotation_keys(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """As the file has them, since the checkpoint's metadata leaves out the long table of signs."""
+    """Read the keys from the file, since the checkpoint's metadata leaves out the long table of signs."""
     keys = read_header(checkpoint.files[0], checkpoint.label).keys
     return {name: content for name, content in keys.items() if name.startswith(GGUF_ROTATION)}
