@@ -26,13 +26,16 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def stored_offsets(archive: zipfile.ZipFile, path: Path) -> dict[str, int]:
-    """Where the bytes of each member that is not compressed begin."""
-    offsets, size = {}, path.stat().st_size
+    """Return the offset in the file of each member that is not compressed."""
+    offsets = {}
+    size = path.stat().st_size
     with path.open("rb") as file:
-        for member in (member for member in archive.infolist() if member.compress_type == zipfile.ZIP_STORED):
+        for member in archive.infolist():
+            if member.compress_type != zipfile.ZIP_STORED:
+                continue
             if not 0 <= member.header_offset < size:
                 raise zipfile.BadZipFile(f"{member.filename} lies outside the file")
             file.seek(member.header_offset)
-            lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-            offsets[member.filename] = file.tell() + sum(lengths)
+            name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+            offsets[member.filename] = file.tell() + name_length + extra_length
     return offsets

@@ -1,4 +1,4 @@
-"""Which reader a file needs, judged by its first bytes."""
+"""Choose a file's reader by its first bytes."""
 
 from pathlib import Path
 
@@ -16,30 +16,41 @@ def read_one(path: Path, label: str) -> Checkpoint:
         raise ValueError(f"{path} is not a regular file, so it cannot be memory-mapped")
     with path.open("rb") as file:
         head = file.read(64)
+    # A safetensors file starts with its header's length in eight bytes, and then the header as JSON.
     has_header = head[8:].lstrip().startswith(b"{")
     if has_header and int.from_bytes(head[:8], "little") <= LARGEST_HEADER:
         return Checkpoint(label, read_safetensors(path))
-    if len(head) <= 8 and (not head or path.suffix in (".safetensors", ".npy", ".npz", ".gguf", ".pt", ".bin")):
-        raise ValueError(f"{path} is {'cut short' if head else 'empty'}. Copy it again.")
+    if not head:
+        raise ValueError(f"{path} is empty. Copy it again.")
+    if len(head) <= 8 and path.suffix in (".safetensors", ".npy", ".npz", ".gguf", ".pt", ".bin"):
+        raise ValueError(f"{path} is cut short. Copy it again.")
     if head.startswith(b"GGUF"):
         from fewbits._checkpoints.files.gguf.read import read_gguf
 
         return read_gguf(path, label)
-    if (head.startswith(b"PK\x03\x04") and _is_torch_archive(path)) or head.startswith(b"\x80\x02\x8a"):
+    is_torch_archive = head.startswith(b"PK\x03\x04") and _is_torch_archive(path)
+    is_older_torch_file = head.startswith(b"\x80\x02\x8a")
+    if is_torch_archive or is_older_torch_file:
         from fewbits._checkpoints.files.torch_file import read_torch
 
-        return Checkpoint(label, read_torch(path, is_archive=head.startswith(b"PK")))
-    if head.startswith((b"\x93NUMPY", b"PK")):
-        from fewbits._checkpoints.files.numpy_files import read_npy, read_npz
+        return Checkpoint(label, read_torch(path, is_archive=is_torch_archive))
+    if head.startswith(b"PK"):
+        from fewbits._checkpoints.files.numpy_files import read_npz
 
-        return Checkpoint(label, read_npz(path) if head.startswith(b"PK") else read_npy(path))
+        return Checkpoint(label, read_npz(path))
+    if head.startswith(b"\x93NUMPY"):
+        from fewbits._checkpoints.files.numpy_files import read_npy
+
+        return Checkpoint(label, read_npy(path))
     check_not_a_stand_in(head, path)
     if path.suffix.lower() == ".onnx":
         from fewbits._checkpoints.files.onnx_file import read_onnx
 
         tensors, decoded = read_onnx(path)
-        notes = [f"Decoded {counted(decoded, 'quantized tensor')} of {label}."] * bool(decoded)
-        return Checkpoint(label, tensors, notes=notes, is_quantized=bool(decoded))
+        if not decoded:
+            return Checkpoint(label, tensors)
+        note = f"Decoded {counted(decoded, 'quantized tensor')} of {label}."
+        return Checkpoint(label, tensors, notes=[note], is_quantized=True)
     if head[4:8] == b"CIR0":
         raise ValueError(f"{path} is a Circle model, which fewbits cannot run. Compare visq's dump folders instead.")
     if has_header and (path.suffix == ".safetensors" or b"\0" in head[:8]):

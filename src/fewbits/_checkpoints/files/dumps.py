@@ -10,7 +10,9 @@ from pathlib import Path
 from fewbits._files import parse_json_object
 from fewbits._words import counted, first_few
 
-NEW_INDEX, OLD_INDEX, SCALES = "tensors.json", "tensors.txt", "scales.txt"
+NEW_INDEX = "tensors.json"
+OLD_INDEX = "tensors.txt"
+SCALES = "scales.txt"
 
 
 class SampleMismatch(ValueError, RuntimeError):
@@ -31,8 +33,9 @@ class Dump:
     samples: list[str]
 
     def files(self, sample: str) -> dict[str, str]:
-        """The path of each tensor that the sample has."""
-        folder, found = os.path.join(self.folder, sample), {}
+        """Map each tensor that the sample has to its file's path."""
+        folder = os.path.join(self.folder, sample)
+        found = {}
         for file in os.listdir(folder):
             if file.endswith(".npy") and not file.startswith("._"):
                 name = self.names.get(_composed(file.removesuffix(".npy")))
@@ -63,11 +66,15 @@ def open_dumps(reference: str | os.PathLike[str], actual: str | os.PathLike[str]
 
 
 def read_scales(folder: Path) -> dict[str, float] | None:
-    """The usable entries of scales.txt, which is JSON despite its name; None if there is no such file."""
-    if not (folder / SCALES).is_file():
+    """Return the usable entries of scales.txt, which is JSON despite its name, or None if there is no such file."""
+    path = folder / SCALES
+    if not path.is_file():
         return None
-    entries = parse_json_object((folder / SCALES).read_bytes(), str(folder / SCALES)).items()
-    return {name.strip(): float(scale) for name, scale in entries if type(scale) in (int, float) and 0 < scale < 1e308}
+    scales = {}
+    for name, scale in parse_json_object(path.read_bytes(), str(path)).items():
+        if type(scale) in (int, float) and 0 < scale < 1e308:
+            scales[name.strip()] = float(scale)
+    return scales
 
 
 def missing_scale(folder: Path, names: list[str]) -> MissingScale:
@@ -102,10 +109,9 @@ def _index(folder: Path) -> dict[str, str]:
 
 def _text_of(path: Path) -> str:
     content = path.read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
 

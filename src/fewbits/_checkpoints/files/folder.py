@@ -1,4 +1,4 @@
-"""Which files of a folder make up a checkpoint."""
+"""Choose the files of a folder that make up a checkpoint, and read them."""
 
 import re
 from collections.abc import Collection
@@ -19,9 +19,10 @@ _INDEX_SUFFIXES = (INDEX_SUFFIX, ".bin.index.json")
 USUAL = (f"model{INDEX_SUFFIX}", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 #: Where a repository that has only ONNX models keeps the plain one.
 USUAL_ONNX = "onnx/model.onnx"
-_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
-#: Without safetensors, the first of these kinds that a folder has. The files of one kind are read together if True.
-_OTHER_KINDS = {(".npy", ".npz"): True, (".gguf",): False, (".onnx",): False, (".pt", ".pth", ".bin"): False}
+_SHARD = re.compile(r"(?P<prefix>.*-)\d{5}(?P<suffix>-of-(?P<total>\d{5})\.safetensors)")
+_NUMPY_SUFFIXES = (".npy", ".npz")
+#: Without safetensors, a folder is read as the first of these kinds that it has.
+_OTHER_KINDS = (_NUMPY_SUFFIXES, (".gguf",), (".onnx",), (".pt", ".pth", ".bin"))
 _LATER_SPLIT = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
@@ -33,31 +34,29 @@ def read_file(path: Path, label: str) -> Checkpoint:
     if path.suffix != ".safetensors" and path.name not in USUAL:
         return checkpoint
     # transformers would load the folder's own model, not a file that only lies in it.
-    return replace(_with_config(checkpoint, path.parent), folder=path.parent if path.name in USUAL else None)
+    folder = path.parent if path.name in USUAL else None
+    return replace(_with_config(checkpoint, path.parent), folder=folder)
 
 
 def read_folder(folder: Path, label: str, names: Collection[str] | None = None) -> Checkpoint:
-    """`names` limits the files that are considered."""
+    """Read the folder's model. If `names` is given, only those files are considered."""
     if names is None:
         names = [path.name for path in folder.iterdir() if not path.is_dir()]
     chosen = checkpoint_files(names, label)
     if not chosen and (folder / USUAL_ONNX).is_file():
         return read_file(folder / USUAL_ONNX, label)
     if not chosen:
-        inside = sorted(
-            {path.parent.name for kind in ("safetensors", "gguf", "onnx") for path in folder.glob(f"*/*.{kind}")}
-        )
-        hint = f"; name one of its subfolders: {first_few(inside)}" if inside else ""
-        raise FileNotFoundError(f"{label} holds no {KINDS} file{hint}")
+        raise _no_model_error(folder, label)
     if is_index(chosen[0]) or chosen[0].endswith((".gguf", ".onnx")):
         return read_file(folder / chosen[0], label)
 
-    homes: dict[str, str] = {}
+    file_of: dict[str, str] = {}
     tensors = []
     for name in chosen:
         for tensor in read_one(folder / name, label).tensors:
-            if homes.setdefault(tensor.name, name) != name:
-                raise ValueError(f"{label} has {tensor.name} in both {homes[tensor.name]} and {name}; name one file")
+            first_file = file_of.setdefault(tensor.name, name)
+            if first_file != name:
+                raise ValueError(f"{label} has {tensor.name} in both {first_file} and {name}; name one file")
             tensors.append(tensor)
     checkpoint = _with_config(Checkpoint(label, tensors, files=[folder / name for name in chosen]), folder)
     if others := sorted(name for name in names if name.endswith(".safetensors") and name not in chosen):
@@ -65,11 +64,20 @@ def read_folder(folder: Path, label: str, names: Collection[str] | None = None) 
     return checkpoint
 
 
+def _no_model_error(folder: Path, label: str) -> FileNotFoundError:
+    subfolders: set[str] = set()
+    for suffix in ("safetensors", "gguf", "onnx"):
+        subfolders.update(path.parent.name for path in folder.glob(f"*/*.{suffix}"))
+    hint = f"; name one of its subfolders: {first_few(sorted(subfolders))}" if subfolders else ""
+    return FileNotFoundError(f"{label} holds no {KINDS} file{hint}")
+
+
 def checkpoint_files(names: Collection[str], label: str) -> list[str]:
-    """Of the files in a folder: the one index, or else the files that count."""
+    """Choose among a folder's files: the shard index if there is one, or else the files that hold the tensors."""
     names = [name for name in names if "/" not in name and not name.startswith(".") and not is_training_state(name)]
     # An adapter counts only where there is no model beside it.
-    return _model_files([name for name in names if not is_adapter_weights(name)], label) or _model_files(names, label)
+    without_adapters = [name for name in names if not is_adapter_weights(name)]
+    return _model_files(without_adapters, label) or _model_files(names, label)
 
 
 def _model_files(names: list[str], label: str) -> list[str]:
@@ -79,23 +87,39 @@ def _model_files(names: list[str], label: str) -> list[str]:
     indexes = sorted(name for name in names if name.endswith(INDEX_SUFFIX))
     if len(indexes) > 1:
         raise ValueError(f"{label} has several shard indexes; name one of {first_few(indexes)}")
-    chosen = indexes or sorted(name for name in names if name.endswith(".safetensors"))
-    for prefix, suffix, total in sorted({shard.group(1, 3, 4) for shard in map(_SHARD.fullmatch, chosen) if shard}):
+    if indexes:
+        return indexes
+    if safetensors := sorted(name for name in names if name.endswith(".safetensors")):
+        _check_no_shard_is_missing(safetensors, label)
+        return safetensors
+    for usual in USUAL[2:]:
+        if usual in names:
+            return [usual]
+    return _other_files(names, label)
+
+
+def _check_no_shard_is_missing(names: list[str], label: str) -> None:
+    series = set()
+    for name in names:
+        if shard := _SHARD.fullmatch(name):
+            series.add((shard["prefix"], shard["suffix"], int(shard["total"])))
+    for prefix, suffix, total in sorted(series):
         # Some writers count from 0.
         first = 0 if f"{prefix}00000{suffix}" in names else 1
-        for name in (f"{prefix}{number:05}{suffix}" for number in range(first, first + int(total))):
+        for number in range(first, first + total):
+            name = f"{prefix}{number:05}{suffix}"
             if name not in names:
                 raise FileNotFoundError(f"{label} lacks the shard {name}")
-    return chosen or [usual for usual in USUAL if usual in names][:1] or _other_files(names, label)
 
 
 def _other_files(names: list[str], label: str) -> list[str]:
-    for suffixes, go_together in _OTHER_KINDS.items():
-        if found := sorted(name for name in names if name.endswith(suffixes) and not _LATER_SPLIT.search(name)):
-            if len(found) > 1 and not go_together:
-                raise ValueError(
-                    f"{label} has several models; name one, as in {label.partition('@')[0].rstrip('/')}/{found[0]}"
-                )
+    for suffixes in _OTHER_KINDS:
+        found = sorted(name for name in names if name.endswith(suffixes) and not _LATER_SPLIT.search(name))
+        # NumPy's files are read together. A file of any other kind is a model of its own.
+        if len(found) > 1 and suffixes != _NUMPY_SUFFIXES:
+            source = label.partition("@")[0].rstrip("/")
+            raise ValueError(f"{label} has several models; name one, as in {source}/{found[0]}")
+        if found:
             return found
     return []
 
@@ -105,7 +129,7 @@ def is_index(name: str) -> bool:
 
 
 def shards_of(index: Path) -> dict[str, list[str]]:
-    """Each shard's file name, with the tensors that the index says it holds."""
+    """Map each shard's file name to the tensors that the index says it holds."""
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise ValueError(f"{index} has no weight_map from tensor names to files")
@@ -121,7 +145,7 @@ def shards_of(index: Path) -> dict[str, list[str]]:
 
 
 def _read_indexed(index: Path, label: str) -> Checkpoint:
-    """Every tensor of each shard that the index names, as transformers loads them, even those that it does not list."""
+    """Read every tensor of each shard, even those that the index does not list, as transformers does."""
     shards = shards_of(index)
     listed = {name for names in shards.values() for name in names}
     unlisted: dict[str, str] = {}

@@ -31,8 +31,10 @@ def check_whole_model(checkpoint: Checkpoint) -> None:
     _check_no_adapter_tensors(checkpoint)
     _check_all_shards_were_read(checkpoint)
     folder = checkpoint.folder
-    # A safetensors file under any name takes the config.json beside it.
-    config_folder = folder or next((path.parent for path in checkpoint.files if path.suffix == ".safetensors"), None)
+    config_folder = folder
+    if config_folder is None:
+        # A safetensors file under any name takes the config.json beside it.
+        config_folder = next((path.parent for path in checkpoint.files if path.suffix == ".safetensors"), None)
     if config_folder and (config_folder / CONFIG).exists():
         _check_side_file(config_folder, CONFIG)
     if folder:
@@ -48,7 +50,7 @@ def check_no_missing_projections(checkpoint: Checkpoint) -> None:
 
 
 def check_loaded_whole(checkpoint: Checkpoint, lacking: Collection[str]) -> None:
-    """`lacking` are the tensors that transformers does not find in the right shape, and so draws at random.
+    """Refuse a model that needs one of the `lacking` tensors, which transformers did not find and drew at random.
 
     A model may be saved without a part that it is not used for: a pooler, a whole tower, or an embedding model's head.
     """
@@ -80,7 +82,7 @@ def _incomplete(label: str, missing: list[str]) -> ValueError:
 
 
 def check_no_adapter_files(names: Collection[str], label: str) -> None:
-    """`names` are the files of a folder or of a hub repository."""
+    """Refuse a folder or a hub repository whose files, `names`, include a PEFT adapter."""
     adapter = next(filter(is_adapter_weights, names), None)
     if adapter is None or ADAPTER_CONFIG not in names:
         return
@@ -115,7 +117,8 @@ def _adapter_error(label: str, evidence: str) -> ValueError:
 def _check_all_shards_were_read(checkpoint: Checkpoint) -> None:
     if not checkpoint.files:
         return
-    first, names = checkpoint.files[0], {path.name for path in checkpoint.files}
+    first = checkpoint.files[0]
+    names = {path.name for path in checkpoint.files}
     if is_index(first.name):
         single = first.with_name("model.safetensors")
         if single.is_file() and single.name not in names:
@@ -124,26 +127,40 @@ def _check_all_shards_were_read(checkpoint: Checkpoint) -> None:
                 "Remove whichever is stale."
             )
         return
-    shard = _SHARD.fullmatch(first.name)
-    count = int(shard[2]) if shard else 1
-    for index in first.parent.glob(f"*{first.suffix}.index.json") if not shard else ():
-        if is_index(index.name) and first.name in (shards := shards_of(index)):
-            count = len(shards)
+    count = _shard_count(first)
     if len(names) < count:
         raise ValueError(f"{first} is only one of a model's {count} shards. Give the folder that has them all.")
+
+
+def _shard_count(path: Path) -> int:
+    """Return how many shards the file's model has, going by its name or by an index beside it."""
+    if shard := _SHARD.fullmatch(path.name):
+        return int(shard[2])
+    count = 1
+    for index in path.parent.glob(f"*{path.suffix}.index.json"):
+        if is_index(index.name):
+            shards = shards_of(index)
+            if path.name in shards:
+                count = len(shards)
+    return count
 
 
 def _check_side_file(folder: Path, name: str) -> None:
     path = folder / name
     if path.suffix == ".json":
-        (read_json_object if is_loader_file(name) else read_json)(path)
+        if is_loader_file(name):
+            read_json_object(path)
+        else:
+            read_json(path)
         return
     with path.open("rb") as file:
         head = file.read(64)
     check_not_a_stand_in(head, path, may_start_with_a_tag=True)
+    if not head and (is_loader_file(name) or is_weights(name)):
+        raise ValueError(f"{path} is empty. Download it again.")
     is_sentencepiece = is_loader_file(name) and head[:1] == head[2:3] == b"\n" and path.suffix in (".model", ".spm")
-    if (not head and (is_loader_file(name) or is_weights(name))) or (is_sentencepiece and _ends_early(path)):
-        raise ValueError(f"{path} is {'cut short' if head else 'empty'}. Download it again.")
+    if is_sentencepiece and _ends_early(path):
+        raise ValueError(f"{path} is cut short. Download it again.")
     if path.suffix == ".safetensors":
         read_safetensors(path)
     elif path.suffix == ".jinja" or name in ("vocab.txt", "merges.txt"):
@@ -155,16 +172,20 @@ def _check_side_file(folder: Path, name: str) -> None:
 
 def _ends_early(sentencepiece_model: Path) -> bool:
     """It is a protobuf: fields of a tag byte, a varint length and a body. The pieces come first, then the settings."""
-    content, position, tag = sentencepiece_model.read_bytes(), 0, 0
+    content = sentencepiece_model.read_bytes()
+    position = 0
+    tag = 0
     while position < len(content):
-        tag, length = content[position], 0
+        tag = content[position]
+        length = 0
         if tag & 0x87 != 2:  # Not such a field, so nothing can be told.
             return False
         for size, byte in enumerate(content[position + 1 : position + 6], 1):
-            length |= (byte & 0x7F) << 7 * (size - 1)
+            length |= (byte & 0x7F) << (7 * (size - 1))
             if byte < 0x80:
                 break
         else:
             return True
         position += 1 + size + length
-    return position > len(content) or tag == content[0]
+    ends_among_the_pieces = tag == content[0]
+    return position > len(content) or ends_among_the_pieces

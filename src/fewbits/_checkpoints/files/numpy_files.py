@@ -36,7 +36,7 @@ def read_npy(path: Path) -> list[Tensor]:
 
 
 def load_npy(path: str) -> Array:
-    """One array, with little overhead: a dump has thousands, and few different headers."""
+    """Load one array with little overhead: a dump has thousands, and few different headers."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size = os.lseek(descriptor, 0, os.SEEK_END)
@@ -46,7 +46,8 @@ def load_npy(path: str) -> Array:
         raise ValueError(f"{path} is a folder, not a .npy file") from None
     finally:
         os.close(descriptor)
-    header = _known_header(content[: 10 + int.from_bytes(content[8:10], "little")], size)
+    header_end = 10 + int.from_bytes(content[8:10], "little")
+    header = _known_header(content[:header_end], size)
     if header is None:
         return read_npy(Path(path))[0].read()
     if len(content) < size:
@@ -57,7 +58,7 @@ def load_npy(path: str) -> Array:
 
 @lru_cache(maxsize=1024)
 def _known_header(head: bytes, file_size: int) -> _Header | None:
-    """None for anything unusual, which is left to the reader that can name the file."""
+    """Parse a header. Return None for anything unusual, which is left to the reader that can name the file."""
     try:
         header = _read_header(io.BytesIO(head), file_size, "")
     except ValueError:
@@ -68,10 +69,8 @@ def _known_header(head: bytes, file_size: int) -> _Header | None:
 def read_npz(path: Path) -> list[Tensor]:
     tensors = []
     with archives.opened(path) as archive:
-        members, offsets = (
-            [member for member in archive.infolist() if member.filename.endswith(".npy")],
-            archives.stored_offsets(archive, path),
-        )
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        offsets = archives.stored_offsets(archive, path)
         if not members and archive.namelist():
             raise ValueError(f"{path} is a zip archive with neither .npy arrays nor a torch checkpoint in it")
         for member in members:
@@ -111,7 +110,8 @@ def _parsed_header(file: IO[bytes]) -> _Header:
     if length > _LARGEST_HEADER:
         raise ValueError(f"its header claims {length:,} bytes, and the limit is {_LARGEST_HEADER:,}")
     read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    return _Header(*read(io.BytesIO(field + file.read(length))), file.tell())
+    shape, is_fortran, dtype = read(io.BytesIO(field + file.read(length)))
+    return _Header(shape, is_fortran, dtype, file.tell())
 
 
 def _untyped(label: str, itemsize: int) -> ValueError:

@@ -1,4 +1,4 @@
-"""An ONNX model's initializers. External data is memory-mapped, and quantized weights are decoded."""
+"""Read an ONNX model's initializers. External data is memory-mapped, and quantized weights are decoded."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fewbits._arrays import Array, as_array
+from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.files.mapping import check_count, check_inside, check_length, map_array, stored_tensor
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
@@ -39,40 +40,66 @@ def read_onnx(path: Path) -> tuple[list[Tensor], int]:
     check_count(path, sum(len(graph.initializer) for graph in graphs))
     stored = {_text(proto.name): _initializer(path, proto) for graph in graphs for proto in graph.initializer}
     nodes = [node for graph in graphs for node in graph.node]
-    constants = {
-        node.output[0]: _initializer(path, attribute.t)
-        for node in nodes
-        for attribute in node.attribute
-        if node.op_type == "Constant" and attribute.name == "value" and node.output
-    }
-    values, decoded, used = constants | stored, {}, set()
-    for node in (node for node in nodes if node.op_type == "DequantizeLinear" and len(node.input) > 1 and node.output):
-        if all(name in values for name in node.input if name):
-            options = {attribute.name: attribute.i for attribute in node.attribute}
-            parts = [values.get(name) for name in (*node.input, "")[:3]]
-            values[node.output[0]] = decoded[node.output[0]] = _dequantized(path, _weight_name(node), parts, options)
-            used.update(node.input)
-    # Without such a node, onnxruntime's quantizer ties a weight's parts together only by their names.
-    for stem in (
-        name.removesuffix("_quantized") for name in stored if name.endswith("_quantized") and name not in used
-    ):
-        if f"{stem}_scale" in stored:
-            names = [f"{stem}_{part}" for part in ("quantized", "scale", "zero_point")]
-            parts = [stored.get(name) for name in names]
-            axis = -1 if len(stored[names[0]].shape) == 2 else 0
-            decoded[names[0]] = _dequantized(path, stem, parts, {"axis": axis})
-            used.update(names)
+    decoded, used = _decoded_weights(path, stored, nodes)
 
-    others = {name for node in nodes if _QUANTIZING.search(_text(node.op_type)) for name in node.input[1:]}
-    kept = {
-        name: t._replace(dtype=f"packed {t.dtype}") if name in others else t
-        for name, t in stored.items()
-        if name not in used
-    }
+    codes_and_scales = set()
+    for node in nodes:
+        if _QUANTIZING.search(_text(node.op_type)):
+            codes_and_scales.update(node.input[1:])
+    kept = {}
+    for name, tensor in stored.items():
+        if name in used:
+            continue
+        if name in codes_and_scales:
+            tensor = tensor._replace(dtype=f"packed {tensor.dtype}")
+        kept[name] = tensor
+    # What one node decodes may be only the scales of another.
     weights = {name: tensor for name, tensor in decoded.items() if name not in used or name in stored}
+
     axes = dict(_input_axes(nodes))
-    tensors = {t.name: t._replace(input_axis=axes.get(name)) for name, t in (kept | weights).items()}
+    tensors = {}
+    for name, tensor in (kept | weights).items():
+        tensors[tensor.name] = tensor._replace(input_axis=axes.get(name))
     return list(tensors.values()), len(weights)
+
+
+def _decoded_weights(path: Path, stored: dict[str, Tensor], nodes: list[Any]) -> tuple[dict[str, Tensor], set[str]]:
+    """Return the decoded tensors by their names in the graph, and the names of all that they were decoded from."""
+    known = _constants(path, nodes) | stored
+    decoded = {}
+    used: set[str] = set()
+    for node in nodes:
+        if node.op_type != "DequantizeLinear" or len(node.input) < 2 or not node.output:
+            continue
+        if all(name in known for name in node.input if name):
+            attributes = {attribute.name: attribute.i for attribute in node.attribute}
+            # The third input, the zero points, is optional.
+            parts = [known.get(name) for name in (*node.input, "")[:3]]
+            tensor = _dequantized(path, _weight_name(node), parts, attributes)
+            known[node.output[0]] = tensor
+            decoded[node.output[0]] = tensor
+            used.update(node.input)
+
+    # Without such a node, onnxruntime's quantizer ties a weight's parts together only by their names.
+    for name, codes in stored.items():
+        stem = name.removesuffix("_quantized")
+        if name.endswith("_quantized") and name not in used and f"{stem}_scale" in stored:
+            part_names = [name, f"{stem}_scale", f"{stem}_zero_point"]
+            parts = [stored.get(part) for part in part_names]
+            axis = -1 if len(codes.shape) == 2 else 0
+            decoded[name] = _dequantized(path, stem, parts, {"axis": axis})
+            used.update(part_names)
+    return decoded, used
+
+
+def _constants(path: Path, nodes: list[Any]) -> dict[str, Tensor]:
+    constants = {}
+    for node in nodes:
+        if node.op_type == "Constant" and node.output:
+            for attribute in node.attribute:
+                if attribute.name == "value":
+                    constants[node.output[0]] = _initializer(path, attribute.t)
+    return constants
 
 
 def activation_quantizers(path: Path) -> list[Quantizer]:
@@ -103,8 +130,13 @@ def _rounds_activations(node: Any) -> bool:
 
 
 def external_files(path: Path) -> list[str]:
-    entries = (entry for graph in _graphs_in(path) for proto in graph.initializer for entry in proto.external_data)
-    return sorted({check_inside(path, _text(entry.value)) for entry in entries if entry.key == "location"})
+    names = set()
+    for graph in _graphs_in(path):
+        for proto in graph.initializer:
+            for entry in proto.external_data:
+                if entry.key == "location":
+                    names.add(check_inside(path, _text(entry.value)))
+    return sorted(names)
 
 
 def _graphs_in(path: Path) -> list[Any]:
@@ -118,17 +150,20 @@ def _graphs_in(path: Path) -> list[Any]:
 
 def _graphs(graph: Any) -> Iterator[Any]:
     yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
-        yield from _graphs(attribute.g)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
 
 
 def _initializer(path: Path, proto: Any) -> Tensor:
-    name, shape = _text(proto.name), tuple(proto.dims)
+    name = _text(proto.name)
+    shape = tuple(proto.dims)
     if proto.data_type not in onnx.helper.get_all_tensor_dtypes() or min(shape, default=0) < 0 or len(shape) > 32:
         raise ValueError(f"{path} is damaged: {name} has an unknown type, or an impossible shape")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
     bits = _NARROW_BITS.get(dtype.name, 8 * dtype.itemsize)
-    size = -(-math.prod(shape) * bits // 8)
+    size = ceil_div(math.prod(shape) * bits, 8)
 
     def decoded(proto: Any) -> Array:
         try:
@@ -139,57 +174,67 @@ def _initializer(path: Path, proto: Any) -> Tensor:
     if proto.data_location != onnx.TensorProto.EXTERNAL:
         return Tensor(name, shape, dtype.name, lambda: decoded(proto))
     entries = {entry.key: _text(entry.value) for entry in proto.external_data}
-    file, offset = path.parent / check_inside(path, entries.get("location", "")), entries.get("offset") or "0"
+    file = path.parent / check_inside(path, entries.get("location", ""))
     if not file.is_file():
         raise FileNotFoundError(f"the external data {entries.get('location')} is missing, though {path} lists it")
-    if not offset.isdecimal() or (entries.get("length") or str(size)) != str(size) or dtype.hasobject:
+    offset = entries.get("offset") or "0"
+    length = entries.get("length") or str(size)
+    if not offset.isdecimal() or length != str(size) or dtype.hasobject:
         raise ValueError(f"{path} is damaged: the offset or length of {name} does not fit its shape")
     check_length(file, file.stat().st_size, int(offset) + size)
     if bits >= 8:
         return stored_tensor(name, file, int(offset), shape, dtype.name)
 
     def unpacked(start: int, stop: int) -> Array:
-        first, last = (row * math.prod(shape[1:]) for row in (start, stop))
-        skipped = first % (8 // bits)
-        packed = map_array(
-            file, int(offset) + first * bits // 8, (-(-(last - first + skipped) * bits // 8),), np.dtype("u1")
-        )
-        values = decoded(
-            onnx.TensorProto(data_type=proto.data_type, dims=[last - first + skipped], raw_data=packed.tobytes())
-        )
-        return values._replace(data=values.data[skipped:].reshape((stop - start, *shape[1:]) if shape else ()))
+        row_length = math.prod(shape[1:])
+        first = start * row_length
+        skipped = first % (8 // bits)  # These values share a byte with the first one that is wanted.
+        count = skipped + (stop - start) * row_length
+        packed = map_array(file, int(offset) + first * bits // 8, (ceil_div(count * bits, 8),), np.dtype("u1"))
+        values = decoded(onnx.TensorProto(data_type=proto.data_type, dims=[count], raw_data=packed.tobytes()))
+        rows_shape = (stop - start, *shape[1:]) if shape else ()
+        return values._replace(data=values.data[skipped:].reshape(rows_shape))
 
     return tensor_by_rows(name, shape, dtype.name, unpacked)
 
 
-def _dequantized(path: Path, name: str, parts: list[Any], options: dict[str, int]) -> Tensor:
-    """The codes, the scales and perhaps the zero points, as DequantizeLinear's attributes say."""
-    (codes, scales, zero_points), block, shape = parts, options.get("block_size", 0), parts[0].shape
-    axis, is_one = options.get("axis", 1) % max(len(shape), 1), math.prod(scales.shape) == 1
-    grid = tuple(
-        (-(-n // block) if each == axis else n) if block > 0 else n if each == axis else 1
-        for each, n in enumerate(shape)
-    )
-    sizes = {math.prod(part.shape) for part in (scales, zero_points) if part is not None}
-    if sizes != {1 if is_one else math.prod(grid)} or not all(
-        part is None or re.match("b?float|u?int", part.dtype) for part in parts
-    ):
+def _dequantized(path: Path, name: str, parts: list[Any], attributes: dict[str, int]) -> Tensor:
+    """Decode as DequantizeLinear does. `parts` are the codes, the scales, and the zero points or None."""
+    codes, scales, zero_points = parts
+    shape = codes.shape
+    block = attributes.get("block_size", 0)
+    axis = attributes.get("axis", 1) % max(len(shape), 1)
+    grid = _scale_grid(shape, axis, block)
+    is_per_tensor = math.prod(scales.shape) == 1
+
+    scale_count = 1 if is_per_tensor else math.prod(grid)
+    sizes_fit = all(math.prod(part.shape) == scale_count for part in (scales, zero_points) if part is not None)
+    are_numbers = all(re.match("b?float|u?int", part.dtype) for part in parts if part is not None)
+    if not (sizes_fit and are_numbers):
         raise ValueError(
             f"{path} is damaged: {codes.name} of shape {shape} does not go with scales of shape {scales.shape}"
         )
 
     def spread(part: Tensor, start: int, stop: int) -> Any:
+        """Return the scales or zero points of these rows, in a shape that broadcasts against their codes."""
         table = part.read().converted(np.float32)
-        if is_one:
+        if is_per_tensor:
             return table.reshape(())
-        owners = [np.arange(n) // (block if each == axis and block > 0 else 1) for each, n in enumerate(shape)]
-        table = table.reshape(grid)[owners[0][start:stop] if grid[0] > 1 else slice(1)]
-        return table.take(owners[axis], axis) if axis and block > 0 else table
+        table = table.reshape(grid)
+        if grid[0] > 1:
+            rows = np.arange(shape[0])[start:stop]
+            if block > 0 and axis == 0:
+                rows = rows // block
+            table = table[rows]
+        if block > 0 and axis > 0:
+            table = table.take(np.arange(shape[axis]) // block, axis)
+        return table
 
     def decode(start: int, stop: int) -> Array:
         values = codes.rows(start, stop).converted(np.float32)
         with np.errstate(all="ignore"):
-            values = values if zero_points is None else values - spread(zero_points, start, stop)
+            if zero_points is not None:
+                values = values - spread(zero_points, start, stop)
             return Array(np.asarray(values * spread(scales, start, stop)), "float32")
 
     if codes.can_be_cut:
@@ -197,16 +242,32 @@ def _dequantized(path: Path, name: str, parts: list[Any], options: dict[str, int
     return Tensor(name, shape, "float32", lambda: decode(0, shape[0] if shape else 1))
 
 
+def _scale_grid(shape: tuple[int, ...], axis: int, block: int) -> tuple[int, ...]:
+    """Return how many scales lie along each axis: one for each block along `axis`, or else for each slice of it."""
+    if not shape:
+        return ()
+    if block > 0:
+        grid = list(shape)
+        grid[axis] = ceil_div(shape[axis], block)
+    else:
+        grid = [1] * len(shape)
+        grid[axis] = shape[axis]
+    return tuple(grid)
+
+
 def _weight_name(node: Any) -> str:
-    """The one that the weight most likely had before it was quantized."""
-    codes, result = _text(node.input[0]), _text(node.output[0])
+    """Return the name that the weight most likely had before it was quantized."""
+    codes = _text(node.input[0])
+    result = _text(node.output[0])
     if codes.endswith("_quantized") or result.startswith("/") or result.isdecimal():
         return codes.removesuffix("_quantized")
     return re.sub(r"_(DequantizeLinear_Output|dequantized)$", "", result)
 
 
 def _input_axes(nodes: list[Any]) -> Iterator[tuple[str, int]]:
-    for node in (node for node in nodes if len(node.input) > 1):
+    for node in nodes:
+        if len(node.input) < 2:
+            continue
         is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
         if node.op_type in ("MatMul", "MatMulInteger", "Gemm"):
             yield node.input[1], -1 if is_transposed else -2

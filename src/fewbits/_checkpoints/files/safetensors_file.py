@@ -1,4 +1,4 @@
-"""Reading safetensors files by memory-mapping them, and writing their headers.
+"""Read safetensors files by memory-mapping them, and write their headers.
 
 The safetensors package copies each tensor that it reads, and without torch it cannot read the 8-bit floats.
 """
@@ -14,6 +14,7 @@ from fewbits._files import parse_json_object
 
 _MOST_DIMENSIONS = 32
 
+#: For each of safetensors' dtype codes: our name for it, and the bits of one value.
 DTYPES = {
     "F64": ("float64", 64),
     "F32": ("float32", 32),
@@ -61,7 +62,8 @@ def read_safetensors(path: Path) -> list[Tensor]:
     header = parse_json_object(content, f"the header of {path}")
     header.pop("__metadata__", None)
 
-    tensors, extents = [], []
+    tensors = []
+    extents = []
     for name, entry in header.items():
         dtype, shape, begin, end = _checked_entry(entry, f"{path} is damaged: its header's entry for {name}")
         tensors.append(stored_tensor(name, path, 8 + header_size + begin, shape, dtype))
@@ -76,22 +78,25 @@ def read_safetensors(path: Path) -> list[Tensor]:
 
 
 def header_of(entries: list[Entry]) -> tuple[bytes, dict[str, int]]:
-    """A file's bytes before its first tensor, and each entry's offset in the file."""
+    """Return a file's bytes before its first tensor, and each entry's offset in the file."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     # The widest first, so that every tensor is aligned.
     for entry in sorted(entries, key=lambda entry: -DTYPES[entry.code][1]):
         if entry.name in header:
             raise ValueError(f"the export would have two tensors named {entry.name}")
-        header[entry.name] = {"dtype": entry.code, "shape": entry.shape, "data_offsets": (end, end := end + entry.size)}
+        begin = end
+        end = begin + entry.size
+        header[entry.name] = {"dtype": entry.code, "shape": entry.shape, "data_offsets": (begin, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    offsets = {entry.name: 8 + len(text) + header[entry.name]["data_offsets"][0] for entry in entries}
+    data_start = 8 + len(text)
+    offsets = {entry.name: data_start + header[entry.name]["data_offsets"][0] for entry in entries}
     return len(text).to_bytes(8, "little") + text, offsets
 
 
 def begin_safetensors(path: Path, entries: list[Entry]) -> dict[str, int]:
-    """Write the header and the contents that are known, and leave room for the rest. Returns each entry's offset."""
+    """Write the header and the contents that are known, and leave room for the rest. Return each entry's offset."""
     header, offsets = header_of(entries)
     with path.open("wb") as file:
         file.write(header)

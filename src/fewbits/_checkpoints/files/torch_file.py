@@ -1,4 +1,4 @@
-"""torch's pickled checkpoints, only ever through its `weights_only` loader, which runs no code from the file."""
+"""Read torch's pickled checkpoints, only ever through its `weights_only` loader, which runs no code from the file."""
 
 import re
 import sys
@@ -36,29 +36,40 @@ def read_torch(path: Path, *, is_archive: bool) -> list[Tensor]:
 
 
 def _mapped(path: Path) -> list[Tensor] | None:
-    """Loaded onto no device, plain tensors tell where their bytes are. torch's own mapping would keep all pages."""
+    """Map each tensor of an archive on its own, or return None if one cannot be. torch's mapping would keep all pages.
+
+    Loaded onto the meta device, plain tensors tell where their bytes are.
+    """
     with archives.opened(path) as archive:
-        sizes = {
-            offset: archive.getinfo(name).file_size for name, offset in archives.stored_offsets(archive, path).items()
-        }
-        orders = [archive.open(name).read(8) for name in archive.namelist() if name.endswith("/byteorder")]
+        size_at = {}
+        for name, offset in archives.stored_offsets(archive, path).items():
+            size_at[offset] = archive.getinfo(name).file_size
+        byte_orders = [archive.open(name).read(8) for name in archive.namelist() if name.endswith("/byteorder")]
     try:
-        outlines = _named_tensors(path, "meta")
+        meta_tensors = _named_tensors(path, "meta")
     except ValueError:  # Some kinds of tensor need their values to be rebuilt.
         return None
-    tensors, torch = [], sys.modules["torch"]
-    for name, each in outlines.items():
-        is_plain = (
-            type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided and not each.is_neg()
+
+    tensors = []
+    for name, tensor in meta_tensors.items():
+        if not _is_plain(tensor) or b"big" in byte_orders:
+            return None
+        storage_start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+        skipped = tensor.storage_offset() * tensor.itemsize
+        if storage_start not in size_at or skipped + tensor.nbytes > size_at[storage_start]:
+            return None
+        tensors.append(
+            stored_tensor(name, path, storage_start + skipped, tuple(tensor.shape), dtype_name(tensor.dtype))
         )
-        if not is_plain or not _MAPPED.fullmatch(dtype_name(each.dtype)) or b"big" in orders:
-            return None
-        start, shape = getattr(each.untyped_storage(), "_checkpoint_offset", None), tuple(each.shape)
-        skipped = each.storage_offset() * each.itemsize
-        if not each.is_contiguous() or start not in sizes or skipped + each.nbytes > sizes[start]:
-            return None
-        tensors.append(stored_tensor(name, path, start + skipped, shape, dtype_name(each.dtype)))
     return tensors
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Tell whether a torch tensor's bytes are just its values, in C order."""
+    torch = sys.modules["torch"]
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_neg():
+        return False
+    return _MAPPED.fullmatch(dtype_name(tensor.dtype)) is not None and bool(tensor.is_contiguous())
 
 
 def _named_tensors(path: Path, device: str) -> dict[str, Any]:
@@ -88,7 +99,9 @@ def _walk(path: Path, value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, 
     if len(keys) > DEEPEST:
         raise ValueError(f"{path} is nested more than {DEEPEST} deep, which is the limit")
     yield ".".join(keys), value
-    for key, item in (
-        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
-    ):
-        yield from _walk(path, item, (*keys, str(key)))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _walk(path, item, (*keys, str(key)))
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _walk(path, item, (*keys, str(index)))

@@ -32,42 +32,49 @@ _BLOCK_TYPES = {
     "int8": BlockType("Q8_0", 1, 32, "<f2"),
 }
 #: For each format that GGUF holds, its type. The codes of ggml's own types are records already.
-TYPE_NAMES = {name: layout.type_name for name, layout in _BLOCK_TYPES.items()} | {
-    name: name.upper() for name in RECORDS
-}
+TYPE_NAMES = {name: layout.type_name for name, layout in _BLOCK_TYPES.items()}
+TYPE_NAMES |= {name: name.upper() for name in RECORDS}
 FORMAT_OF_TYPE = {type_name: format for format, type_name in TYPE_NAMES.items()}
 _LOW_NIBBLES = 0x0F0F0F0F0F0F0F0F
 
 
 def to_records(quantized: Quantized) -> NDArray[np.uint8]:
-    """One row of records for each row of a matrix."""
+    """Lay out a matrix's codes and scales as GGUF does, with one row of records for each of its rows."""
     if quantized.scheme.format._is_ggml:
         return quantized.codes  # type: ignore[no-any-return]
-    layout, codes, rows = _BLOCK_TYPES[quantized.scheme.format.name], quantized.codes, quantized.shape[0]
+    layout = _BLOCK_TYPES[quantized.scheme.format.name]
+    codes = quantized.codes
+    rows = quantized.shape[0]
     if quantized.scheme.format.element.bits == 4:
         # Our byte j holds values 2j and 2j + 1. Theirs holds value j of each half of the block.
         halves = codes.view(f"<u{layout.block_bytes // 2}").reshape(-1, 2)
         even, odd = _exchange_nibbles(halves[:, 0], halves[:, 1])
-        codes = (even.astype("<u2") | odd.astype("<u2") << 8).view(np.uint8) ^ layout.flipped_bits
+        pairs = even.astype("<u2") | (odd.astype("<u2") << 8)
+        codes = pairs.view(np.uint8) ^ layout.flipped_bits
     scales = quantized.scales.astype(layout.scale_dtype).view(np.uint8).reshape(-1, layout.scale_bytes)
     return np.concatenate([scales, codes.reshape(len(scales), -1)], axis=1).reshape(rows, -1)
 
 
 def from_records(records: NDArray[np.uint8], format: str, shape: tuple[int, ...]) -> Quantized:
-    """`format` is from `FORMAT_OF_TYPE`."""
+    """Take GGUF's records apart into codes and scales. `format` is a value of `FORMAT_OF_TYPE`."""
     if format in RECORDS:
         return Quantized(records, np.empty((*shape[:-1], 0), np.float16), shape=shape, scheme=format)
     layout = _BLOCK_TYPES[format]
     records = records.reshape(-1, layout.scale_bytes + layout.blocks * layout.block_bytes)
-    scales, codes = records[:, : layout.scale_bytes].copy(), records[:, layout.scale_bytes :].copy()
-    pairs, word = codes.view("<u2").ravel(), f"<u{layout.block_bytes // 2}"
-    halves = _exchange_nibbles(pairs.astype(np.uint8).view(word), (pairs >> 8).astype(np.uint8).view(word))
-    codes = np.stack([half.view(word) for half in halves], axis=1).view(np.uint8)
-    parts = codes.reshape(*shape[:-1], -1), scales.view(layout.scale_dtype).reshape(*shape[:-1], -1)
-    return Quantized(*parts, shape=shape, scheme=format, tensor_scale=1.0 if format == "nvfp4" else None)
+    scale_bytes = records[:, : layout.scale_bytes].copy()
+    scales = scale_bytes.view(layout.scale_dtype).reshape(*shape[:-1], -1)
+
+    # This undoes the exchange of nibbles in `to_records`, half a block at a time.
+    half_block = f"<u{layout.block_bytes // 2}"
+    pairs = records[:, layout.scale_bytes :].copy().view("<u2").ravel()
+    halves = _exchange_nibbles(pairs.astype(np.uint8).view(half_block), (pairs >> 8).astype(np.uint8).view(half_block))
+    codes = np.stack([half.view(half_block) for half in halves], axis=1).view(np.uint8)
+    tensor_scale = 1.0 if format == "nvfp4" else None
+    return Quantized(codes.reshape(*shape[:-1], -1), scales, shape=shape, scheme=format, tensor_scale=tensor_scale)
 
 
 def _exchange_nibbles(first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The bytes of two arrays of words, with each high nibble of the first swapped for the low one of the second."""
-    differing = (first >> 4 ^ second) & (_LOW_NIBBLES & np.iinfo(first.dtype).max)
-    return (first ^ differing << 4).view(np.uint8), (second ^ differing).view(np.uint8)
+    """Swap each high nibble of the first array of words with the low nibble of the second, and return their bytes."""
+    low_nibbles = _LOW_NIBBLES & np.iinfo(first.dtype).max
+    differing = ((first >> 4) ^ second) & low_nibbles
+    return (first ^ (differing << 4)).view(np.uint8), (second ^ differing).view(np.uint8)

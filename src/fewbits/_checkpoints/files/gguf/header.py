@@ -1,4 +1,4 @@
-"""The headers of GGUF files. gguf-py's reader takes seconds over a vocabulary, and trusts the counts that it reads."""
+"""Read and write GGUF headers. gguf-py's reader takes seconds over a vocabulary, and trusts the counts it reads."""
 
 import io
 import math
@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 
 from fewbits._checkpoints.files.mapping import LARGEST_HEADER, check_count, check_length
 
-MAGIC, ALIGNMENT = b"GGUF", 32
+MAGIC = b"GGUF"
+ALIGNMENT = 32
 
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
-_MOST_KEYS, _MOST_STRINGS = 100_000, 4_000_000
+#: The `struct` code of each of GGUF's types of number.
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
+_MOST_KEYS = 100_000
+_MOST_STRINGS = 4_000_000
 #: A setting for each layer is read, and a vocabulary is not.
 _LONGEST_ARRAY = 256
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -33,7 +37,7 @@ class Place(NamedTuple):
 
 
 class Header(NamedTuple):
-    """Of a file, or of all the files of a split."""
+    """The header of one file, or the merged headers of all the files of a split."""
 
     #: A long array is None.
     metadata: dict[str, Any]
@@ -43,28 +47,43 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path, label: str) -> Header:
-    """The first four bytes are not looked at: an export gets them only once it has been read back."""
-    whole, names = Header({}, {}, {}), split_names(path.name)
-    for number, part in enumerate(map(path.with_name, names)):
+    """Read the headers of all the GGUF's files. The magic is not checked: an export gets it after it is read back."""
+    names = split_names(path.name)
+    metadata: dict[str, Any] = {}
+    keys: dict[str, bytes] = {}
+    places: dict[str, Place] = {}
+    for number, name in enumerate(names):
+        part = path.with_name(name)
         if not part.is_file():
             raise FileNotFoundError(f"{label} lacks the shard {part.name}")
-        metadata, keys, _ = _read_one(part, whole.places)
-        stated = metadata.get("split.no", number), metadata.get("split.count") or len(names)
-        if stated != (number, len(names)):
-            raise ValueError(
-                f"{part} is part {stated[0] + 1 if type(stated[0]) is int else '?'} of a GGUF that is split in "
-                f"{stated[1]}. Give all the parts their names, as in NAME-00001-of-00002.gguf."
-            )
-        whole = whole._replace(metadata=metadata | whole.metadata, keys=keys | whole.keys)
-    if (count := whole.metadata.get("split.tensors.count") or len(whole.places)) != len(whole.places):
-        raise ValueError(f"{label} should have {count} tensors, and its parts hold {len(whole.places)}")
-    return whole
+        header = _read_one(part, places)
+        _check_place_in_split(part, header.metadata, number, len(names))
+        # Where the parts differ, the earliest counts.
+        metadata = header.metadata | metadata
+        keys = header.keys | keys
+    stated_count = metadata.get("split.tensors.count")
+    if stated_count and stated_count != len(places):
+        raise ValueError(f"{label} should have {stated_count} tensors, and its parts hold {len(places)}")
+    return Header(metadata, keys, places)
+
+
+def _check_place_in_split(part: Path, metadata: dict[str, Any], number: int, count: int) -> None:
+    stated_number = metadata.get("split.no", number)
+    stated_count = metadata.get("split.count") or count
+    if stated_number != number or stated_count != count:
+        which = stated_number + 1 if type(stated_number) is int else "?"
+        raise ValueError(
+            f"{part} is part {which} of a GGUF that is split in {stated_count}. "
+            "Give all the parts their names, as in NAME-00001-of-00002.gguf."
+        )
 
 
 def split_names(name: str) -> list[str]:
-    """The names of all the files that a split GGUF is in, from that of any one."""
+    """List the names of all the files that a GGUF is split in, given that of any one."""
     split = _SPLIT.fullmatch(name)
-    return (names_of_split(split[1], int(split[2])) if split else None) or [name]
+    if split is None or int(split[2]) == 0:
+        return [name]
+    return names_of_split(split[1], int(split[2]))
 
 
 def names_of_split(stem: str, count: int) -> list[str]:
@@ -74,8 +93,8 @@ def names_of_split(stem: str, count: int) -> list[str]:
 def type_bytes(shape: tuple[int, ...], type_name: str) -> int:
     import gguf
 
-    block, record = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
-    return math.prod(shape) // block * record
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+    return math.prod(shape) // block_size * block_bytes
 
 
 def padded(size: int) -> int:
@@ -83,7 +102,7 @@ def padded(size: int) -> int:
 
 
 def key_writer() -> Any:
-    """A `gguf.GGUFWriter` with no keys yet."""
+    """Return a `gguf.GGUFWriter` with no keys yet."""
     import gguf
 
     writer = gguf.GGUFWriter(None, "")
@@ -92,69 +111,87 @@ def key_writer() -> Any:
 
 
 def packed_keys(writer: Any) -> dict[str, bytes]:
-    """The keys that a `gguf.GGUFWriter` was given, as `Header.keys` has them."""
+    """Return the keys that a `gguf.GGUFWriter` was given, as `Header.keys` has them."""
     import gguf
 
     keys = {}
     for name, value in writer.kv_data[0].items():
-        one = gguf.GGUFWriter(None, "")
-        one.kv_data, one.fout, one.state = [{name: value}], [content := io.BytesIO()], gguf.WriterState.HEADER  # type: ignore[list-item]
-        one.write_kv_data_to_file()
+        content = io.BytesIO()
+        one_key = gguf.GGUFWriter(None, "")
+        one_key.kv_data = [{name: value}]
+        one_key.fout = [content]  # type: ignore[list-item]
+        one_key.state = gguf.WriterState.HEADER
+        one_key.write_kv_data_to_file()
         keys[name] = content.getvalue()
     return keys
 
 
 def header_bytes(keys: Mapping[str, bytes], places: Mapping[str, Place]) -> bytes:
-    """Without its magic. The offsets count from the end of the header."""
+    """Pack a header, with zeros in place of its magic. The tensors' offsets count from the end of the header."""
     import gguf
 
     parts = [struct.pack("<4xIQQ", gguf.GGUF_VERSION, len(places), len(keys)), *keys.values()]
-    for name, (_, offset, shape, type_name) in places.items():
-        text, kind = name.encode(), gguf.GGMLQuantizationType[type_name]
-        parts.append(
-            struct.pack(f"<Q{len(text)}sI{len(shape)}QIQ", len(text), text, len(shape), *shape[::-1], kind, offset)
-        )
+    for name, place in places.items():
+        text = name.encode()
+        dimensions = len(place.shape)
+        parts.append(struct.pack("<Q", len(text)) + text)
+        parts.append(struct.pack(f"<I{dimensions}Q", dimensions, *reversed(place.shape)))
+        parts.append(struct.pack("<IQ", gguf.GGMLQuantizationType[place.type_name], place.offset))
     content = b"".join(parts)
     return content.ljust(padded(len(content)), b"\0")
 
 
 def _read_one(path: Path, places: dict[str, Place]) -> Header:
-    """Adds the file's tensors to `places`."""
+    """Read one file's header, and add its tensors to `places`."""
     import gguf
 
-    size, header = path.stat().st_size, Header({}, {}, places)
+    size = path.stat().st_size
     check_length(path, size, 24)
+    header = Header({}, {}, places)
     with path.open("rb") as file, mmap.mmap(file.fileno(), min(size, LARGEST_HEADER), access=mmap.ACCESS_READ) as head:
         reader = _Reader(head, path, size)
-        _, version, count, keys = reader.numbers("IIQQ")
+        _magic, version, tensor_count, key_count = reader.numbers("IIQQ")
         if version not in (2, 3):
             raise ValueError(f"{path} is not a little-endian GGUF of version 2 or 3")
-        check_count(path, len(places) + count)
-        if keys > _MOST_KEYS:
-            raise ValueError(f"{path} claims {keys:,} metadata keys; the limit is {_MOST_KEYS:,}")
-        for _ in range(keys):
-            start, key = reader.position, reader.text()
-            header.metadata[key], header.keys[key] = reader.value(), head[start : reader.position]
-        entries: list[Any] = [(reader.text(), reader.shape(), *reader.numbers("IQ")) for _ in range(count)]
+        check_count(path, len(places) + tensor_count)
+        if key_count > _MOST_KEYS:
+            raise ValueError(f"{path} claims {key_count:,} metadata keys; the limit is {_MOST_KEYS:,}")
+        for _ in range(key_count):
+            start = reader.position
+            key = reader.text()
+            header.metadata[key] = reader.value()
+            header.keys[key] = head[start : reader.position]
+        entries = [reader.tensor_info() for _ in range(tensor_count)]
+
     alignment = header.metadata.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise ValueError(f"{path} is damaged: its alignment is {alignment}")
-    start = reader.position + -reader.position % alignment
-    for name, shape, number, offset in entries:
-        if number not in gguf.GGML_QUANT_SIZES:
-            raise ValueError(f"{name} in {path} has the unknown type {number}; a newer gguf package may know it")
-        if name in places or (shape or (1,))[-1] % gguf.GGML_QUANT_SIZES[number][0]:
+    data_start = reader.position + -reader.position % alignment
+    for name, shape, type_number, offset in entries:
+        if type_number not in gguf.GGML_QUANT_SIZES:
+            raise ValueError(f"{name} in {path} has the unknown type {type_number}; a newer gguf package may know it")
+        ggml_type = gguf.GGMLQuantizationType(type_number)
+        block_size, _ = gguf.GGML_QUANT_SIZES[ggml_type]
+        row_length = shape[-1] if shape else 1
+        if name in places or row_length % block_size != 0:
             raise ValueError(f"{path} is damaged: {name} is listed twice, or its rows are not whole blocks")
-        places[name] = Place(path, start + offset, shape, gguf.GGMLQuantizationType(number).name)
-        check_length(path, size, start + offset + type_bytes(shape, places[name].type_name))
+        places[name] = Place(path, data_start + offset, shape, ggml_type.name)
+        check_length(path, size, data_start + offset + type_bytes(shape, ggml_type.name))
     return header
 
 
 class _Reader:
+    """A cursor in a header, which refuses to move past the end of the file or the limit on a header's size."""
+
     def __init__(self, head: mmap.mmap, path: Path, size: int) -> None:
-        self.head, self.path, self.size, self.position, self.strings = head, path, size, 0, 0
+        self.head = head
+        self.path = path
+        self.size = size
+        self.position = 0
+        self.strings = 0
 
     def skip(self, count: int) -> int:
+        """Move on by `count` bytes, and return where they start."""
         self.position += count
         if self.position > len(self.head):
             check_length(self.path, self.size, self.position)
@@ -162,17 +199,27 @@ class _Reader:
         return self.position - count
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack_from(f"<{layout}", self.head, self.skip(struct.calcsize(f"<{layout}")))
+        start = self.skip(struct.calcsize(f"<{layout}"))
+        return struct.unpack_from(f"<{layout}", self.head, start)
 
     def text(self) -> str:
-        start = self.skip(*self.numbers("Q"))
+        (length,) = self.numbers("Q")
+        start = self.skip(length)
         return self.head[start : self.position].decode(errors="replace")
+
+    def tensor_info(self) -> tuple[str, tuple[int, ...], int, int]:
+        name = self.text()
+        shape = self.shape()
+        type_number, offset = self.numbers("IQ")
+        return name, shape, type_number, offset
 
     def shape(self) -> tuple[int, ...]:
         (dimensions,) = self.numbers("I")
-        if dimensions > 4 or max(shape := self.numbers("Q" * dimensions)[::-1], default=0) >> 48:
-            raise ValueError(f"{self.path} is damaged: a tensor's shape is impossible")
-        return shape
+        if dimensions <= 4:
+            shape = self.numbers("Q" * dimensions)[::-1]
+            if max(shape, default=0) < 1 << 48:
+                return shape
+        raise ValueError(f"{self.path} is damaged: a tensor's shape is impossible")
 
     def value(self) -> Any:
         (kind,) = self.numbers("I")
@@ -184,17 +231,30 @@ class _Reader:
         if kind != _ARRAY or item not in (*_NUMBERS, _STRING):
             raise ValueError(f"{self.path} is damaged: its metadata has a nested array or an unknown type")
         if item == _STRING:
-            self.strings += count
-            if self.strings > _MOST_STRINGS:
-                raise ValueError(f"{self.path} claims {self.strings:,} strings; the limit is {_MOST_STRINGS:,}")
+            return self._array_of_strings(count)
+        return self._array_of_numbers(_NUMBERS[item], count)
+
+    def _array_of_numbers(self, code: str, count: int) -> list[Any] | None:
         if count <= _LONGEST_ARRAY:
-            return [self.text() for _ in range(count)] if item == _STRING else [*self.numbers(_NUMBERS[item] * count)]
-        self.skip(self._size_of_strings(count) if item == _STRING else count * struct.calcsize(f"<{_NUMBERS[item]}"))
+            return list(self.numbers(code * count))
+        self.skip(count * struct.calcsize(f"<{code}"))
+        return None
+
+    def _array_of_strings(self, count: int) -> list[str] | None:
+        self.strings += count
+        if self.strings > _MOST_STRINGS:
+            raise ValueError(f"{self.path} claims {self.strings:,} strings; the limit is {_MOST_STRINGS:,}")
+        if count <= _LONGEST_ARRAY:
+            return [self.text() for _ in range(count)]
+        self.skip(self._size_of_strings(count))
         return None
 
     def _size_of_strings(self, count: int) -> int:
-        """If the header ends before they do, more than is left."""
-        head, end, length_at = self.head, self.position, struct.Struct("<Q").unpack_from
+        """Return the bytes of the next `count` strings. If the header ends before they do, return more than is left."""
+        # The loop runs over a whole vocabulary, so it uses only local names.
+        head = self.head
+        length_at = struct.Struct("<Q").unpack_from
+        end = self.position
         try:
             for _ in range(count):
                 end += 8 + length_at(head, end)[0]

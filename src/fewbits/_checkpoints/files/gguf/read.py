@@ -1,4 +1,4 @@
-"""The tensors of GGUF files."""
+"""Read the tensors of GGUF files."""
 
 import math
 from pathlib import Path
@@ -18,30 +18,50 @@ from fewbits._ops import Quantized, dequantize
 
 PLAIN_TYPES = {
     "BF16": "bfloat16",
-    **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
-    **{f"I{n}": f"int{n}" for n in (8, 16, 32, 64)},
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
 }
 
 
 def read_gguf(path: Path, label: str, as_matrices: bool = False) -> Checkpoint:
     """With `as_matrices`, a stack is one matrix of all its rows, and a matrix in one of our formats has its codes."""
     metadata, _, places = read_header(path, label)
-    scales = {name: scale_name(name) for name, place in places.items() if place.type_name == "NVFP4"}
-    scales = {name: own for name, own in scales.items() if own in places and places[own].type_name in PLAIN_TYPES}
-    dropped = {*scales.values(), *(name for name in places if name.endswith(".input_scale"))}
-    tensors = [
-        _tensor(name, place, _tensor(name, places[scales[name]]) if name in scales else None, as_matrices)
-        for name, place in places.items()
-        if name not in dropped
-    ]
-    is_quantized = any(place.type_name not in PLAIN_TYPES for place in places.values())
-    reopen, files = (read_gguf, path.absolute(), label, as_matrices), [*map(path.with_name, split_names(path.name))]
-    return Checkpoint(label, tensors, gguf=metadata, files=files, is_quantized=is_quantized, reopen=reopen)
+    scales = _tensor_scales(places)
+    scale_names = {scale.name for scale in scales.values()}
+    tensors = []
+    for name, place in places.items():
+        if name not in scale_names and not name.endswith(".input_scale"):
+            tensors.append(_tensor(name, place, scales.get(name), as_matrices))
+    return Checkpoint(
+        label,
+        tensors,
+        gguf=metadata,
+        files=[path.with_name(name) for name in split_names(path.name)],
+        is_quantized=any(place.type_name not in PLAIN_TYPES for place in places.values()),
+        reopen=(read_gguf, path.absolute(), label, as_matrices),
+    )
 
 
 def scale_name(weight: str) -> str:
-    """The tensor that holds an NVFP4 weight's tensor scale."""
+    """Name the tensor that holds an NVFP4 weight's tensor scale."""
     return f"{weight.removesuffix('weight')}scale"
+
+
+def _tensor_scales(places: dict[str, Place]) -> dict[str, Tensor]:
+    """Map each NVFP4 weight that has a tensor scale to that scale."""
+    scales = {}
+    for name, place in places.items():
+        if place.type_name != "NVFP4":
+            continue
+        scale = scale_name(name)
+        if scale in places and places[scale].type_name in PLAIN_TYPES:
+            scales[name] = _tensor(scale, places[scale])
+    return scales
 
 
 def _tensor(name: str, place: Place, scale: Tensor | None = None, as_matrix: bool = False) -> Tensor:
@@ -67,10 +87,12 @@ def _tensor(name: str, place: Place, scale: Tensor | None = None, as_matrix: boo
 
 
 class _QuantizedRows:
-    """Along the last axis, and counted through all the others."""
+    """The rows of a quantized tensor. They run along its last axis, and are counted through all the others."""
 
     def __init__(self, name: str, place: Place, scale: Tensor | None) -> None:
-        self.name, self.place, self.scale = name, place, scale
+        self.name = name
+        self.place = place
+        self.scale = scale
         self.format = blocks.FORMAT_OF_TYPE.get(place.type_name)
 
     def codes(self, start: int, stop: int) -> Quantized:
@@ -79,23 +101,28 @@ class _QuantizedRows:
     def values(self, start: int, stop: int) -> NDArray[Any]:
         import gguf
 
-        (path, _, shape, type_name), records = self.place, self._records(start, stop)
+        path, _, shape, type_name = self.place
+        records = self._records(start, stop)
         if not records.size:
             return np.empty((stop - start, shape[-1]), np.float32)
         try:
             with np.errstate(all="ignore"):
-                kind = gguf.GGMLQuantizationType[type_name]
-                values: Any = dequantize(self.codes(start, stop)) if self.format else gguf.dequantize(records, kind)
+                values: Any
+                if self.format:
+                    values = dequantize(self.codes(start, stop))
+                else:
+                    values = gguf.dequantize(records, gguf.GGMLQuantizationType[type_name])
         except NotImplementedError:
             raise ValueError(f"{self.name} in {path} is {type_name}, which gguf-py cannot decode") from None
         if self.scale is not None:
             if math.prod(self.scale.shape) not in (1, shape[0]) or len(shape) < 2:
                 raise ValueError(f"{path} is damaged: the tensor scale of {self.name} has the shape {self.scale.shape}")
             factors = self.scale.read().converted(np.float32).reshape(-1, 1)
-            values *= factors[np.arange(start, stop) // (math.prod(shape[:-1]) // len(factors))]
+            rows_per_factor = math.prod(shape[:-1]) // len(factors)
+            values *= factors[np.arange(start, stop) // rows_per_factor]
         return values  # type: ignore[no-any-return]
 
     def _records(self, start: int, stop: int) -> NDArray[np.uint8]:
         path, offset, shape, type_name = self.place
-        row = type_bytes(shape[-1:], type_name)
-        return map_array(path, offset + start * row, (stop - start, row), np.dtype(np.uint8))
+        row_bytes = type_bytes(shape[-1:], type_name)
+        return map_array(path, offset + start * row_bytes, (stop - start, row_bytes), np.dtype(np.uint8))

@@ -13,7 +13,7 @@ class Settings:
 
     @classmethod
     def of_model(cls, config: Mapping[str, Any], family: InGguf) -> "Settings":
-        """Those of its language part."""
+        """Return the settings of the model's language part."""
         if family.model_type_with_tower and config.get("model_type") == family.model_type_with_tower:
             config = _language_part(config, family)
         renamed = {usual: config[own] for usual, own in family.aliases.items() if own in config}
@@ -21,7 +21,9 @@ class Settings:
         return cls({**USUAL_DEFAULTS, **family.defaults, **renamed, **config, **outranking})
 
     def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
+        """Return a setting, or the default if it is missing or null."""
+        value = self.values.get(key)
+        return default if value is None else value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
