@@ -147,7 +147,7 @@ def _check_targets(step: _Step, weights: list[str], checkpoint: Checkpoint) -> N
 
 def _left_rotated(targeted: list[tuple[_Step, list[str]]]) -> list[str]:
     """List the weights whose transform another weight makes up for, and not the runtime: SpinQuant's R1 and R2."""
-    undone_by_runtime = set()
+    undone_by_runtime: set[tuple[str, str, str]] = set()
     for step, weights in targeted:
         if step.location in _OF_ACTIVATIONS:
             undone_by_runtime.update((name, step.group, f"weight_{step.location}") for name in weights)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._architectures import FAMILIES, GGUF_FILE, Role
+from fewbits._architectures import FAMILIES, GGUF_FILE, Architecture, Role
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
@@ -23,28 +23,39 @@ Wanted = Mapping[str, tuple[tuple[int, ...], Placement]]
 
 
 def gathered(matrices: Checkpoint, wanted: Wanted) -> Checkpoint:
-    """From a GGUF that was read `as_matrices`. Those of its tensors that are not wanted keep their names."""
+    """Gather the wanted tensors from a GGUF that was read `as_matrices`. Its other tensors keep their names."""
     return matrices.view(_gathered, wanted)
 
 
 def like_transformers(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint:
-    """A GGUF with those of its tensors that `model` has, as `model` stores them."""
-    metadata, architecture = checkpoint.gguf or {}, model.architecture
-    name = str(metadata.get("general.architecture"))
-    if architecture.gguf is None:
-        known = (each for each in FAMILIES if each.gguf and each.gguf.architecture == name)
-        architecture = next(
-            (each for each in known if each.experts.stacks == architecture.experts.stacks), architecture
-        )
-    if (family := architecture.gguf) is None or name not in (family.architecture, family.plain_architecture):
+    """Return the GGUF with those of its tensors that `model` has named and laid out as `model` stores them."""
+    name = str((checkpoint.gguf or {}).get("general.architecture"))
+    architecture = _with_gguf_names(model.architecture, name)
+    family = architecture.gguf
+    if family is None or name not in (family.architecture, family.plain_architecture):
         note = f"The names of a GGUF of the architecture {name} are not mapped: pair them with --name."
         return replace(checkpoint, notes=[*checkpoint.notes, note])
-    factor = Hyperparameters(model.config, family).query_factor if family.norm_offset and model.config else 1
+
+    query_factor = 1.0
+    if family.norm_offset and model.config:
+        query_factor = Hyperparameters(model.config, family).query_factor
     matrices = as_matrices(model, architecture)
-    found = placements(matrices, architecture, family, _head_size(checkpoint, name) * family.permutes_rotary, factor)
-    stored = replace(read_gguf(checkpoint.files[0], checkpoint.label, True), notes=checkpoint.notes)
-    wanted = {own: (matrices[own].shape, placement) for own, placement in found.items()}
+    placed = placements(matrices, architecture, family, _head_size(checkpoint, name), query_factor)
+    wanted = {own: (matrices[own].shape, placement) for own, placement in placed.items()}
+    stored = read_gguf(checkpoint.files[0], checkpoint.label, as_matrices=True)
+    stored = replace(stored, notes=checkpoint.notes)
     return as_stored(gathered(stored, wanted), model, architecture)
+
+
+def _with_gguf_names(architecture: Architecture, gguf_architecture: str) -> Architecture:
+    """If the model's own family has no GGUF names, borrow those of a family that llama.cpp runs the same way."""
+    if architecture.gguf is not None:
+        return architecture
+    for other in FAMILIES:
+        is_named_so = other.gguf is not None and other.gguf.architecture == gguf_architecture
+        if is_named_so and other.experts.stacks == architecture.experts.stacks:
+            return other
+    return architecture
 
 
 def _head_size(checkpoint: Checkpoint, architecture: str) -> int:
@@ -58,7 +69,8 @@ def _head_size(checkpoint: Checkpoint, architecture: str) -> int:
 
 
 def _gathered(matrices: Checkpoint, wanted: Wanted) -> list[Tensor]:
-    tensors, used = [], set[str]()
+    tensors = []
+    used: set[str] = set()
     for name, (shape, placement) in wanted.items():
         if all(part.name in matrices for part in placement.parts):
             used.update(part.name for part in placement.parts)
@@ -67,28 +79,40 @@ def _gathered(matrices: Checkpoint, wanted: Wanted) -> list[Tensor]:
 
 
 def _tensor(name: str, shape: tuple[int, ...], placement: Placement, matrices: Checkpoint) -> Tensor:
-    sources, flat = [matrices[part.name] for part in placement.parts], is_flat(name, shape)
-    sources = [source.reshaped(math.prod(source.shape)) for source in sources] if flat else sources
+    sources = [matrices[part.name] for part in placement.parts]
+    flat = is_flat(name, shape)
+    if flat:
+        sources = [source.reshaped(math.prod(source.shape)) for source in sources]
     rows = math.prod(shape) if flat else shape[0]
+    row_shape = () if flat else shape[1:]
+    has_whole_heads = rows % (placement.head or 1) == 0
     for source, part in zip(sources, placement.parts, strict=True):
-        is_whole = len(part.rows) == rows and GGUF_FILE.role(part.name) is not Role.EXPERT
-        fits = source.shape[0] == rows if is_whole else part.first + len(part.rows) <= source.shape[0]
-        if not fits or source.shape[1:] != (() if flat else shape[1:]) or rows % (placement.head or 1):
+        if len(part.rows) == rows and GGUF_FILE.role(part.name) is not Role.EXPERT:
+            rows_fit = source.shape[0] == rows
+        else:
+            rows_fit = part.first + len(part.rows) <= source.shape[0]
+        if not rows_fit or source.shape[1:] != row_shape or not has_whole_heads:
             raise ValueError(f"{name} has the shape {shape}, but {part.name} of {matrices.label} has {source.shape}")
-    is_changed = (placement.offset, placement.factor) != (0, 1)
-    dtype = sources[0].dtype if len({source.dtype for source in sources}) == 1 and not is_changed else "float32"
+
+    is_changed = placement.offset != 0 or placement.factor != 1
+    dtype = sources[0].dtype
+    if is_changed or any(source.dtype != dtype for source in sources):
+        dtype = "float32"
 
     def values(source: Tensor, start: int, stop: int) -> NDArray[Any]:
         array = source.rows(start, stop)
         data = array.data if array.dtype == dtype else array.converted(np.float32)
-        return data / np.float32(placement.factor) - np.float32(placement.offset) if is_changed else data
+        if is_changed:
+            data = data / np.float32(placement.factor) - np.float32(placement.offset)
+        return data
 
     def read_rows(start: int, stop: int) -> Array:
         if flat:
             return Array(_rows(placement, sources, values, 0, rows).reshape(shape)[start:stop], dtype)
         return Array(_rows(placement, sources, values, start, stop), dtype)
 
-    tensor, encoding = tensor_by_rows(name, shape, dtype, read_rows), sources[0].encoding
+    tensor = tensor_by_rows(name, shape, dtype, read_rows)
+    encoding = sources[0].encoding
     if encoding is None or not encoding.scheme.format._is_ggml or any(each.encoding != encoding for each in sources):
         return tensor
     return tensor._replace(read_codes=partial(_read_codes, placement, sources))
@@ -97,15 +121,18 @@ def _tensor(name: str, shape: tuple[int, ...], placement: Placement, matrices: C
 def _read_codes(placement: Placement, sources: list[Tensor], start: int, stop: int) -> Quantized:
     codes = _rows(placement, sources, lambda source, *bounds: source.read_codes(*bounds).codes, start, stop)
     assert sources[0].encoding is not None
-    shape, scales = (stop - start, sources[0].shape[1]), np.empty((stop - start, 0), np.float16)
-    return Quantized(codes, scales, shape=shape, scheme=sources[0].encoding.scheme)
+    # The records of ggml's own types hold their scales.
+    no_scales = np.empty((stop - start, 0), np.float16)
+    return Quantized(codes, no_scales, shape=(stop - start, sources[0].shape[1]), scheme=sources[0].encoding.scheme)
 
 
 def _rows(
     placement: Placement, sources: list[Tensor], read: Callable[[Any, int, int], NDArray[Any]], start: int, stop: int
 ) -> NDArray[Any]:
+    """Read these rows from all the parts, in transformers' order. Rotary rows are put back a whole head at a time."""
     head = placement.head or 1
-    first, last = start - start % head, stop + -stop % head
+    first = start - start % head
+    last = stop + -stop % head
     pieces = []
     for source, part in zip(sources, placement.parts, strict=True):
         skipped, rows = overlap(part.rows, first, last)

@@ -20,25 +20,39 @@ _MOST_LAYERS = 512
 
 class Hyperparameters:
     def __init__(self, config: Mapping[str, Any], family: InGguf) -> None:
-        settings = self.settings = Settings.of_model(config, family)
-        self.family, self.notes = family, list[str]()
-        self.width, self.heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-        self.shared_heads, self.head = self.heads, self.width // self.heads
-        self.layers, self.vocabulary = settings.count("num_hidden_layers"), settings.count("vocab_size")
-        self.experts, self.shared_inner = map(
-            self._if_the_family_has, ("num_local_experts", "shared_intermediate_size")
-        )
+        settings = Settings.of_model(config, family)
+        self.settings = settings
+        self.family = family
+        self.notes: list[str] = []
+
+        self.width = settings.count("hidden_size")
+        self.heads = settings.count("num_attention_heads")
+        #: The number of key and value heads.
+        self.shared_heads = self.heads
+        #: The size of one head.
+        self.head = self.width // self.heads
+        self.layers = settings.count("num_hidden_layers")
+        self.vocabulary = settings.count("vocab_size")
+        self.experts = self._if_the_family_has("num_local_experts")
+        self.shared_inner = self._if_the_family_has("shared_intermediate_size")
         if family.ropes is None:
             self.inner = settings.count("n_inner", 4 * self.width)
         else:
             self.shared_heads = settings.count("num_key_value_heads", self.heads)
             self.head = settings.count("head_dim", self.head)
-            self.inner = (not self.experts and self.shared_inner) or settings.count("intermediate_size")
+            if self.shared_inner and not self.experts:  # The shared MLP is then the only one.
+                self.inner = self.shared_inner
+            else:
+                self.inner = settings.count("intermediate_size")
         self.expert_inner = self._if_the_family_has("moe_intermediate_size") or self.inner
-        is_optional = "position_embedding_type" in family.defaults
-        self.has_rope = not is_optional or settings.get("position_embedding_type") == "rope"
+
+        is_rope_optional = "position_embedding_type" in family.defaults
+        self.has_rope = not is_rope_optional or settings.get("position_embedding_type") == "rope"
         self.is_causal = bool(settings.get("is_causal", True))
-        self.architecture = (not (self.experts and self.has_rope) and family.plain_architecture) or family.architecture
+        if self.experts and self.has_rope:
+            self.architecture = family.architecture
+        else:
+            self.architecture = family.plain_architecture or family.architecture
 
     @property
     def query_factor(self) -> float:
@@ -49,8 +63,9 @@ class Hyperparameters:
         return math.sqrt(assumed / self.settings.number("query_pre_attn_scalar"))
 
     def describe(self, writer: gguf.GGUFWriter) -> dict[str, Any]:
-        """Returns the tensors that go with the keys."""
-        settings, family = self.settings, self.family
+        """Write the keys, and return the tensors that go with them."""
+        settings = self.settings
+        family = self.family
         settings.require(self._fixed_settings(), self.architecture)
         if self.layers > _MOST_LAYERS:
             raise ValueError(f"config.json has num_hidden_layers={self.layers}; llama.cpp takes up to {_MOST_LAYERS}")
@@ -88,7 +103,7 @@ class Hyperparameters:
         return describe_rope(writer, settings, family, self.head, self._sliding_layers(), self.notes)
 
     def _fixed_settings(self) -> dict[str, tuple[Any, ...]]:
-        """Those of the family's that make a difference in this model."""
+        """Return those of the family's fixed settings that make a difference in this model."""
         settings = self.settings
         fixed = {"per_layer_config": ({},), **self.family.fixed}
         # The weights of all experts together add up to one anyway.
@@ -100,19 +115,22 @@ class Hyperparameters:
         return fixed
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every tensor that llama.cpp needs, in the order of the file. It does not always need the head."""
-        biased = {
-            stem for key, stems in self.family.biases.items() if key is None or self.settings.get(key) for stem in stems
-        }
+        """Return the shape of every tensor that llama.cpp needs, in the file's order. It may do without the head."""
+        biased: set[str] = set()
+        for setting, stems in self.family.biases.items():
+            if setting is None or self.settings.get(setting):
+                biased.update(stems)
 
         def with_biases(prefix: str, stems: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
             shapes = {}
             for stem, shape in stems.items():
                 shapes[f"{prefix}{stem}.weight"] = shape
-                shapes |= {f"{prefix}{stem}.bias": shape[:-1] or shape} if stem in biased else {}
+                if stem in biased:
+                    shapes[f"{prefix}{stem}.bias"] = shape[:-1] or shape
             return shapes
 
-        table, layer = (self.vocabulary, self.width), self._layer()
+        table = (self.vocabulary, self.width)
+        layer = self._layer()
         shapes = with_biases("", {"token_embd": table})
         if self.family.ropes is None:
             shapes["position_embd.weight"] = self.settings.count("max_position_embeddings"), self.width
@@ -121,11 +139,18 @@ class Hyperparameters:
         return shapes | with_biases("", {"output_norm": (self.width,), "output": table})
 
     def _layer(self) -> dict[str, tuple[int, ...]]:
-        width, queries, keys = self.width, self.heads * self.head, self.shared_heads * self.head
+        width = self.width
+        queries = self.heads * self.head
+        keys = self.shared_heads * self.head
         known = {
-            **{"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)},
-            **{"attn_qkv": (queries + 2 * keys, width), "attn_output": (width, queries)},
-            **{"attn_q_norm": (self.head,), "attn_k_norm": (self.head,), "attn_sinks": (self.heads,)},
+            "attn_q": (queries, width),
+            "attn_k": (keys, width),
+            "attn_v": (keys, width),
+            "attn_qkv": (queries + 2 * keys, width),
+            "attn_output": (width, queries),
+            "attn_q_norm": (self.head,),
+            "attn_k_norm": (self.head,),
+            "attn_sinks": (self.heads,),
         }
         layer = {stem: known.get(stem, (width,)) for stem in self.family.layer}
         if not self.experts:
@@ -137,8 +162,9 @@ class Hyperparameters:
     def _mlp(self, suffix: str, inner: int) -> dict[str, tuple[int, ...]]:
         # A gated MLP without a tensor for its gate has that in the same matrix as up.
         is_fused = "ffn_gate" not in self.family.mlp and "hidden_act" in self.family.fixed
-        rows = {"ffn_down": self.width, "ffn_up": inner * (1 + is_fused), "ffn_gate": inner}
-        return {stem + suffix: (rows[stem], inner if stem == "ffn_down" else self.width) for stem in self.family.mlp}
+        up_rows = 2 * inner if is_fused else inner
+        shapes = {"ffn_gate": (inner, self.width), "ffn_up": (up_rows, self.width), "ffn_down": (self.width, inner)}
+        return {stem + suffix: shapes[stem] for stem in self.family.mlp}
 
     def _describe_window(self, writer: gguf.GGUFWriter) -> int:
         """Return the context within which llama.cpp attends to the same tokens as transformers."""
@@ -176,7 +202,9 @@ class Hyperparameters:
         return min(window, context)
 
     def _sliding_layers(self) -> list[bool]:
-        settings, defaults, numbers = self.settings, self.family.defaults, range(self.layers)
+        settings = self.settings
+        defaults = self.family.defaults
+        numbers = range(self.layers)
         is_switched_off = "use_sliding_window" in defaults and not settings.get("use_sliding_window")
         if "sliding_window" not in defaults or not settings.get("sliding_window") or is_switched_off:
             return [False] * self.layers

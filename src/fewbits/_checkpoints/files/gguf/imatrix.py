@@ -18,14 +18,15 @@ from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._ops.slabs import Importance
 from fewbits._words import counted, first_few, printable
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
 #: Added to each column's importance, as a share of the median. A column that one text leaves quiet is not on another.
 _FLOOR = 0.02
 _REMEDY = "Make one from this model with llama-imatrix."
 #: llama-quantize cuts a data set's name here, and ggml a tensor's before.
 _LONGEST_NAME = 127
 _LONGEST_PATH = 1 << 15
-#: Of all the experts in one entry. The largest real models have a tenth of this.
+#: The limit counts all the experts in one entry. The largest real models have a tenth of this.
 _MOST_COLUMNS = 1 << 25
 
 
@@ -38,35 +39,45 @@ class Imatrix(NamedTuple):
     chunks: int
 
     def for_tensors(self, checkpoint: Checkpoint, source: Checkpoint) -> tuple[dict[str, Importance], list[str]]:
-        """By the names of `checkpoint`, which is `source` or its matrices, with notes. Refuses another model's."""
-        stacks, found, unseen = _gguf_tensors(source), {}, 0
+        """Return the importance of each tensor of `checkpoint`, which is `source` or its matrices, and notes.
+
+        The imatrix of another model is refused.
+        """
+        stacks = _gguf_tensors(source)
         # ggml calls a view of a weight "NAME (reshaped)" or the like. Its columns need not be the weight's own.
-        names = [name for name in self.entries if name.partition(" (")[0] == name]
+        names = [name for name in self.entries if " (" not in name]
         by_expert = {name: self._by_expert(name, stacks, source.label) for name in names}
+
+        found = {}
+        unseen_experts = 0
         for name, (stack, expert) in _origins(checkpoint, source).items():
             if stack not in by_expert or not by_expert[stack].any():
                 continue
-            rows = by_expert[stack] if expert is None else by_expert[stack][expert : expert + 1]
-            means, shape = rows.mean(1, keepdims=True), checkpoint[name].shape
-            unseen += int((means == 0).sum())
-            rows = np.where(means > 0, rows + _FLOOR * np.median(rows, 1, keepdims=True), 1).astype(np.float32)
-            if len(shape) == 2 and not source.architecture.is_transposed(name):
-                found[name] = Importance(rows, shape[0] // len(rows))
-            elif len(shape) == 2:
-                found[name] = Importance(rows.T, 1)
-            else:
-                found[name] = Importance(np.expand_dims(rows, 2 if source.architecture.is_transposed(name) else 1), 1)
+            rows = by_expert[stack]
+            if expert is not None:
+                rows = rows[expert : expert + 1]
+            means = rows.mean(1, keepdims=True)
+            unseen_experts += int(np.count_nonzero(means == 0))
+            floored = rows + _FLOOR * np.median(rows, 1, keepdims=True)
+            rows = np.where(means > 0, floored, 1).astype(np.float32)
+            found[name] = _importance(rows, checkpoint[name].shape, source.architecture.is_transposed(name))
+
         notes = []
-        if unseen:
-            notes.append(f"{self.name} never saw {counted(unseen, 'expert weight')}, whose columns count equally.")
+        if unseen_experts:
+            notes.append(
+                f"{self.name} never saw {counted(unseen_experts, 'expert weight')}, whose columns count equally."
+            )
         role = source.architecture.role
-        matrices = [t.name for t in checkpoint.tensors if len(t.shape) > 1 and not t.name.endswith("bias")]
+        matrices = [
+            tensor.name for tensor in checkpoint.tensors if len(tensor.shape) > 1 and not tensor.name.endswith("bias")
+        ]
         if lacking := [name for name in matrices if name not in found and role(name).is_projection]:
             notes.append(f"{self.name} has nothing on {first_few(lacking, 1)}, whose columns count equally.")
         return found, notes
 
     def _by_expert(self, name: str, stacks: dict[str, tuple[int, int]], label: str) -> NDArray[np.float32]:
-        other, values = f"{self.name} is the imatrix of another model", self.entries[name]
+        other = f"{self.name} is the imatrix of another model"
+        values = self.entries[name]
         if name not in stacks:
             if name in ("output.weight", "token_embd.weight"):
                 return values[None]
@@ -90,19 +101,32 @@ def read_imatrix(name: str | os.PathLike[str]) -> Imatrix:
     return imatrix
 
 
+def _importance(by_expert: NDArray[np.float32], shape: tuple[int, ...], is_transposed: bool) -> Importance:
+    """Turn a row of columns for each expert so that it lies along the input axis of a matrix or a stack."""
+    if len(shape) != 2:
+        output_axis = 2 if is_transposed else 1
+        return Importance(np.expand_dims(by_expert, output_axis), 1)
+    if is_transposed:
+        return Importance(by_expert.T, 1)
+    return Importance(by_expert, shape[0] // len(by_expert))
+
+
 def _read_gguf_form(path: Path) -> Imatrix:
     stored = read_gguf(path, str(path))
+    names = [name.removesuffix(_SUMS) for name in stored if name.endswith(_SUMS)]
     entries = {}
-    for name in (name.removesuffix(_SUMS) for name in stored if name.endswith(_SUMS)):
+    for name in names:
         if name + _COUNTS not in stored:
             raise ValueError(f"{path} is damaged: it has no counts for {name}")
         for end in (_SUMS, _COUNTS):
             _check_claim(path, math.prod(stored[name + end].shape), _MOST_COLUMNS, "values in an entry")
-        sums, counts = (stored[name + end].read().converted(np.float32).ravel() for end in (_SUMS, _COUNTS))
+        sums = stored[name + _SUMS].read().converted(np.float32).ravel()
+        counts = stored[name + _COUNTS].read().converted(np.float32).ravel()
         if sums.size % counts.size or not (counts >= 0).all():
             raise ValueError(f"{path} is damaged: the counts for {name} do not fit its sums")
         with np.errstate(over="ignore", invalid="ignore"):  # The caller refuses what is not finite.
-            entries[name] = (sums.reshape(len(counts), -1) / np.where(counts > 0, counts, np.inf)[:, None]).ravel()
+            divisors = np.where(counts > 0, counts, np.inf)
+            entries[name] = (sums.reshape(len(counts), -1) / divisors[:, None]).ravel()
     metadata = stored.gguf or {}
     datasets = metadata.get("imatrix.datasets")
     dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else ""
@@ -110,7 +134,7 @@ def _read_gguf_form(path: Path) -> Imatrix:
 
 
 def _read_older_form(path: Path) -> Imatrix:
-    """It has no magic, so any file may be taken for one. Each number is checked before it is acted on."""
+    """Read the form that has no magic. Any file may be taken for one, so each number is checked before it is used."""
     size = path.stat().st_size
     with path.open("rb") as file:
 
@@ -154,35 +178,47 @@ def _not_an_imatrix(path: Path, cause: str) -> ValueError:
 
 def _imatrix(path: Path, entries: dict[str, NDArray[np.float32]], dataset: str, chunks: object) -> Imatrix:
     dataset = cut_to(printable(public_name(dataset)), _LONGEST_NAME)
-    return Imatrix(name_of(path), entries, dataset, chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0)
+    chunk_count = chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0
+    return Imatrix(name_of(path), entries, dataset, chunk_count)
 
 
 def _gguf_tensors(source: Checkpoint) -> dict[str, tuple[int, int]]:
-    """The number of experts and of columns of each matrix that a GGUF of the model has."""
+    """Return the number of experts and of columns of each matrix that a GGUF of the model has."""
+    found: dict[str, tuple[int, int]] = {}
     if source.gguf is not None:
         # llama.cpp multiplies by some vectors as by a matrix of one row, such as the gate of a shared expert.
-        return {t.name: (math.prod(t.shape[:-2]), t.shape[-1]) for t in source.tensors if t.shape}
-    matrices, found = as_matrices(source, source.architecture), dict[str, tuple[int, int]]()
+        for tensor in source.tensors:
+            if tensor.shape:
+                found[tensor.name] = (math.prod(tensor.shape[:-2]), tensor.shape[-1])
+        return found
+    matrices = as_matrices(source, source.architecture)
     for name, placement in _placements(matrices, source).items():
-        rows, columns = matrices[name].shape[0], matrices[name].shape[-1]
-        found |= {
-            part.name: (max(found.get(part.name, (0,))[0], part.first // rows + 1), columns) for part in placement.parts
-        }
+        shape = matrices[name].shape
+        for part in placement.parts:
+            expert = part.first // shape[0]
+            experts_so_far, _ = found.get(part.name, (0, 0))
+            found[part.name] = (max(experts_so_far, expert + 1), shape[-1])
     return found
 
 
 def _origins(checkpoint: Checkpoint, source: Checkpoint) -> dict[str, tuple[str, int | None]]:
-    """For each matrix or stack: the GGUF tensor with its inputs, and which expert of that it is, if only one."""
+    """Map each matrix or stack to the GGUF tensor with its inputs, and to its expert there if it is only one."""
     tensors = [tensor for tensor in checkpoint.tensors if len(tensor.shape) > 1]
     if source.gguf is not None:
         return {tensor.name: (tensor.name, None) for tensor in tensors}
-    architecture, found = source.architecture, {}
-    placements = _placements(as_matrices(source, architecture), source)
+    architecture = source.architecture
+    placed = _placements(as_matrices(source, architecture), source)
+    origins: dict[str, tuple[str, int | None]] = {}
     for tensor in tensors:
-        if placement := placements.get(matrices_of(tensor, architecture)[0]):
-            part, is_one_expert = placement.parts[0], architecture.experts.stack_of(tensor.name) is not None
-            found[tensor.name] = part.name, part.first // tensor.shape[0] if is_one_expert else None
-    return found
+        placement = placed.get(matrices_of(tensor, architecture)[0])
+        if placement is None:
+            continue
+        part = placement.parts[0]
+        expert = None
+        if architecture.experts.stack_of(tensor.name) is not None:
+            expert = part.first // tensor.shape[0]
+        origins[tensor.name] = (part.name, expert)
+    return origins
 
 
 def _placements(matrices: Checkpoint, source: Checkpoint) -> dict[str, Placement]:

@@ -39,32 +39,37 @@ class Placement(NamedTuple):
 def placements(
     matrices: Checkpoint, architecture: Architecture, family: InGguf, head: int, query_factor: float = 1
 ) -> dict[str, Placement]:
-    """For those tensors of an `as_matrices` view that llama.cpp has a name for."""
-    names, found = gguf.get_tensor_name_map(_ARCHITECTURES[family.architecture], 1), {}
-    shared = "_shexp" if any(map(architecture.experts.stack_of, matrices)) else ""
+    """Place those tensors of an `as_matrices` view that llama.cpp has a name for."""
+    name_map = gguf.get_tensor_name_map(_ARCHITECTURES[family.architecture], 1)
+    has_experts = any(map(architecture.experts.stack_of, matrices))
+    shared = "_shexp" if has_experts else ""
+    found = {}
     for tensor in matrices.tensors:
         if architecture.role(tensor.name) in (Role.BUFFER, Role.VISION) or not tensor.shape:
             continue
         name = tensor_names.without_model_prefix(untransposed_name(tensor.name))
         layer = tensor_names.layer_of(tensor.name)
         rows = row_count(tensor)
-        usual = tensor_names.in_layer(name if name.startswith("lm_head") else family.prefix + name, 0)
+        full_name = name if name.startswith("lm_head") else family.prefix + name
+        in_first_layer = tensor_names.in_layer(full_name, 0)
         if architecture.experts.stack_of(tensor.name):
             parts = _parts_of_expert(tensor, architecture)
         elif end := next((end for end in family.names if name.endswith(end)), None):
-            cuts = [f"blk.{layer}.{each.format(shared=shared)}" for each in family.names[end]]
-            is_interleaved = architecture.experts.is_interleaved
-            parts = [Part(cut, 0, _share(rows, n, len(cuts), is_interleaved)) for n, cut in enumerate(cuts)]
-        elif theirs := names.get_name(usual, (".weight", ".bias")):
-            parts = [Part(tensor_names.in_layer(theirs, layer), 0, range(rows))]
+            # The family names these itself. A fused matrix has several names, which share its rows.
+            parts = []
+            for number, stem in enumerate(family.names[end]):
+                share = _share(rows, number, len(family.names[end]), architecture.experts.is_interleaved)
+                parts.append(Part(f"blk.{layer}.{stem.format(shared=shared)}", 0, share))
+        elif gguf_name := name_map.get_name(in_first_layer, (".weight", ".bias")):
+            parts = [Part(tensor_names.in_layer(gguf_name, layer), 0, range(rows))]
         else:
             continue
         is_rotary = architecture.part(parts[0].name) in (Projection.Q, Projection.K)
         found[tensor.name] = Placement(
             tuple(parts),
-            head if is_rotary and family.permutes_rotary else 0,
-            family.norm_offset if parts[0].name.endswith("norm.weight") else 0,
-            query_factor if parts[0].name.endswith("attn_q_norm.weight") else 1,
+            head=head if is_rotary and family.permutes_rotary else 0,
+            offset=family.norm_offset if parts[0].name.endswith("norm.weight") else 0,
+            factor=query_factor if parts[0].name.endswith("attn_q_norm.weight") else 1,
         )
     return found
 
@@ -95,7 +100,10 @@ def permuted(rows: NDArray[Any], head: int, *, to_gguf: bool) -> NDArray[Any]:
 
 
 def _share(rows: int, number: int, count: int, is_interleaved: bool) -> range:
-    return range(number, rows, count) if is_interleaved else range(rows * number // count, rows * (number + 1) // count)
+    """Return the rows of a fused matrix that belong to one of its `count` parts."""
+    if is_interleaved:
+        return range(number, rows, count)
+    return range(rows * number // count, rows * (number + 1) // count)
 
 
 def _parts_of_expert(tensor: Tensor, architecture: Architecture) -> list[Part]:
@@ -111,7 +119,9 @@ def _parts_of_expert(tensor: Tensor, architecture: Architecture) -> list[Part]:
         return [Part(stacks[number], expert * rows, range(rows))]
     # This is one half of an expert's rows, which are gate's and up's in turn.
     before = number * rows
-    return [
-        Part(stack, expert * rows + len(range(turn, before, 2)), range((turn - before) % 2, rows, 2))
-        for turn, stack in enumerate(stacks)
-    ]
+    parts = []
+    for turn, stack in enumerate(stacks):
+        placed_before = len(range(turn, before, 2))
+        own_rows = range((turn - before) % 2, rows, 2)
+        parts.append(Part(stack, expert * rows + placed_before, own_rows))
+    return parts

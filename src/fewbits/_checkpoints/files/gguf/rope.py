@@ -64,18 +64,25 @@ def describe_rope(
 
 
 def _parameters(model: Settings, family: InGguf) -> tuple[Settings, Settings | None]:
-    """Resolve them as transformers does: for layers that see all tokens, and for the others if they have their own."""
+    """Resolve the rope's settings as transformers does: for full attention, and for sliding layers if they differ."""
     newer = model.get("rope_parameters", family.defaults.get("rope_parameters", {}))
     older = model.get("rope_scaling") or {}
     if not isinstance(newer, dict) or not isinstance(older, dict):
         raise ValueError(f"config.json has an unknown rope_scaling or rope_parameters: {older or newer}")
     context = model.count("max_position_embeddings")
-    outer = {key: model.get(key) for key in ("rope_theta", "partial_rotary_factor")} | {_ORIGINAL_LENGTH: context}
+    outer = {
+        "rope_theta": model.get("rope_theta"),
+        "partial_rotary_factor": model.get("partial_rotary_factor"),
+        _ORIGINAL_LENGTH: context,
+    }
     if "rope_local_base_freq" not in family.defaults:
         # Unlike the other settings, an original length beside the parameters outranks one among them.
-        outranking = {_ORIGINAL_LENGTH: length} if (length := model.get(_ORIGINAL_LENGTH)) else {}
-        return _with_kind(outer | (older or newer) | outranking, family), None
-    full, local = (newer.get(f"{kind}_attention") or {"rope_type": "default"} for kind in ("full", "sliding"))
+        parameters = outer | (older or newer)
+        if length := model.get(_ORIGINAL_LENGTH):
+            parameters[_ORIGINAL_LENGTH] = length
+        return _with_kind(parameters, family), None
+    full = newer.get("full_attention") or {"rope_type": "default"}
+    local = newer.get("sliding_attention") or {"rope_type": "default"}
     if not isinstance(full, dict) or not isinstance(local, dict):
         raise ValueError(f"config.json has unknown rope_parameters: {newer}")
     local = outer | {"rope_theta": model.get("rope_local_base_freq")} | local
@@ -130,9 +137,11 @@ def _check_ramp(rope: Settings, family: InGguf, rotated: int, notes: list[str]) 
 
     def ends(betas: Mapping[str, float], *, truncate: bool = True) -> tuple[float, float]:
         turns = rope.count(_ORIGINAL_LENGTH) / (2 * math.pi)
-        low, high = (rotated * math.log(turns / beta, base) / 2 for beta in betas.values())
+        low = rotated * math.log(turns / betas["beta_fast"], base) / 2
+        high = rotated * math.log(turns / betas["beta_slow"], base) / 2
         if truncate:
-            low, high = math.floor(low), math.ceil(high)
+            low = math.floor(low)
+            high = math.ceil(high)
         return max(low, 0), min(high, rotated - 1)
 
     betas = {key: rope.number(key) if rope.get(key) else usual for key, usual in _USUAL_BETAS.items()}
@@ -170,8 +179,9 @@ def _factors(rope: Settings, key: str, rotated: int) -> NDArray[Any]:
 
 
 def _llama3_divisors(rope: Settings, rotated: int) -> NDArray[Any]:
-    """What each rotary frequency is divided by: 1 for the quick ones, the factor for the slow, a blend between."""
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    """Return what divides each rotary frequency: 1 for the quick ones, the factor for the slow, a blend between."""
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor")
     if not low <= high:
         raise ValueError("config.json's low_freq_factor must not be above its high_freq_factor")
     frequencies = rope.number("rope_theta") ** -(np.arange(0, rotated, 2) / rotated)
