@@ -13,7 +13,7 @@ _WIDEST_KERNEL = {3: 15, 4: 32, 5: 32}
 
 
 def input_axes(checkpoint: Checkpoint, tensors: Sequence[Tensor], given: int | None) -> list[int | None]:
-    """For each tensor an axis, or None for all axes but the first, taken as one. A `given` axis overrides."""
+    """Return each tensor's axis, or None for all axes but the first, taken as one. A `given` axis overrides."""
     if given is not None:
         return [_given_axis(tensor, given) for tensor in tensors]
     return [_input_axis(tensor, checkpoint.architecture) for tensor in tensors]
@@ -27,7 +27,8 @@ def _given_axis(tensor: Tensor, axis: int) -> int:
 
 
 def _input_axis(tensor: Tensor, architecture: Architecture) -> int | None:
-    name, shape = tensor.name, tensor.shape
+    name = tensor.name
+    shape = tensor.shape
     if tensor.input_axis is not None and len(shape) > 1:
         return tensor.input_axis % len(shape)
     if len(shape) in (2, 3) and architecture.is_transposed(name):

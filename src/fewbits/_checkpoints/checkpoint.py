@@ -53,7 +53,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self._by_name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickled, as the argument of a view is, it is only the way to open it again."""
+        """Pickle only the way to open the checkpoint again, as when it is the argument of a view."""
         opener, *arguments = self.reopening()
         return opener, tuple(arguments)
 
@@ -78,16 +78,22 @@ class Checkpoint(Mapping[str, Tensor]):
         return architecture_of(self.config.get("model_type"), self.shapes)
 
     def view(self, make_tensors: Callable[..., list[Tensor]], *arguments: Any) -> "Checkpoint":
-        """This checkpoint with the tensors of `make_tensors(self, *arguments)`.
+        """Return this checkpoint with the tensors of `make_tensors(self, *arguments)`.
 
         The function and its arguments go with every task that an executor gets, so they must be small and picklable.
         """
-        reopen = self.reopen and (_reopen_view, self.reopen, make_tensors, arguments)
+        reopen = None
+        if self.reopen is not None:
+            reopen = (_reopen_view, self.reopen, make_tensors, arguments)
         return replace(self, tensors=make_tensors(self, *arguments), reopen=reopen)
 
     def with_tensors(self, others: Mapping[str, Tensor]) -> "Checkpoint":
-        """With other tensors under some of its names. Another process cannot reopen this."""
-        tensors = [others[t.name]._replace(name=t.name) if t.name in others else t for t in self.tensors]
+        """Return this checkpoint with other tensors under some of its names. Another process cannot reopen that."""
+        tensors = []
+        for tensor in self.tensors:
+            if tensor.name in others:
+                tensor = others[tensor.name]._replace(name=tensor.name)
+            tensors.append(tensor)
         return replace(self, tensors=tensors, reopen=None)
 
     @cached_property

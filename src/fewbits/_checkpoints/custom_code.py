@@ -26,7 +26,7 @@ _STRING = re.compile(r"""["']([\w./-]+)["']""")
 
 
 def custom_code_files(names: Collection[str], fetch: Callable[[str], Path]) -> set[str]:
-    """Of these files: the modules that the settings name, those that they import, and the data that they read."""
+    """Choose from `names` the modules that the settings name, those that they import, and the data that they read."""
     if not any(name.endswith(".py") for name in names):
         return set()
     waiting = [*_CUSTOM_GENERATE, *_named_modules(names, fetch)]
@@ -51,7 +51,8 @@ def _named_modules(names: Collection[str], fetch: Callable[[str], Path]) -> Iter
         elif is_settings_file(name):
             settings = read_json(fetch(name))
             references += _strings_under(settings, "auto_map")
-            references += _strings_under(settings, "impl") if name == CONFIG else ()
+            if name == CONFIG:
+                references += _strings_under(settings, "impl")
     for reference in references:
         # "repository--module.Class" is loaded from that repository, but from this folder once that part is taken off.
         if match := _CLASS_REFERENCE.fullmatch(reference.rpartition("--")[2]):
@@ -59,7 +60,7 @@ def _named_modules(names: Collection[str], fetch: Callable[[str], Path]) -> Iter
 
 
 def _strings_under(document: Any, key: str, is_inside: bool = False) -> Iterator[str]:
-    """At any depth below any entry with this key."""
+    """Yield the strings at any depth below any entry with this key."""
     if isinstance(document, dict):
         for name, value in document.items():
             yield from _strings_under(value, key, is_inside or name == key)
@@ -80,7 +81,7 @@ def _imported(code: str, package: str) -> Iterator[str]:
 
 
 def _files_of_module(package: str, module: str) -> Iterator[str]:
-    """All that importing it could run, whether or not they exist."""
+    """Yield every file that importing the module could run, whether or not it exists."""
     path = package
     for part in filter(None, module.split(".")):
         path = posixpath.normpath(posixpath.join(path, part))

@@ -2,27 +2,29 @@
 
 from collections.abc import Collection
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from fewbits._architectures import Experts
 from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
 
 def split(checkpoint: Checkpoint, experts: Experts, stacks: Collection[str]) -> Checkpoint:
-    """With each of the named stacks replaced by a matrix, [out, in], for each part of each expert."""
+    """Replace each of the named stacks by a matrix, [out, in], for each part of each expert."""
     return checkpoint.view(_split, experts, frozenset(stacks)) if stacks else checkpoint
 
 
 def stacked(checkpoint: Checkpoint, experts: Experts, stacks: Collection[str]) -> Checkpoint:
-    """With each of the named stacks in place of its parts."""
+    """Put each of the named stacks in place of its parts."""
     return checkpoint.view(_stacked, experts, frozenset(stacks)) if stacks else checkpoint
 
 
 def stored_like(checkpoint: Checkpoint, other: Checkpoint, experts: Experts) -> Checkpoint:
-    """With its experts stacked where the other's are, and one by one where the other's are."""
+    """Stack the experts where the other checkpoint stacks them, and split them where it has them one by one."""
     to_stack = {stack for stack in stacks_of_parts(checkpoint, experts) if stack in other}
     to_split = {stack for stack in stacks_of_parts(other, experts) if stack in checkpoint}
     to_split = {stack for stack in to_split if is_stack(checkpoint[stack].shape, stack, experts)}
@@ -34,15 +36,23 @@ def stacks_of_parts(names: Collection[str], experts: Experts) -> set[str]:
 
 
 def is_stack(shape: Collection[int], name: str, experts: Experts) -> bool:
-    """Whether `split` can take this tensor apart."""
+    """Tell whether `split` can take this tensor apart."""
     parts = len(experts.parts_in(name))
-    return len(shape) == 3 and parts > 0 and not [*shape][2 if experts.is_transposed else 1] % parts
+    if len(shape) != 3 or parts == 0:
+        return False
+    _, rows, columns = shape
+    outputs = columns if experts.is_transposed else rows
+    return outputs % parts == 0
 
 
 def _split(checkpoint: Checkpoint, experts: Experts, stacks: Collection[str]) -> list[Tensor]:
     tensors = [tensor for tensor in checkpoint.tensors if tensor.name not in stacks]
-    for stack in (checkpoint[name] for name in sorted(stacks)):
-        outputs, inputs = stack.shape[:0:-1] if experts.is_transposed else stack.shape[1:]
+    for stack_name in sorted(stacks):
+        stack = checkpoint[stack_name]
+        if experts.is_transposed:
+            _, inputs, outputs = stack.shape
+        else:
+            _, outputs, inputs = stack.shape
         rows = outputs // len(experts.parts_in(stack.name))
         for expert in range(stack.shape[0]):
             for number, name in enumerate(experts.part_names(stack.name, expert)):
@@ -58,27 +68,39 @@ def _rows_of_part(stack: Tensor, expert: int, first: int, is_transposed: bool, s
 
 
 def _stacked(checkpoint: Checkpoint, experts: Experts, stacks: Collection[str]) -> list[Tensor]:
-    tensors, members = [], {stack: set[str]() for stack in sorted(stacks)}
+    tensors = []
+    members: dict[str, set[str]] = {stack: set() for stack in sorted(stacks)}
     for tensor in checkpoint.tensors:
         if (stack := experts.stack_of(tensor.name)) in members:
             members[stack].add(tensor.name)
         else:
             tensors.append(tensor)
-    for stack, held in members.items():
-        width = len(experts.parts_in(stack))
-        names = [experts.part_names(stack, expert) for expert in range(-(-len(held) // width))]
-        if missing := [name for group in names for name in group if name not in held]:
-            raise ValueError(f"{checkpoint.label} lacks {missing[0]}, though it has that layer's other experts")
-        parts = [[checkpoint[name] for name in group] for group in names]
-        first = parts[0][0]
-        if odd := [part for group in parts for part in group if part.shape != first.shape or len(part.shape) != 2]:
-            raise ValueError(f"{odd[0].name} of {checkpoint.label} has not the shape of the other experts")
-        matrix = (width * first.shape[0], first.shape[1])
-        shape = (len(parts), *(matrix[::-1] if experts.is_transposed else matrix))
-        is_one_dtype = all(part.dtype == first.dtype for group in parts for part in group)
-        dtype = first.dtype if is_one_dtype else "float32"
-        tensors.append(tensor_by_rows(stack, shape, dtype, partial(_experts_of, parts, dtype, experts.is_transposed)))
+    for stack, names in members.items():
+        tensors.append(_stack(stack, names, checkpoint, experts))
     return tensors
+
+
+def _stack(stack: str, members: set[str], checkpoint: Checkpoint, experts: Experts) -> Tensor:
+    parts_per_expert = len(experts.parts_in(stack))
+    by_expert = []
+    for expert in range(ceil_div(len(members), parts_per_expert)):
+        names = experts.part_names(stack, expert)
+        if missing := [name for name in names if name not in members]:
+            raise ValueError(f"{checkpoint.label} lacks {missing[0]}, though it has that layer's other experts")
+        by_expert.append([checkpoint[name] for name in names])
+
+    first = by_expert[0][0]
+    dtype = first.dtype
+    for part in chain.from_iterable(by_expert):
+        if part.shape != first.shape or len(part.shape) != 2:
+            raise ValueError(f"{part.name} of {checkpoint.label} has not the shape of the other experts")
+        if part.dtype != first.dtype:
+            dtype = "float32"
+    outputs = parts_per_expert * first.shape[0]
+    inputs = first.shape[1]
+    matrix = (inputs, outputs) if experts.is_transposed else (outputs, inputs)
+    read_rows = partial(_experts_of, by_expert, dtype, experts.is_transposed)
+    return tensor_by_rows(stack, (len(by_expert), *matrix), dtype, read_rows)
 
 
 def _experts_of(parts: list[list[Tensor]], dtype: str, is_transposed: bool, start: int, stop: int) -> Array:

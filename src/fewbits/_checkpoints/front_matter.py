@@ -18,10 +18,10 @@ _TEXT_KEYS = ("widget",)
 
 
 class FrontMatter:
-    """It holds no local path. `paths` are those that it had."""
+    """Front matter that holds no local path. `paths` are those that it had."""
 
     def __init__(self, text: str = "") -> None:
-        """Raises ValueError unless the text is a YAML mapping, or empty."""
+        """Raise ValueError unless the text is a YAML mapping, or empty."""
         try:
             root = yaml.compose(text, yaml.SafeLoader) or _node({})
             if not isinstance(root, yaml.MappingNode):
@@ -33,7 +33,7 @@ class FrontMatter:
             raise ValueError(str(error)) from None
 
     def edited(self, dropped: tuple[str, ...], added: Mapping[str, str], tags: tuple[str, ...]) -> str:
-        """Without the `dropped` keys, and with the `added` ones and more `tags`."""
+        """Return the YAML without the `dropped` keys, and with the `added` ones and more `tags`."""
         entries = [(key, value) for key, value in self._entries if key.value not in (*dropped, "tags")]
         entries += [(_node(key), _node(value)) for key, value in added.items()]
         original = next((value for key, value in self._entries if key.value == "tags"), _node([]))
@@ -43,7 +43,7 @@ class FrontMatter:
         return _text_of([*entries, (_node("tags"), merged)])
 
     def _make_public(self, key: object, value: yaml.Node) -> bool:
-        """Returns whether anything is left of the value."""
+        """Take local paths out of the value, and return whether anything is left of it."""
         if key in _TEXT_KEYS:
             return True
         if key in _HUB_ID_KEYS:
@@ -63,7 +63,7 @@ class FrontMatter:
         return True
 
     def _make_hub_id(self, key: object, item: yaml.Node) -> bool:
-        """Returns False for a path that stands for none."""
+        """Replace a local path by its hub id. Return False for a path that stands for none."""
         if not isinstance(item, yaml.ScalarNode):
             return True
         if not is_local_path(item.value, names_a_model=key == "base_model" or item.value.endswith(_DATA_FILES)):
@@ -84,7 +84,7 @@ def _items(node: yaml.Node) -> list[yaml.Node]:
 
 
 def _scalars(node: yaml.Node, seen: set[yaml.Node]) -> Iterator[yaml.ScalarNode]:
-    """Each once, however many aliases lead to it."""
+    """Yield each scalar once, however many aliases lead to it."""
     if node in seen:
         return
     seen.add(node)

@@ -12,7 +12,8 @@ from fewbits._files import read_json_object, writing_to
 
 _MANIFEST = "checksums.json"
 #: The user's text can be recovered from activations, so only their owner may read them.
-PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
+PRIVATE_FOLDER = 0o700
+PRIVATE_FILE = 0o600
 
 
 class KeptFiles:
@@ -44,7 +45,7 @@ class KeptFiles:
 
 
 def has_finished_work(folder: Path) -> bool:
-    """In it, or at any depth below it."""
+    """Tell whether there is finished work in the folder, or at any depth below it."""
     return any(folder.rglob(_MANIFEST))
 
 
@@ -78,7 +79,7 @@ def _read_manifest(folder: Path) -> dict[str, str]:
 
 
 def _write_flushed(path: Path, chunks: Iterable[bytes]) -> str:
-    """Returns the checksum. The file is renamed into place, since an earlier one may be mapped or listed."""
+    """Write a file, and return its checksum. It is renamed into place, as an earlier one may be mapped or listed."""
     digest = hashlib.sha256()
     partial = path.with_name(f"{path.name}.partial")
     try:

@@ -19,7 +19,7 @@ _UNNAMED = ("file", "downloaded")
 
 
 def is_stray_link(model: Checkpoint, name: str) -> bool:
-    """Whether this file of the model's folder is a link, or lies behind one, that leads to no file of a model."""
+    """Tell whether a file of the model's folder is a link, or lies behind one, that leads to no file of a model."""
     assert model.folder is not None
     folder = Path(os.path.realpath(model.folder))
     target = Path(os.path.realpath(folder / name))
@@ -36,7 +36,7 @@ def is_stray_link(model: Checkpoint, name: str) -> bool:
 
 
 def _is_stored_with_the_weights(model: Checkpoint, folder: Path, target: Path, name: str) -> bool:
-    """Whether the weights are links into a content store, and `target` is an entry of the same store."""
+    """Tell whether the weights are links into a content store, and `target` is an entry of the same store."""
     entry = _STORE_ENTRY.fullmatch(target.as_posix())
     # An entry may be a whole folder, such as a training run's, with anything in it.
     if entry is None or (entry["inside"] and target.name not in (Path(name).name, *_UNNAMED)):
@@ -50,7 +50,7 @@ def _is_stored_with_the_weights(model: Checkpoint, folder: Path, target: Path, n
 
 
 def is_private(model: Checkpoint, name: str) -> bool:
-    """Whether this file of the model's folder is one of the user's texts, under any name, or in a folder of them."""
+    """Tell whether a file of the model's folder is one of the user's texts, under any name, or in their folder."""
     assert model.folder is not None
     path = model.folder / name
     for private in filter(os.path.exists, model.private_paths):

@@ -1,4 +1,4 @@
-"""Taking the paths of this machine, and access tokens, out of what is to be published."""
+"""Take the paths of this machine, and access tokens, out of what is to be published."""
 
 import os
 import re
@@ -29,12 +29,12 @@ _ORIGIN_KEYS = ("_name_or_path", "name_or_path")
 _FILE_KEY = re.compile(r"\w+_file")
 #: Settings that are the model's own text, in which "/m/09x0r" is a label and "./" a token.
 _TEXT_KEY = re.compile(r"(.*_)?(tokens?|tokens_decoder|templates?|prompts?|stop_strings|id2label|label2id|labels)")
-#: In bytes, of a name that an export states.
+#: The most bytes in a name that an export states.
 LONGEST_NAME = 100
 
 
 def is_local_path(text: str, *, names_a_model: bool = False) -> bool:
-    """Where it `names_a_model` or a file, anything with a folder is, unless it has the form of a hub id."""
+    """Tell whether the text is a path. If it `names_a_model` or a file, so is anything with a folder but a hub id."""
     if _ROOTED.fullmatch(text):
         return True
     if not names_a_model or "://" in text or not re.search(r"[/\\]", text):
@@ -43,7 +43,7 @@ def is_local_path(text: str, *, names_a_model: bool = False) -> bool:
 
 
 def hub_id_in(path: str) -> str | None:
-    """Of a snapshot in the hub's cache."""
+    """Return the repository's id if the path is a snapshot in the hub's cache."""
     match = _IN_HUB_CACHE.fullmatch(path)
     return match[1].replace("--", "/") if match else None
 
@@ -53,7 +53,7 @@ def public_name(path: str) -> str:
 
 
 def settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """Of config.json or the like. A record of where it was read from goes, and any other path loses its folders."""
+    """Clean config.json or the like. A record of where it was read from goes, and any other path loses its folders."""
     public = {}
     for key, value in settings.items():
         if isinstance(value, str) and _is_private_record(key, value):
@@ -74,17 +74,21 @@ def text_without_paths(text: str, known: Iterable[str] = ()) -> str:
     """
     for path in sorted(known, key=len, reverse=True):
         if _ROOTED.fullmatch(path) and not path.startswith(".") and not _GENERIC_PATH.fullmatch(path):
-            name = public_name(path)
-            text = re.sub(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", name.replace("\\", "\\\\"), text)
-    return _PATH_IN_TEXT.sub(lambda match: public_name(match[0]) if _is_a_users(match[0]) else match[0], text)
+            replacement = public_name(path).replace("\\", "\\\\")
+            text = re.sub(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", replacement, text)
+
+    def made_public(match: re.Match[str]) -> str:
+        return public_name(match[0]) if _is_users_own(match[0]) else match[0]
+
+    return _PATH_IN_TEXT.sub(made_public, text)
 
 
 def without_access_tokens(text: str) -> str:
     return _ACCESS_TOKEN.sub("hf_REDACTED", text)
 
 
-def _is_a_users(path: str) -> bool:
-    """Not "/v1/completions" or "/path/to/model": it is in a home, or its first two parts are on this machine."""
+def _is_users_own(path: str) -> bool:
+    """Tell whether a path is in a home, or starts with two folders of this machine. "/v1/completions" is neither."""
     if _GENERIC_PATH.fullmatch(path):
         return False
     if path.startswith(_HOMES) or not path.startswith("/"):
@@ -96,7 +100,9 @@ def _is_private_record(key: str, value: str) -> bool:
     # Nothing tells a folder such as "clients/acme" from a hub id.
     if key in _ORIGIN_KEYS or _ACCESS_TOKEN.fullmatch(value):
         return True
-    return bool(_FILE_KEY.fullmatch(key)) and is_local_path(value, names_a_model=True) and not hub_id_in(value)
+    if not _FILE_KEY.fullmatch(key):
+        return False
+    return is_local_path(value, names_a_model=True) and not hub_id_in(value)
 
 
 def _without_paths(value: Any, key: str) -> Any:
@@ -114,11 +120,14 @@ def _without_paths(value: Any, key: str) -> Any:
 
 
 def name_of(path: str | os.PathLike[str]) -> str:
-    """Without its folders, which are no business of whoever gets the export. It is valid UTF-8."""
+    """Return a file's name as valid UTF-8, without its folders, which are no business of whoever gets the export."""
     name = os.fsencode(Path(os.path.abspath(path)).name).decode(errors="replace")
     return cut_to(printable(name), LONGEST_NAME)
 
 
 def cut_to(text: str, most_bytes: int) -> str:
     content = text.encode()
-    return text if len(content) <= most_bytes else f"{content[: most_bytes - 3].decode(errors='ignore')}..."
+    if len(content) <= most_bytes:
+        return text
+    start = content[: most_bytes - len("...")].decode(errors="ignore")
+    return f"{start}..."

@@ -13,7 +13,7 @@ TRANSPOSED = ".transposed.weight"
 
 
 def as_matrices(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    """With experts one by one, and with weights that are stored [in, out] transposed."""
+    """View the model with its experts one by one, and with weights that are stored [in, out] transposed."""
     renamed = checkpoint.view(_renamed, {name: _usual_name(name, architecture) for name in checkpoint})
     stacks = [tensor.name for tensor in renamed.tensors if is_stack(tensor.shape, tensor.name, architecture.experts)]
     turned = [tensor.name for tensor in checkpoint.tensors if _is_turned(tensor, architecture)]
@@ -21,20 +21,20 @@ def as_matrices(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoin
 
 
 def matrices_of(tensor: Tensor, architecture: Architecture) -> list[str]:
-    """The names under which `as_matrices` has this tensor."""
-    name, experts = _usual_name(tensor.name, architecture), architecture.experts
+    """List the names under which `as_matrices` has this tensor."""
+    name = _usual_name(tensor.name, architecture)
+    experts = architecture.experts
     if is_stack(tensor.shape, name, experts):
         return [part for expert in range(tensor.shape[0]) for part in experts.part_names(name, expert)]
     return [_other_way(name) if _is_turned(tensor, architecture) else name]
 
 
 def as_stored(matrices: Checkpoint, stored: Checkpoint, architecture: Architecture) -> Checkpoint:
-    """The inverse of `as_matrices(stored, ...)`, for those tensors whose parts are all there."""
-    usual = {
-        _usual_name(tensor.name, architecture): tensor.name
-        for tensor in stored.tensors
-        if all(part in matrices for part in matrices_of(tensor, architecture))
-    }
+    """Undo `as_matrices(stored, ...)`, for those tensors whose parts are all there."""
+    usual = {}
+    for tensor in stored.tensors:
+        if all(part in matrices for part in matrices_of(tensor, architecture)):
+            usual[_usual_name(tensor.name, architecture)] = tensor.name
     stacks = [name for name, own in usual.items() if is_stack(stored[own].shape, name, architecture.experts)]
     return stacked(transposed_back(matrices), architecture.experts, stacks).view(_renamed, usual)
 
@@ -57,8 +57,10 @@ def untransposed_name(name: str) -> str:
 
 
 def _usual_name(name: str, architecture: Architecture) -> str:
-    older = architecture.experts.older_names
-    return next((name.removesuffix(end) + older[end] for end in older if name.endswith(end)), name)
+    for older_end, usual_end in architecture.experts.older_names.items():
+        if name.endswith(older_end):
+            return name.removesuffix(older_end) + usual_end
+    return name
 
 
 def _is_turned(tensor: Tensor, architecture: Architecture) -> bool:
@@ -66,8 +68,9 @@ def _is_turned(tensor: Tensor, architecture: Architecture) -> bool:
 
 
 def _other_way(name: str) -> str:
-    is_transposed = name.endswith(TRANSPOSED)
-    return name.removesuffix(TRANSPOSED) + ".weight" if is_transposed else name.removesuffix(".weight") + TRANSPOSED
+    if name.endswith(TRANSPOSED):
+        return name.removesuffix(TRANSPOSED) + ".weight"
+    return name.removesuffix(".weight") + TRANSPOSED
 
 
 def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> list[Tensor]:
@@ -75,4 +78,9 @@ def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> list[Tensor]:
 
 
 def _transposed(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:
-    return [transposed(t)._replace(name=_other_way(t.name)) if t.name in names else t for t in checkpoint.tensors]
+    tensors = []
+    for tensor in checkpoint.tensors:
+        if tensor.name in names:
+            tensor = transposed(tensor)._replace(name=_other_way(tensor.name))
+        tensors.append(tensor)
+    return tensors

@@ -1,4 +1,4 @@
-"""Reading a model's README.md."""
+"""Read a model's README.md, without what an export may not publish."""
 
 import json
 import os
@@ -18,7 +18,8 @@ from fewbits._words import size_in_words
 if TYPE_CHECKING:
     from fewbits._checkpoints.front_matter import FrontMatter
 
-_LARGEST, _LARGEST_FRONT_MATTER = 10_000_000, 1_000_000
+_LARGEST = 10_000_000
+_LARGEST_FRONT_MATTER = 1_000_000
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
 #: The target of a Markdown link or reference, or an HTML source.
 _LINK = re.compile(r"""(?:\]\(|\]:|\bsrc(?:set)?=)[ \t]*(?:["<']([^"'>\n]+)|([^\s)>]+))""")
@@ -27,7 +28,7 @@ _DOCUMENT = re.compile(r"[^.]*|.*\.(txt|md|rst|pdf)", re.IGNORECASE)
 
 
 class Card(NamedTuple):
-    """As it may be published."""
+    """A model card as it may be published."""
 
     front_matter: "FrontMatter | None" = None
     text: str = ""
@@ -40,9 +41,12 @@ class Card(NamedTuple):
 
 
 def read_card(source: Checkpoint) -> Card:
-    path = Path(source.folder or "", MODEL_CARD)
+    """Read the model's card, and take local paths out of it. A model that has none gets an empty one."""
     # Weights without a configuration may lie anywhere, beside some other README.
-    if not (source.folder and source.config and path.is_file()):
+    if source.folder is None or not source.config:
+        return Card()
+    path = source.folder / MODEL_CARD
+    if not path.is_file():
         return Card()
     if is_stray_link(source, MODEL_CARD):
         return Card(notes=[f"{MODEL_CARD} is a link to no file of the model, so the export has nothing of it."])
@@ -52,11 +56,13 @@ def read_card(source: Checkpoint) -> Card:
     if source.revision:  # The hub has published it already.
         return card
     paths = {os.path.abspath(source.folder), os.path.realpath(source.folder)}
-    paths.update(card.front_matter.paths if card.front_matter else ())
+    if card.front_matter is not None:
+        paths.update(card.front_matter.paths)
     return card._replace(text=text_without_paths(card.text, paths))
 
 
 def parse_card(path: Path) -> Card:
+    """Split a README into its front matter and its text, with any access token redacted."""
     from fewbits._checkpoints.front_matter import FrontMatter
 
     if path.stat().st_size > _LARGEST:
@@ -70,10 +76,13 @@ def parse_card(path: Path) -> Card:
         text = content.decode(encoding, errors="replace")
         notes.append(f"{MODEL_CARD} is not UTF-8, so some of its characters are replaced in the export.")
     text = re.sub(r"\r\n?", "\n", text)
-    if (public := without_access_tokens(text)) != text:
+    redacted = without_access_tokens(text)
+    if redacted != text:
         notes.append(f"{MODEL_CARD} holds what looks like a hub access token. The export has hf_REDACTED instead.")
-        text = public
-    if not (front := _FRONT_MATTER.match(text[:_LARGEST_FRONT_MATTER])):
+        text = redacted
+
+    front = _FRONT_MATTER.match(text[:_LARGEST_FRONT_MATTER])
+    if front is None:
         return Card(None, text, notes)
     try:
         return Card(FrontMatter(front[1] or ""), text[front.end() :], notes)
@@ -83,10 +92,11 @@ def parse_card(path: Path) -> Card:
 
 
 def files_named_by(card: Card, names: Collection[str]) -> list[str]:
-    """Of these files, the pictures that the card shows, and the licence that its metadata links to."""
+    """Choose from `names` the pictures that the card shows, and the licence that its metadata links to."""
     targets = [quoted or bare for quoted, bare in _LINK.findall(card.text)]
     targets.append(str(card.metadata.get("thumbnail")))
-    named = set(filter(_PICTURE.fullmatch, map(_file_at, targets)))
+    files = [_file_at(target) for target in targets]
+    named = {file for file in files if _PICTURE.fullmatch(file)}
     licence = card.metadata.get("license_link")
     if isinstance(licence, str) and _DOCUMENT.fullmatch(_file_at(licence)):
         named.add(_file_at(licence))
@@ -94,8 +104,10 @@ def files_named_by(card: Card, names: Collection[str]) -> list[str]:
 
 
 def hub_id_of(source: Checkpoint) -> str | None:
+    """Return the repository that the model came from, or None for a local one."""
     return source.label.partition("@")[0] if source.revision else None
 
 
 def _file_at(link: str) -> str:
+    """Return the path that a link leads to, without its query or fragment."""
     return posixpath.normpath(unquote(re.sub(r"[?#].*", "", link)))

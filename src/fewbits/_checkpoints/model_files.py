@@ -10,18 +10,22 @@ from fewbits._file_names import MODEL_CARD, is_vocabulary
 
 
 def needed_files(checkpoint: Checkpoint) -> list[str]:
-    """The side files that the model is loaded with, and its licences, relative to `checkpoint.folder`."""
+    """List the side files that the model is loaded with, and its licences, relative to `checkpoint.folder`."""
     folder = checkpoint.folder
-    return choose_side_files(file_names(folder), folder.joinpath) if folder else []
+    if folder is None:
+        return []
+    return choose_side_files(file_names(folder), folder.joinpath)
 
 
 def side_files(checkpoint: Checkpoint) -> list[str]:
-    """The files to copy into an export, relative to `checkpoint.folder`. It writes its own config.json and card."""
+    """List the files to copy into an export, relative to `checkpoint.folder`. It writes its own config and card."""
     if checkpoint.folder is None:
         return []
     names = file_names(checkpoint.folder)
-    chosen = {*choose_side_files(names, checkpoint.folder.joinpath), *files_named_by(read_card(checkpoint), names)}
-    chosen -= {MODEL_CARD, *(file.name for file in checkpoint.files)}
+    chosen = set(choose_side_files(names, checkpoint.folder.joinpath))
+    chosen.update(files_named_by(read_card(checkpoint), names))
+    chosen.discard(MODEL_CARD)
+    chosen -= {file.name for file in checkpoint.files}
     return sorted(name for name in chosen if not is_private(checkpoint, name) and not is_stray_link(checkpoint, name))
 
 
@@ -37,7 +41,7 @@ def check_links(checkpoint: Checkpoint) -> None:
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    """Whether an export would have one. The vocabulary of a custom tokenizer may have any name."""
+    """Tell whether an export would have a tokenizer. The vocabulary of a custom one may have any name."""
     names = side_files(checkpoint)
     is_custom = any(name.startswith("token") and name.endswith(".py") for name in names)
     return is_custom or any(map(is_vocabulary, names))

@@ -28,13 +28,15 @@ class Overlay:
 
     def put(self, name: str, result: Quantized, encoding: Encoding) -> None:
         described = json.dumps([str(encoding.scheme), encoding.tensor_scale, encoding.exponent]).encode()
-        content, parts = io.BytesIO(), dict(zip(_PARTS, result._parts, strict=False))
+        parts = dict(zip(_PARTS, result._parts, strict=False))
+        content = io.BytesIO()
         np.savez(content, encoding=np.frombuffer(described, np.uint8), **parts)
         self.kept.write(file_name_for(name), [content.getvalue()])
 
     def put_values(self, name: str, values: Array) -> None:
-        """A tensor that changed but is not quantized, such as a rescaled norm. It must have the original's dtype."""
-        np.savez(content := io.BytesIO(), values=values.data)
+        """Keep a tensor that changed but is not quantized, such as a rescaled norm, in the original's dtype."""
+        content = io.BytesIO()
+        np.savez(content, values=values.data)
         self.kept.write(file_name_for(name), [content.getvalue()])
 
     def over(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -47,10 +49,11 @@ def file_name_for(name: str) -> str:
 
 
 def _overlaid(checkpoint: Checkpoint, folder: Path) -> list[Tensor]:
-    paths = [folder / file_name_for(tensor.name) for tensor in checkpoint.tensors]
-    return [
-        _read(tensor, path) if path.exists() else tensor for tensor, path in zip(checkpoint.tensors, paths, strict=True)
-    ]
+    tensors = []
+    for tensor in checkpoint.tensors:
+        path = folder / file_name_for(tensor.name)
+        tensors.append(_read(tensor, path) if path.exists() else tensor)
+    return tensors
 
 
 def _read(original: Tensor, path: Path) -> Tensor:

@@ -14,7 +14,7 @@ from fewbits._ops.slabs import quantize_slab
 
 
 def quantized(tensor: Tensor, encoding: Encoding | None) -> Tensor:
-    """The matrix, rounded a slab at a time as it is read. One that calibration has quantized stays as it is."""
+    """Return the matrix, quantized a slab at a time as it is read. One that calibration has quantized is kept."""
     if encoding is None or tensor.encoding is not None:
         return tensor
 
@@ -33,7 +33,7 @@ def quantized(tensor: Tensor, encoding: Encoding | None) -> Tensor:
 
 
 def converted(checkpoint: Checkpoint, dtypes: Mapping[str, FloatType]) -> Checkpoint:
-    """With the named tensors rounded to other floats. Reading one that overflows is an error."""
+    """Round the named tensors to other floats. Reading one that overflows is an error."""
     return checkpoint.view(_converted, dict(dtypes)) if dtypes else checkpoint
 
 

@@ -54,13 +54,13 @@ def shared_cache_sites(architecture: Architecture) -> dict[str, str]:
 
 
 def draft_cache_sites(names: Collection[str], architecture: Architecture) -> list[str]:
-    """These have the names of vLLM's own parameters. Some of its loaders for drafts, as GLM-4.5's, take no other."""
+    """List a draft model's sites, by the names of vLLM's own parameters. Some loaders, as GLM-4.5's, take no other."""
     modules = [module for module, weight in _key_projections(names) if architecture.is_in_draft(weight)]
     return [f"{module}.attn.{scale}" for module in modules for scale in CACHE_SCALES]
 
 
 def _key_projections(names: Collection[str]) -> list[tuple[str, str]]:
-    """List each one's attention module, and its weight."""
+    """List each key projection's attention module, and its weight."""
     ends = tuple(f".{projection}.weight" for projection in KEY_PROJECTIONS)
     return [(name.rsplit(".", 2)[0], name) for name in names if name.endswith(ends)]
 
@@ -71,8 +71,10 @@ def scale_name(site: str, scheme: ActivationScheme) -> str:
 
 
 def stored_scale(scheme: ActivationScheme, scale: float) -> Array:
-    """NVFP4's is stored as a divisor."""
-    return Array(np.array([1 / scale if scheme.rounding.format.has_tensor_scale else scale], np.float32), "float32")
+    """Return a site's scale as it is stored. NVFP4's is a divisor."""
+    if scheme.rounding.format.has_tensor_scale:
+        scale = 1 / scale
+    return Array(np.array([scale], np.float32), "float32")
 
 
 def with_scales_read(rounding: RuntimeRounding, tensors: Mapping[str, Tensor]) -> dict[str, Rounded]:
@@ -85,7 +87,7 @@ def with_scales_read(rounding: RuntimeRounding, tensors: Mapping[str, Tensor]) -
 
 
 def with_room_for_scales(checkpoint: Checkpoint, rounding: RuntimeRounding) -> Checkpoint:
-    """Each is 1 until calibration replaces it."""
+    """Add a tensor for each static scale. It is 1 until calibration replaces it."""
     names = frozenset(scale_name(site, scheme) for site, scheme in rounding.items() if scheme.is_static)
     return checkpoint.view(_with_ones, names) if names else checkpoint
 

@@ -26,7 +26,9 @@ FEW_DIMENSIONS = "under 2 dimensions"
 
 
 def as_globs(globs: Globs, what: str) -> list[str]:
-    listed = [] if globs is None else [globs] if isinstance(globs, str) else list(globs)
+    if globs is None:
+        return []
+    listed = [globs] if isinstance(globs, str) else list(globs)
     if not all(isinstance(glob, str) for glob in listed):
         raise TypeError(f"{what} must be a glob such as '*.mlp.*', or a list of them")
     return listed
@@ -35,8 +37,9 @@ def as_globs(globs: Globs, what: str) -> list[str]:
 def select(
     checkpoint: Checkpoint, include: list[str], exclude: list[str], aliases: Aliases
 ) -> tuple[list[Tensor], list[Skipped]]:
-    """The tensors to quantize, layer 2 before layer 10, and the others with their reasons."""
-    chosen, skipped = [], []
+    """Return the tensors to quantize, layer 2 before layer 10, and the others with their reasons."""
+    chosen = []
+    skipped = []
     for tensor in sorted(checkpoint.tensors, key=natural_order):
         by_glob = reason_to_leave_tensor_out(tensor.name, include, exclude, aliases.get(tensor.name, ()))
         if reason := by_glob or _reason_to_skip(tensor, include, checkpoint.architecture):
@@ -71,7 +74,9 @@ def reason_to_leave_tensor_out(
 def reason_to_leave_out(name: str, include: list[str], exclude: list[str], aliases: Sequence[str] = ()) -> str | None:
     if include and not matches([name, *aliases], include):
         return NOT_INCLUDED
-    return EXCLUDED if exclude and matches([name, *aliases], exclude) else None
+    if exclude and matches([name, *aliases], exclude):
+        return EXCLUDED
+    return None
 
 
 def holds_numbers(tensor: Tensor) -> bool:
@@ -93,16 +98,13 @@ def _reason_to_skip(tensor: Tensor, include: list[str], architecture: Architectu
         return "wider than float64" if tensor.dtype.startswith("float") else "not floating point"
     if not math.prod(tensor.shape):
         return "empty"
-    if (
-        tensor.name not in include
-        and len(tensor.shape) == 2
-        and tensor.name.endswith("bias")
-        and architecture.role(tensor.name) is Role.EXPERT
-    ):
+    if tensor.name in include:  # Its exact name overrides the rest.
+        return None
+    if len(tensor.shape) == 2 and tensor.name.endswith("bias") and architecture.role(tensor.name) is Role.EXPERT:
         return "a stack of biases"
-    if len(tensor.shape) < 2 and tensor.name not in include:
+    if len(tensor.shape) < 2:
         return FEW_DIMENSIONS
-    if tensor.name not in include and not is_weight(tensor):
+    if not is_weight(tensor):
         return "a buffer, such as a stored mask"
     return None
 

@@ -33,7 +33,7 @@ _PART_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def choose_side_files(names: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
-    """Of these files, those that a loader reads and the licences, but not config.json. `fetch` gives a file's path."""
+    """Choose the files that a loader reads and the licences, but not config.json. `fetch` gives a file's path."""
     chosen = set(filter(is_loader_file, names))
     # Weights without a configuration may lie anywhere, such as among a user's downloads.
     if CONFIG in names:
@@ -50,11 +50,15 @@ def is_licence(name: str) -> bool:
 
 
 def file_names(folder: Path) -> set[str]:
-    """Relative to the folder, without hidden ones."""
+    """List the folder's files, relative to it, without hidden ones."""
     paths: list[Path] = []
     for entry in folder.iterdir():
-        if not _is_hidden(entry.name):
-            paths += islice(_files_under(entry), _MOST_FILES) if entry.is_dir() else [entry]
+        if _is_hidden(entry.name):
+            continue
+        if entry.is_dir():
+            paths += islice(_files_under(entry), _MOST_FILES)
+        else:
+            paths.append(entry)
     names = {path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)}
     # A broken link to a tokenizer is listed, so that it is reported and not passed over.
     return names | {path.name for path in folder.iterdir() if is_loader_file(path.name) and not path.exists()}
@@ -71,7 +75,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _files_of_parts(names: Collection[str], fetch: Callable[[str], Path]) -> Iterator[str]:
-    """In the subfolders of sentence-transformers' modules and of a processor's other tokenizers. Some have weights."""
+    """Yield the files of sentence-transformers' modules and of a processor's other tokenizers, weights included."""
     modules = _module_folders(fetch(SENTENCE_MODULES)) if SENTENCE_MODULES in names else set()
     for name in names:
         folder, _, inside = name.partition("/")
@@ -85,7 +89,7 @@ def _files_of_parts(names: Collection[str], fetch: Callable[[str], Path]) -> Ite
 
 
 def _module_folders(path: Path) -> set[str]:
-    """The subfolders that sentence-transformers loads after the model, such as 1_Pooling and 2_Dense."""
+    """Name the subfolders that sentence-transformers loads after the model, such as 1_Pooling and 2_Dense."""
     modules = read_json(path)
     if not isinstance(modules, list):
         return set()

@@ -68,7 +68,7 @@ class Tensor(NamedTuple):
         return whole._replace(data=whole.data[start:stop]) if self.shape else whole
 
     def rows_like(self, slab: Array, start: int) -> Array:
-        """Those that another tensor's slab has."""
+        """Read the rows that match another tensor's slab, which begins at `start`."""
         return self.rows(start, start + (len(slab.data) if self.shape else 1))
 
     def held(self) -> "Tensor":
@@ -79,7 +79,7 @@ class Tensor(NamedTuple):
         return self._replace(read=lambda: whole)
 
     def slabs(self, together: int | None = 1, values: int = SLAB) -> Slabs:
-        """Each but the last has a multiple of `together` rows. With None there is only one."""
+        """Cut the tensor into slabs. Each but the last has a multiple of `together` rows; None asks for one slab."""
         count = self.shape[0] if self.shape else 1
         if together is None or not self.can_be_cut or math.prod(self.shape) <= values:
             return Slabs(self.rows, [(0, count)])
@@ -91,10 +91,13 @@ class Tensor(NamedTuple):
         def viewed(array: Array, *shape: int) -> Array:
             return array._replace(data=array.data.reshape(shape))
 
-        read_rows = None
-        if self.read_rows is not None and shape[:1] == self.shape[:1]:
-            read_rows = lambda start, stop: viewed(self.rows(start, stop), stop - start, *shape[1:])  # noqa: E731
-        return self._replace(shape=shape, read=lambda: viewed(self.read(), *shape), read_rows=read_rows)
+        def read_rows(start: int, stop: int) -> Array:
+            return viewed(self.rows(start, stop), stop - start, *shape[1:])
+
+        keeps_rows = self.read_rows is not None and shape[:1] == self.shape[:1]
+        return self._replace(
+            shape=shape, read=lambda: viewed(self.read(), *shape), read_rows=read_rows if keeps_rows else None
+        )
 
 
 def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Callable[[int, int], Array]) -> Tensor:
@@ -102,7 +105,11 @@ def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Cal
 
 
 def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:
-    """How many of `rows` come before `start`, and those from there to `stop`, counted from `start`."""
-    before, within = (len(range(rows.start, min(end, rows.stop), rows.step)) for end in (start, stop))
-    first = rows.start + before * rows.step - start
-    return before, range(first, first + (within - before) * rows.step, rows.step) or range(0)
+    """Return how many of `rows` come before `start`, and those from there to `stop`, counted from `start`."""
+    before_start = len(range(rows.start, min(start, rows.stop), rows.step))
+    before_stop = len(range(rows.start, min(stop, rows.stop), rows.step))
+    count = before_stop - before_start
+    if count <= 0:
+        return before_start, range(0)
+    first = rows.start + before_start * rows.step - start
+    return before_start, range(first, first + count * rows.step, rows.step)

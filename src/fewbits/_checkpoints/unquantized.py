@@ -14,10 +14,11 @@ from fewbits._words import first_few
 
 
 def as_unquantized(checkpoint: Checkpoint) -> Checkpoint:
-    """Decoded weights take the model's dtype, and activation and KV scales go. Refuses what is not wholly decoded."""
+    """Give decoded weights the model's dtype, and drop activation and KV scales. Refuse what is not all decoded."""
     if not checkpoint.is_quantized:
         return checkpoint
-    label, dtype = checkpoint.label, _model_dtype(checkpoint)
+    label = checkpoint.label
+    dtype = _model_dtype(checkpoint)
     plain = checkpoint.view(_plain_tensors, dtype)
     is_foreign = checkpoint.gguf is not None or any(file.suffix.lower() == ".onnx" for file in checkpoint.files)
     if is_foreign:
@@ -38,20 +39,26 @@ def as_unquantized(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _model_dtype(checkpoint: Checkpoint) -> str:
-    """The config's, or else that of the largest tensor that was never quantized."""
-    sections = [each for each in (checkpoint.config, checkpoint.config.get("text_config")) if isinstance(each, dict)]
-    stated = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
+    """Return the config's dtype, or else that of the largest tensor that was never quantized."""
+    candidates = []
+    for section in (checkpoint.config, checkpoint.config.get("text_config")):
+        if isinstance(section, dict):
+            candidates += [section.get("dtype"), section.get("torch_dtype")]
     stored = [tensor for tensor in checkpoint.tensors if not _is_computed(tensor, checkpoint)]
     stored.sort(key=lambda tensor: -math.prod(tensor.shape))
-    return next((str(dtype) for dtype in (*stated, *(t.dtype for t in stored)) if dtype in FLOATS), "bfloat16")
+    candidates += [tensor.dtype for tensor in stored]
+    return next((str(dtype) for dtype in candidates if dtype in FLOATS), "bfloat16")
 
 
 def _plain_tensors(checkpoint: Checkpoint, dtype: str) -> list[Tensor]:
-    return [
-        _converted(tensor, dtype) if _is_computed(tensor, checkpoint) else tensor
-        for tensor in checkpoint.tensors
-        if not (RUNTIME_SCALE.search(tensor.name) or RUNTIME_ZERO_POINT.search(tensor.name))
-    ]
+    tensors = []
+    for tensor in checkpoint.tensors:
+        if RUNTIME_SCALE.search(tensor.name) or RUNTIME_ZERO_POINT.search(tensor.name):
+            continue
+        if _is_computed(tensor, checkpoint):
+            tensor = _converted(tensor, dtype)
+        tensors.append(tensor)
+    return tensors
 
 
 def _is_computed(tensor: Tensor, checkpoint: Checkpoint) -> bool:

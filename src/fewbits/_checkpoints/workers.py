@@ -30,11 +30,14 @@ class Workers(NamedTuple):
     progress: Callable[[int, int], object]
 
     def run(self, function: Callable[..., Any], checkpoints: Sequence[Checkpoint], tasks: Sequence[Task]) -> list[Any]:
-        """`function(*tensors, *arguments)` for each task, in order. A task may be run twice if its worker dies."""
+        """Call `function(*tensors, *arguments)` for each task, in order. A task may run twice if its worker dies."""
         sizes = [math.prod(checkpoints[0][names[0]].shape) for names, *_ in tasks]
         results: list[Any] = []
-        done, total = 0, sum(sizes)
-        futures = [] if self.executor is None else self._submit(self.executor, function, checkpoints, tasks)
+        done = 0
+        total = sum(sizes)
+        futures = []
+        if self.executor is not None:
+            futures = self._submit(self.executor, function, checkpoints, tasks)
         batches = [[number] for number in range(len(tasks))] if futures else _batches(sizes)
 
         def result(number: int) -> Any:
@@ -45,7 +48,8 @@ class Workers(NamedTuple):
             for batch in batches:
                 results += run_large(result, batch)
                 for number in batch:
-                    self.progress(done := done + sizes[number], total)
+                    done += sizes[number]
+                    self.progress(done, total)
         finally:
             for future in futures[len(results) :]:
                 future.cancel()
@@ -63,17 +67,20 @@ class Workers(NamedTuple):
         if isinstance(executor, ThreadPoolExecutor):
             return [executor.submit(_call, function, checkpoints, *task) for task in tasks]
         # A new mark for each run keeps a worker, and Dask's scheduler, from reusing what they have of an earlier one.
-        run, openers = os.urandom(16), [checkpoint.reopening() for checkpoint in checkpoints]
+        run = os.urandom(16)
+        openers = [checkpoint.reopening() for checkpoint in checkpoints]
         return [executor.submit(_Remote(run, openers, function, task).call) for task in tasks]
 
 
 def _batches(sizes: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Task numbers in order: each large tensor alone, and small ones together, so that threads wait less."""
+    """Yield task numbers in order: each large tensor alone, and small ones together, so that threads wait less."""
     # Progress is reported between batches, so they are kept short.
     longest = 16 * num_threads()
     for is_small, run in groupby(range(len(sizes)), lambda number: sizes[number] <= _SMALL):
-        numbers, step = [*run], longest if is_small else 1
-        yield from (numbers[start : start + step] for start in range(0, len(numbers), step))
+        numbers = list(run)
+        step = longest if is_small else 1
+        for start in range(0, len(numbers), step):
+            yield numbers[start : start + step]
 
 
 class _Remote(NamedTuple):
