@@ -1,7 +1,7 @@
 """The planner's last step: a scheme for each weight, with the least loss that the request allows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from fewbits._formats import Scheme
@@ -16,9 +16,15 @@ from fewbits._words import size_in_words
 
 #: So that a budget of exactly a scheme's bits is not lost to rounding.
 _TOLERANCE = 1 + 1e-12
+#: No tensor is stored in more, and a larger budget could overflow.
+_MOST_BITS = 64
 
-#: For each group, the bytes and the loss of each of its options.
-_Priced = list[list[knapsack.Option]]
+#: With more groups than this there is a best plan for almost every number of bytes. Only those for a ladder of
+#: sizes are then considered, whose rungs lie this share of the smallest size apart.
+_FEW_GROUPS = 32
+_RUNG = 1 / 1024
+#: No scheme makes a matrix's part of the headers shorter, by more than this, than its smallest scheme does.
+_HEADER_BYTES = 160
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ def choose(found: Candidates, request: Request, losses: Losses | None = None) ->
         picks, nbytes = _within_size(found, _size_limit(found, request), losses)
         return _choice(found, picks, nbytes, losses)
     if isinstance(request, BitBudget):
-        picks = _picks(found, knapsack.choose(_priced(found, losses), room_for(found, request)))
+        picks = _within_bits(found, request, losses)
     else:
         picks = _within_kl(found, request, losses)
     return _choice(found, picks, found.output_bytes(picks), losses)
@@ -81,7 +87,8 @@ def room_for(found: Candidates, budget: BitBudget | SizeBudget) -> int:
     never_quantized = [group for group in found.groups if not any(group.sizes)]
     as_stored = sum(group.sizes[None] for group in never_quantized)
     values = sum(group.values for group in found.groups if any(group.sizes))
-    room = as_stored + math.floor(min(budget.bits, 64) * values / 8 * _TOLERANCE) if budget.bits > 0 else 0
+    bits = min(max(budget.bits, 0), _MOST_BITS)
+    room = as_stored + math.floor(bits * values / 8 * _TOLERANCE)
     if room < fewest:
         least = 8 * (fewest - as_stored) / max(values, 1)
         most = 8 * (found.bytes_of(found.largest) - as_stored) / max(values, 1)
@@ -111,17 +118,34 @@ def _size_limit(found: Candidates, budget: SizeBudget) -> int:
 
 def _within_size(found: Candidates, limit: int, losses: Losses) -> tuple[Picks, int]:
     """Return the best picks whose whole output fits, and the size of that."""
-    priced = _priced(found, losses)
-    fewest = found.bytes_of(found.smallest)
-    # Headers and padding depend a little on the choice, so the room for the tensors is lowered until all fits.
-    room = fewest + limit - found.least_bytes
-    while room >= fewest:
-        picks = _picks(found, knapsack.choose(priced, room))
+    # Headers and padding depend a little on the choice, so start with too much room and go down until all fits.
+    matrices = sum(len(found.model.matrices_of(name)) for group in found.groups for name in group.names)
+    room = found.bytes_of(found.smallest) + limit - found.least_bytes + _HEADER_BYTES * matrices
+    for picks in _best_picks_from(room, found, losses):
         nbytes = found.output_bytes(picks)
         if nbytes <= limit:
             return picks, nbytes
-        room = found.bytes_of(picks) - (nbytes - limit)
     return found.smallest, found.least_bytes
+
+
+def _within_bits(found: Candidates, budget: BitBudget, losses: Losses) -> Picks:
+    room = room_for(found, budget)
+    return next(picks for picks in _best_picks_from(room, found, losses) if found.bytes_of(picks) <= room)
+
+
+def _best_picks_from(room: int, found: Candidates, losses: Losses) -> Iterator[Picks]:
+    """Yield the picks with the least loss for ever fewer bytes, starting from the rung at or above `room`.
+
+    Bits and sizes take their plans from this one series. That is why they give the same plan at equal bytes.
+    """
+    priced = _priced(found, losses)
+    fewest = found.bytes_of(found.smallest)
+    step = 1 if len(found.groups) <= _FEW_GROUPS else math.ceil(fewest * _RUNG)
+    rung = math.ceil((room - fewest) / step)
+    while rung >= 0:
+        picks = _picks(found, knapsack.choose(priced, fewest + rung * step))
+        yield picks
+        rung = (found.bytes_of(picks) - 1 - fewest) // step
 
 
 def _within_kl(found: Candidates, budget: KlBudget, losses: Losses) -> Picks:
@@ -142,7 +166,7 @@ def _within_kl(found: Candidates, budget: KlBudget, losses: Losses) -> Picks:
     return _picks(found, knapsack.choose(options, room))
 
 
-def _priced(found: Candidates, losses: Losses) -> _Priced:
+def _priced(found: Candidates, losses: Losses) -> list[list[knapsack.Option]]:
     penalties = found.model.target.speed_penalty
 
     def priced_loss(group: Group, scheme: Scheme | None) -> float:
