@@ -41,7 +41,7 @@ def test_transformers_decodes_what_we_simulate(tmp_path, text, scheme):
 def test_a_mix_loads_from_shards(tmp_path):
     by_part = {"self_attn": "nvfp4", "o_proj": "int8", "mlp": "mxfp4", "down_proj": "int4", "2.mlp.down": None}
     schemes = {name: [scheme for part, scheme in by_part.items() if part in name][-1] for name in PROJECTIONS}
-    folder = export(TINY_LLAMA, Plan(schemes=schemes), tmp_path / "out", target=CT, shard_bytes=150_000).path
+    folder = export(TINY_LLAMA, Plan(schemes=schemes), tmp_path / "out", target=CT, shard_size=150_000).path
     assert len(list(folder.glob("*-of-00003.safetensors"))) == 3
     assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes, fuses=True), 2**-6)
 

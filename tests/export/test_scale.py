@@ -71,7 +71,7 @@ def test_ten_times_the_size_takes_no_more_memory(tmp_path):
 def results(folder, executor):
     folder.mkdir()
     analyze(TINY_LLAMA, SCHEMES[:2], executor=executor).save(folder / "analyze.json")
-    export(TINY_LLAMA, SCHEMES[0], folder / "out", target=CT, executor=executor, shard_bytes=200_000)
+    export(TINY_LLAMA, SCHEMES[0], folder / "out", target=CT, executor=executor, shard_size=200_000)
     export(TINY_LLAMA, "nvfp4", folder / "out.gguf", target="gguf", executor=executor)
     rows = diff(TINY_LLAMA, folder / "out.gguf", executor=executor).rows
     return rows, {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

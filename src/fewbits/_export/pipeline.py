@@ -6,7 +6,6 @@ open -> candidates -> check that it can be done -> text -> losses -> choose -> l
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -76,7 +75,6 @@ def export(
     samples: int = 16,
     seq_len: int = 512,
     shard_size: int | str | None = None,
-    shard_bytes: int = 5_000_000_000,
     progress: Callable[[int, int], object] | None = None,
 ) -> Exported:
     """Quantize a model's weights, and write a checkpoint that a runtime loads.
@@ -101,8 +99,7 @@ def export(
             that matches no projection takes weights that are usually kept: `["*", "lm_head"]` adds the head.
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
         device: a CUDA or ROCm device on which to quantize and calibrate.
-        shard_size: the largest output file. A GGUF is split only if this is given.
-        shard_bytes: the same for a folder, where `shard_size` is not given.
+        shard_size: the largest output file. By default that is 5 GB in a folder, and a GGUF is not split.
         progress: called with the work done and the work in all, in each stage.
     """
     if path is None:
@@ -117,13 +114,6 @@ def export(
         activations=activation_options(activations, kv_cache, request, kind, has_text=text is not None),
         calibrates=text is not None,
     )
-    if operator.index(shard_bytes) < 1:
-        raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
-    largest_file: int | None
-    if shard_size is None and kind.is_folder:
-        largest_file = shard_bytes
-    else:
-        largest_file = None if shard_size is None else bytes_in(shard_size, "shard size")
     private = [*names_in(text), *names_in(eval_text), *names_in(imatrix)]
     destination = staging.vacant(path, source, *private, is_folder=kind.is_folder)
 
@@ -143,7 +133,7 @@ def export(
         selection=selection,
         kind=kind,
         destination=destination,
-        shard_size=largest_file,
+        shard_size=None if shard_size is None else bytes_in(shard_size, "shard size"),
         text=calibration_text,
         imatrix=imatrix_named(imatrix, calibration_text),
         evaluation=None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len),
