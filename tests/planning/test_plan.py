@@ -97,6 +97,7 @@ def test_from_report_to_checkpoint_by_commands_with_an_edit(report, tmp_path, mo
     assert run(["plan", "report.json", "--bits", "5", "--target", "gguf", "-o", "plan.json"]) == 0
     assert Plan.load("plan.json") == plan(Report.load("report.json"), bits=5, target="gguf")
     document = json.loads((tmp_path / "plan.json").read_text())
+    assert document["version"] == 2
     document["tensors"][0]["scheme"] = " INT8 "
     (tmp_path / "plan.json").write_text(json.dumps(document), encoding="utf-16")
     assert run(["quantize", str(TINY_LLAMA), "--plan", "plan.json", "--target", "gguf", "-o", "out.gguf"]) == 0

@@ -13,13 +13,13 @@ from fewbits._targets.registry import target_named
 from fewbits._version import __version__
 from fewbits._words import counted, printable, size_in_words
 
-#: Version 2 adds `activations`. A plan without them is written as version 1, which every release reads.
+#: Version 1 had no `activations`.
 VERSION = 2
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Plan:
-    """What `plan` chose, for `export`. `print` it for a summary. docs/export.md describes its JSON."""
+    """What `plan` chose, for `export`. `print` it for a summary. docs/plans.md describes its JSON."""
 
     #: Each tensor's scheme, or None to keep it as it is.
     schemes: dict[str, str | None]
@@ -39,7 +39,7 @@ class Plan:
         shapes = {name: {"shape": list(shape)} for name, shape in self.shapes.items()}
         inputs = {name: {"activations": scheme and str(scheme)} for name, scheme in self.activations.items()}
         document = {
-            "version": VERSION if inputs else 1,
+            "version": VERSION,
             "fewbits": __version__,
             "source": self.source,
             "target": self.target,
@@ -66,9 +66,12 @@ class Plan:
             for name, scheme in self.schemes.items()
             if scheme
         )
-        width, kept = max(map(len, counts), default=0), len(self.schemes) - counts.total()
+        width = max(map(len, counts), default=0)
+        kept = len(self.schemes) - counts.total()
         lines = [f"{printable(scheme):<{width}}  {counted(count, 'tensor')}" for scheme, count in counts.most_common()]
-        lines += [f"{'as stored':<{width}}  {counted(kept, 'tensor')}"] * bool(kept) + [""]
+        if kept:
+            lines.append(f"{'as stored':<{width}}  {counted(kept, 'tensor')}")
+        lines.append("")
         if self.bits is not None:
             lines.append(f"Bits a value, over the quantized tensors: {self.bits:.3f}")
         if self.nbytes is not None:
@@ -91,7 +94,8 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
         hint = "; make one from this report with: fewbits plan" if "rows" in document else ""
         raise ValueError(f"it is not a fewbits plan: it lacks a version or tensors{hint}")
     schemes: dict[str, str | None] = {}
-    shapes, activations = {}, dict[str, str | None]()
+    activations: dict[str, str | None] = {}
+    shapes = {}
     for number, entry in enumerate(document["tensors"], 1):
         match entry:
             case {"name": str(name), "scheme": str() | None as scheme}:
@@ -110,18 +114,20 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"the shape of {name} is not a list of integers")
             shapes[name] = tuple(shape)
 
-    source, target, predicted = document.get("source", ""), document.get("target"), document.get("predicted", {})
+    source = document.get("source", "")
+    target = document.get("target")
+    predicted = document.get("predicted", {})
     if not (isinstance(source, str) and isinstance(target, str | None) and isinstance(predicted, dict)):
         raise ValueError("its source and target must be strings, and predicted an object")
     bits, kl, size = figures = [predicted.get(key) for key in ("bits", "kl", "bytes")]
     if not all(figure is None or (type(figure) in (int, float) and 0 <= figure < 1e300) for figure in figures):
         raise ValueError("a predicted figure is not a number of at least 0")
-    described = {"source": source, "target": None if target is None else target_named(target).name}
     return {
         "schemes": schemes,
         "activations": activations,
         "shapes": shapes,
-        **described,
+        "source": source,
+        "target": None if target is None else target_named(target).name,
         "bits": bits,
         "kl": kl,
         "nbytes": size,
