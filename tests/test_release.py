@@ -32,7 +32,7 @@ def public_interface():
         for name in module.__all__:
             value, name = getattr(module, name), f"{module.__name__}.{name}"
             yield name
-            if not (inspect.isclass(value) and issubclass(value, int)):
+            if not (inspect.isclass(value) and issubclass(value, int | Exception)):
                 yield from parameters(name, value)
             owners = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("fewbits")]
             for member in (member for kind in owners for member in vars(kind) if not member.startswith("_")):

@@ -7,7 +7,8 @@ from fewbits._version import __version__ as __version__
 
 if _TYPE_CHECKING:
     from fewbits._analysis import analyze, diff
-    from fewbits._export import export, plan
+    from fewbits._checkpoints.files.dumps import MissingScale, SampleMismatch
+    from fewbits._export import Exported, VerificationError, export, plan
     from fewbits._formats import Format, Scheme
     from fewbits._ops import (
         Quantized,
@@ -29,11 +30,15 @@ if _TYPE_CHECKING:
 
 __all__ = [
     "ErrorStats",
+    "Exported",
     "Format",
+    "MissingScale",
     "Plan",
     "Quantized",
     "Report",
+    "SampleMismatch",
     "Scheme",
+    "VerificationError",
     "analyze",
     "bucketize",
     "cast",
@@ -62,6 +67,10 @@ _HOMES = {
     "plan": "_export",
     "Plan": "_planning",
     "export": "_export",
+    "Exported": "_export",
+    "MissingScale": "_checkpoints.files.dumps",
+    "SampleMismatch": "_checkpoints.files.dumps",
+    "VerificationError": "_export",
 }
 
 if not _TYPE_CHECKING:

@@ -95,7 +95,7 @@ def test_a_writer_that_spoils_fp8_is_caught(tmp_path, monkeypatch, part):
 
     to_bytes = entries._to_bytes
     monkeypatch.setattr(entries, "_to_bytes", spoiled)
-    with pytest.raises(OSError, match="reads back differently"):
+    with pytest.raises(fewbits.VerificationError, match="reads back differently"):
         export(TINY_LLAMA, "fp8_e4m3", tmp_path / "out")
 
 
@@ -114,6 +114,7 @@ def test_the_tokenizer_and_chat_template_come_along(tmp_path):
     assert {p.name for p in written.path.iterdir()} == expected
     tokenizer = transformers.AutoTokenizer.from_pretrained(written.path)
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi!"
+    assert isinstance(written, fewbits.Exported)
     assert "weights only" in str(written) and (written.tensors, written.bits, written.kl) == (21, 4.25, None)
 
 
