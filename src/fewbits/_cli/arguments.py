@@ -1,6 +1,6 @@
 """The commands and their flags, in argparse: Typer and the Pydantic that it loads add 0.15 s to every run."""
 
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from typing import Any, NoReturn
 
 from fewbits._text.names import TypedName
@@ -11,8 +11,8 @@ _TARGETS = ("compressed-tensors", "gguf")
 _BITS = "the most bits a value, scales counted, as a mean over the tensors that are quantized"
 _SIZE = "the most bytes of the whole output, such as 4.5GB or 700MiB"
 _KEPT = (
-    "Routers and vision towers are kept as they are. So are embeddings and the head, except with --size and GGUF's own "
-    "types. To add one to the rest, name it: --include '*' --include '*embed*'."
+    "Routers and vision towers are kept as they are. So are embeddings and the head, except under a budget and with "
+    "GGUF's own types. To add one to the rest, name it: --include '*' --include '*embed*'."
 )
 #: What each `--help` starts with.
 _INVOCATIONS = {
@@ -56,6 +56,10 @@ def parsed(arguments: list[str]) -> dict[str, Any]:
     for option, flag in (("samples", "--samples"), ("seq_len", "--seq-len")):
         if option in options and not options["text"]:
             raise ValueError(f"{flag} says how much of a text to run on: give --text a file, or auto")
+    if pins := options.get("tensor_types"):
+        options["tensor_types"] = dict(pins)
+        if len(options["tensor_types"]) < len(pins):
+            raise ValueError("--tensor-type gives one glob twice")
     return options
 
 
@@ -145,8 +149,11 @@ def _plan(command: ArgumentParser) -> None:
     budget.add_argument("--size", metavar="SIZE", help=_SIZE)
     summary = "the smallest plan within this predicted KL; the prediction is without calibration, which lowers it"
     budget.add_argument("--max-kl", type=float, metavar="X", help=summary)
-    command.add_argument("--target", choices=_TARGETS, help="choose only what this can hold")
+    command.add_argument(
+        "--target", choices=_TARGETS, help="by default, the one that holds most of the report's schemes"
+    )
     command.add_argument("-o", "--output", required=True, metavar="FILE", help="the plan, as JSON that you can edit")
+    _tensor_types(command)
     _selection(command)
 
 
@@ -172,6 +179,7 @@ def _quantize(command: ArgumentParser) -> None:
     command.add_argument("--eval-text", action="append", type=TypedName, metavar="FILE", help=summary)
     summary = "the largest output file (default: 5GB in a folder; a GGUF is not split)"
     command.add_argument("--shard-size", metavar="SIZE", help=summary)
+    _tensor_types(command)
     _selection(command)
     _seed_and_device(command)
     _scheduler(command)
@@ -214,6 +222,21 @@ def _seed_and_device(command: ArgumentParser) -> None:
 
 def _scheduler(command: ArgumentParser) -> None:
     command.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask cluster, which sees the same files")
+
+
+def _tensor_types(command: ArgumentParser) -> None:
+    summary = "pin the weights that match, such as 'blk.*.ffn_down*=q6_k'; a budget chooses the rest; repeatable"
+    command.add_argument(
+        "--tensor-type", dest="tensor_types", action="append", type=_glob_and_type, metavar="GLOB=TYPE", help=summary
+    )
+
+
+def _glob_and_type(argument: str) -> tuple[str, str]:
+    # A scheme's options have equals signs too, so the first one ends the glob.
+    glob, _, spelling = argument.partition("=")
+    if not glob or not spelling:
+        raise ArgumentTypeError(f"{argument!r} is not GLOB=TYPE, such as '*.down_proj=int8'")
+    return glob, spelling
 
 
 def _selection(command: ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 """The public `plan`: the planner, with the schemes and the losses of a report."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -11,12 +11,12 @@ from fewbits._checkpoints.selection import FEW_DIMENSIONS, Globs, as_globs
 from fewbits._formats import Scheme, activations_named, as_scheme
 from fewbits._planning import Plan
 from fewbits._planning.activations import ActivationOptions
-from fewbits._planning.candidates import candidates
+from fewbits._planning.candidates import Menus, candidates, menus_of
 from fewbits._planning.choosing import choose
 from fewbits._planning.globs import resolved_globs
 from fewbits._planning.inputs import planned_inputs, with_typical_kl
 from fewbits._planning.losses import Losses, priors_of
-from fewbits._planning.request import BitBudget, Budget, KlBudget, Selection, SizeBudget
+from fewbits._planning.request import BitBudget, Budget, KlBudget, Selection, SizeBudget, tensor_types_from
 from fewbits._planning.weights import left_out_by_globs
 from fewbits._report import Report, Row
 from fewbits._targets.model import Outline
@@ -33,6 +33,7 @@ def plan(
     size: int | str | None = None,
     max_kl: float | None = None,
     target: str | None = None,
+    tensor_types: Mapping[str, str | Scheme] | None = None,
     include: Globs = None,
     exclude: Globs = None,
 ) -> Plan:
@@ -46,6 +47,7 @@ def plan(
             says, since its tokenizer counts too.
         max_kl: instead, the smallest plan whose predicted KL is at most this. The prediction is without calibration.
         target: "compressed-tensors" or "gguf". By default, the one that holds the most of the report's schemes.
+        tensor_types: by glob, a scheme for the weights that it matches. The others' are chosen within what that leaves.
         include, exclude: globs on the names of tensors or modules. Only what `include` matches is quantized. A glob
             that matches no projection takes weights that are usually kept: `["*", "*embed*"]` adds the embedding.
     """
@@ -58,8 +60,14 @@ def plan(
     kind = _likeliest_target(report, rows) if target is None else target_named(target)
     model = _model_of(report, rows, kind, needs_files=isinstance(budget, SizeBudget))
 
-    selection = resolved_globs(model, Selection(as_globs(include, "include"), as_globs(exclude, "exclude")))
-    inputs = planned_inputs(_usable_rows(rows, model, selection), report.activations, model.target)
+    selection = Selection(
+        as_globs(include, "include"), as_globs(exclude, "exclude"), tensor_types_from(tensor_types, kind)
+    )
+    for glob, tensor_type in selection.tensor_types.items():
+        if not isinstance(tensor_type, Scheme):
+            raise ValueError(f"a plan holds no conversion to {tensor_type.name}: keep {glob!r} with --exclude")
+    rows = _usable_rows(rows, model, resolved_globs(model, selection))
+    inputs = planned_inputs(rows, report.activations, model.target)
     planned = {name: activations_named(scheme) if scheme else None for name, scheme in inputs.activations.items()}
     selection = selection._replace(activations=ActivationOptions(planned=planned))
     if isinstance(budget, KlBudget):
@@ -67,7 +75,8 @@ def plan(
 
     losses = _losses_in(inputs.rows, model)
     offered = {name: list(by_scheme) for name, by_scheme in losses.by_tensor.items()}
-    choice = choose(candidates(model, budget, selection, offered=offered), budget, losses)
+    found = candidates(model, budget, selection, offered=offered)
+    choice = choose(found, budget, _with_estimates(losses, menus_of(found)))
 
     chosen = choice.plan()
     # An export checks that every projection is listed, and those that the analysis skipped may be among them.
@@ -194,6 +203,20 @@ def _losses_in(rows: list[Row], model: Outline) -> Losses:
         loss = kl_per_unit * by_prior(row) if row.get("kl") is None else row["kl"]
         losses.setdefault(row["name"], {})[as_scheme(row["scheme"])] = loss
     return Losses(losses, is_kl=bool(predicted), noise={})
+
+
+def _with_estimates(losses: Losses, menus: Menus) -> Losses:
+    """Estimate the loss of a pinned scheme that the report lacks from the nearest one. A bit more leaves a quarter."""
+    by_tensor = {name: dict(losses.by_tensor.get(name, {})) for name in menus}
+    for name, measured in by_tensor.items():
+        for scheme in menus[name]:
+            distances = {other: abs(other.format.bits - scheme.format.bits) for other in measured}
+            if not distances:
+                measured[scheme] = 0.0
+            elif scheme not in measured:
+                nearest = min(distances, key=distances.__getitem__)
+                measured[scheme] = measured[nearest] * 4 ** (nearest.format.bits - scheme.format.bits)
+    return losses._replace(by_tensor=by_tensor)
 
 
 def _noise_in(row: Row) -> float:

@@ -63,13 +63,13 @@ def target_for(name: str | None, path: str | os.PathLike[str], scheme_or_plan: o
     return target_named(_DEFAULT_TARGET)
 
 
-def check_rules_apply(request: Request, *, has_text: bool, has_imatrix: bool) -> None:
+def check_rules_apply(request: Request, selection: Selection, *, has_text: bool, has_imatrix: bool) -> None:
     """Refuse a scale rule or a rounding that calibration, or the search under an imatrix, would set aside."""
-    schemes = set()
+    schemes = {each for each in selection.tensor_types.values() if isinstance(each, Scheme)}
     if isinstance(request, Plan):
-        schemes = {as_scheme(scheme) for scheme in request.schemes.values() if scheme}
+        schemes |= {as_scheme(scheme) for scheme in request.schemes.values() if scheme}
     elif isinstance(request, Scheme):
-        schemes = {request}
+        schemes.add(request)
     for scheme in sorted(schemes, key=str):
         if has_text and scheme.rounding != scheme.format.default_rounding:
             raise ValueError(f"--text decides how values are rounded: leave out rounding={scheme.rounding}, or --text")

@@ -38,7 +38,7 @@ from fewbits._planning.candidates import candidates, menus_of
 from fewbits._planning.choosing import choose, room_for
 from fewbits._planning.losses import losses_from_noise
 from fewbits._planning.magnitudes import MOST_USUAL
-from fewbits._planning.request import BitBudget, Selection, SizeBudget, request_from
+from fewbits._planning.request import BitBudget, Selection, SizeBudget, request_from, tensor_types_from
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents
 from fewbits._targets.encodings import encodings_for
@@ -67,6 +67,7 @@ def export(
     eval_text: GivenText | None = None,
     activations: str | Scheme | None = None,
     kv_cache: str | None = None,
+    tensor_types: Mapping[str, str | Scheme] | None = None,
     include: Globs = None,
     exclude: Globs = None,
     seed: int = 0,
@@ -85,7 +86,8 @@ def export(
         path: the folder or file to make. It must not exist, and gets its name only once it has been read back.
         target: "compressed-tensors" or "gguf". By default gguf if the path ends so, else the plan's, else a folder.
         bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
-        size: or with at most these bytes of output in all, such as "4.5GB". The embedding and head take part.
+        size: or with at most these bytes of output in all, such as "4.5GB". The plan is the same as for
+            the `bits` that give this size.
         text: what to calibrate on, in `samples` samples of `seq_len` tokens: a file, a folder, a data set on the hub, a
             list of those, or an iterable of strings or rows. With "auto" the model writes its own. This needs torch.
             A run that is cut off goes on when it is called again.
@@ -95,8 +97,11 @@ def export(
         activations: what the runtime rounds each projection's inputs to: "fp8_e4m3" or "int8" by token, either with
             ":block=tensor" for a static scale, "fp8_e4m3:block=128", "nvfp4", "mxfp4" or "mxfp8".
         kv_cache: "fp8". Like static scales and nvfp4 activations, it needs `text`.
-        include, exclude: globs on the names of tensors or modules. Only what `include` matches is quantized. A glob
-            that matches no projection takes weights that are usually kept: `["*", "lm_head"]` adds the head.
+        tensor_types: by glob, a scheme for the weights that it matches, such as `{"blk.*.ffn_down*": "q6_k"}`. A budget
+            chooses the others' within what that leaves.
+        include, exclude: globs on the names of tensors or modules, in the source or the target. Only what
+            `include` matches is quantized. A glob that matches no projection takes weights that are usually kept:
+            `["*", "lm_head"]` adds the head.
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
         device: a CUDA or ROCm device on which to quantize and calibrate.
         shard_size: the largest output file. By default that is 5 GB in a folder, and a GGUF is not split.
@@ -111,6 +116,7 @@ def export(
     selection = Selection(
         include=as_globs(include, "include"),
         exclude=as_globs(exclude, "exclude"),
+        tensor_types=tensor_types_from(tensor_types, kind),
         activations=activation_options(activations, kv_cache, request, kind, has_text=text is not None),
         calibrates=text is not None,
     )
@@ -126,7 +132,7 @@ def export(
         calibration_effort = calibration_effort._replace(folds_scales=True)
     if isinstance(request, FloatType) and (text is not None or imatrix is not None):
         raise ValueError(f"{scheme_or_plan} only converts, so it takes neither --text nor --imatrix")
-    check_rules_apply(request, has_text=text is not None, has_imatrix=imatrix is not None)
+    check_rules_apply(request, selection, has_text=text is not None, has_imatrix=imatrix is not None)
 
     options = ExportOptions(
         request=request,
@@ -147,6 +153,7 @@ def export(
     if text is not None:
         for_recipe |= {"effort": effort, "samples": samples, "seq_len": seq_len}
     for_recipe |= {"activations": activations, "kv_cache": kv_cache}
+    for_recipe["tensor_type"] = [f"{glob}={spelling}" for glob, spelling in (tensor_types or {}).items()]
     for_recipe |= {"include": selection.include, "exclude": selection.exclude, "seed": seed}
     return _export(source, options, for_recipe)
 

@@ -12,7 +12,14 @@ from fewbits._planning.globs import resolved_globs
 from fewbits._planning.magnitudes import MOST_USUAL, Peaks, unusual_peaks
 from fewbits._planning.plan import Plan
 from fewbits._planning.request import Budget, Request, Selection
-from fewbits._planning.weights import left_out_by_globs, nothing_to_quantize, weights_to_quantize, why_unplanned
+from fewbits._planning.weights import (
+    left_out_by_globs,
+    nothing_to_quantize,
+    pinned_floats,
+    weights_to_quantize,
+    why_converted,
+    why_unplanned,
+)
 from fewbits._targets.encodings import HEADROOM, float16_scales_follow
 from fewbits._targets.layout import Assignment
 from fewbits._targets.model import Outline
@@ -124,7 +131,8 @@ def _for_a_budget(
     model: Outline, selection: Selection, offered: Menus | None, scanned: Mapping[str, float]
 ) -> Candidates:
     weights = weights_to_quantize(model, selection, embedding_and_head=True)
-    options = _options_by_weight(model, weights, selection, offered)
+    dtypes = pinned_floats(model, selection)
+    options = _options_by_weight(model, [each for each in weights if each.name not in dtypes], selection, offered)
     peaks = unusual_peaks(model, options)
     for name in options:
         for matrix in model.matrices_of(name):
@@ -133,26 +141,36 @@ def _for_a_budget(
 
     groups = _grouped(model, options)
     if peaks and not model.target.widens_scales:
-        groups = [_within_reach(model, group, peaks, may_add=offered is None) for group in groups]
+        groups = [_within_reach(model, group, peaks, selection, may_add=offered is None) for group in groups]
     others = [tensor for tensor in model.source.tensors if tensor.name not in options and len(tensor.shape) > 1]
     kept = {tensor.name: why_unplanned(model, tensor) for tensor in others}
-    kept |= left_out_by_globs(model, selection)
-    return Candidates(model, selection, [tensor.name for tensor in weights], groups, {}, kept, peaks)
+    kept |= left_out_by_globs(model, selection) | why_converted(dtypes)
+    return Candidates(model, selection, [tensor.name for tensor in weights], groups, dtypes, kept, peaks)
 
 
 def _options_by_weight(
     model: Outline, weights: list[Tensor], selection: Selection, offered: Menus | None
 ) -> dict[str, Options]:
-    """Leave out the weights that have none, unless they were included by their exact names."""
+    """Leave out the weights that have none, unless they were asked for by name."""
     target = model.target
+    pins = {name: each for name, each in selection.pinned.items() if isinstance(each, Scheme)}
+    # The weights that must share a pinned one's scheme are pinned with it.
+    can_mix = all(target.mixes(model.source, name) for name in pins)
+    pins_by_group = {target.format_group(name) if can_mix else "": scheme for name, scheme in pins.items()}
     found = {}
     refusal = nothing_to_quantize(model)
     for tensor in weights:
         name = tensor.name
-        is_named = name in selection.include
+        is_named = selection.names(name)
         if not model.writes(name) or not (is_named or target.mixes(model.source, name)):
             continue
-        schemes = _usual_schemes(model, tensor, selection) if offered is None else offered.get(name, ())
+        schemes: Sequence[Scheme]
+        if pin := pins.get(name) or pins_by_group.get(target.format_group(name) if can_mix else ""):
+            schemes = [pin]
+        elif offered is not None:
+            schemes = offered.get(name, ())
+        else:
+            schemes = _usual_schemes(model, tensor, selection)
         options = target.options(name, tensor.shape, schemes)
         if options.sizes:
             found[name] = options
@@ -189,7 +207,7 @@ def _grouped(model: Outline, options: Mapping[str, Options]) -> list[Group]:
     return groups
 
 
-def _within_reach(model: Outline, group: Group, peaks: Peaks, *, may_add: bool) -> Group:
+def _within_reach(model: Outline, group: Group, peaks: Peaks, selection: Selection, *, may_add: bool) -> Group:
     """Drop the schemes whose scales cannot follow the group. If the most precise is one, the group may also be kept."""
     matrices = [matrix for name in group.names for matrix in model.matrices_of(name)]
     magnitudes = [peak * room for matrix in matrices for peak in peaks.get(matrix, ()) for room in (1, HEADROOM)]
@@ -200,6 +218,10 @@ def _within_reach(model: Outline, group: Group, peaks: Peaks, *, may_add: bool) 
     }
     most_precise = max(group.sizes, key=group.sizes.__getitem__)
     if most_precise not in sizes:
+        if pinned := [name for name in group.names if name in selection.pinned]:
+            raise ValueError(
+                f"the float16 scales of {most_precise} cannot follow {pinned[0]}. Pin it to mxfp4, or not at all."
+            )
         tensors = [model.source[name] for name in group.names]
         if may_add:
             sizes[_OF_ANY_RANGE] = sum(model.target.bytes_in(each.name, each.shape, _OF_ANY_RANGE) for each in tensors)

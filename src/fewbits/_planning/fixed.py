@@ -6,7 +6,14 @@ from typing import NamedTuple
 from fewbits._formats import FloatType, Scheme, as_scheme
 from fewbits._planning.plan import Plan
 from fewbits._planning.request import Selection
-from fewbits._planning.weights import left_out_by_globs, nothing_to_quantize, weights_to_quantize, why_unplanned
+from fewbits._planning.weights import (
+    left_out_by_globs,
+    nothing_to_quantize,
+    pinned_floats,
+    weights_to_quantize,
+    why_converted,
+    why_unplanned,
+)
 from fewbits._targets.misfits import Weights, why_block_misfits
 from fewbits._targets.model import Outline
 from fewbits._targets.target import Target
@@ -22,15 +29,18 @@ class Fixed(NamedTuple):
 
 
 def by_scheme(model: Outline, named: Scheme | FloatType, selection: Selection) -> Fixed:
-    """What the target cannot hold is kept, unless it was included by its exact name."""
+    """What the target cannot hold is kept, unless it was asked for by name."""
     target = model.target
     schemes = {}
-    dtypes = {}
-    kept = left_out_by_globs(model, selection)
+    dtypes = pinned_floats(model, selection)
+    kept = left_out_by_globs(model, selection) | why_converted(dtypes)
     embedding_and_head = target.quantizes_embedding_and_head(named)
     for tensor in weights_to_quantize(model, selection, embedding_and_head=embedding_and_head):
         own = target.fallback_for(tensor.name, tensor.shape, named)
-        if isinstance(own, FloatType):
+        if pin := selection.pinned.get(tensor.name):
+            if isinstance(pin, Scheme):
+                schemes[tensor.name] = pin
+        elif isinstance(own, FloatType):
             dtypes[tensor.name] = own
             cause = ", as the rows are not whole blocks" if isinstance(named, Scheme) else ""
             kept[tensor.name] = f"converted to {own.name}{cause}"
@@ -41,12 +51,12 @@ def by_scheme(model: Outline, named: Scheme | FloatType, selection: Selection) -
 
     unsupported = _unsupported(model, schemes)
     if isinstance(named, Scheme):
-        weights = [Weights(name, model.source[name].shape) for name in schemes]
+        weights = [Weights(name, model.source[name].shape) for name in schemes if name not in selection.pinned]
         if refusal := why_block_misfits(weights, named, target, selection.activations.inputs):
             raise ValueError(refusal)
     is_nothing_left = len(unsupported) == len(schemes) and not dtypes
     for name, reason in unsupported.items():
-        if is_nothing_left or name in selection.include:
+        if is_nothing_left or selection.names(name):
             raise ValueError(f"cannot quantize {name}: {reason}")
 
     unsupported = _with_fused_weights(unsupported, schemes, target)
@@ -59,15 +69,17 @@ def by_plan(model: Outline, plan: Plan, selection: Selection) -> Fixed:
     """A plan asks for each tensor by name, so what the target cannot hold is refused."""
     _check_is_for(model, plan)
     left_out = left_out_by_globs(model, selection)
-    schemes = {name: as_scheme(scheme) for name, scheme in plan.schemes.items() if scheme and name not in left_out}
-    if not schemes:
+    planned = {name: as_scheme(scheme) for name, scheme in plan.schemes.items() if scheme and name not in left_out}
+    schemes = {name: each for name, each in (planned | dict(selection.pinned)).items() if isinstance(each, Scheme)}
+    dtypes = pinned_floats(model, selection)
+    if not schemes and not dtypes:
         raise nothing_to_quantize(model)
     for name, reason in _unsupported(model, schemes).items():
         raise ValueError(f"cannot quantize {name}: {reason}")
     _check_fused(schemes, model.target)
     others = [tensor for tensor in model.source.tensors if tensor.name not in schemes and len(tensor.shape) > 1]
     kept = {tensor.name: why_unplanned(model, tensor) for tensor in others}
-    return Fixed(schemes, {}, kept | left_out)
+    return Fixed(schemes, dtypes, kept | left_out | why_converted(dtypes))
 
 
 def _unsupported(model: Outline, schemes: Mapping[str, Scheme]) -> dict[str, str]:

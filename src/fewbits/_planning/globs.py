@@ -1,93 +1,113 @@
-"""What `--include` and `--exclude` mean for one model, as names of its tensors."""
+"""What the globs of `--include`, `--exclude` and `--tensor-type` mean for one model."""
 
-from collections.abc import Mapping, Sequence
-
-from fewbits._architectures import Architecture, Role, is_position_table
-from fewbits._checkpoints.selection import matches, modules_above
+from fewbits._architectures import Role, is_position_table
+from fewbits._checkpoints import Tensor
+from fewbits._checkpoints.selection import Aliases, matches, modules_above
+from fewbits._formats import FloatType, Scheme
 from fewbits._planning.request import Selection
+from fewbits._planning.weights import is_weight, left_out_by_globs
 from fewbits._targets.model import Outline
 from fewbits._words import closest_to
 
-#: What transformers calls a GGUF's ends.
-_GGUF_ALIASES = {"token_embd.weight": "model.embed_tokens.weight", "output.weight": "lm_head.weight"}
+#: What transformers calls the embedding and the head of a GGUF.
+_IN_TRANSFORMERS = {"token_embd.weight": "model.embed_tokens.weight", "output.weight": "lm_head.weight"}
 
 
 def resolved_globs(model: Outline, selection: Selection) -> Selection:
-    """Add to the globs the exact names of the tensors that they mean, beyond those that they match as stored.
+    """Fill in `aliases` and `pinned`, and add to `include` the exact names of the unusual weights that it asks for.
 
-    A glob that matches nothing is refused, since what it was to spare would be quantized.
+    A glob that matches nothing is refused, since what it was to spare or to pin would be quantized like the rest.
     """
-    include = selection.include
-    exclude = selection.exclude
-    if not include and not exclude:
+    if not (selection.include or selection.exclude or selection.tensor_types):
         return selection
-    shapes = model.source.shapes
-    architecture = model.target.architecture
-    loaded_names = _loaded_names(shapes, architecture)
-    included = [*include]
-    excluded = [*exclude]
-    for glob in include:
-        as_stored, as_loaded = _matched_by(glob, loaded_names, "--include")
-        projections = [name for name in (*as_stored, *as_loaded) if architecture.role(name).is_projection]
-        if any(len(shapes[name]) > 1 for name in projections):
-            included += [name for name in as_loaded if name in projections and len(shapes[name]) > 1]
-        else:
+    aliases = _aliases(model)
+    include = list(selection.include)
+    for glob in selection.include:
+        matched = _matched_by(glob, model, aliases, "--include")
+        if not _projections_among(matched, model):
             # `*embed*` can only be meant for weights that are usually kept, which an exact name takes.
-            matrices = [name for name in (*as_stored, *as_loaded) if _is_matrix(name, shapes[name])]
-            included += _most_likely_meant(matrices, shapes, architecture)
-    for glob in exclude:
-        excluded += _matched_by(glob, loaded_names, "--exclude")[1]
-    return selection._replace(include=included, exclude=excluded)
+            include += _likeliest_meant(matched, model)
+    for glob in selection.exclude:
+        _matched_by(glob, model, aliases, "--exclude")
+    selection = selection._replace(include=include, aliases=aliases)
+    return selection._replace(pinned=_pinned(model, selection))
 
 
-def _most_likely_meant(
-    matched: list[str], shapes: Mapping[str, Sequence[int]], architecture: Architecture
-) -> list[str]:
-    """Return the language model's own weights, or else a tower's or draft's, or else position tables.
+def _pinned(model: Outline, selection: Selection) -> dict[str, Scheme | FloatType]:
+    """Where several globs match a weight the first counts, as in llama-quantize."""
+    left_out = left_out_by_globs(model, selection) if selection.tensor_types else {}
+    pinned: dict[str, Scheme | FloatType] = {}
+    for glob, tensor_type in selection.tensor_types.items():
+        matched = _matched_by(glob, model, selection.aliases, "--tensor-type")
+        weights = _projections_among(matched, model) or _likeliest_meant(matched, model)
+        if not weights:
+            raise ValueError(f"--tensor-type {glob!r} matches no weight of a linear layer, only {matched[0].name}")
+        selected = [name for name in weights if name not in left_out]
+        if not selected:
+            raise ValueError(f"--tensor-type {glob!r} matches only weights that --include or --exclude leaves out")
+        for name in selected:
+            pinned.setdefault(name, tensor_type)
+    return pinned
+
+
+def _projections_among(tensors: list[Tensor], model: Outline) -> list[str]:
+    role = model.target.architecture.role
+    return [tensor.name for tensor in tensors if role(tensor.name).is_projection and is_weight(model, tensor)]
+
+
+def _likeliest_meant(tensors: list[Tensor], model: Outline) -> list[str]:
+    """Return the language model's own matrices, or else a tower's or draft's, or else position tables.
 
     vLLM and llama.cpp read position tables only unquantized.
     """
-    weights = [name for name in matched if not is_position_table(name)]
-    is_only_a_tower = not any(architecture.role(name).is_projection for name in shapes if len(shapes[name]) > 1)
+    matrices = [tensor.name for tensor in tensors if _is_matrix(tensor)]
+    weights = [name for name in matrices if not is_position_table(name)]
+    is_only_a_tower = not _projections_among(model.source.tensors, model)
     aside = () if is_only_a_tower else (Role.VISION, Role.DRAFT)
-    own = [name for name in weights if architecture.role(name) not in aside]
-    return own or weights or matched
+    own = [name for name in weights if model.target.architecture.role(name) not in aside]
+    return own or weights or matrices
 
 
-def _loaded_names(shapes: Mapping[str, Sequence[int]], architecture: Architecture) -> dict[str, list[str]]:
-    """For each stored tensor, its names in transformers' model. There a tied embedding is also the head."""
-    roles = {name: architecture.role(name) for name in shapes}
-    is_tied = Role.HEAD not in roles.values()
-    names = {name: [f"{architecture.module_name(name)}.{name.rpartition('.')[2]}"] for name in shapes}
-    for name, alias in _GGUF_ALIASES.items():
-        if name in names:
-            names[name].append(alias)
-    embeddings = [name for name, role in roles.items() if role is Role.EMBEDDING and _is_matrix(name, shapes[name])]
-    if is_tied and embeddings:
-        of_tokens = max(embeddings, key=lambda name: (shapes[name][0], -shapes[name][1]))
-        names[of_tokens].append("lm_head.weight")
-    return names
+def _aliases(model: Outline) -> Aliases:
+    """Return each tensor's names in transformers' model and in the target, with the modules that hold those."""
+    architecture = model.target.architecture
+    names = {}
+    for name in model.source:
+        loaded = f"{architecture.module_name(name)}.{name.rpartition('.')[2]}"
+        names[name] = [loaded, *model.names_in_target(name)]
+        if name in _IN_TRANSFORMERS:
+            names[name].append(_IN_TRANSFORMERS[name])
+    if embedding := _tied_embedding(model):
+        names[embedding].append("lm_head.weight")
+    return {
+        name: [alias for other in others if other != name for alias in (other, *modules_above(other))]
+        for name, others in names.items()
+    }
 
 
-def _matched_by(glob: str, loaded_names: Mapping[str, list[str]], option: str) -> tuple[list[str], list[str]]:
-    """The tensors that it matches by their stored names, and those that it matches only by their loaded ones."""
-    as_stored, as_loaded = [], []
-    for name, others in loaded_names.items():
-        if _matches_tensor(glob, name):
-            as_stored.append(name)
-        elif any(_matches_tensor(glob, other) for other in others):
-            as_loaded.append(name)
-    if not as_stored and not as_loaded:
-        example = closest_to(glob, loaded_names) or next(iter(loaded_names))
+def _tied_embedding(model: Outline) -> str | None:
+    """Where there is no head, the table with the most tokens also serves as that."""
+    roles = {name: model.target.architecture.role(name) for name in model.source}
+    embeddings = [each for each in model.source.tensors if roles[each.name] is Role.EMBEDDING and _is_matrix(each)]
+    if Role.HEAD in roles.values() or not embeddings:
+        return None
+    return max(embeddings, key=lambda tensor: (tensor.shape[0], -tensor.shape[1])).name
+
+
+def _matched_by(glob: str, model: Outline, aliases: Aliases, option: str) -> list[Tensor]:
+    matched = [
+        tensor
+        for tensor in model.source.tensors
+        if matches([tensor.name, *modules_above(tensor.name), *aliases[tensor.name]], [glob])
+    ]
+    if not matched:
+        known = dict.fromkeys([*model.source, *(each for name in model.source for each in model.names_in_target(name))])
+        example = closest_to(glob, known) or next(iter(known))
         raise ValueError(
             f"{option} {glob!r} matches no tensor or module. A glob must match a whole name, such as {example}"
         )
-    return as_stored, as_loaded
+    return matched
 
 
-def _matches_tensor(glob: str, name: str) -> bool:
-    return matches([name, *modules_above(name)], [glob])
-
-
-def _is_matrix(name: str, shape: Sequence[int]) -> bool:
-    return len(shape) == 2 and name.endswith(".weight")
+def _is_matrix(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 2 and tensor.name.endswith(".weight")

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,9 +52,18 @@ class Selection(NamedTuple):
 
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    #: By glob: the type that its weights get, whatever the request.
+    tensor_types: Mapping[str, Scheme | FloatType] = {}
     activations: ActivationOptions = ActivationOptions()
     #: Calibration moves the weights, so their scales need some headroom.
     calibrates: bool = False
+    #: `resolved_globs` fills these in: each tensor's other names, and `tensor_types` by the names of the weights.
+    aliases: Mapping[str, Sequence[str]] = {}
+    pinned: Mapping[str, Scheme | FloatType] = {}
+
+    def names(self, name: str) -> bool:
+        """Tell whether this very weight was asked for. If it cannot be quantized, that is then an error."""
+        return name in self.pinned or name in self.include
 
 
 def request_from(scheme_or_plan: Any, bits: float | None, size: int | str | None, kind: type[Target]) -> Request:
@@ -70,6 +79,21 @@ def request_from(scheme_or_plan: Any, bits: float | None, size: int | str | None
     if isinstance(scheme_or_plan, str) and (own := _preset_or_conversion(scheme_or_plan, kind)):
         return own
     return _scheme_for(scheme_or_plan, kind)
+
+
+def tensor_types_from(given: Mapping[str, str | Scheme] | None, kind: type[Target]) -> dict[str, Scheme | FloatType]:
+    """Read the `tensor_types` of `export` or `plan`."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(glob, str) for glob in given):
+        raise TypeError("tensor_types must map globs to schemes, as {'*.down_proj': 'int8'} does")
+    types: dict[str, Scheme | FloatType] = {}
+    for glob, spelling in given.items():
+        own = _preset_or_conversion(spelling, kind) if isinstance(spelling, str) else None
+        if isinstance(own, SizeBudget):
+            raise ValueError(f"--tensor-type takes one type, such as q4_k, and {spelling} is a mix of them")
+        types[glob] = own or _scheme_for(spelling, kind)
+    return types
 
 
 def _preset_or_conversion(spelling: str, kind: type[Target]) -> SizeBudget | FloatType | None:

@@ -1,8 +1,11 @@
 """Which of a model's tensors are quantized, unless a plan says otherwise."""
 
+from collections.abc import Mapping
+
 from fewbits._architectures import Role
 from fewbits._checkpoints import Tensor
 from fewbits._checkpoints.selection import reason_to_leave_tensor_out, select
+from fewbits._formats import FloatType
 from fewbits._planning.request import Selection
 from fewbits._targets.model import Outline
 
@@ -10,16 +13,15 @@ _EMBEDDING_AND_HEAD = (Role.EMBEDDING, Role.HEAD)
 
 
 def weights_to_quantize(model: Outline, selection: Selection, *, embedding_and_head: bool) -> list[Tensor]:
-    """Return the projections, and whatever `include` gives by its exact name, in the order of their layers."""
-    selected, _ = select(model.source, list(selection.include), list(selection.exclude), {})
-    named = set(selection.include)
+    """Return the projections, and whatever was asked for by name, in the order of their layers."""
+    selected, _ = select(model.source, list(selection.include), list(selection.exclude), selection.aliases)
     chosen = []
     of_towers = []
     for tensor in selected:
         role = model.target.architecture.role(tensor.name)
-        if tensor.name in named:
+        if selection.names(tensor.name):
             chosen.append(tensor)
-        elif not _is_weight(tensor, role, is_in_gguf=model.source.gguf is not None):
+        elif not is_weight(model, tensor):
             continue
         elif role.is_projection or (embedding_and_head and role in _EMBEDDING_AND_HEAD):
             chosen.append(tensor)
@@ -35,7 +37,10 @@ def left_out_by_globs(model: Outline, selection: Selection) -> dict[str, str]:
     exclude = list(selection.exclude)
     if not include and not exclude:
         return {}
-    reasons = {name: reason_to_leave_tensor_out(name, include, exclude) for name in model.source}
+    reasons = {
+        name: reason_to_leave_tensor_out(name, include, exclude, selection.aliases.get(name, ()))
+        for name in model.source
+    }
     return {name: reason for name, reason in reasons.items() if reason}
 
 
@@ -44,13 +49,27 @@ def why_unplanned(model: Outline, tensor: Tensor) -> str:
     return model.target.options(tensor.name, tensor.shape).reason or "the plan gives no scheme"
 
 
+def pinned_floats(model: Outline, selection: Selection) -> dict[str, FloatType]:
+    """Return the weights that are pinned to another float, and so are not quantized."""
+    floats = {name: each for name, each in selection.pinned.items() if isinstance(each, FloatType)}
+    for name, dtype in floats.items():
+        if model.target.fallback_for(name, model.source[name].shape, dtype) is None:
+            raise ValueError(f"cannot convert {name} to {dtype.name}: {model.target.runtimes} takes it only as it is")
+    return floats
+
+
+def why_converted(dtypes: Mapping[str, FloatType]) -> dict[str, str]:
+    return {name: f"converted to {dtype.name}" for name, dtype in dtypes.items()}
+
+
 def nothing_to_quantize(model: Outline) -> ValueError:
     return ValueError(f"{model.source.label} has no linear layer's weight left to quantize")
 
 
-def _is_weight(tensor: Tensor, role: Role, *, is_in_gguf: bool) -> bool:
-    if len(tensor.shape) == 3 and role is Role.EXPERT:
+def is_weight(model: Outline, tensor: Tensor) -> bool:
+    """Tell whether this is a matrix that inputs are multiplied by, or a stack of those."""
+    if len(tensor.shape) == 3 and model.target.architecture.role(tensor.name) is Role.EXPERT:
         return True
     # In a GGUF, any stack of matrices is multiplied as one.
-    dimensions = (2, 3) if is_in_gguf else (2,)
+    dimensions = (2, 3) if model.source.gguf is not None else (2,)
     return len(tensor.shape) in dimensions and tensor.name.endswith(".weight")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -28,6 +29,10 @@ class Outline:
         """Return the names under which `matrices` has this tensor of the source."""
         return []
 
+    def names_in_target(self, name: str) -> list[str]:
+        """Return what the target's files call this tensor of the source, if they have names of their own."""
+        return []
+
     def writes(self, name: str) -> bool:
         """Tell whether the runtime wants this tensor of the source."""
         return True
@@ -38,6 +43,9 @@ class Outline:
         for name, scheme in assignment.schemes.items():
             tensor = self.source[name]
             nbytes += self.target.bytes_in(name, tensor.shape, scheme) - tensor.nbytes
+        for name, dtype in assignment.dtypes.items():
+            tensor = self.source[name]
+            nbytes += math.prod(tensor.shape) * dtype.bits // 8 - tensor.nbytes
         return nbytes
 
     def preset_bytes(self, preset: str, names: Collection[str]) -> int:

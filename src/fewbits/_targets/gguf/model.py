@@ -70,6 +70,10 @@ class GgufModel(TargetModel):
         names = matrices_of(self.source[name], self.target.architecture) if is_converted else [name]
         return [matrix for matrix in names if matrix in self.matrices]
 
+    def names_in_target(self, name: str) -> list[str]:
+        parts = (part for matrix in self.matrices_of(name) for part in self.placements[matrix].parts)
+        return list(dict.fromkeys(part.name for part in parts))
+
     def writes(self, name: str) -> bool:
         """It leaves out buffers, a vision tower, and a copy of a tied head."""
         return bool(self.matrices_of(name))
