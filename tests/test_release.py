@@ -53,7 +53,7 @@ def test_the_public_interface_is_the_recorded_one():
     assert offered <= recorded <= offered | {entry.replace("=None)", ")") for entry in offered}
 
 
-@pytest.mark.parametrize("name", ["analyze", "diff", "live"])
+@pytest.mark.parametrize("name", ["advice", "analyze", "diff", "live"])
 def test_version_1_reports_open_whole(tmp_path, name):
     stored, report = json.loads((STORED / f"{name}-1.json").read_text()), fewbits.Report.load(STORED / f"{name}-1.json")
     for suffix in ("json", "html", "csv", "dot"):

@@ -13,8 +13,8 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 from torch import nn
 
-from fewbits import analyze, diff
-from tests.support import TINY_LLAMA, gaussian
+from fewbits import Report, analyze, diff
+from tests.support import ROOT, TINY_LLAMA, gaussian
 
 
 @pytest.fixture(scope="module")
@@ -150,11 +150,7 @@ def test_predicted_kl_leads(opened, text):
     worst = max(report.rows, key=lambda row: row.get("kl", 0))
     with opened(report) as page:
         assert f"{worst['name']} (KL" in page.inner_text("#findings") and column(page, "name")[0] == worst["name"]
-        mixes = page.evaluate("document.getElementById('kl').data[0]")
-        assert page.locator("#kl .point").count() == 2
-        assert [mixes["x"][0], mixes["x"][-1]] == pytest.approx([4.25, 8.5])
-        assert [mixes["y"][0], mixes["y"][-1]] == pytest.approx([total["kl"] for total in report.totals])
-        assert f"{report.totals[0]['kl']:.3g}" in page.inner_text("#for-gguf")
+        assert trace(page, "kl", "y") == [[total["kl"]] for total in report.totals]
         for scheme, metric in (("mxfp4", "kl"), ("int8", "kl"), ("int8", "mse")):
             page.select_option("#scheme", scheme)
             page.select_option("#metric", metric)
@@ -168,12 +164,56 @@ def test_predicted_kl_leads(opened, text):
         ] * 2
 
 
-def test_it_opens_with_a_command_and_marks_what_cannot_be_exported(opened):
-    with opened(analyze(TINY_LLAMA, ["mxfp4", "nf4", "mxfp6_e2m3"])) as page:
-        assert page.locator("h2").first.inner_text() == "What to ship"
+def test_it_marks_what_cannot_be_exported_and_what_falls_back(opened):
+    with opened(analyze(TINY_LLAMA, ["mxfp4", "nf4", "mxfp6_e2m3", "q4_k"])) as page:
         assert page.inner_text("#unheld") == "Cannot be exported: nf4, mxfp6_e2m3."
-        assert all(" -f mxfp4 -o " in command for command in page.locator(".command").all_inner_texts())
-        assert "mxfp4 is the best" in page.inner_text("#findings") and "nf4 (no export)" in trace(page, "bits", "name")
+        findings = page.inner_text("#findings")
+        assert "mxfp4 is the best" in findings and "No GGUF has these figures for q4_k: in 22 tensors" in findings
+        assert {"nf4 (no export)", "q4_k (falls back in a GGUF)"} <= set(trace(page, "bits", "name"))
+
+
+@pytest.mark.parametrize("figure", ["error", "kl"])
+def test_the_advice_comes_first_and_its_chart_has_the_tables_figures(opened, figure):
+    report = Report.load(ROOT / "tests" / "stored" / "advice-1.json")
+    ladders = report.advice["ladders"]
+    rounding = {"abs": 0.05} if figure == "error" else {"rel": 0.005}
+    if figure == "kl":
+        for rung in (rung for ladder in ladders for rung in ladder["rungs"]):
+            rung.update(kl=rung["error"] * 2, error=None)
+    with opened(report) as page:
+        assert page.locator("h2").first.inner_text() == "What to ship"
+        lines = page.evaluate("document.getElementById('ladders').data")
+        for ladder, line, shown in zip(ladders, lines, page.locator(".verdict code").all_inner_texts(), strict=True):
+            assert shown == next(each["command"] for each in ladder["rungs"] if each["name"] == ladder["recommended"])
+            cells = [
+                row.locator("td").all_inner_texts() for row in page.locator(f"#for-{ladder['target']} tbody tr").all()
+            ]
+            table = {name.split()[0]: (size, loss) for name, size, _, loss in cells}
+            assert sorted(table) == sorted(line["text"]) == sorted(rung["name"] for rung in ladder["rungs"])
+            for name, megabytes, loss in zip(line["text"], line["x"], line["y"], strict=True):
+                assert table[name][0] == f"{1000 * megabytes:.0f} kB"
+                assert float(table[name][1].rstrip("%")) == pytest.approx(loss, **rounding)
+            worst = page.locator(f"#worst-for-{ladder['target']} td:first-child").all_inner_texts()
+            assert worst == [tensor["name"] for tensor in ladder["worst"]]
+
+
+@pytest.mark.parametrize("has_clipboard", [True, False])
+def test_the_keyboard_copies_a_command_and_it_stays_text(opened, has_clipboard):
+    report = Report.load(ROOT / "tests" / "stored" / "advice-1.json")
+    ladder = report.advice["ladders"][0]
+    rung = next(rung for rung in ladder["rungs"] if rung["name"] == ladder["recommended"])
+    rung["command"] = command = "fewbits quantize '<b>&amp;</script>' -f Q4_K_M -o out.gguf"
+    ladder.update(runtime="<i>runtime", notes=["<u>note"])
+    ladder["worst"][0].update(name="<s>name", type="<s>type")
+    with opened(report) as page:
+        if not has_clipboard:
+            page.evaluate("Object.defineProperty(navigator, 'clipboard', { value: undefined }) && null")
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        page.wait_for_selector("#copied:has-text('Copied')", state="attached")
+        page.locator("#filter").press("ControlOrMeta+v")
+        assert page.input_value("#filter") == command
+        assert page.locator("b, i, u, s").count() == 0
 
 
 def test_a_diff_that_lacks_a_tensor_says_so_first(opened):

@@ -1,6 +1,8 @@
 """Saving, loading and converting reports."""
 
+import copy
 import csv
+import html
 import json
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch import nn
 
 from fewbits import Report, analyze, diff
 from fewbits._cli import run
-from tests.support import gaussian
+from tests.support import ROOT, gaussian
 
 HOSTILE = ["=SUM(A1)", " +1", "-x", "@x", "\tx", '</script><img src=x onerror="x">', 'a"];b->c[x="\\', "\x1b[31m&lt;\n"]
 
@@ -25,6 +27,7 @@ def reports():
     model, inputs = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)), [torch.randn(2, 32)]
     tensors = {name: gaussian(2, 32) for name in HOSTILE} | {"nan": np.full((2, 2), np.nan), "zero": np.zeros((2, 2))}
     return {
+        "advice": Report.load(ROOT / "tests" / "stored" / "advice-1.json"),
         "analyze": analyze(tensors, ["mxfp4", "nvfp4"]),
         "diff": diff(tensors, {name: array.round() for name, array in tensors.items()} | {"extra": np.ones(1)}),
         "live analyze": analyze(model, ["mxfp4", "int8"], inputs=inputs),
@@ -45,6 +48,50 @@ def test_show_renders_saved_json_as_the_original_was(reports, kind, tmp_path, ca
         *lines, _ = capsys.readouterr().out.splitlines()
         assert [line.rstrip() for line in lines] == str(report).splitlines()
         assert len(lines) <= 22 and max(map(len, lines)) <= 80 and "\x1b" not in "".join(lines)
+
+
+def test_stored_advice_opens_whole_and_fills_the_first_screen(reports, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    stored = ROOT / "tests" / "stored" / "advice-1.json"
+    assert run(["show", str(stored), "-o", str(tmp_path / "again.json")]) == 0
+    advice = json.loads(stored.read_text())["advice"]
+    assert json.loads((tmp_path / "again.json").read_text())["advice"] == advice
+    lines = capsys.readouterr().out.splitlines()
+    for number, ladder in enumerate(advice["ladders"]):
+        commands = {rung["name"]: rung["command"] for rung in ladder["rungs"]}
+        assert lines[2 + 2 * number].startswith(f"For {ladder['runtime']}, ship {ladder['recommended']}: ")
+        assert lines[3 + 2 * number] == commands[ladder["recommended"]]
+        assert commands[ladder["recommended"]] in html.unescape(reports["advice"]._repr_html_())
+        for name, command in commands.items():
+            assert any(line.endswith(command[command.index(f"-f {name} ") :]) for line in lines[6:20])
+    assert advice["ladders"][0]["worst"][0]["name"] in "".join(lines)
+
+
+def test_a_long_command_is_neither_wrapped_nor_cut_and_cannot_steer_the_terminal(reports):
+    report = copy.deepcopy(reports["advice"])
+    for rung in report.advice["ladders"][0]["rungs"]:
+        rung["command"] = f"fewbits quantize {'long name ' * 20}[bold]\x1b[2J -f {rung['name']} -o \x1b[2J"
+    report.advice["ladders"][1].update(recommended=None, reason="\x1b[2J")
+    lines = str(report).splitlines()
+    assert lines[3].startswith(f"fewbits quantize {'long name ' * 20}[bold]\\x1b[2J -f ")
+    assert "\x1b" not in "".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"recommended": "Q9"}, "ladder 1 recommends 'Q9', which is none of its rungs"),
+        ({"recommended": None}, "ladder 1 recommends nothing, and gives no reason"),
+        ({"rungs": [{"name": "Q8_0"}]}, "ladder 1 has a rung that has no valid bytes"),
+        ({"worst": [1]}, "ladder 1 has a worst tensor that is not an object"),
+    ],
+)
+def test_damaged_advice_is_named(reports, tmp_path, change, message):
+    report = copy.deepcopy(reports["advice"])
+    report.advice["ladders"][0].update(change)
+    report.save(tmp_path / "r.json")
+    with pytest.raises(ValueError, match=message):
+        Report.load(tmp_path / "r.json")
 
 
 def test_records_make_a_data_frame(reports):
@@ -107,7 +154,7 @@ def places_in(value):
         yield from places_in(value[key])
 
 
-@pytest.mark.parametrize("kind", ["analyze", "diff", "live analyze", "live diff"])
+@pytest.mark.parametrize("kind", ["advice", "analyze", "diff", "live analyze", "live diff"])
 @given(data=st.data())
 def test_an_edited_report_renders_or_is_refused_by_name(reports, kind, tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "edited.json"

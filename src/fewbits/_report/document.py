@@ -39,10 +39,28 @@ def read(path: Path) -> dict[str, Any]:
         for number, entry in enumerate(fields.get(key, ()), 1):
             name = f" ({entry['name']})" if isinstance(entry, dict) and "name" in entry else ""
             _check(entry, required, optional, f"{path}: entry {number} of {key}{name}")
+    if fields.get("advice") is not None:
+        _check_advice(fields["advice"], f"{path}: the advice")
     if not fields["rows"]:
         raise ValueError(f"{path} has no rows")
     fields["rows"] = [row | {key: None for key in _IDENTITY if key not in row} for row in fields["rows"]]
     return {"source": path.stem} | fields
+
+
+def _check_advice(advice: Any, where: str) -> None:
+    _check(advice, _ADVICE, {}, where)
+    for number, ladder in enumerate(advice["ladders"], 1):
+        in_ladder = f"{where}'s ladder {number}"
+        _check(ladder, _LADDER, {}, in_ladder)
+        for rung in ladder["rungs"]:
+            _check(rung, _RUNG, {}, f"{in_ladder} has a rung that")
+        for tensor in ladder["worst"]:
+            _check(tensor, _WORST_TENSOR, {}, f"{in_ladder} has a worst tensor that")
+        if ladder["recommended"] is None:
+            if ladder["reason"] is None:
+                raise ValueError(f"{in_ladder} recommends nothing, and gives no reason")
+        elif ladder["recommended"] not in [rung["name"] for rung in ladder["rungs"]]:
+            raise ValueError(f"{in_ladder} recommends {ladder['recommended']!r}, which is none of its rungs")
 
 
 def _check(entry: Any, required: dict[str, _Check], optional: dict[str, _Check], where: str) -> None:
@@ -76,6 +94,10 @@ def _list_of(check: _Check) -> _Check:
     return lambda value: isinstance(value, list) and all(map(check, value))
 
 
+def _is_shares(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_is_number, value.values()))
+
+
 def _is_graph(graph: Any) -> bool:
     def is_node(node: Row) -> bool:
         return isinstance(node, dict) and isinstance(node.get("name"), str) and _is_count(node.get("call"))
@@ -103,7 +125,21 @@ _REPORT: dict[str, _Check] = {
     "kl": _FIGURE,
     "source_bytes": _or_null(_is_count),
     "graph": _or_null(_is_graph),
+    "advice": _or_null(_a(dict)),
 }
+_ADVICE = {"rule": _a(str), "ladders": _a(list)}
+_LADDER = {
+    "target": _a(str),
+    "runtime": _a(str),
+    "recommended": _TEXT,
+    "reason": _TEXT,
+    "rungs": _a(list),
+    "worst": _a(list),
+    "notes": _list_of(_a(str)),
+}
+_LOSS = {"error": _FIGURE, "kl": _FIGURE}
+_RUNG = {"name": _a(str), "bytes": _is_count, "bits": _is_number, "types": _is_shares, "command": _a(str), **_LOSS}
+_WORST_TENSOR = {"name": _a(str), "type": _a(str), "share": _is_number, **_LOSS}
 _IDENTITY = {"scheme": _TEXT, "call": _or_null(_is_count), "output": _or_null(lambda value: type(value) in (str, int))}
 _ERRORS = {"count": _is_count, "nonfinite": _is_count, "exact": _a(bool), "sqnr": _FIGURE}
 _FIGURES = dict.fromkeys((*METRICS, "bits", "bytes", "finite_sqnr", "input_sqnr", "sample_mse", "scale"), _FIGURE)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from fewbits._report.decision import Decision, exportable
+from fewbits._report.exportable import exportable, fallbacks, fallbacks_in_words
 from fewbits._report.gaps import DIFFERS, IN_THE_KL, NOT_COMPARED, differences_with
 from fewbits._report.headline import described, harmless, headline
 from fewbits._report.rows import DECIBELS_PER_BIT, Row, decibels, label, nats, quality, rank, worst_first
-from fewbits._words import count_in_words, counted, first_few, printable, size_in_words
+from fewbits._words import count_in_words, counted, first_few, printable
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
@@ -51,13 +51,13 @@ def model_output(report: Report, scheme: str, kind: str) -> Row | None:
     return min(rows, key=quality, default=None)
 
 
-def findings(report: Report, made: list[Decision]) -> list[str]:
-    """`made` are the report's decisions."""
+def findings(report: Report) -> list[str]:
     sentences = [
         *headline(report),
         *differences(report),
         measured_kl(report),
-        *(map(_recommended, made) if made and primary_kind(report) == "tensor" else [_best_scheme(report, made)]),
+        _best_scheme(report) if report.advice is None else None,
+        fallbacks_in_words(report),
         all_exact(report),
         error_growth(report),
         _worst(report),
@@ -134,19 +134,11 @@ def _inputs(report: Report) -> str | None:
     return f"{inputs_total(report)}. The worst: {first_few(described)}." if described else None
 
 
-def _recommended(decision: Decision) -> str | None:
-    if (best := decision.best) is None:
-        return None
-    error = f"a predicted KL of {nats({'kl': best.kl})}" if best.kl else f"{best.sqnr:.2f} dB"
-    result = f"{size_in_words(best.nbytes)}, with {'no error' if best.sqnr == math.inf else error}"
-    return f"For {decision.target.runtimes}, {printable(best.scheme)} is the best for its size: {result}."
-
-
-def _best_scheme(report: Report, made: list[Decision]) -> str | None:
-    """By the whole model's output, or by all tensors where none is a projection."""
+def _best_scheme(report: Report) -> str | None:
+    """Judge by a live model's output, or else by all the tensors."""
     totals = scheme_totals(report)
     if len(totals) > 1:
-        candidates = exportable(report, made)
+        candidates = exportable(report) - fallbacks(report).keys()
         totals = [total for total in totals if total["scheme"] in candidates]
     outputs = [model_output(report, total["scheme"], "accumulated") for total in totals]
     scored = [(total, output or total) for total, output in zip(totals, outputs, strict=True)]

@@ -40,11 +40,6 @@ def unknown_methods(report: Report) -> list[str]:
     return sorted(set(skipped_for(report, UNKNOWN_METHOD)))
 
 
-def is_partial(report: Report) -> bool:
-    """Whether globs left some tensors out."""
-    return bool(skipped_for(report, NOT_INCLUDED, EXCLUDED))
-
-
 def skipped_for(report: Report, *reasons: str) -> list[str]:
     return [entry["name"] for entry in report.skipped if entry["reason"] in reasons]
 

@@ -45,6 +45,8 @@ class Report:
     kl: float | None = None
     #: For a live model, the `nodes` and `edges` of its data flow.
     graph: dict[str, Any] | None = None
+    #: What to ship: the `ladders` of files, one for each runtime, and the `rule` by which one of each is recommended.
+    advice: dict[str, Any] | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report, in the format that the suffix names: .json, .html, .csv or .dot."""

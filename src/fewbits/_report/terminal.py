@@ -1,4 +1,4 @@
-"""A report in the terminal, on one screen: the schemes side by side, the worst tensors, and what was skipped."""
+"""A report in the terminal: what to ship, the schemes side by side, the worst tensors, and what was skipped."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fewbits._report import findings
+from fewbits._report import advice, findings
+from fewbits._report.exportable import fallbacks_in_words
 from fewbits._report.headline import harmless, headline
 from fewbits._report.rows import METRICS, Row, decibels, label, nats, quality, worst_first
 from fewbits._words import counted, printable, size_in_words
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _LINES = 21
 _FEWEST_WORST, _MOST_WORST = 3, 10
 _WORST_INPUTS = 5
+_WORST_IN_RUNG = 3
 _MOST_DIFFERENCES = 6
 _NAME_WIDTH = 32
 _FIGURE_WIDTH = 7
@@ -32,21 +34,32 @@ _SUBJECTS = {"tensor": "Tensors that suffer most", "alone": "Layers that suffer 
 
 
 def show(report: Report, console: Console) -> None:
+    """The advice takes the first screen. A report without any fits on one."""
     counts = f": {findings.size_summary(report)}"
-    parts: list[RenderableType] = [
-        Text.assemble((_shortened(findings.title(report), console.width - len(counts)), "bold"), counts)
-    ]
+    console.print(Text.assemble((_shortened(findings.title(report), console.width - len(counts)), "bold"), counts))
+    _show_advice(report, console)
+
+    parts: list[RenderableType] = []
     totals = findings.scheme_totals(report)
     if totals:
-        parts += ["", _schemes(report, totals)]
+        parts.append("")
+        if report.advice is not None:
+            parts.append(Text("Each scheme on all tensors, for comparison", style="bold"))
+        parts.append(_schemes(report, totals))
     verdict = [] if totals else _verdict(report)
     remarks = [Text(printable(line), style=style) for line, style in _remarks(report, console.width)]
     used = len(totals) + sum(len(text.wrap(console, console.width)) for text in (*verdict, *remarks)) + 7
     inputs = findings.worst_inputs(report)[:_WORST_INPUTS]
-    used += (len(inputs) + 3) * bool(inputs)
-    parts += [*verdict, *_worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)]
-    parts += ["", *_inputs(report, inputs, console.width)] if inputs else []
-    for part in [*parts, "", *remarks] if remarks else parts:
+    if inputs:
+        used += len(inputs) + 3
+    parts += verdict
+    if not any(ladder["worst"] for ladder in advice.ladders(report)):
+        parts += _worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)
+    if inputs:
+        parts += ["", *_inputs(report, inputs, console.width)]
+    if remarks:
+        parts += ["", *remarks]
+    for part in parts:
         console.print(part)
 
 
@@ -62,6 +75,65 @@ def table(*headings: str, left: Iterable[int] = (0,)) -> Table:
     for index, heading in enumerate(headings):
         result.add_column(Text(heading), justify="left" if index in left else "right", overflow="fold")
     return result
+
+
+def _show_advice(report: Report, console: Console) -> None:
+    """Whatever holds a command is left for the terminal to wrap, so that it can be copied as one line."""
+    if report.advice is None:
+        return
+    ladders = advice.ladders(report)
+    console.print()
+    for ladder in ladders:
+        rung = advice.recommended(ladder)
+        console.print(Text(advice.verdict(ladder), style="bold" if rung else "yellow"), soft_wrap=True)
+        if rung:
+            console.print(Text(printable(rung["command"]), style="cyan"), soft_wrap=True)
+
+    ladders = [ladder for ladder in ladders if ladder["rungs"]]
+    if not ladders:
+        return
+    console.print()
+    for line in _ladder_lines(ladders):
+        console.print(line, soft_wrap=True)
+    console.print(Text(printable(f"* {report.advice['rule']}"), style="dim"))
+    for note in dict.fromkeys(note for ladder in ladders for note in ladder["notes"]):
+        console.print(Text(printable(note), style="dim"))
+    if with_worst := next((ladder for ladder in ladders if ladder["worst"]), None):
+        console.print()
+        console.print(_worst_in_rung(with_worst, console.width))
+
+
+def _ladder_lines(ladders: list[Row]) -> list[Text]:
+    """The commands differ only from `-f` on, so each rung shows that end of its own."""
+    cells = []
+    for ladder in ladders:
+        heading = "error" if ladder["rungs"][0]["kl"] is None else "KL"
+        cells.append((ladder["runtime"], "size", heading, "its command ends with", "bold"))
+        for rung in ladder["rungs"]:
+            is_recommended = rung["name"] == ladder["recommended"]
+            name = f"* {rung['name']}" if is_recommended else f"  {rung['name']}"
+            ending = "-f " + rung["command"].rpartition(" -f ")[2]
+            style = "green" if is_recommended else ""
+            cells.append((name, size_in_words(rung["bytes"]), advice.loss(rung), ending, style))
+    name_width, size_width, loss_width = (max(len(line[column]) for line in cells) for column in range(3))
+    return [
+        Text(printable(f"{name:<{name_width}}  {size:>{size_width}}  {loss:>{loss_width}}  {ending}"), style=style)
+        for name, size, loss, ending, style in cells
+    ]
+
+
+def _worst_in_rung(ladder: Row, width: int) -> Table:
+    tensors = ladder["worst"][:_WORST_IN_RUNG]
+    columns = [
+        ["share", *(f"{tensor['share']:.1%}" for tensor in tensors)],
+        ["type", *(printable(tensor["type"]) for tensor in tensors)],
+        [advice.loss_heading(tensors[0]), *map(advice.loss, tensors)],
+    ]
+    headings, *lines = zip(*columns, strict=True)
+    worst = table(printable(f"Tensors that suffer most in {ladder['recommended']}"), *headings)
+    for tensor, line in zip(tensors, lines, strict=True):
+        worst.add_row(Text(_shortened(label(tensor), width - _width_of(columns))), *map(Text, line))
+    return worst
 
 
 def _verdict(report: Report) -> list[Text]:
@@ -159,6 +231,8 @@ def _remarks(report: Report, width: int) -> list[tuple[str, str]]:
         remarks.append((sentence, "red"))
     if any(total.get("finite_sqnr") is not None for total in findings.scheme_totals(report)):
         remarks.append(("* Without those blocks.", "red"))
+    if sentence := fallbacks_in_words(report):
+        remarks.append((sentence, "yellow"))
     is_stored = all(row["kind"] == "tensor" for row in report.rows)
     for reason, names in findings.skipped_by_reason(report).items():
         line = f"Skipped {counted(len(names), 'tensor') if is_stored else len(names)}: {reason} ("

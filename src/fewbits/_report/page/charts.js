@@ -35,10 +35,9 @@ function rangeOf(metric, cells) {
   return metric === "cosine" ? [Math.min(low, 1 - 1e-6), 1] : [0, high || 1];
 }
 
-function schemeMark(scheme, bits, y, hovertemplate) {
-  const { isHeld } = data.totals.find((total) => total.scheme === scheme) ?? {};
-  const marker = { size: 10, color: seriesColour(labels.scheme.indexOf(scheme)), symbol: isHeld ? "circle" : "circle-open", line: { width: 2 * !isHeld } };
-  return { x: [bits], y: [y], name: plain(scheme) + (isHeld ? "" : " (no export)"), mode: "markers", marker, hovertemplate };
+function schemeMark({ scheme, bits, caveat }, y, hovertemplate) {
+  const marker = { size: 10, color: seriesColour(labels.scheme.indexOf(scheme)), symbol: caveat ? "circle-open" : "circle", line: { width: caveat ? 2 : 0 } };
+  return { x: [bits], y: [y], name: plain(scheme) + (caveat ? ` (${caveat})` : ""), mode: "markers", marker, hovertemplate };
 }
 
 function drawBits(state) {
@@ -53,7 +52,7 @@ function drawBits(state) {
     x: ends, y: ends.map((bits) => best + DECIBELS_PER_BIT * bits),
     mode: "lines", line: { dash: "dot", color: themed("quiet"), width: 1 }, hoverinfo: "skip", showlegend: false,
   };
-  const marks = points.map((point) => schemeMark(point.scheme, point.bits, point.y, "%{y:.2f} dB, %{x:.2f} bits"));
+  const marks = points.map((point) => schemeMark(point, point.y, "%{y:.2f} dB, %{x:.2f} bits"));
   plot("bits", "SQNR against bits a value, for each scheme", [guide, ...marks], {
     showlegend: true, xaxis: { title: { text: "bits a value" } }, height: isNarrow() ? 400 : 340,
     yaxis: { title: { text: atOutput ? "SQNR of the model's output, dB" : "SQNR, dB" } },
@@ -61,15 +60,10 @@ function drawBits(state) {
 }
 
 function drawKl() {
-  byId("kl-section").hidden = !data.plans;
-  if (!data.plans) return;
-  const hovertemplate = "KL %{y:.3g}, %{x:.2f} bits";
-  const mixes = {
-    x: data.plans.mixes.map(([bits]) => bits), y: data.plans.mixes.map(([, kl]) => kl), name: "best mix",
-    mode: "lines", line: { color: themed("quiet"), width: 1.5 }, hovertemplate,
-  };
-  const marks = Object.entries(data.plans.alone).map(([scheme, [bits, kl]]) => schemeMark(scheme, bits, kl, hovertemplate));
-  plot("kl", "Predicted KL against bits a value, for each scheme and the best mixes", [mixes, ...marks], {
+  const marks = data.totals.filter((total) => total.kl > 0).map((total) => schemeMark(total, total.kl, "KL %{y:.3g}, %{x:.2f} bits"));
+  byId("kl-section").hidden = !marks.length;
+  if (!marks.length) return;
+  plot("kl", "Predicted KL against bits a value, for each scheme", marks, {
     showlegend: true, xaxis: { title: { text: "bits a value" } }, height: isNarrow() ? 400 : 340,
     yaxis: { title: { text: "nats per token" }, type: "log", dtick: "D2", tickformat: "~g" },
   });

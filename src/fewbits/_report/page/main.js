@@ -6,7 +6,7 @@ const choices = {
   metric: Object.entries(data.metrics),
   layer: [["", "none"], ...expertLayers.map((layer) => [layer, layer])],
 };
-const defaults = { kind: data.kind, scheme: data.scheme ?? labels.scheme[0], metric: rankingMetric, layer: "", filter: "", sort: "" };
+const defaults = { kind: data.kind, scheme: labels.scheme[0], metric: rankingMetric, layer: "", filter: "", sort: "" };
 const state = {};
 
 function stateInAddress() {
@@ -19,6 +19,7 @@ function stateInAddress() {
 function drawCharts() {
   const rows = chosenRows(state);
   const cells = cellsOf(rows, state.metric, { folds: true });
+  drawLadders();
   drawKl();
   drawBits(state);
   drawHeat(cells, state, (layer) => change({ layer }));
