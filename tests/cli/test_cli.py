@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 import fewbits
+from fewbits._analysis.analyze import DEFAULT_SCHEMES
 from fewbits._cli import run
 from fewbits._cli.arguments import parser
 from tests.support import FORMATS, TINY_LLAMA, output_of, run_python
@@ -30,7 +31,7 @@ def screen(capsys):
 
 
 def test_the_summary_fits_a_screen_and_agrees_with_the_json(capsys, tmp_path):
-    assert run(["analyze", MODEL, "-o", "report.json"]) == 0
+    assert run(["analyze", MODEL, *(f"-f{scheme}" for scheme in DEFAULT_SCHEMES), "-o", "report.json"]) == 0
     lines, document = screen(capsys), json.loads((tmp_path / "report.json").read_text())
     assert len(document["totals"]) == 6
     for total, line in zip(document["totals"], lines[3:], strict=False):

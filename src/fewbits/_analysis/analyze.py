@@ -3,13 +3,18 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from fewbits._analysis.advice import Guidance, advise, is_model
+from fewbits._analysis.commands import flag, selection_flags, text_flags
 from fewbits._analysis.duration import expect_pass
 from fewbits._analysis.kl import with_predicted_kl
+from fewbits._analysis.ladders import LADDERS, is_preset, ladders_of
 from fewbits._analysis.weights import Options, measure_weights
 from fewbits._arrays import is_module
-from fewbits._checkpoints import open_source
+from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.selection import Globs, as_globs, select
 from fewbits._checkpoints.workers import Workers
@@ -46,12 +51,16 @@ def analyze(
     axis: int | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Report:
-    """Measure each scheme on every floating tensor of two or more dimensions, reading one tensor at a time.
+    """Say what to ship of a model, and measure each scheme on every floating tensor of two or more dimensions.
+
+    It reads one tensor at a time. `Report.advice` has a ladder of files for each runtime, if the source is a model's
+    folder, hub id or GGUF.
 
     Args:
         source: a safetensors, GGUF, ONNX, .pt, .bin, .npy or .npz file, a folder, a hub id (`name@revision` too), a
             mapping of arrays, or a torch model. Weights that are already quantized are decoded.
-        schemes: by default, six from 4.25 to 8.25 bits a value.
+        schemes: by default, six from 4.25 to 8.25 bits a value. If any are given, there is advice only on those that
+            name a whole file, such as "Q4_K_M".
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
         text: for a language model's folder or hub id, text as for `export`, or "auto". Each projection's rows then
             get `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
@@ -66,15 +75,25 @@ def analyze(
         axis: the axis to block along in every weight. By default, each one's input dimension.
         progress: called with the work done and the work in all, in each stage.
     """
-    globs = as_globs(include, "include"), as_globs(exclude, "exclude")
-    workers = Workers(executor, progress or (lambda done, total: None))
-    rounding = None if activations is None else activations_named(activations)
-    if rounding is not None and text is None:
+    input_scheme = None if activations is None else activations_named(activations)
+    if input_scheme is not None and text is None:
         raise ValueError("--activations needs the model to run: give --text a file, or auto")
-    options = Options(_distinct(schemes, rounding), *globs, checked_seed(seed), axis, workers, device_for_files(device))
+    named, presets = _schemes_and_presets(schemes)
+    ladders = LADDERS if schemes is None else ladders_of(presets)
+    options = Options(
+        schemes=_distinct(named, input_scheme),
+        include=as_globs(include, "include"),
+        exclude=as_globs(exclude, "exclude"),
+        seed=checked_seed(seed),
+        axis=axis,
+        workers=Workers(executor, progress or (lambda done, total: None)),
+        device=device_for_files(device),
+    )
     corpus = text_named(text, samples, seq_len)
     importance = imatrix_named(imatrix, corpus)
     if is_module(source):
+        if presets:
+            raise _not_a_model(presets[0], "a live model")
         if importance is not None:
             raise TypeError("an imatrix goes with a checkpoint: give the model's folder, hub id or GGUF")
         if corpus is not None:
@@ -84,20 +103,36 @@ def analyze(
         return analyze_model(source, inputs, options)
     if inputs is not None:
         raise TypeError(f"inputs need a torch model to run them, not {type(source).__name__}")
-    if corpus is None:
-        checkpoint = open_source(source)
-    else:
-        checkpoint = open_source(source, whole_model=True, check_outline=runnable_config)
-    tensors, skipped = select(checkpoint, *globs, {})
+
+    checkpoint = _opened(source, runs_model=corpus is not None, advises=bool(ladders))
+    if presets and not is_model(checkpoint):
+        raise _not_a_model(presets[0], checkpoint.label)
+    tensors, skipped = select(checkpoint, options.include, options.exclude, {})
     chosen = list(zip(tensors, input_axes(checkpoint, tensors, axis), strict=True))
     if importance is not None:
         by_tensor, notes = importance.for_tensors(checkpoint, checkpoint)
-        options, checkpoint.notes = options._replace(importance=by_tensor), checkpoint.notes + notes
-    expect_pass(Stage.MEASURE, tensors, options.schemes, is_all=corpus is None)
-    run = Run(workers.progress, options.seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes))
-    model = None if corpus is None else open_on_text(checkpoint, corpus, run)
+        options = options._replace(importance=by_tensor)
+        checkpoint.notes += notes
+    expect_pass(Stage.MEASURE, tensors, options.schemes, is_all=corpus is None, device=options.device)
+    engine = None
+    if corpus is not None:
+        run = Run(options.workers.progress, seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes))
+        engine = open_on_text(checkpoint, corpus, run)
+
     report = measure_weights(checkpoint, chosen, skipped, options, {})
-    return report if model is None else with_predicted_kl(report, model, options, activations=rounding)
+    if engine is not None:
+        report = with_predicted_kl(report, engine, options, activations=input_scheme)
+    if not ladders or not is_model(checkpoint):
+        return report
+
+    flags = selection_flags(options.include, options.exclude)
+    if imatrix is not None:
+        flags += flag("--imatrix", imatrix)
+    if text is not None:
+        flags += text_flags(text, samples, seq_len, options.seed)
+    if options.device is not None:
+        flags += flag("--device", options.device)
+    return replace(report, advice=advise(checkpoint, ladders, options, Guidance(flags, importance, engine)))
 
 
 def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix | None":
@@ -110,13 +145,41 @@ def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix
     return read_imatrix(name)
 
 
-def _distinct(
-    schemes: str | Scheme | Iterable[str | Scheme] | None, activations: ActivationScheme | None
-) -> list[Scheme]:
-    listed = DEFAULT_SCHEMES if schemes is None else [schemes] if isinstance(schemes, str | Scheme) else schemes
-    distinct = list(dict.fromkeys(map(activations.weight_scheme if activations else as_scheme, listed)))
+def _opened(source: Any, *, runs_model: bool, advises: bool) -> Checkpoint:
+    if runs_model:
+        return open_source(source, whole_model=True, check_outline=runnable_config)
+    if advises:
+        # A file's size counts the tokenizer and the other side files, so the hub is asked for those too. It refuses
+        # them for what is no whole model, such as an adapter, whose tensors can still be measured.
+        with suppress(ValueError):
+            return open_source(source, whole_model=True)
+    return open_source(source)
+
+
+def _schemes_and_presets(
+    given: str | Scheme | Iterable[str | Scheme] | None,
+) -> tuple[list[str | Scheme] | None, list[str]]:
+    """Return the schemes to measure, or None for the usual ones, and the names of whole files."""
+    if given is None:
+        return None, []
+    listed = [given] if isinstance(given, str | Scheme) else list(given)
+    if not listed:
+        raise ValueError("the list of schemes is empty; name some, or pass None for the usual ones")
+    schemes = [each for each in listed if not is_preset(each)]
+    presets = [str(each) for each in listed if is_preset(each)]
+    return schemes or None, presets
+
+
+def _distinct(schemes: list[str | Scheme] | None, activations: ActivationScheme | None) -> list[Scheme]:
+    parse = activations.weight_scheme if activations else as_scheme
+    distinct = list(dict.fromkeys(map(parse, schemes or DEFAULT_SCHEMES)))
     if schemes is None and activations and not any(map(activations.goes_with, distinct)):
         distinct.append(as_scheme(activations.weights[0]))
-    if not distinct:
-        raise ValueError("the list of schemes is empty; name some, or pass None for the usual ones")
     return distinct
+
+
+def _not_a_model(preset: str, label: str) -> ValueError:
+    return ValueError(
+        f"{preset} names a whole file, so it needs a model's folder, hub id or GGUF, which {label} is not. "
+        "Give a scheme: 'fewbits formats' lists them"
+    )

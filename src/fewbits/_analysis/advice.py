@@ -1,0 +1,185 @@
+"""What to ship: for each runtime a ladder of files, one of which is recommended. The result is plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fewbits._analysis.commands import quantize_command
+from fewbits._analysis.ladders import Ladder, first_good_rung, least_lossy_rung, rule_in_words
+from fewbits._analysis.rungs import (
+    Offer,
+    checked_choice,
+    offers_for,
+    on_kept_weights,
+    rung_figures,
+    weight_costs,
+    worst_tensors,
+)
+from fewbits._analysis.weights import Options
+from fewbits._architectures import Role
+from fewbits._checkpoints import Checkpoint
+from fewbits._planning.candidates import menus_of
+from fewbits._planning.losses import Losses, losses_from_kl, losses_from_noise, predict_kl
+from fewbits._planning.request import Selection
+from fewbits._progress import Stage, begin
+from fewbits._report import Row
+from fewbits._targets import contents
+from fewbits._targets.model import TargetModel
+from fewbits._targets.opening import model_for
+from fewbits._targets.registry import TARGETS
+from fewbits._targets.target import Output
+
+if TYPE_CHECKING:
+    from fewbits._checkpoints.files.gguf.imatrix import Imatrix
+    from fewbits._engines.transformers.opening import ModelOnText
+
+#: A file must be at most this share of a quantized source's size to be worth a second rounding.
+_WORTH_REQUANTIZING = 0.95
+
+
+class Guidance(NamedTuple):
+    """What the analysis was given besides its `Options`."""
+
+    #: The options with which `quantize` does as the analysis did.
+    flags: Sequence[str]
+    imatrix: Imatrix | None
+    #: The model on its text.
+    engine: ModelOnText | None
+
+
+@dataclass
+class _Runtime:
+    """A ladder while it is planned. Without a `model`, the `reason` says why the source cannot go there."""
+
+    ladder: Ladder
+    model: TargetModel | None = None
+    reason: str | None = None
+    offers: list[Offer] = field(default_factory=list)
+    #: By name: why a rung is left out.
+    refusals: dict[str, str] = field(default_factory=dict)
+
+
+def is_model(checkpoint: Checkpoint) -> bool:
+    """Tell it from loose arrays and graphs, which no runtime here would load whatever their schemes."""
+    return checkpoint.gguf is not None or "model_type" in checkpoint.config
+
+
+def advise(checkpoint: Checkpoint, ladders: Sequence[Ladder], options: Options, guidance: Guidance) -> dict[str, Any]:
+    """Return `Report.advice`."""
+    largest: dict[str, float] = {}
+    runtimes = [_opened(checkpoint, ladder, options, guidance, largest) for ladder in ladders]
+
+    # One pass over the text serves all the runtimes.
+    predicted = None
+    menus = menus_of(*(offer.candidates for runtime in runtimes for offer in runtime.offers))
+    if guidance.engine is not None and menus:
+        by_weight = predict_kl(
+            guidance.engine,
+            checkpoint,
+            menus,
+            samples=len(guidance.engine.samples.tokens),
+            seed=options.seed,
+            will_calibrate=True,
+            progress=options.workers.progress,
+        )
+        predicted = losses_from_kl(menus, by_weight)
+
+    entries = []
+    for runtime in runtimes:
+        entry = {"target": runtime.ladder.target, "runtime": runtime.ladder.runtime}
+        entry |= _planned(checkpoint, runtime, predicted, largest, options, guidance)
+        entries.append(entry)
+    return {"rule": rule_in_words(ladders, has_kl=guidance.engine is not None), "ladders": entries}
+
+
+def _opened(
+    checkpoint: Checkpoint, ladder: Ladder, options: Options, guidance: Guidance, largest: dict[str, float]
+) -> _Runtime:
+    """Go as far as `quantize` does before it needs losses. This adds what it scans to `largest`."""
+    kind = TARGETS[ladder.target]
+    if checkpoint.gguf is not None and not kind.takes_gguf:
+        return _Runtime(ladder, reason="this is a GGUF. Analyze the original model.")
+    has_text = guidance.engine is not None
+    output = Output(f"model{kind.suffix}", imatrix=guidance.imatrix)
+    # Looking up a family that has no record imports transformers, which takes seconds. A dense model's names say
+    # enough, but only transformers knows how it loads experts.
+    has_experts = any(checkpoint.architecture.role(name) is Role.EXPERT for name in checkpoint)
+    try:
+        model = model_for(checkpoint, kind, output, inspect=has_text or has_experts)
+        largest |= _largest_magnitudes(model, options, largest)
+    except (ValueError, OSError, ImportError) as error:
+        return _Runtime(ladder, reason=str(error))
+    selection = Selection(options.include, options.exclude, calibrates=has_text)
+    offers, refusals = offers_for(model, ladder.names, selection, largest)
+    return _Runtime(ladder, model, None, offers, refusals)
+
+
+def _largest_magnitudes(model: TargetModel, options: Options, known: Mapping[str, float]) -> dict[str, float]:
+    """Read the tensors that are not `known` yet. Like an export, refuse NaN and infinity except in buffers."""
+    role = model.target.architecture.role
+    names = [name for name in model.matrices if name not in known and role(name) is not Role.BUFFER]
+    if not names:
+        return {}
+    begin(Stage.SCAN)
+    found = options.workers.run(contents.largest_magnitude, [model.matrices], [((name,),) for name in names])
+    return dict(zip(names, found, strict=True))
+
+
+def _planned(
+    checkpoint: Checkpoint,
+    runtime: _Runtime,
+    predicted: Losses | None,
+    largest: Mapping[str, float],
+    options: Options,
+    guidance: Guidance,
+) -> Row:
+    model = runtime.model
+    if model is None or not runtime.offers:
+        return _nothing_recommended(runtime.reason or next(iter(runtime.refusals.values())))
+    menus = menus_of(*(offer.candidates for offer in runtime.offers))
+    losses = predicted or losses_from_noise(model, menus, options.importance, options.workers)
+
+    choices = {}
+    refusals = dict(runtime.refusals)
+    for offer in runtime.offers:
+        try:
+            choices[offer.name] = checked_choice(model, offer, losses, largest)
+        except ValueError as error:
+            refusals[offer.name] = str(error)
+    if not choices:
+        return _nothing_recommended(next(iter(refusals.values())))
+
+    costs = weight_costs(model, options.importance)
+    rungs = []
+    for name, choice in choices.items():
+        command = quantize_command(checkpoint.label, guidance.flags, name, model.target.suffix)
+        rungs.append({"name": name, **rung_figures(choice, costs), "command": command})
+
+    notes = [f"No {name}: {reason}" for name, reason in refusals.items()]
+    if _is_shipped_already(checkpoint, model):
+        source_bytes = sum(file.stat().st_size for file in checkpoint.files)
+        rungs = [rung for rung in rungs if rung["bytes"] <= _WORTH_REQUANTIZING * source_bytes]
+        best = first_good_rung(runtime.ladder, rungs)
+    else:
+        best = first_good_rung(runtime.ladder, rungs) or least_lossy_rung(rungs)
+    if checkpoint.is_quantized and rungs:
+        notes.append("The source is already quantized, and these errors add to its own. The original would do better.")
+    if best is None:
+        reason = "it is already quantized, and no smaller file is good enough. Ship it as it is."
+        return _nothing_recommended(reason) | {"rungs": rungs, "notes": notes}
+    if note := on_kept_weights(best["name"], choices[best["name"]]):
+        notes.append(note)
+    worst = worst_tensors(choices[best["name"]], losses)
+    return {"recommended": best["name"], "reason": None, "rungs": rungs, "worst": worst, "notes": notes}
+
+
+def _is_shipped_already(checkpoint: Checkpoint, model: TargetModel) -> bool:
+    """Tell whether the source is quantized, and in the kind of file that this runtime reads."""
+    is_gguf = checkpoint.gguf is not None
+    return checkpoint.is_quantized and is_gguf == model.target.takes_gguf
+
+
+def _nothing_recommended(reason: str) -> Row:
+    return {"recommended": None, "reason": reason, "rungs": [], "worst": [], "notes": []}

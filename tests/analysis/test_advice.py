@@ -1,0 +1,200 @@
+"""The advice of `analyze`, against what its commands write and refuse."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gguf import GGUFReader
+
+from fewbits import analyze, diff, export
+from fewbits._cli import run
+from tests.support import TINY_LLAMA, gaussian, run_python
+from tests.support.families import save_family
+from tests.support.gguf_files import save_gguf
+from tests.support.language_models import edit_json, edited_llama, random_model
+
+CT = "compressed-tensors"
+WIDE = {"hidden_size": 256, "intermediate_size": 512}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def ladders(source, *arguments, **options):
+    return {ladder["target"]: ladder for ladder in analyze(source, *arguments, **options).advice["ladders"]}
+
+
+def recommended(ladder):
+    return next(rung for rung in ladder["rungs"] if rung["name"] == ladder["recommended"])
+
+
+def written(rung):
+    """Run the rung's command, and check the size of what that writes."""
+    _, *arguments = shlex.split(rung["command"])
+    assert run(arguments) == 0, rung["command"]
+    path = Path(arguments[-1])
+    files = list(path.iterdir()) if path.is_dir() else [path]
+    assert rung["bytes"] == pytest.approx(sum(file.stat().st_size for file in files), rel=0.01), rung["command"]
+    return path
+
+
+SOURCES = {
+    "dense": lambda: random_model(Path("dense"), **WIDE),
+    "narrow rows": lambda: random_model(
+        Path("narrow"), hidden_size=192, intermediate_size=96, tie_word_embeddings=True
+    ),
+    "experts": lambda: save_family(Path("experts"), "qwen3_moe", norm_topk_prob=True),
+    "gguf": lambda: export(random_model(Path("dense"), **WIDE), "bf16", "dense-BF16.gguf").path,
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_rung_is_the_file_that_its_command_writes(kind):
+    found = ladders(SOURCES[kind]())
+    assert [len(found[target]["rungs"]) for target in ("gguf", CT)] == [5, {"gguf": 0, "experts": 3}.get(kind, 4)]
+    for rung in found[CT]["rungs"]:
+        written(rung)
+    for rung in found["gguf"]["rungs"]:
+        tensors = [each for each in GGUFReader(written(rung)).tensors if each.tensor_type.name != "F32"]
+        values = sum(each.n_elements for each in tensors)
+        for name, share in rung["types"].items():
+            of_type = sum(each.n_elements for each in tensors if each.tensor_type.name == name.upper())
+            assert share == pytest.approx(of_type / values), (rung["name"], name)
+
+
+def test_the_errors_are_those_of_the_written_file():
+    source = random_model(Path("dense"), **WIDE)
+    for ladder in ladders(source).values():
+        assert ladder["rungs"][0]["error"] > 5 * ladder["rungs"][-1]["error"]
+        rung = recommended(ladder)
+        errors = {row["name"]: 10 ** (-row["sqnr"] / 20) for row in diff(source, written(rung)).rows if row["sqnr"]}
+        assert min(errors.values()) * 0.7 < rung["error"] < max(errors.values())
+        assert len(ladder["worst"]) == 5
+        for tensor in ladder["worst"]:
+            assert tensor["error"] == pytest.approx(errors[tensor["name"]], rel=0.1)
+
+
+def test_without_text_the_usual_choices_are_recommended():
+    found = ladders(random_model(Path("dense"), **WIDE))
+    assert [found[target]["recommended"] for target in ("gguf", CT)] == ["Q4_K_M", "fp8_e4m3"]
+
+
+def test_with_text_the_kl_decides_and_the_command_calibrates(text):
+    found = ladders(TINY_LLAMA, text=text, samples=4, seq_len=64)
+    for ladder in found.values():
+        kls = [rung["kl"] for rung in ladder["rungs"]]
+        assert recommended(ladder)["kl"] == next(kl for kl in kls if kl <= 0.05)
+        assert f"--text {text} --samples 4 --seq-len 64 -f " in recommended(ladder)["command"]
+    written(recommended(found["gguf"]))
+
+    smallest = found[CT]["rungs"][0]
+    uncalibrated = export(TINY_LLAMA, smallest["name"], "uncalibrated").path
+    measured = diff(TINY_LLAMA, uncalibrated, text=text, samples=4, seq_len=64).kl
+    assert measured / 2 < smallest["kl"] < measured * 2
+
+
+def test_commands_survive_the_shell_and_carry_the_globs(capsys):
+    shutil.copytree(TINY_LLAMA, "-my model's")
+    for ladder in ladders("-my model's", include="*.layers.*", exclude="*.mlp.*").values():
+        written(recommended(ladder))
+        assert "Quantized 12 tensors" in capsys.readouterr().out
+
+
+def test_commands_carry_the_imatrix():
+    entries = {
+        "blk.0.attn_q.weight.in_sum2": np.exp(2 * gaussian(1, 128)),
+        "blk.0.attn_q.weight.counts": np.ones((1, 1), "f4"),
+    }
+    save_gguf("importance.gguf", entries)
+    plain = ladders(TINY_LLAMA)
+    for target, ladder in ladders(TINY_LLAMA, imatrix="importance.gguf").items():
+        rung = recommended(ladder)
+        assert " --imatrix importance.gguf " in rung["command"] and rung["error"] != recommended(plain[target])["error"]
+        written(rung)
+
+
+def test_a_family_without_a_record_is_sized_with_its_experts_quantized():
+    written(recommended(ladders(save_family(Path("model"), "qwen2_moe-stacked"))[CT]))
+
+
+def test_a_rung_that_keeps_most_weights_says_why():
+    (note,) = ladders(save_family(Path("model"), "granitemoe"))[CT]["notes"]
+    assert "of the weights unquantized: " in note and "experts" in note
+
+
+def spoil_a_norm(weights):
+    weights["model.norm.weight"][0] = np.nan
+
+
+def with_another_tokenizer(folder):
+    described = json.loads((TINY_LLAMA / "tokenizer.json").read_text())
+    edit_json(edited_llama(folder) / "tokenizer.json", model=described["model"] | {"end_of_word_suffix": "</w>"})
+
+
+def without_a_tokenizer(folder):
+    shutil.copytree(TINY_LLAMA, folder, ignore=shutil.ignore_patterns("tokenizer*"))
+
+
+@pytest.mark.parametrize(
+    ("make", "causes"),
+    [
+        (lambda folder: save_family(folder, "gpt_neox"), {"gguf": "does not convert"}),
+        (lambda folder: edited_llama(folder, hidden_act="relu"), {"gguf": "hidden_act"}),
+        (with_another_tokenizer, {"gguf": "end_of_word_suffix"}),
+        (without_a_tokenizer, {"gguf": "tokenizer", CT: "tokenizer"}),
+        (lambda folder: edited_llama(folder, spoil_a_norm), dict.fromkeys(["gguf", CT], "model.norm.weight holds NaN")),
+    ],
+    ids=["family", "setting", "tokenizer", "no tokenizer", "nan"],
+)
+def test_what_the_source_refuses_gets_the_reason_and_no_command(make, causes):
+    make(Path("model"))
+    for target, ladder in ladders("model").items():
+        if target in causes:
+            assert (ladder["recommended"], ladder["rungs"]) == (None, [])
+            assert causes[target] in ladder["reason"]
+        else:
+            written(recommended(ladder))
+
+
+def test_a_rung_whose_scales_cannot_follow_a_weight_is_left_out():
+    def enlarge(weights):
+        weights["model.layers.1.mlp.up_proj.weight"][5, 5] = 1e9
+
+    ladder = ladders(edited_llama(Path("model"), enlarge))["gguf"]
+    assert [rung["name"] for rung in ladder["rungs"]] == ["Q3_K_M", "Q4_K_M", "Q5_K_M"]
+    assert "No Q8_0: model.layers.1.mlp.up_proj.weight reaches" in ladder["notes"][-1]
+    written(recommended(ladder))
+
+
+def test_a_quantized_source_is_only_made_smaller():
+    source = random_model(Path("dense"), **WIDE)
+    from_8_bits = ladders(export(source, "q8_0", "8.gguf").path)["gguf"]
+    assert from_8_bits["recommended"] == "Q4_K_M" and from_8_bits["rungs"][-1]["name"] == "Q6_K"
+    from_4_bits = ladders(export(source, "q4_k_m", "4.gguf").path)["gguf"]
+    assert from_4_bits["recommended"] is None and "Ship it as it is" in from_4_bits["reason"]
+
+
+def test_named_presets_are_the_rungs_and_named_schemes_the_rows():
+    report = analyze(TINY_LLAMA, ["q4_k_s", "mxfp4"])
+    (ladder,) = report.advice["ladders"]
+    assert [rung["name"] for rung in ladder["rungs"]] == ["Q4_K_S"]
+    assert {row["scheme"] for row in report.rows} == {"mxfp4"}
+    assert analyze(TINY_LLAMA, "q4_k").advice is None
+
+
+def test_what_is_no_model_gets_no_advice():
+    arrays = {"layers.0.mlp.up_proj.weight": gaussian(32, 32)}
+    assert analyze(arrays).advice is None
+    with pytest.raises(ValueError, match="Q4_K_M names a whole file"):
+        analyze(arrays, "Q4_K_M")
+
+
+def test_the_advice_needs_neither_torch_nor_transformers():
+    program = "import sys, fewbits; print(fewbits.analyze(sys.argv[1]), {'torch', 'transformers'} & set(sys.modules))"
+    done = run_python("-c", program, TINY_LLAMA)
+    assert "For llama.cpp, ship" in done.stdout and done.stdout.endswith(" set()\n"), done.stderr
