@@ -68,11 +68,23 @@ def test_spilling_changes_nothing(tmp_path, text, monkeypatch):
     assert run("disk") == in_memory
 
 
+MEASURING = """
+import fewbits._engines.transformers.opening as opening
+from fewbits._cli import run
+
+expected = []
+opening.announce = lambda work, seconds, memory, disk, always: expected.append(memory)
+assert not any(map(run, {commands}))
+print(max(expected), 1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_command_holds_the_whole_model(tmp_path, text):
     """The deep model's layers have 300 MB in float32, and 150 MB as stored."""
 
-    def peak(depth):
+    def memory(depth):
+        """Return the most bytes that a command expected, and the peak."""
         sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": depth}
         source, out = str(random_model(tmp_path / f"{depth}", dtype=torch.bfloat16, **sizes)), f"{tmp_path}/out{depth}"
         on_text = ["--text", str(text), "--samples", "2", "--seq-len", "32"]
@@ -81,10 +93,12 @@ def test_no_command_holds_the_whole_model(tmp_path, text):
             ["analyze", source, "-f", "mxfp4", *on_text],
             ["diff", source, out, *on_text],
         ]
-        program = f"from fewbits._cli import run; assert not any(map(run, {commands}))"
-        program += "; print(open('/proc/self/status').read())"
-        return int(output_of(program).partition("VmHWM:")[2].split()[0])
+        expected, peak = output_of(MEASURING.format(commands=commands)).split()[-2:]
+        return float(expected), float(peak)
 
     # Compiling a kernel takes memory too.
     fewbits.export(random_model(tmp_path / "warm"), "mxfp4", tmp_path / "warmed", target=CT, text=text, **SHORT)
-    assert peak(24) - peak(2) < 80_000
+    shallow_expected, shallow_peak = memory(2)
+    deep_expected, deep_peak = memory(24)
+    assert deep_peak - shallow_peak < 80e6
+    assert deep_peak <= deep_expected < shallow_expected + 80e6

@@ -14,6 +14,8 @@ from fewbits._engines.transformers.model_sizes import ModelSizes, setting_of
 _BASE = 0.8e9
 #: oneDNN keeps code for its last 1,024 shapes of product. Each expert gets another number of tokens, which fills that.
 _PRODUCT_CACHE = 0.65e9
+#: Rows of a Hessian that factoring it holds beside two whole ones: bands on their way, and the libraries' buffers.
+_HESSIAN_WORKSPACE = 4096
 #: Sequences of its own text that a model writes together. More use the weights better, until their keys and values
 #: take the time.
 WRITING_BATCH = 128
@@ -95,7 +97,10 @@ def _in_a_layer(sizes: ModelSizes, config: Any, work: Work) -> float:
     backward = 3 * batch + mixing
     stages = [forward + sizes.parameter]
     if work.calibrates:
-        stages.append(forward + max(2 * sizes.widest**2 + 3 * sizes.matrix, 7 * sizes.matrix))
+        hessians = 2 * sizes.widest**2 + _HESSIAN_WORKSPACE * sizes.widest
+        factoring = hessians + 3 * sizes.matrix
+        rounding = 7 * sizes.matrix
+        stages.append(forward + max(factoring, rounding))
     if work.feeds_rows:
         stages.append(backward + 2 * sizes.moments + sizes.parameter)
     if work.predicts:
