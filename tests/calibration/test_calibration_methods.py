@@ -150,12 +150,12 @@ def test_the_models_own_text_is_seeded_and_follows_its_predictions():
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("seconds_a_multiplication", lambda *_: 1.0, r"about \d+ hours"),
-        ("available_memory", lambda _: 1e3, "1 kB is free"),
+        ("duration._seconds", lambda *_: 1e4, r"about \d+ hours"),
+        ("own_text.available_memory", lambda _: 1e3, "1 kB is free"),
     ],
 )
 def test_own_text_that_is_out_of_reach_is_refused_first(tmp_path, monkeypatch, name, value, cause):
-    monkeypatch.setattr(f"fewbits._engines.transformers.own_text.{name}", value)
+    monkeypatch.setattr(f"fewbits._engines.transformers.{name}", value)
     with pytest.raises(ValueError, match=f"{cause}.* Give --text a file"):
         export(TINY_LLAMA, "mxfp4", tmp_path / "out", target=CT, text="auto", samples=2, seq_len=16)
     assert not list(tmp_path.iterdir())

@@ -1,78 +1,257 @@
-"""Roughly how long the stages that run a model take, from their multiplications and a timing of this machine's.
+"""Estimating how long each stage that runs the model will take, by timing a small piece of it on its device.
 
-The factors cover all else that a stage does, and come from timings of SmolLM2-135M.
+The pieces are one of the model's own layers and its head on a few hundred tokens, and a corner of a Hessian and of a
+weight. They are scaled by counts that follow from the model. The forecast corrects the result as the work goes on.
 """
 
 import math
 import time
-from collections.abc import Mapping
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from fewbits._architectures import Architecture, Role
+from fewbits._architectures import Projection, Role
+from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.memory import GRADIENT_BLOCK
-from fewbits._engines.transformers.products import gains_from_bfloat16, running
+from fewbits._engines.transformers.model_sizes import ModelSizes
+from fewbits._engines.transformers.products import bf16_autocast, gains_from_bfloat16, running
+from fewbits._engines.transformers.scratch import Scratch
+from fewbits._engines.transformers.stream import LayerStream
+from fewbits._formats import Scheme
+from fewbits._ops.feedback import PANEL, Panel, round_panel
 from fewbits._progress import Stage
 
-#: Choosing one value's scale and code, in one sweep, takes as long as this many multiplications.
-_ROUNDING = 600
+#: The size of a piece: enough that the fixed cost of a call does not pass for the rate.
+_TOKENS = 512
+_HESSIAN_WIDTH = 1024
+_PANEL_ROWS = 1024
+#: Rounding is timed only if there are more panels than this, since it may have to compile a kernel.
+_FEWEST_PANELS = 16
+#: A piece that takes fewer seconds than this is run again, since its first run is mostly setting up.
+_SHORT = 0.25
 
 
-class Tokens(NamedTuple):
+class Workload(NamedTuple):
+    """The tokens of each kind of work."""
+
+    #: Those that the model writes, those on which it is observed, and those on which it is scored.
     written: int
     observed: int
     scored: int
+    sample_length: int
+    #: GPTQ's first sweep and its refinements.
+    sweeps: int
+
+
+class _ModelPace(NamedTuple):
+    """Seconds a token through all the layers, or through the head. A pass that no stage makes has 0."""
+
+    forward: float
+    bf16_forward: float
+    #: Forward and back to the layer's input.
+    backward: float
+    bf16_backward: float
+    head: float
+    #: The seconds to load all the layers once.
+    loading: float
+
+
+class _SolverPace(NamedTuple):
+    #: Seconds a multiplication, in a product of matrices.
+    product: float
+    bf16_product: float
+    #: Seconds to factor a Hessian, over the cube of its width.
+    cholesky: float
+
+
+@dataclass
+class _SolverCounts:
+    """Over all the projections."""
+
+    #: Multiplications for each token: to sum the Hessians, the repairs, and the gradients' moments.
+    hessians: float = 0
+    repairs: float = 0
+    gradient_moments: float = 0
+    #: The cubes of the Hessians' widths.
+    cubes: float = 0
+    #: Multiplications that are done once to apply the repairs, and in each sweep to feed errors back.
+    repair_steps: float = 0
+    feedback: float = 0
+    #: The values that are rounded in each sweep.
+    values: float = 0
 
 
 def seconds_by_stage(
-    shapes: Mapping[str, tuple[int, ...]],
-    architecture: Architecture,
-    config: Any,
-    tokens: Tokens,
-    sweeps: int,
-    device: torch.device,
+    stream: LayerStream, sizes: ModelSizes, stages: Collection[Stage], work: Workload
 ) -> dict[Stage, float]:
-    experts = next(filter(None, (getattr(config, f"{n}_experts", 0) for n in ("num_local", "n_routed", "num"))), 1)
-    routed = min(1, (getattr(config, "num_experts_per_tok", None) or experts) / experts)
-    # Multiplications: for each token, and then once for all of them.
-    layers = head = hessians = moments = solving = 0.0
-    for name, shape in shapes.items():
-        role, size = architecture.role(name), math.prod(shape)
-        if role in (Role.EMBEDDING, Role.HEAD):
-            head = max(head, size)
-        elif role.is_projection and len(shape) > 1:
-            outputs, inputs = shape[-2:][:: -1 if architecture.is_transposed(name) else 1]
-            share, count = routed if role is Role.EXPERT else 1, math.prod(shape[:-2])
-            has_own_input = architecture.part(name) not in ("k", "v", "gate")
-            layers += share * size
-            hessians += share * count * inputs**2 * has_own_input
-            moments += outputs * min(outputs, GRADIENT_BLOCK) / 2 * (role is not Role.EXPERT)
-            solving += count * inputs**3 * has_own_input / 2 + sweeps * size * (inputs + _ROUNDING)
-    exact = seconds_a_multiplication(256, torch.float32, device)
-    quick = seconds_a_multiplication(256, torch.bfloat16, device) if gains_from_bfloat16(device) else exact
-    return {
-        Stage.OWN_TEXT: 2.5 * tokens.written * (layers + head) * quick,
-        Stage.PREDICT: 2 * tokens.observed * (4 * layers + 2 * head) * exact,
-        Stage.GRADIENTS: 1.6 * tokens.observed * (3 * layers + 2 * head + moments) * quick,
-        Stage.CALIBRATE: 2.2 * (tokens.observed * (2.5 * layers * quick + hessians * exact) + solving * exact),
-        Stage.SCORE: 1.6 * 2 * tokens.scored * (layers + head) * exact,
+    if not stages:
+        return {}
+    with running(stream.device):
+        model = _time_model(stream, sizes, stages, work)
+        solver = _time_solver(min(sizes.widest or 1, _HESSIAN_WIDTH), stream.device)
+        counts = _solver_counts(stream, sizes)
+        rounding = _seconds_to_round(counts.values, stream.device) if Stage.CALIBRATE in stages else 0.0
+
+    # The model writes with its weights in bfloat16, where that is faster, and needs the head for every token.
+    writing = (model.forward + model.head) * solver.bf16_product / solver.product
+    # A pass forward keeps each layer's input. On the way back each layer runs again, and so does the head.
+    # The gradients of the weights take the same products as a pass forward.
+    predicting = model.forward + 2 * model.head + model.backward + model.forward
+    taking_gradients = (
+        model.bf16_forward + 2 * model.head + model.bf16_backward + counts.gradient_moments * solver.bf16_product
+    )
+    # Calibration and the score each run two models: the original and the quantized one.
+    observing = 2 * model.bf16_forward + counts.hessians * solver.product + counts.repairs * solver.bf16_product
+    scoring = 2 * (model.forward + model.head)
+    sweep = counts.feedback * solver.product + rounding
+    solving = counts.cubes * solver.cholesky + counts.repair_steps * solver.product + work.sweeps * sweep
+
+    seconds = {
+        Stage.OWN_TEXT: model.loading + work.written * writing,
+        Stage.PREDICT: 2 * model.loading + work.observed * predicting,
+        Stage.GRADIENTS: 2 * model.loading + work.observed * taking_gradients,
+        Stage.CALIBRATE: model.loading + work.observed * observing + solving,
+        Stage.SCORE: 2 * model.loading + work.scored * scoring,
     }
+    return {stage: seconds[stage] for stage in stages}
 
 
-@cache
-def seconds_a_multiplication(batch: int, dtype: torch.dtype, device: torch.device) -> float:
-    """In a product of this many tokens with a weight."""
-    with running(device):
-        width = 8192 if device.type == "cuda" else 1024
-        inputs, weight, best = (
-            torch.ones(batch, width, dtype=dtype),
-            torch.ones(2 * width, width, dtype=dtype),
-            math.inf,
-        )
-        for _ in range(3):
-            start = time.perf_counter()
-            float((inputs @ weight.T)[0, 0])
-            best = min(best, time.perf_counter() - start)
-    return best / (batch * weight.numel())
+def _time_model(stream: LayerStream, sizes: ModelSizes, stages: Collection[Stage], work: Workload) -> _ModelPace:
+    """Time the first layer, which alone can run without the others, and the head."""
+    device = stream.device
+    tokens = _random_tokens(stream, work)
+    states = stream.start([tokens], Scratch(math.inf))
+    output = states.hidden[0]
+
+    def run_forward(layer: Layer) -> None:
+        nonlocal output
+        output = states.run(layer, 0)
+
+    def run_backward(layer: Layer) -> None:
+        hidden = states.hidden[0].requires_grad_()
+        with torch.enable_grad():
+            states.run(layer, 0, hidden.clone()).backward(torch.ones_like(output))
+
+    def time_pass(run: Callable[[Layer], None], layer: Layer, needed_by: Collection[Stage]) -> float:
+        if not any(stage in stages for stage in needed_by):
+            return 0.0
+        return _seconds(partial(run, layer), device) * len(stream) / tokens.numel()
+
+    start = time.perf_counter()
+    for layer in stream.layers([0]):
+        # Later layers may hold experts. Those take longer to load, though a token passes through only a few.
+        values = sum(parameter.numel() for parameter in layer.module.parameters())
+        loading = (time.perf_counter() - start) * sizes.all_layers / max(values, 1)
+        forward = time_pass(run_forward, layer, needed_by=stages)
+        backward = time_pass(run_backward, layer, needed_by=[Stage.PREDICT])
+        with bf16_autocast(device):
+            bf16_forward = time_pass(run_forward, layer, needed_by=[Stage.GRADIENTS, Stage.CALIBRATE])
+            bf16_backward = time_pass(run_backward, layer, needed_by=[Stage.GRADIENTS])
+    return _ModelPace(forward, bf16_forward, backward, bf16_backward, _time_head(stream, output), loading)
+
+
+def _random_tokens(stream: LayerStream, work: Workload) -> torch.Tensor:
+    """Make whole samples, since attention's time grows with their length. The model's own text is not written yet."""
+    total = max(work.written, work.observed)
+    samples = max(1, min(_TOKENS, total) // work.sample_length)
+    vocabulary = stream.config.get_text_config().vocab_size
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, (samples, work.sample_length), generator=generator, device="cpu")
+
+
+def _time_head(stream: LayerStream, hidden: torch.Tensor) -> float:
+    chunk = stream.chunks(hidden)[0]
+    with stream.head():
+        seconds = _seconds(lambda: stream.logits(chunk).log_softmax(-1), stream.device)
+    return seconds / stream.positions_in(chunk)
+
+
+def _time_solver(width: int, device: torch.device) -> _SolverPace:
+    def time_product(dtype: torch.dtype) -> float:
+        inputs = torch.ones(_TOKENS, width, dtype=dtype)
+        return _seconds(lambda: inputs.T @ inputs, device) / (_TOKENS * width**2)
+
+    product = time_product(torch.float32)
+    bf16_product = time_product(torch.bfloat16) if gains_from_bfloat16(device) else product
+    hessian = torch.eye(width) + 1
+    cholesky = _seconds(lambda: torch.linalg.cholesky(hessian), device) / width**3
+    return _SolverPace(product, bf16_product, cholesky)
+
+
+def _seconds_to_round(values: float, device: torch.device) -> float:
+    """Time GPTQ's kernel on one panel. A plan may not have chosen its schemes yet, so int4 stands for them all."""
+    panels = values / (PANEL * _PANEL_ROWS)
+    if panels <= _FEWEST_PANELS:
+        return 0.0
+    block = 32
+    blocks = PANEL // block
+    scheme = Scheme(f"int4:block={block}", scale="search")
+    weights = torch.randn(PANEL, _PANEL_ROWS, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+    panel = Panel(
+        weights=weights,
+        targets=weights.clone(),
+        feedback=torch.zeros(PANEL, PANEL),
+        factors=torch.eye(block).repeat(blocks, 1, 1),
+        errors=torch.zeros_like(weights),
+        codes=torch.zeros_like(weights, dtype=torch.uint8),
+        scales=torch.zeros(blocks, _PANEL_ROWS, dtype=torch.int32),
+    )
+    run = partial(round_panel, panel, scheme, 1.0, is_first=True)
+    run()  # This may compile the kernel.
+    return panels * _seconds(run, device)
+
+
+def _solver_counts(stream: LayerStream, sizes: ModelSizes) -> _SolverCounts:
+    architecture = stream.architecture
+    counts = _SolverCounts()
+    for name, shape in stream.checkpoint.shapes.items():
+        role = architecture.role(name)
+        if not role.is_projection or len(shape) < 2:
+            continue
+        matrices = math.prod(shape[:-2])
+        outputs, inputs = shape[-2:]
+        if architecture.is_transposed(name):
+            outputs, inputs = inputs, outputs
+        values = matrices * outputs * inputs
+        counts.values += values
+        counts.feedback += values * inputs
+
+        if role is Role.EXPERT:
+            share_of_tokens = sizes.routed / max(sizes.experts, 1)
+        else:
+            share_of_tokens = 1
+            # Like a Hessian, these are symmetric, and only half is summed.
+            counts.gradient_moments += outputs * min(outputs, GRADIENT_BLOCK) / 2
+
+        shares_input = architecture.part(name) in (Projection.K, Projection.V, Projection.KV, Projection.GATE)
+        if not shares_input:
+            # A repair is as wide as the inputs, or as the outputs if those are fewer.
+            repair_width = min(inputs, outputs)
+            counts.hessians += share_of_tokens * matrices * inputs**2 / 2
+            counts.repairs += share_of_tokens * matrices * inputs * repair_width
+            counts.cubes += matrices * inputs**3
+            counts.repair_steps += matrices * inputs**2 * repair_width
+    return counts
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
+    first = _seconds_once(run, device)
+    if first >= _SHORT:
+        return first
+    return min(first, _seconds_once(run, device))
+
+
+def _seconds_once(run: Callable[[], object], device: torch.device) -> float:
+    _wait_for(device)
+    start = time.perf_counter()
+    run()
+    _wait_for(device)
+    return time.perf_counter() - start
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

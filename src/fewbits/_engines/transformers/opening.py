@@ -13,9 +13,9 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._engines.transformers.memory import activation_budget, check_memory
-from fewbits._engines.transformers.model_sizes import sizes_of
+from fewbits._engines.transformers.model_sizes import ModelSizes, sizes_of
 from fewbits._engines.transformers.needs import Work, as_one_layer, memory_to_write, needs_of
-from fewbits._progress import Stage, announce
+from fewbits._progress import Stage, announce, is_watched
 from fewbits._targets.copying import loader_folder
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import HELD_BACK, Text, check_counts, read_text
@@ -128,7 +128,7 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     import torch
 
     from fewbits._architectures import meta_model
-    from fewbits._engines.transformers.duration import Tokens, seconds_by_stage
+    from fewbits._engines.transformers.own_text import own_samples
     from fewbits._engines.transformers.products import gains_from_bfloat16, memory_errors
     from fewbits._engines.transformers.scratch import Scratch
     from fewbits._engines.transformers.stream import LayerStream
@@ -137,6 +137,10 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     decoder = config.get_text_config()
     samples = _samples_from_files(text, tokenizer, decoder, run)
     own_count = _own_count(text, run)
+    written_count = own_count
+    if isinstance(text, OwnText) and run.calibrates and run.evaluation is None:
+        # With no other text to be scored on, the model writes that too.
+        written_count += HELD_BACK
     work = _work_of(run, samples, own_count, config)
 
     architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
@@ -158,17 +162,16 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> Mode
     if own_count:
         itemsize = 2 if gains_from_bfloat16(device) else 4
         memory = max(memory, memory_to_write(sizes, decoder, itemsize))
-    tokens = Tokens(
-        written=own_count * work.length,
-        observed=min(work.samples, run.most_observed or work.samples) * work.length,
-        scored=(HELD_BACK if run.calibrates else work.samples) * work.length,
-    )
-    seconds = seconds_by_stage(checkpoint.shapes, architecture, decoder, tokens, run.sweeps, device)
-    seconds = {stage: seconds[stage] for stage in (Stage.OWN_TEXT, *run.stages)}
+    seconds = _seconds_by_stage(stream, sizes, work, written_count, run)
     announce(f"Running on {work.samples * work.length:,} tokens", seconds, memory, needs.disk_with(budget), always=True)
 
     if own_count:
-        samples = _with_own_text(samples, own_count, text, stream, tokenizer, run)
+        folder = run.own_text_folder() if run.own_text_folder else None
+        shape = (written_count, work.length)
+        written = own_samples(stream, tokenizer, shape, run.seed, folder, run.progress, seconds[Stage.OWN_TEXT])
+        samples = samples._replace(tokens=torch.cat([samples.tokens, written[:own_count]]))
+        if written_count > own_count:
+            samples = samples._replace(held_back=written[own_count:])
     return ModelOnText(stream, samples, Scratch(budget, spill), notes)
 
 
@@ -218,23 +221,25 @@ def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: 
     return TokenSamples(nothing, scored.tokens, [])
 
 
-def _with_own_text(
-    samples: TokenSamples, count: int, text: Text | OwnText, stream: LayerStream, tokenizer: Any, run: Run
-) -> TokenSamples:
-    import torch
+def _seconds_by_stage(
+    stream: LayerStream, sizes: ModelSizes, work: Work, written_count: int, run: Run
+) -> dict[Stage, float]:
+    from fewbits._engines.transformers.duration import Workload, seconds_by_stage
 
-    from fewbits._engines.transformers.own_text import own_samples
-
-    # With no other text to be scored on, the model writes that too.
-    holds_back = isinstance(text, OwnText) and run.calibrates and run.evaluation is None
-    written_count = count + HELD_BACK if holds_back else count
-    shape = (written_count, samples.tokens.shape[1])
-    folder = run.own_text_folder() if run.own_text_folder else None
-    written = own_samples(stream, tokenizer, shape, run.seed, folder, run.progress)
-    samples = samples._replace(tokens=torch.cat([samples.tokens, written[:count]]))
-    if holds_back:
-        samples = samples._replace(held_back=written[count:])
-    return samples
+    # Writing is refused if it would take too long. The other stages' times are only shown.
+    stages = [Stage.OWN_TEXT] if written_count else []
+    if is_watched():
+        stages += run.stages
+    observed_count = min(work.samples, run.most_observed or work.samples)
+    scored_count = HELD_BACK if run.calibrates else work.samples
+    workload = Workload(
+        written=written_count * work.length,
+        observed=observed_count * work.length,
+        scored=scored_count * work.length,
+        sample_length=work.length,
+        sweeps=run.sweeps,
+    )
+    return seconds_by_stage(stream, sizes, stages, workload)
 
 
 def _check_is_causal(config: Any) -> None:

@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from fewbits._architectures import Role, meta_model
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._engines.transformers.drawing import drawn_tokens
-from fewbits._engines.transformers.duration import seconds_a_multiplication
 from fewbits._engines.transformers.memory import available_memory, release_freed_memory
 from fewbits._engines.transformers.needs import WRITING_BATCH, WRITING_LENGTH
 from fewbits._engines.transformers.products import bf16_autocast, gains_from_bfloat16, running
@@ -40,8 +39,12 @@ def own_samples(
     seed: int,
     folder: Path | None,
     progress: Callable[[int, int], object],
+    expected_seconds: float,
 ) -> torch.Tensor:
-    """Return tokens of this shape, [samples, length]. Each batch is kept in `folder`, where a later run finds it."""
+    """Return tokens of this shape, [samples, length]. Each batch is kept in `folder`, where a later run finds it.
+
+    `expected_seconds` is the time to write them all.
+    """
     begin(Stage.OWN_TEXT)
     samples, sample_length = shape
     prefix, _ = special_tokens_around(tokenizer)
@@ -64,8 +67,8 @@ def own_samples(
             batches.append(np.load(kept.folder / name))
             continue
         if model is None:
-            steps_left = (batch_count - number) * length
-            model = _whole_model(stream, max(batch_sizes), length, steps_left)
+            seconds_left = expected_seconds * (batch_count - number) / batch_count
+            model = _whole_model(stream, max(batch_sizes), length, seconds_left)
         random = np.random.default_rng([seed, number])
         prefix_columns = [np.full(size, token) for token in prefix]
         starts = np.column_stack([*prefix_columns, random.integers(vocabulary, size=size)])
@@ -113,7 +116,7 @@ def _write(model: Any, starts: torch.Tensor, length: int, sampler: _Sampler) -> 
     return tokens.cpu().numpy()
 
 
-def _whole_model(stream: LayerStream, batch: int, length: int, steps: int) -> Any:
+def _whole_model(stream: LayerStream, batch: int, length: int, seconds: float) -> Any:
     """Load the model whole. Refuse one that would not fit, or would take unreasonably long."""
     dtype = torch.bfloat16 if gains_from_bfloat16(stream.device) else torch.float32
     with meta_model.quietly():
@@ -126,7 +129,7 @@ def _whole_model(stream: LayerStream, batch: int, length: int, steps: int) -> An
     free = available_memory(stream.device)
     if needed > free:
         _refuse(f"hold the whole model, in {size_in_words(needed)} of memory, and {size_in_words(free)} is free")
-    hours = steps * values * batch * seconds_a_multiplication(batch, dtype, stream.device) / 3600
+    hours = seconds / 3600
     if hours > _MOST_HOURS:
         _refuse(f"take about {hours:.0f} hours here")
 

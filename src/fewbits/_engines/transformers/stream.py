@@ -156,10 +156,12 @@ class LayerStream:
         samples = hidden.split(1, self._batch_axis)
         return [chunk for sample in samples for chunk in sample.split(positions, self._batch_axis + 1)]
 
+    def positions_in(self, chunk: torch.Tensor) -> int:
+        return chunk.shape[self._batch_axis + 1]
+
     def logits(self, chunk: torch.Tensor) -> torch.Tensor:
         """Return [positions, vocabulary], after the final norm, the head, and any scaling or capping."""
-        positions = chunk.shape[self._batch_axis + 1]
-        tokens = torch.zeros(1, positions, dtype=torch.int64)
+        tokens = torch.zeros(1, self.positions_in(chunk), dtype=torch.int64)
         if not self.is_streamed:
             with self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: (chunk,)):
                 return self._forward(tokens[:, :1])[0]

@@ -1,0 +1,68 @@
+"""The time that each stage is expected to take, against what it then takes."""
+
+import types
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import fewbits
+from fewbits._checkpoints import open_source
+from fewbits._engines.transformers.opening import Run, open_on_text, text_named
+from fewbits._progress import Forecast, Stage, forecast
+from tests.support import TINY_LLAMA
+from tests.support.families import save_family
+from tests.support.language_models import CT
+
+
+class Watcher(Forecast):
+    def __init__(self):
+        super().__init__()
+        self.expected = {}
+
+    def expect(self, seconds):
+        self.expected |= seconds
+        super().expect(seconds)
+
+
+@contextmanager
+def watched():
+    token = forecast.set(Watcher())
+    try:
+        yield forecast.get()
+    finally:
+        forecast.reset(token)
+
+
+def test_a_small_piece_predicts_each_stage(tmp_path, monkeypatch):
+    """On a machine where a token takes a second to pass a down projection, and all else next to no time."""
+    mlp_width = open_source(TINY_LLAMA).config["intermediate_size"]
+    taken = Counter()
+    multiply = torch.nn.Linear.forward
+
+    def slowly(linear, inputs):
+        if linear.in_features == mlp_width:
+            taken[watcher.stage] += inputs.shape[:-1].numel()
+        return multiply(linear, inputs)
+
+    def clock():
+        taken["ticks"] += 2**-20
+        return taken.total()
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", slowly)
+    monkeypatch.setattr("fewbits._engines.transformers.duration.time", types.SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr("fewbits._engines.transformers.own_text._MOST_HOURS", 100)
+    with watched() as watcher:
+        fewbits.export(TINY_LLAMA, "int4", tmp_path / "out", target=CT, text="auto", samples=16, seq_len=64)
+    for stage in (Stage.OWN_TEXT, Stage.GRADIENTS, Stage.CALIBRATE, Stage.SCORE):
+        assert watcher.expected[stage] == pytest.approx(taken[stage], rel=0.1), stage
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3n_text", "opt"])
+def test_every_stage_is_timed_on_unusual_layers(tmp_path, text, name):
+    stages = (Stage.PREDICT, Stage.GRADIENTS, Stage.CALIBRATE, Stage.SCORE)
+    source = open_source(save_family(tmp_path, name))
+    with watched() as watcher:
+        open_on_text(source, text_named(text, 2, 32), Run(lambda done, total: None, stages=stages))
+    assert all(watcher.expected[stage] > 0 for stage in stages)
