@@ -112,7 +112,7 @@ def test_other_architectures(tmp_path, text, other_text, kind, settings):
     assert [note for note in written.notes if not note.startswith("Copied from")] == []
 
 
-def test_dead_channels_and_too_few_tokens_for_the_covariance(tmp_path, text):
+def test_dead_channels_and_too_few_tokens_for_the_covariance(tmp_path, text, other_text):
     def kill(weights):
         weights["model.layers.0.input_layernorm.weight"][::2] = 0
         weights["model.layers.1.post_attention_layernorm.weight"][:] = 0
@@ -122,7 +122,7 @@ def test_dead_channels_and_too_few_tokens_for_the_covariance(tmp_path, text):
     for scheme in ("mxfp4", "nvfp4"):
         written = export(source, scheme, tmp_path / scheme, target=CT, text=text, samples=2, seq_len=8)
         calibrated, plain = (
-            divergence(original(source), model, tokens_of(source, text, 4, 16))
+            divergence(original(source), model, tokens_of(source, other_text, count=16))
             for model in (loaded(written.path), simulated(source, scheme))
         )
         # Sixteen tokens teach little, but must do next to no harm.

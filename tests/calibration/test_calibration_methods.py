@@ -25,9 +25,9 @@ from tests.support.language_models import CT, SHORT, divergence, edited_llama, l
 MANY = {"samples": 48, "seq_len": 64}
 
 
-def scored(source, name, folder, scoring, **options):
-    """The KL of an export in int4, on 24 samples of the text's start."""
-    written = export(source, "int4", folder, target=CT, **options)
+def scored(source, name, folder, scoring, scheme="int4", **options):
+    """Export, and return the KL on the first 24 samples of `scoring`, which calibration must not see."""
+    written = export(source, scheme, folder, target=CT, **options)
     models = (load_family(each, name).float() for each in (source, written.path))
     return divergence(*models, tokens_of(source, scoring, count=24)), written
 
@@ -55,7 +55,7 @@ def test_more_effort_gives_less_error(tmp_path, text):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "granite-4", "qwen2"])
-def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, name):
+def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, other_text, name):
     """In 8 bits, whose own error would hide no wrong fold."""
     source = save_family(tmp_path / "source", name, torch.bfloat16)
     written = export(source, "int8", tmp_path / "out", target=CT, text=text, effort="max", samples=2, seq_len=64)
@@ -64,7 +64,7 @@ def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, name):
         load_family(folder, name, dtype=torch.float32) for folder in (source, written.path, plain.path)
     )
     norms = (model.model.layers[1].input_layernorm.weight for model in (reference, exports[0]))
-    calibrated, uncalibrated = (divergence(reference, model, tokens_of(source, text)) for model in exports)
+    calibrated, uncalibrated = (divergence(reference, model, tokens_of(source, other_text)) for model in exports)
     assert not torch.equal(*norms) and calibrated < uncalibrated
     assert all(row["exact"] or row["sqnr"] > 35 for row in fewbits.diff(source, written.path).rows)
 
@@ -72,21 +72,33 @@ def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, name):
 @pytest.mark.parametrize(
     "name", ["granite", "gemma3", "gemma2", "gpt_neox", "gpt2", "opt", "bloom", "mixtral", "deepseek_v3"]
 )
-def test_the_residual_stream_is_repaired(tmp_path, text, monkeypatch, name):
+def test_the_error_of_earlier_layers_is_repaired(tmp_path, text, other_text, monkeypatch, name):
     source, options = save_family(tmp_path / "source", name), {"effort": "fast", **MANY}
-    kl, written = scored(source, name, tmp_path / "out", text, text=text, **options)
+    kl, written = scored(source, name, tmp_path / "out", other_text, text=text, **options)
     monkeypatch.setattr("fewbits._calibration.repair._STEP", 0)
-    assert kl < scored(source, name, tmp_path / "unrepaired", text, text=text, **options)[0]
+    assert kl < 0.95 * scored(source, name, tmp_path / "unrepaired", other_text, text=text, **options)[0]
     assert "did not repair" not in " ".join(written.notes)
 
 
+@pytest.mark.parametrize("name", ["granite", "bloom"])
+def test_the_residual_streams_drift_is_repaired(tmp_path, text, other_text, monkeypatch, name):
+    """Granite scales its branches, and BLOOM's add the residual themselves."""
+    source = save_family(tmp_path / "source", name)
+    options = {"text": text, "effort": "fast", **MANY}
+    kl, _ = scored(source, name, tmp_path / "out", other_text, **options)
+    # With the drift capped at zero, each branch aims only at its own original output.
+    monkeypatch.setattr("fewbits._calibration.observing.capped", lambda weights, _: torch.zeros_like(weights))
+    drifting, _ = scored(source, name, tmp_path / "drifting", other_text, **options)
+    assert kl < 0.95 * drifting
+
+
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral-stacked", "phimoe", "llama4_text"])
-def test_experts_are_calibrated_and_have_a_predicted_kl(tmp_path, text, name):
+def test_experts_are_calibrated_and_have_a_predicted_kl(tmp_path, text, other_text, name):
     source, only = save_family(tmp_path / "source", name), {"include": "*.experts.*"}
-    plain = scored(source, name, tmp_path / "plain", text, **only)[0]
-    kl, written = scored(source, name, tmp_path / "out", text, text=text, **MANY, **only)
-    assert kl < 0.8 * plain and "without calibration" not in " ".join(written.notes)
-    report = analyze(source, "int4", text=text, samples=24, seq_len=64, **only)
+    plain = scored(source, name, tmp_path / "plain", other_text, "int4:scale=search", **only)[0]
+    kl, written = scored(source, name, tmp_path / "out", other_text, text=text, **MANY, **only)
+    assert kl < 0.85 * plain and "without calibration" not in " ".join(written.notes)
+    report = analyze(source, "int4:scale=search", text=other_text, samples=24, seq_len=64, **only)
     # The prediction is smooth, so it misses tokens that a later router then sends elsewhere.
     assert all(row["kl"] >= 0 for row in report.rows) and 0.25 * plain < report.totals[0]["kl"] < 1.3 * plain
 
@@ -100,14 +112,14 @@ def test_an_expert_that_sees_few_tokens_is_rounded_almost_plainly(tmp_path, text
 
 
 @pytest.mark.parametrize(("name", "head"), [("llama", "lm_head.weight"), ("qwen2", "model.embed_tokens.weight")])
-def test_the_head_is_calibrated_tied_or_not(tmp_path, text, name, head):
+def test_the_head_is_calibrated_tied_or_not(tmp_path, text, other_text, name, head):
     source = save_family(tmp_path / "source", name)
     written = export(source, "int4", tmp_path / "out", target=CT, text=text, include=head, **MANY)
-    reference, tokens = load_family(source, name), tokens_of(source, text, count=24)
+    reference, tokens = load_family(source, name), tokens_of(source, other_text, count=24)
     hidden, weight = reference.model(tokens).last_hidden_state, reference.lm_head.weight
     weights = load_family(written.path, name).lm_head.weight, fewbits.fake_quantize(weight, "int4:scale=search")
     calibrated, plain = ((hidden @ (each - weight).T).square().sum() for each in weights)
-    assert calibrated < 0.95 * plain and "without calibration" not in " ".join(written.notes)
+    assert calibrated < 0.85 * plain and "without calibration" not in " ".join(written.notes)
 
 
 def test_the_score_is_what_transformers_measures_on_the_named_text(tmp_path, text):
