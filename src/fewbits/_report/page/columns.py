@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits._architectures import position_of
 from fewbits._report.rows import METRICS, Row, label
 from fewbits._words import printable
 
@@ -21,6 +22,7 @@ _NEEDED = ("kl", "sqnr")
 
 class PackedRows(NamedTuple):
     #: JSON: for `name`, `scheme`, `kind` and `shape`, the texts that the column's numbers stand for.
+    #: Under `positions`, where each name lies in the model.
     labels: str
     #: float64s, with NaN for none: the most significant bytes of all, then the next ones, and so on.
     columns: dict[str, str]
@@ -42,7 +44,9 @@ def packed_rows(rows: list[Row]) -> PackedRows:
         labels[column] = [_text(column, value) for value in numbers]
     for key in ("exact", "nonfinite", "bits"):
         columns[key] = _packed(np.array([row.get(key) for row in rows], float), is_short=False)
-    packed_labels, omitted = _compressed(json.dumps(labels).encode()), []
+    positions = [position_of(name) for name in labels["name"]]
+    packed_labels = _compressed(json.dumps({**labels, "positions": positions}).encode())
+    omitted = []
     for key in METRICS:
         figures = np.array([row.get(key) for row in rows], float)
         if key == "sqnr" or not np.isnan(figures).all():

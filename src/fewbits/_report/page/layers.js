@@ -1,18 +1,10 @@
 // Where each name lies in the model, and the cells that the charts draw: one for a tensor, or for a layer's experts.
 
-// The first number in a name is taken for its layer, and what surrounds it for its part of that layer.
-const LAYER = /^(.*?)(?<![0-9])([0-9]{1,9})[./_](.*)$/s;
-const EXPERT = /(experts?[./_])([0-9]{1,9})(?![0-9])/;
-
-const places = labels.name.map((name) => {
-  const [, stack, layer, rest] = LAYER.exec(name) ?? [];
-  if (layer === undefined) return { name };
-  const expert = EXPERT.exec(rest)?.[2];
-  const part = rest.replace(EXPERT, "$1*");
-  return {
-    name: expert ? name.slice(0, -rest.length) + part : name,
-    stack, layer: Number(layer), part: part.replace(/\.weight$/, ""), expert: expert && Number(expert),
-  };
+const places = labels.name.map((name, number) => {
+  if (!positions[number]) return { name };
+  const [stack, layer, part, expert] = positions[number];
+  if (expert === null) return { name, stack, layer, part };
+  return { name: `${stack}${layer}.${part}`, stack, layer, part, expert };
 });
 const distinct = (values) => [...new Set(values)];
 const isOneStack = distinct(places.filter((place) => "layer" in place).map((place) => place.stack)).length === 1;

@@ -20,7 +20,7 @@ function floatsIn(planes, count) {
   return new Float64Array(bytes.buffer);
 }
 
-const labels = JSON.parse(new TextDecoder().decode(await inflated(data.labels)));
+const { positions, ...labels } = JSON.parse(new TextDecoder().decode(await inflated(data.labels)));
 const columns = Object.fromEntries(await Promise.all(
   Object.entries(data.columns).map(async ([key, text]) => [key, floatsIn(await inflated(text), data.count)]),
 ));
