@@ -1,8 +1,10 @@
 """The advice of `analyze`, against what its commands write and refuse."""
 
 import json
+import multiprocessing
 import shlex
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -185,6 +187,11 @@ def test_named_presets_are_the_rungs_and_named_schemes_the_rows():
     assert [rung["name"] for rung in ladder["rungs"]] == ["Q4_K_S"]
     assert {row["scheme"] for row in report.rows} == {"mxfp4"}
     assert analyze(TINY_LLAMA, "q4_k").advice is None
+
+
+def test_workers_in_other_processes_give_the_same_advice():
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as executor:
+        assert analyze(TINY_LLAMA, "q4_k_m", executor=executor).advice == analyze(TINY_LLAMA, "q4_k_m").advice
 
 
 def test_what_is_no_model_gets_no_advice():

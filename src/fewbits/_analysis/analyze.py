@@ -1,6 +1,7 @@
 """`analyze`: settle the arguments, then look at a checkpoint or at a live model."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -22,7 +23,7 @@ from fewbits._engines.transformers.opening import Run, open_on_text, runnable_co
 from fewbits._formats import ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
-from fewbits._progress import Stage
+from fewbits._progress import Stage, expect
 from fewbits._report import Report
 from fewbits._text.names import GivenText
 
@@ -116,12 +117,18 @@ def analyze(
     expect_pass(Stage.MEASURE, tensors, options.schemes, is_all=corpus is None, device=options.device)
     engine = None
     if corpus is not None:
-        run = Run(options.workers.progress, seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes))
+        run = Run(
+            options.workers.progress, options.seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes)
+        )
         engine = open_on_text(checkpoint, corpus, run)
 
     report = measure_weights(checkpoint, chosen, skipped, options, {})
     if engine is not None:
+        start = time.monotonic()
         report = with_predicted_kl(report, engine, options, activations=input_scheme)
+        if ladders:
+            # The rungs take a second pass over the text, of about the same length.
+            expect({Stage.PREDICT: time.monotonic() - start})
     if not ladders or not is_model(checkpoint):
         return report
 
