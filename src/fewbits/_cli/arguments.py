@@ -54,7 +54,7 @@ def parsed(arguments: list[str]) -> dict[str, Any]:
     """The command's name, and its options as the Python function names them."""
     options = vars(parser().parse_args(arguments))
     for option, flag in (("samples", "--samples"), ("seq_len", "--seq-len")):
-        if option in options and not options["text"]:
+        if option in options and not (options["text"] or options.get("eval_text")):
             raise ValueError(f"{flag} says how much of a text to run on: give --text a file, or auto")
     if pins := options.get("tensor_types"):
         options["tensor_types"] = dict(pins)
@@ -175,7 +175,7 @@ def _quantize(command: ArgumentParser) -> None:
     command.add_argument("--kv-cache", metavar="fp8", help="have it round its keys and values too; needs --text")
     summary = "how long calibration may take; max adds text of the model's own"
     command.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
-    summary = "score the result on this text, which is never calibrated on; repeatable"
+    summary = "score the result on this text, which is never calibrated on; needs no --text; repeatable"
     command.add_argument("--eval-text", action="append", type=TypedName, metavar="FILE", help=summary)
     summary = "the largest output file (default: 5GB in a folder; a GGUF is not split)"
     command.add_argument("--shard-size", metavar="SIZE", help=summary)

@@ -32,13 +32,15 @@ def expect_export(found: Candidates, weight_bytes: int, options: ExportOptions) 
         Stage.WRITE: timing.seconds_to_write(nbytes, options.destination.parent),
         Stage.VERIFY: reading,
     }
-    if options.text is not None:
+    if options.text is None:
+        schemes = _typical_schemes(found, weight_bytes)
+        seconds[Stage.WRITE] += timing.seconds_to_quantize(weights, schemes, options.device)
+        if any(len(group.sizes) > 1 for group in found.groups):
+            seconds[Stage.MEASURE] = _seconds_to_sample(found, weights)
+    if options.runs_model:
         expect(seconds)
         return nbytes
 
-    seconds[Stage.WRITE] += timing.seconds_to_quantize(weights, _typical_schemes(found, weight_bytes), options.device)
-    if any(len(group.sizes) > 1 for group in found.groups):
-        seconds[Stage.MEASURE] = _seconds_to_sample(found, weights)
     memory = streaming_memory()
     if options.kind.is_checked_in_transformers and find_spec("transformers"):
         seconds[Stage.LOAD] = _LOADING_SECONDS

@@ -18,6 +18,7 @@ from fewbits._export.resuming import ResumeFolder, checksums_of
 from fewbits._file_names import is_loader_file
 from fewbits._planning import Plan
 from fewbits._planning.candidates import Menus
+from fewbits._planning.choosing import Choice
 from fewbits._planning.losses import Losses, losses_from_kl, predict_kl
 from fewbits._planning.request import Budget
 from fewbits._progress import Stage, expect
@@ -92,6 +93,13 @@ def start_session(
     return Session(engine, work, text.samples, inputs, command_for(tokens[:from_files]))
 
 
+def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions) -> ModelOnText:
+    """Open the model for an export that is scored, but not calibrated."""
+    run = Run(options.workers.progress, options.seed, options.device, (Stage.SCORE,))
+    engine = open_on_text(source, evaluation, run)
+    return engine._replace(samples=engine.samples._replace(held_back=engine.samples.tokens))
+
+
 def predicted_losses(session: Session, source: Checkpoint, menus: Menus, options: ExportOptions) -> Losses:
     """Predict the KL of each weight in each of its schemes, unless an earlier run has."""
     kept = KeptFiles(session.work.stage("analysis", session.inputs, menus, session.samples) / "predictions")
@@ -125,7 +133,9 @@ def calibrate(
     return calibration.run(options.seed, options.workers.progress)
 
 
-def score(engine: ModelOnText, layout: Layout, written: Mapping[str, Tensor], options: ExportOptions) -> Scored | None:
+def score(
+    engine: ModelOnText, choice: Choice, layout: Layout, written: Mapping[str, Tensor], options: ExportOptions
+) -> Scored | None:
     """Compare the model with the `written` tensors, run as its runtime would, with the original."""
     from fewbits._engines.transformers import divergence
 
@@ -138,7 +148,10 @@ def score(engine: ModelOnText, layout: Layout, written: Mapping[str, Tensor], op
     if is_held_back:
         engine.notes.append("Text like the calibration text flatters the KL. To score on other text, give --eval-text.")
 
-    original = engine.stream.of(layout.tensors)
+    # The layout has already narrowed the weights that become another float.
+    model = choice.model
+    narrowed = [matrix for name in choice.assignment.dtypes for matrix in model.matrices_of(name)]
+    original = engine.stream.of(layout.tensors.with_tensors({name: model.matrices[name] for name in narrowed}))
     quantized = layout.tensors.with_tensors(written)
     activations = with_scales_read(layout.activations, written)
     found = divergence.score(original, quantized, tokens, engine.scratch, options.workers.progress, activations)

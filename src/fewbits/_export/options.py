@@ -41,6 +41,10 @@ class ExportOptions:
     workers: Workers
 
     @property
+    def runs_model(self) -> bool:
+        return self.text is not None or self.evaluation is not None
+
+    @property
     def size_limit(self) -> int | None:
         """The most bytes of the output, if they were given as a number. A preset is no promise of bytes."""
         if isinstance(self.request, SizeBudget) and isinstance(self.request.limit, int):

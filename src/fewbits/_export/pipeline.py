@@ -46,7 +46,7 @@ from fewbits._targets.layout import Layout
 from fewbits._targets.model import TargetModel
 from fewbits._targets.opening import model_for
 from fewbits._text.names import GivenText, names_in
-from fewbits._text.sources import HELD_BACK, read_text
+from fewbits._text.sources import read_text
 from fewbits._words import bytes_in, size_in_words
 
 if TYPE_CHECKING:
@@ -93,7 +93,8 @@ def export(
             A run that is cut off goes on when it is called again.
         imatrix: in place of `text`, an importance file from llama-imatrix. This needs no torch.
         effort: how long calibration may take: "fast", "default" or "max".
-        eval_text: text on which the written model is scored. It is never calibrated on.
+        eval_text: text on whose first `samples` the written model is scored. It is never calibrated on, and needs
+            torch, but no `text`.
         activations: what the runtime rounds each projection's inputs to: "fp8_e4m3" or "int8" by token, either with
             ":block=tensor" for a static scale, "fp8_e4m3:block=128", "nvfp4", "mxfp4" or "mxfp8".
         kv_cache: "fp8". Like static scales and nvfp4 activations, it needs `text`.
@@ -125,8 +126,8 @@ def export(
 
     calibration_text = text_named(text, samples, seq_len)
     calibration_effort = EFFORTS[one_of(effort, EFFORTS, "effort")]
-    if text is None and (eval_text is not None or effort != "default"):
-        raise ValueError("--effort and --eval-text go with calibration: give --text a file, or auto")
+    if text is None and effort != "default":
+        raise ValueError("--effort goes with calibration: give --text a file, or auto")
     if selection.activations.input_schemes:
         # Inputs cannot be rounded well until their outliers have been moved into the weights.
         calibration_effort = calibration_effort._replace(folds_scales=True)
@@ -142,7 +143,7 @@ def export(
         shard_size=None if shard_size is None else bytes_in(shard_size, "shard size"),
         text=calibration_text,
         imatrix=imatrix_named(imatrix, calibration_text),
-        evaluation=None if eval_text is None else read_text(eval_text, HELD_BACK, seq_len),
+        evaluation=None if eval_text is None else read_text(eval_text, samples, seq_len),
         private=private,
         effort=calibration_effort,
         seed=checked_seed(seed),
@@ -150,7 +151,7 @@ def export(
         workers=Workers(executor, progress or (lambda done, total: None)),
     )
     for_recipe: dict[str, object] = {"text": text, "imatrix": imatrix, "eval_text": eval_text}
-    if text is not None:
+    if options.runs_model:
         for_recipe |= {"effort": effort, "samples": samples, "seq_len": seq_len}
     for_recipe |= {"activations": activations, "kv_cache": kv_cache}
     for_recipe["tensor_type"] = [f"{glob}={spelling}" for glob, spelling in (tensor_types or {}).items()]
@@ -170,14 +171,14 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
     notes += staging.clear_leftovers(options.destination)
     if options.text is None:
         notes += unused_work(options.destination)
-    else:
+    if options.runs_model:
         check_runnable(model.source)
 
     # Candidates. Without a budget each weight has only one, so the smallest layout is the export's.
     found = candidates(model, request, options.selection)
     weight_bytes = room_for(found, budget) if budget else found.bytes_of(found.smallest)
     layout = model.layout(found.assignment(found.smallest))
-    if options.text is not None:
+    if options.runs_model:
         runnable_config(model.source)
     expected_bytes = expect_export(found, weight_bytes, options)
 
@@ -193,8 +194,12 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
 
         # Text.
         session = None
+        engine = None
         if options.text and work:
             session = on_text.start_session(model.source, options.text, work, options, expected_bytes)
+            engine = session.engine
+        elif options.evaluation:
+            engine = on_text.open_to_score(model.source, options.evaluation, options)
 
         # Losses, choose, layout.
         if budget is None:
@@ -216,12 +221,14 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
 
         # Write, verify, score.
         recipe = recipe_of(model.source, request, options.kind.name, for_recipe)
-        written = write(choice, layout, tensors, encodings, session.engine if session else None, recipe, options)
+        written = write(choice, layout, tensors, encodings, engine, recipe, options)
 
     notes = [*model.source.notes, *written.notes, *notes, *layout.notes]
     notes += _notes_on_result(written, checkpoint, found.selection, choice.schemes, model, options)
-    if session:
-        notes += session.engine.notes + session.work.notes
+    if engine:
+        notes += engine.notes
+    if work:
+        notes += work.notes
     return replace(written, plan=choice.plan() if budget else None, notes=notes)
 
 

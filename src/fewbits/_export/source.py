@@ -24,5 +24,5 @@ def _is_gguf_on_hub(source: str) -> bool:
 
 def _check_config(outline: Checkpoint, options: ExportOptions) -> None:
     options.kind.check_config(outline)
-    if options.text is not None:
+    if options.runs_model:
         runnable_config(outline)

@@ -62,7 +62,7 @@ def write(
         scored = None
         if engine is not None:
             changed = {name: written[name] for name in weights if weights[name] is not layout.tensors[name]}
-            scored = on_text.score(engine, layout, changed, options)
+            scored = on_text.score(engine, choice, layout, changed, options)
         if scored is not None:
             figures.update(scored.figures)
 

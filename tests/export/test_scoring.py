@@ -1,0 +1,45 @@
+"""`--eval-text` without calibration."""
+
+import pytest
+
+from fewbits import export
+from fewbits._cli import run
+from tests.support import TINY_LLAMA
+from tests.support.families import save_family
+from tests.support.gguf_files import stored_in
+from tests.support.language_models import SHORT, divergence, loaded, original, tokens_of
+
+
+@pytest.mark.parametrize("samples", [2, 6])
+def test_the_score_is_that_of_the_loaded_export(tmp_path, text, samples):
+    written = export(TINY_LLAMA, "int4", tmp_path / "out", eval_text=text, samples=samples, seq_len=SHORT["seq_len"])
+    tokens = tokens_of(TINY_LLAMA, text, count=samples)
+    assert written.score.tokens == samples * SHORT["seq_len"] and "flatters" not in str(written)
+    assert written.kl == pytest.approx(divergence(original(TINY_LLAMA), loaded(written.path), tokens), rel=0.02)
+
+
+def test_scoring_changes_no_weight(tmp_path, text, capsys):
+    command = ["quantize", str(TINY_LLAMA), "-f", "q4_k_m", "-o"]
+    scoring = ["--eval-text", str(text), "--samples", "3", "--seq-len", "32"]
+    assert run([*command, str(tmp_path / "scored.gguf"), *scoring]) == 0
+    assert "Measured on 96 tokens" in capsys.readouterr().out
+    assert run([*command, str(tmp_path / "plain.gguf")]) == 0
+    assert stored_in(tmp_path / "scored.gguf") == stored_in(tmp_path / "plain.gguf")
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_conversion_is_scored_against_the_wider_original(tmp_path, text):
+    source = save_family(tmp_path / "source", "llama")
+    assert 1e-6 < export(source, "bf16", tmp_path / "out.gguf", eval_text=text, samples=2, seq_len=32).kl < 1e-2
+
+
+def test_the_samples_apply_beside_calibration_too(tmp_path, text, other_text):
+    options = {"text": text, "eval_text": other_text, "effort": "fast", "samples": 3, "seq_len": 32}
+    assert export(TINY_LLAMA, "int8", tmp_path / "out", **options).score.tokens == 96
+
+
+def test_a_source_that_cannot_be_run_is_refused_first(tmp_path, text):
+    source = export(TINY_LLAMA, "f16", tmp_path / "f16.gguf").path
+    with pytest.raises(ValueError, match="cannot run on text"):
+        export(source, "q8_0", tmp_path / "out.gguf", eval_text=text)
+    assert list(tmp_path.iterdir()) == [source]
