@@ -31,7 +31,7 @@ def assert_same_weights(actual, expected, tolerance):
 @runs_in(TRANSFORMERS, lambda case: ("llama", case.scheme))
 def test_transformers_decodes_what_we_simulate(tmp_path, text, scheme):
     model = loaded(export(TINY_LLAMA, scheme, tmp_path / "out", target=CT).path)
-    expected, tokens = simulated(TINY_LLAMA, scheme, fuses=True), tokens_of(TINY_LLAMA, text)
+    expected, tokens = simulated(TINY_LLAMA, scheme, fuses=True, searches=True), tokens_of(TINY_LLAMA, text)
     # transformers rounds NVFP4 to bfloat16, and integers to their scale's dtype.
     assert_same_weights(model, expected, {"nvfp4": 2**-7, "int4": 2**-11}.get(scheme.partition(":")[0], 0))
     logits, unquantized = expected(tokens).logits, original(TINY_LLAMA)(tokens).logits
@@ -43,14 +43,14 @@ def test_a_mix_loads_from_shards(tmp_path):
     schemes = {name: [scheme for part, scheme in by_part.items() if part in name][-1] for name in PROJECTIONS}
     folder = export(TINY_LLAMA, Plan(schemes=schemes), tmp_path / "out", target=CT, shard_size=150_000).path
     assert len(list(folder.glob("*-of-00003.safetensors"))) == 3
-    assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes, fuses=True), 2**-6)
+    assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes, fuses=True, searches=True), 2**-6)
 
 
 def test_integers_of_several_widths_and_blocks_load(tmp_path):
     by_part = {"self_attn": "int4:block=128", "o_proj": "int8:block=row", "mlp": "int4"}
     schemes = {name: [scheme for part, scheme in by_part.items() if part in name][-1] for name in PROJECTIONS}
     folder = export(TINY_LLAMA, Plan(schemes=schemes), tmp_path / "out", target=CT).path
-    assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes, fuses=True), 2**-6)
+    assert_same_weights(loaded(folder), simulated(TINY_LLAMA, schemes, fuses=True, searches=True), 2**-6)
 
 
 def test_experts_get_one_format_that_transformers_reads(tmp_path):
@@ -226,7 +226,8 @@ def test_a_large_tensor_has_the_bytes_of_a_whole_one(tmp_path, scheme):
     )
     assert in_slabs.read_bytes() == whole.read_bytes()
     if scheme == "nvfp4":
-        np.testing.assert_array_equal(load_file(in_slabs)["a.weight_packed"], fewbits.quantize(weight, scheme).codes)
+        expected = fewbits.quantize(weight, "nvfp4:scale=search").codes
+        np.testing.assert_array_equal(load_file(in_slabs)["a.weight_packed"], expected)
 
 
 @pytest.mark.parametrize(

@@ -80,10 +80,10 @@ def loaded(folder):
     return torch.nn.Module.float(model).requires_grad_(False)
 
 
-def simulated(folder, schemes, fuses=False):
+def simulated(folder, schemes, fuses=False, searches=False):
     """The model with `fake_quantize` applied to its projections. `schemes` is one, or a mapping by name.
 
-    With `fuses`, as in a compressed-tensors export.
+    With `fuses`, as in a compressed-tensors export. With `searches`, with the scale search that any export adds.
     """
     model = original(folder)
     weights = {name: weight for name, weight in model.named_parameters() if name.endswith("_proj.weight")}
@@ -93,6 +93,8 @@ def simulated(folder, schemes, fuses=False):
             parent, part, _ = name.rsplit(".", 2)
             group = next((g for g in (["q", "k", "v"], ["gate", "up"]) if fuses and part[:-5] in g), [part[:-5]])
             peak = max(largest[f"{parent}.{each}_proj.weight"] for each in group)
+            if searches and scheme.startswith(("mxfp4", "nvfp4", "int4")) and "scale=" not in scheme:
+                scheme += ",:"[":" not in scheme] + "scale=search"
             if fuses and "int" in scheme:
                 scheme += ",:"[":" not in scheme] + "scale_fits=bfloat16"
             fewbits.fake_quantize(weight, scheme, tensor_scale=peak / 2688 if "nvfp4" in scheme else None, out=weight)

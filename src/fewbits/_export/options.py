@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.transformers.opening import OwnText
-from fewbits._formats import Scheme, as_scheme
+from fewbits._formats import Scheme
 from fewbits._planning import Plan
 from fewbits._planning.request import Request, Selection, SizeBudget
 from fewbits._targets.registry import TARGETS, target_named
+from fewbits._targets.spelling import searching_by_default
 from fewbits._targets.target import Output, Target
 from fewbits._text.names import Name
 from fewbits._text.sources import Text
@@ -71,13 +72,13 @@ def check_rules_apply(request: Request, selection: Selection, *, has_text: bool,
     """Refuse a scale rule or a rounding that calibration, or the search under an imatrix, would set aside."""
     schemes = {each for each in selection.tensor_types.values() if isinstance(each, Scheme)}
     if isinstance(request, Plan):
-        schemes |= {as_scheme(scheme) for scheme in request.schemes.values() if scheme}
+        schemes |= {searching_by_default(scheme) for scheme in request.schemes.values() if scheme}
     elif isinstance(request, Scheme):
         schemes.add(request)
     for scheme in sorted(schemes, key=str):
         if has_text and scheme.rounding != scheme.format.default_rounding:
             raise ValueError(f"--text decides how values are rounded: leave out rounding={scheme.rounding}, or --text")
-        usual_rule = Scheme(scheme.format, rounding=scheme.rounding).scale
+        usual_rule = searching_by_default(Scheme(scheme.format, rounding=scheme.rounding)).scale
         if (has_text or has_imatrix) and scheme.scale not in (usual_rule, "search"):
             option = "--text" if has_text else "--imatrix"
             raise ValueError(f"{option} searches for each scale: leave out scale={scheme.scale}, or {option}")

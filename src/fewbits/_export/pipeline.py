@@ -83,6 +83,7 @@ def export(
     Args:
         source: a model's folder or hub id, a GGUF, or another source of `analyze`. A quantized one is decoded.
         scheme_or_plan: for GGUF also a preset such as "q4_k_m", or "f16" or "bf16". None with `bits` or `size`.
+            mxfp4, nvfp4 and int4 search for their scales, unless a string names another rule: "mxfp4:scale=floor".
         path: the folder or file to make. It must not exist, and gets its name only once it has been read back.
         target: "compressed-tensors" or "gguf". By default gguf if the path ends so, else the plan's, else a folder.
         bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
@@ -111,9 +112,10 @@ def export(
     if path is None:
         raise TypeError("export needs the path to write to")
     kind = target_for(target, path, scheme_or_plan)
-    if activations is not None and kind.holds_activations and isinstance(scheme_or_plan, str | Scheme):
-        scheme_or_plan = activations_named(activations).weight_scheme(scheme_or_plan)
     request = request_from(scheme_or_plan, bits, size, kind)
+    if activations is not None and isinstance(request, Scheme) and request.format.name == "int8":
+        assert isinstance(scheme_or_plan, str | Scheme)
+        request = activations_named(activations).weight_scheme(scheme_or_plan)
     selection = Selection(
         include=as_globs(include, "include"),
         exclude=as_globs(exclude, "exclude"),

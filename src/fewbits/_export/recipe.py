@@ -7,10 +7,11 @@ from typing import Any
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.local_paths import cut_to, name_of
 from fewbits._checkpoints.model_card import hub_id_of
-from fewbits._formats import FloatType
+from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
 from fewbits._planning.request import BitBudget, Request, SizeBudget
 from fewbits._targets.provenance import LONGEST_RECIPE
+from fewbits._targets.spelling import spelling_in_export
 from fewbits._text.names import public_names
 from fewbits._words import printable
 
@@ -43,4 +44,5 @@ def _words_for(request: Request) -> tuple[str, str]:
         return "-f", "bf16" if request.name == "bfloat16" else "f16"
     if isinstance(request, Plan):
         return "--plan", "PLAN"
-    return "-f", str(request)
+    assert isinstance(request, Scheme)
+    return "-f", spelling_in_export(request)

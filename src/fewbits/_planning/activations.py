@@ -12,8 +12,9 @@ from fewbits._checkpoints.runtime_rounding import (
     draft_cache_sites,
     shared_cache_sites,
 )
-from fewbits._formats import FP8_CACHE, ActivationScheme, Scheme, activations_named, as_scheme, check_pair, one_of
+from fewbits._formats import FP8_CACHE, ActivationScheme, Scheme, activations_named, check_pair, one_of
 from fewbits._planning.plan import Plan
+from fewbits._targets.spelling import searching_by_default
 from fewbits._targets.target import Target
 
 
@@ -32,7 +33,9 @@ class ActivationOptions(NamedTuple):
         """Return the schemes that a budget may give a projection with such inputs."""
         if self.inputs is None:
             return usual
-        return [scheme for scheme in usual if self.inputs.goes_with(scheme)] or [as_scheme(self.inputs.weights[0])]
+        return [scheme for scheme in usual if self.inputs.goes_with(scheme)] or [
+            searching_by_default(self.inputs.weights[0])
+        ]
 
     def sites(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], target: Target) -> RuntimeRounding:
         """Return the scheme of each place where the runtime rounds, if the weights have these schemes."""

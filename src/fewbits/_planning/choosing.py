@@ -1,7 +1,7 @@
 """The planner's last step: a scheme for each weight, with the least loss that the request allows."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from fewbits._formats import Scheme
@@ -12,6 +12,7 @@ from fewbits._planning.plan import Plan
 from fewbits._planning.request import BitBudget, KlBudget, Request, SizeBudget
 from fewbits._targets.layout import Assignment
 from fewbits._targets.model import Outline
+from fewbits._targets.spelling import spelling_in_export
 from fewbits._words import size_in_words
 
 #: So that a budget of exactly a scheme's bits is not lost to rounding.
@@ -39,6 +40,7 @@ class Choice:
     bits: float | None
     #: The reason for each weight that is not quantized, where its role is not the reason.
     kept: Mapping[str, str]
+    pinned: Collection[str]
 
     @property
     def schemes(self) -> Mapping[str, Scheme]:
@@ -47,8 +49,11 @@ class Choice:
     def plan(self) -> Plan:
         source = self.model.source
         shapes = {each.name: each.shape for each in source.tensors if len(each.shape) > 1 or each.name in self.schemes}
+        spellings = {name: str(scheme) for name, scheme in self.schemes.items()}
+        # An export would search for the scales of a pinned "mxfp4", though its glob named another rule.
+        spellings |= {name: spelling_in_export(self.schemes[name]) for name in self.pinned if name in self.schemes}
         return Plan(
-            schemes=dict.fromkeys(shapes) | {name: str(scheme) for name, scheme in self.schemes.items()},
+            schemes=dict.fromkeys(shapes) | spellings,
             shapes=shapes,
             source=source.label,
             target=self.model.target.name,
@@ -206,4 +211,5 @@ def _choice(found: Candidates, picks: Picks, nbytes: int, losses: Losses | None)
         nbytes=nbytes,
         bits=8 * quantized_bytes / values if values else None,
         kept=kept,
+        pinned=found.selection.pinned,
     )

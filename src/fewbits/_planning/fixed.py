@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from fewbits._formats import FloatType, Scheme, as_scheme
+from fewbits._formats import FloatType, Scheme
 from fewbits._planning.plan import Plan
 from fewbits._planning.request import Selection
 from fewbits._planning.weights import (
@@ -16,6 +16,7 @@ from fewbits._planning.weights import (
 )
 from fewbits._targets.misfits import Weights, why_block_misfits
 from fewbits._targets.model import Outline
+from fewbits._targets.spelling import searching_by_default
 from fewbits._targets.target import Target
 from fewbits._words import first_few
 
@@ -69,7 +70,9 @@ def by_plan(model: Outline, plan: Plan, selection: Selection) -> Fixed:
     """A plan asks for each tensor by name, so what the target cannot hold is refused."""
     _check_is_for(model, plan)
     left_out = left_out_by_globs(model, selection)
-    planned = {name: as_scheme(scheme) for name, scheme in plan.schemes.items() if scheme and name not in left_out}
+    planned = {
+        name: searching_by_default(scheme) for name, scheme in plan.schemes.items() if scheme and name not in left_out
+    }
     schemes = {name: each for name, each in (planned | dict(selection.pinned)).items() if isinstance(each, Scheme)}
     dtypes = pinned_floats(model, selection)
     if not schemes and not dtypes:

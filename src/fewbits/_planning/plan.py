@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._files import read_json_object, render_json, write_atomically
-from fewbits._formats import Scheme, activations_named
+from fewbits._formats import activations_named
 from fewbits._outputs import check_output
 from fewbits._targets.registry import target_named
+from fewbits._targets.spelling import with_its_rule
 from fewbits._version import __version__
 from fewbits._words import counted, printable, size_in_words
 
@@ -104,7 +105,7 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
             case _:
                 raise ValueError(f"entry {number} of tensors needs a name, and a scheme or null")
         try:
-            schemes[name] = None if scheme is None else str(Scheme(scheme))
+            schemes[name] = None if scheme is None else with_its_rule(scheme)
             if "activations" in entry:
                 activations[name] = None if (inputs := entry["activations"]) is None else activations_named(inputs).name
         except (ValueError, TypeError) as error:

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fewbits._formats import FORMATS, FloatType, Scheme, as_scheme
+from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._planning.activations import ActivationOptions
 from fewbits._planning.plan import Plan
 from fewbits._targets.registry import TARGETS
+from fewbits._targets.spelling import searching_by_default
 from fewbits._targets.target import Target
 from fewbits._words import bytes_in, closest_to
 
@@ -113,7 +114,7 @@ def _preset_or_conversion(spelling: str, kind: type[Target]) -> SizeBudget | Flo
 
 def _scheme_for(spelling: Any, kind: type[Target]) -> Scheme:
     try:
-        scheme = as_scheme(spelling)
+        scheme = searching_by_default(spelling)
     except ValueError as error:
         if not str(error).startswith("unknown format"):
             raise

@@ -115,7 +115,8 @@ class Target(ABC):
     def why_rows_unsupported(cls, length: int, scheme: Scheme) -> str | None:
         for multiple in (cls.formats[scheme.format.name].row_multiple, scheme._by_rows.format.block):
             if isinstance(multiple, int) and length % multiple:
-                return f"{cls.name} needs rows of a multiple of {multiple} values for {scheme}, not of {length}"
+                format = Scheme(scheme.format)
+                return f"{cls.name} needs rows of a multiple of {multiple} values for {format}, not of {length}"
         return None
 
     @staticmethod

@@ -26,7 +26,7 @@ from tests.support.runtimes import LLAMA_CPP, runs_in
 def test_gguf_py_decodes_what_we_simulate(tmp_path, scheme):
     path = export(TINY_LLAMA, scheme, tmp_path / "out.gguf", target="gguf").path
     tensors = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
-    layer = simulated(TINY_LLAMA, scheme).model.layers[1]
+    layer = simulated(TINY_LLAMA, scheme, searches=True).model.layers[1]
     keys = (
         layer.self_attn.k_proj.weight.view(-1, 2, layer.self_attn.head_dim // 2, 128).transpose(1, 2).reshape(-1, 128)
     )
@@ -45,7 +45,7 @@ def test_llama_cpp_gives_our_logits(tmp_path, scheme):
         wanted = Plan(schemes=scheme)
     logits, tokens = logits_in_llama_cpp(export(TINY_LLAMA, wanted, tmp_path / "out.gguf", target="gguf").path)
     expected, unquantized = (
-        model(tokens).logits[0, -1] for model in (simulated(TINY_LLAMA, scheme), original(TINY_LLAMA))
+        model(tokens).logits[0, -1] for model in (simulated(TINY_LLAMA, scheme, searches=True), original(TINY_LLAMA))
     )
     # llama.cpp rounds activations to 8 bits.
     assert gap(logits, expected) < 0.2 * gap(unquantized, expected)

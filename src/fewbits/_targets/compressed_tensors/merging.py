@@ -43,7 +43,7 @@ def why_misread(
     merged = {name: scheme.format for name, scheme in schemes.items() if is_merged_expert(architecture, name)}
     for name, format in merged.items():
         if merges_wrongly(format, rounding.get(name)):
-            return f"experts in {schemes[name]}" + (" with --activations" if format.name == "int8" else "")
+            return f"experts in {Scheme(format)}" + (" with --activations" if format.name == "int8" else "")
     formats = set(merged.values())
     if len(formats) > 1:
         return "experts in a mix of formats"

@@ -101,9 +101,9 @@ class CompressedTensorsTarget(Target):
             return "transformers loads this family's stacked experts only unquantized"
         if is_for_vllm_only or (is_merged_expert(self.architecture, name) and merges_wrongly(scheme.format)):
             if cause := vllm.why_unsupported(Role.EXPERT, scheme, rounds_inputs=self.rounds_inputs):
-                return f"transformers does not read them in {scheme}, and nor does vLLM: {cause}"
+                return f"transformers does not read them in {Scheme(scheme.format)}, and nor does vLLM: {cause}"
             if rules.unknown and re.search(rules.unknown, name):
-                return f"transformers does not read them in {scheme}, and vLLM does not know their names"
+                return f"transformers does not read them in {Scheme(scheme.format)}, and vLLM does not know their names"
         outputs, inputs = shape[:0:-1] if experts.is_transposed else shape[1:]
         if scheme.format.block == TILED and outputs % (TILE * len(experts.parts_in(name))):
             return vllm.NOT_WHOLE_TILES
