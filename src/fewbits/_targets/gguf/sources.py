@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from fewbits._architectures import Architecture, InGguf, Role
+from fewbits._architectures import Architecture, InGguf, Role, in_layer, layer_of
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files.gguf.header import packed_keys, read_header
 from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
 from fewbits._checkpoints.files.gguf.placement import (
     Part,
     Placement,
-    in_layer,
     is_flat,
-    layer_of,
     placements,
     row_count,
 )
@@ -167,7 +165,8 @@ def _check_shapes(matrices: Checkpoint, found: dict[str, Placement], shapes: dic
             owners[part.name] = name
     for name, shape in shapes.items():
         if filled[name] != math.prod(shape):
-            own = owners.get(name) or in_layer(layer_of(name), owners.get(in_layer("0", name), name))
+            # A tensor that is lacking altogether is named after its like in the first layer.
+            own = owners.get(name) or in_layer(owners.get(in_layer(name, 0), name), layer_of(name))
             held_now = f"{filled[name]:,} values for it" if filled[name] else "none"
             raise ValueError(f"config.json calls for {own}, as {name} of shape {shape}; the checkpoint has {held_now}")
 

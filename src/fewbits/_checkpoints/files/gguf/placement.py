@@ -82,15 +82,6 @@ def row_count(tensor: Tensor) -> int:
     return math.prod(tensor.shape if is_flat(tensor.name, tensor.shape) else tensor.shape[:-1])
 
 
-def layer_of(name: str) -> str:
-    layer = tensor_names.layer_of(name)
-    return "" if layer is None else str(layer)
-
-
-def in_layer(layer: str, name: str) -> str:
-    return tensor_names.in_layer(name, int(layer) if layer else None)
-
-
 def permuted(rows: NDArray[Any], head: int, *, to_gguf: bool) -> NDArray[Any]:
     """A rotary pair is rows j and j + head / 2 in transformers, and neighbours in llama.cpp's Llama."""
     if not head:
