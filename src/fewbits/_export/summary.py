@@ -68,19 +68,14 @@ class Exported:
         return None if self.score is None else self.score.kl
 
     def __str__(self) -> str:
-        options = {"break_long_words": False, "break_on_hyphens": False}
-        return "\n".join(
-            printable(line)
-            if isinstance(line, _Command)
-            else textwrap.fill(printable(line), 80, subsequent_indent=" " * 9 * line.startswith(" "), **options)  # type: ignore[arg-type]
-            for line in self._lines()
-        )
+        return "\n".join(map(_wrapped, self._lines()))
 
     def _lines(self) -> Iterator[str]:
-        size, tensors = size_in_words(self.nbytes), counted(self.tensors, "tensor")
+        size = size_in_words(self.nbytes)
         yield f"Wrote {self.path.name}: {size}, {self.overall_bits:.2f} bits a value over the whole model."
         if self.tensors:
             only = "" if self.activations or self.kv_cache else " (weights only)"
+            tensors = counted(self.tensors, "tensor")
             yield f"Quantized {tensors}, {_percent(self.share)} of the values, to {self.bits:.2f} bits{only}."
         for name, count in self.activations.items():
             kind = "a static scale" if ACTIVATIONS[name].is_static else "dynamic scales"
@@ -89,28 +84,35 @@ class Exported:
             yield f"The KV cache is rounded to {self.kv_cache}, with static scales."
         if self.kept and self.tensors:
             yield f"Kept as stored, {_percent(1 - self.share)} of the values:"
-        for reason, names, share in self.kept if self.tensors else ():
-            yield f"{_percent(share):>7}  {reason}: {first_few(names, 1)}"
+            for reason, names, share in self.kept:
+                yield f"{_percent(share):>7}  {reason}: {first_few(names, 1)}"
         if not self.adapters_fit:
             yield "Channel scales were folded into the weights, so the original's adapters (LoRA) will not fit."
         yield "Read back: every tensor decodes to what was meant."
-        yield (
-            f"Loads: {self.loading.detail}."
-            if self.loading.is_checked
-            else f"Not checked in a runtime: {self.loading.detail}."
-        )
+        if self.loading.is_checked:
+            yield f"Loads: {self.loading.detail}."
+        else:
+            yield f"Not checked in a runtime: {self.loading.detail}."
         if self.score is not None:
-            rounded = ["activations"] * bool(self.activations) + ["cache"] * bool(self.kv_cache)
-            counting = f", with the {' and '.join(rounded)} rounded" * bool(rounded)
-            yield f"Measured on {self.score.tokens:,} tokens of {self.scored_on}{counting}:"
-            yield f"  KL {self.score.kl:.4g} nats per token, with a standard error of {self.score.standard_error:.2g}"
-            yield f"  the same top token {self.score.same_top:.1%} of the time"
-            yield f"  perplexity {self.score.perplexity:.2f}; the original's is {self.score.original_perplexity:.2f}"
+            yield from self._score_lines(self.score)
         yield from self.notes
         if self.serving is not None:
             yield from self.serving.cautions
-            yield from self._serve_lines(self.serving.command) if self.serving.command else ()
+            if self.serving.command:
+                yield from self._serve_lines(self.serving.command)
             yield self.serving.detail
+
+    def _score_lines(self, score: Score) -> Iterator[str]:
+        rounded = []
+        if self.activations:
+            rounded.append("activations")
+        if self.kv_cache:
+            rounded.append("cache")
+        counting = f", with the {' and '.join(rounded)} rounded" if rounded else ""
+        yield f"Measured on {score.tokens:,} tokens of {self.scored_on}{counting}:"
+        yield f"  KL {score.kl:.4g} nats per token, with a standard error of {score.standard_error:.2g}"
+        yield f"  the same top token {score.same_top:.1%} of the time"
+        yield f"  perplexity {score.perplexity:.2f}; the original's is {score.original_perplexity:.2f}"
 
     def _serve_lines(self, command: str) -> Iterator[str]:
         def line(path: Path) -> _Command:
@@ -122,6 +124,13 @@ class Exported:
             yield from ("Serve it with:", whole)
         else:
             yield from ("Serve it, from the folder that holds it, with:", line(Path(self.path.name)))
+
+
+def _wrapped(line: str) -> str:
+    if isinstance(line, _Command):
+        return printable(line)
+    indent = " " * 9 if line.startswith(" ") else ""
+    return textwrap.fill(printable(line), 80, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 def count_values(checkpoint: Checkpoint, architecture: Architecture) -> int:
@@ -143,7 +152,8 @@ def kept_weights(checkpoint: Checkpoint, architecture: Architecture, reasons: Ma
 
 
 def _reason(name: str, architecture: Architecture, reasons: Mapping[str, str]) -> str:
-    role, experts = architecture.role(name), architecture.experts
+    role = architecture.role(name)
+    experts = architecture.experts
     if role in _KEPT_BY_ROLE and not reasons.get(name, "").startswith("converted"):
         return role.value
     # The export may have stacked or split these experts.

@@ -1,6 +1,6 @@
 """The multiple-choice knapsack: one option from each group, with the least total loss whose total cost fits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -21,49 +21,47 @@ def choose(groups: Sequence[Sequence[Option]], budget: float) -> list[int]:
     slack = max(0.0, known - (sum(each.min() for each in priced) - price * budget)) * (1 + 1e-9)
     excesses = [each - each.min() for each in priced]
     open_groups = sum((excess <= slack).sum() > 1 for excess in excesses)
+    # For each group: the least cost of all the groups after it.
     cheapest_rest = np.cumsum([0, *(min(group)[0] for group in groups[::-1])])[-2::-1]
+    most_states = max(64, _MOST_STATES // max(open_groups, len(groups) // 4, 1))
 
-    states, trail = np.zeros((1, 3)), []
+    # A state is a choice for the groups so far: its cost, its loss and its excess. The trail says how each was reached.
+    states = np.zeros((1, 3))
+    trail = []
     for group, excess, rest in zip(groups, excesses, cheapest_rest, strict=True):
         extended = (states[:, None] + np.column_stack([group, excess])).reshape(-1, 3)
-        kept = np.flatnonzero((extended[:, 0] + rest <= budget) & (extended[:, 2] <= slack))
+        costs, losses, total_excesses = extended.T
+        kept = np.flatnonzero((costs + rest <= budget) & (total_excesses <= slack))
         if not kept.size:
             return greedy
-        kept = kept[np.lexsort((extended[kept, 1], extended[kept, 0]))]
-        kept = kept[np.r_[True, extended[kept[1:], 1] < np.minimum.accumulate(extended[kept, 1])[:-1]]]
-        if kept.size > (most := max(64, _MOST_STATES // max(open_groups, len(groups) // 4, 1))):
-            kept = kept[np.argsort(extended[kept, 2], kind="stable")[:most]]
+        # In the order of cost, a state is worth keeping only if it has less loss than all before it.
+        kept = kept[np.lexsort((losses[kept], costs[kept]))]
+        kept = kept[np.r_[True, losses[kept[1:]] < np.minimum.accumulate(losses[kept])[:-1]]]
+        if kept.size > most_states:
+            kept = kept[np.argsort(total_excesses[kept], kind="stable")[:most_states]]
         states = extended[kept]
         trail.append(kept.astype(np.int32))
-    state, chosen = int(states[:, 1].argmin()), []
+
+    state = int(states[:, 1].argmin())
     if states[state, 1] >= known:
         return greedy
+    chosen = []
     for group, steps in zip(groups[::-1], trail[::-1], strict=True):
         state, index = divmod(int(steps[state]), len(group))
         chosen.append(index)
     return chosen[::-1]
 
 
-def frontier(groups: Sequence[Sequence[Option]]) -> Iterator[Option]:
-    """Totals along the convex trade-off, from the cheapest choice to the best."""
-    cost, loss = (sum(min(group)[part] for group in groups) for part in (0, 1))
-    yield cost, loss
-    for _, number, old, new in _upgrades(groups):
-        cost, loss = (
-            cost + groups[number][new][0] - groups[number][old][0],
-            loss + groups[number][new][1] - groups[number][old][1],
-        )
-        yield cost, loss
-
-
 def _greedy(groups: Sequence[Sequence[Option]], budget: float) -> tuple[list[int], float]:
-    """Take upgrades from the best value down. Also the loss saved per unit of cost by the first that did not fit."""
+    """Take upgrades from the best value down. Return them, and the value of the first that did not fit."""
     chosen = [group.index(min(group)) for group in groups]
-    left, price = budget - sum(min(group)[0] for group in groups), 0.0
+    left = budget - sum(min(group)[0] for group in groups)
+    price = 0.0
     for value, number, old, new in _upgrades(groups):
         extra = groups[number][new][0] - groups[number][old][0]
         if chosen[number] == old and extra <= left:
-            chosen[number], left = new, left - extra
+            chosen[number] = new
+            left -= extra
         else:
             price = price or value
     return chosen, price

@@ -1,5 +1,6 @@
 """The tensors in which compressed-tensors stores one weight, and their bytes."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,23 +22,30 @@ _ZERO_POINTS_IN_WORD = 8
 
 def entries_of(tensor: Tensor, inputs: ActivationScheme | None) -> list[Entry]:
     """What stands in the file for one tensor."""
-    name, encoding = tensor.name, tensor.encoding
+    name = tensor.name
+    encoding = tensor.encoding
     if encoding is None:
         return [Entry(name, DTYPE_CODES[tensor.dtype], tensor.shape)]
-    format, layout = encoding.scheme.format, layout_of(tensor.shape, 1, encoding.scheme._by_rows)
-    scale_code = (
-        "F8_E4M3" if format.has_tensor_scale else "F32" if encoding.exponent else DTYPE_CODES[layout.scales_dtype]
-    )
+    format = encoding.scheme.format
+    layout = layout_of(tensor.shape, 1, encoding.scheme._by_rows)
+    if format.has_tensor_scale:
+        scale_code = "F8_E4M3"
+    elif encoding.exponent:
+        scale_code = "F32"
+    else:
+        scale_code = DTYPE_CODES[layout.scales_dtype]
     scales_shape = (1,) if format.block == "tensor" else (len(_rows_with_scales(tensor)), layout.scales_shape[1])
     scales = Entry(f"{name}_scale", scale_code, scales_shape)
+
     if is_unpacked(format, inputs):
         return [Entry(name, "I8", tensor.shape), scales]
     if isinstance(format.element, Integer):
         rows, row_bytes = layout.codes_shape
-        shape = Entry(f"{name}_shape", "I64", (2,), np.array(tensor.shape, "<i8").tobytes())
-        zero_points = Entry(f"{name}_zero_point", "I32", (-(-rows // _ZERO_POINTS_IN_WORD), scales.shape[1]))
-        codes = Entry(f"{name}_packed", "I32", (rows, row_bytes // 4))
-        return [codes, scales, *[zero_points] * format.has_zero_points, shape]
+        entries = [Entry(f"{name}_packed", "I32", (rows, row_bytes // 4)), scales]
+        if format.has_zero_points:
+            words = math.ceil(rows / _ZERO_POINTS_IN_WORD)
+            entries.append(Entry(f"{name}_zero_point", "I32", (words, scales.shape[1])))
+        return [*entries, Entry(f"{name}_shape", "I64", (2,), np.array(tensor.shape, "<i8").tobytes())]
     if format.element.bits == 8:
         return [Entry(name, "F8_E4M3", tensor.shape), scales]
     entries = [Entry(f"{name}_packed", "U8", layout.codes_shape), scales]

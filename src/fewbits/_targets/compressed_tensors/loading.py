@@ -32,7 +32,8 @@ def check_loading(source: Checkpoint, export: Path | Outlines, config: Mapping[s
         return Loading(False, "the source has no config.json that names its family")
     if absent := next((package for package in _NEEDED if not find_spec(package)), None):
         return Loading(False, f"{absent} is not installed; it comes with fewbits' [torch] extra")
-    exported, cause = dict[str, set[str]](), None
+    exported: dict[str, set[str]] = {}
+    cause = None
     try:
         exported = _faults(export, config)
     except Exception as error:  # transformers has no one class of error.
@@ -101,10 +102,12 @@ def _faults(model: Path | Outlines, config: Mapping[str, Any]) -> dict[str, set[
 
     from fewbits._architectures import meta_model
 
-    folder, options = None, dict[str, Any](device_map="meta", use_kernels=False, ignore_mismatched_sizes=True)
+    folder = None
+    options: dict[str, Any] = {"device_map": "meta", "use_kernels": False, "ignore_mismatched_sizes": True}
     if isinstance(model, Path):
         # Without a file of its own, this would be read from config.json, which is written last.
-        folder, options["generation_config"] = model, GenerationConfig()  # type: ignore[no-untyped-call]
+        options["generation_config"] = GenerationConfig()  # type: ignore[no-untyped-call]
+        folder = model
     else:
         options["state_dict"] = {
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")

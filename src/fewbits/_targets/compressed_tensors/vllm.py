@@ -25,7 +25,8 @@ _WITHOUT_INT8 = 10.0
 
 def reason_to_keep(architecture: Architecture, name: str, rows: int, scheme: Scheme) -> str | None:
     """Why one weight should stay as it is stored, so that the others can be quantized."""
-    rules, is_tiled = architecture.in_vllm, scheme.format.block == TILED
+    rules = architecture.in_vllm
+    is_tiled = scheme.format.block == TILED
     if re.search(rules.plain, name):
         return "vLLM builds it only unquantized"
     if rules.reordered and re.search(rules.reordered, name) and (is_tiled or scheme.format.has_zero_points):
@@ -34,7 +35,7 @@ def reason_to_keep(architecture: Architecture, name: str, rows: int, scheme: Sch
 
 
 def why_unsupported(role: Role, scheme: Scheme, *, rounds_inputs: bool) -> str | None:
-    """To a scheme for all weights of this role. Where transformers takes these, they can still be written."""
+    """Say why it refuses a scheme for all weights of this role. If transformers takes that, it can be written."""
     format = scheme.format
     if isinstance(format.element, Integer) and isinstance(format.block, int) and format.block not in _GROUPS:
         return f"it takes integers in blocks of 32, 64 or 128, not of {format.block}"
@@ -112,10 +113,12 @@ def why_loader_fails(
     checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
 ) -> str | None:
     """Say what makes vLLM raise on every GPU, if anything does."""
+    rules = architecture.in_vllm
     firsts: dict[str, tuple[str, object]] = {}
     for tensor in (each for each in checkpoint.tensors if len(each.shape) > 1 and not each.name.endswith("bias")):
-        name, scheme = tensor.name, schemes.get(tensor.name)
-        role, rules = architecture.role(name), architecture.in_vllm
+        name = tensor.name
+        scheme = schemes.get(name)
+        role = architecture.role(name)
         if architecture.is_unused(name):
             continue
         if scheme and role is Role.EMBEDDING and (has_tied_head(checkpoint, architecture) or not rules.packs_embedding):

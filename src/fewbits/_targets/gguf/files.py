@@ -59,7 +59,8 @@ def files_for(
     output: Output, model_keys: Mapping[str, bytes], shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]
 ) -> list[File]:
     places = {name: Place(Path(), 0, shape, types[name]) for name, shape in shapes.items()}
-    keys, limit = {**model_keys, **_quantization_keys(output, places)}, output.shard_size or math.inf
+    keys = {**model_keys, **_quantization_keys(output, places)}
+    limit = output.shard_size or math.inf
     if (whole := _file(output.name, keys, places)).size <= limit:
         return [whole]
     shards: list[dict[str, Place]] = [{}]
@@ -69,7 +70,8 @@ def files_for(
         if size + needed > limit and (shards[-1] or len(shards) == 1):
             shards.append({})
             size = len(header_bytes(_split_keys(0, 1, 1), {}))
-        shards[-1][name], size = place, size + needed
+        shards[-1][name] = place
+        size += needed
     names = names_of_split(output.name.removesuffix(".gguf"), len(shards))
     return [
         _file(name, ({} if number else keys) | _split_keys(number, len(shards), len(places)), shard)
@@ -124,7 +126,8 @@ def _split_keys(number: int, count: int, tensors: int) -> dict[str, bytes]:
 
 
 def _file(name: str, keys: Mapping[str, bytes], places: Mapping[str, Place]) -> File:
-    end, placed = 0, {}
+    end = 0
+    placed = {}
     for tensor, place in places.items():
         placed[tensor] = place._replace(offset=end)
         end += padded(type_bytes(place.shape, place.type_name))

@@ -72,9 +72,11 @@ def check_convertible(source: Checkpoint) -> None:
 
 def from_transformers(source: Checkpoint, architecture: Architecture) -> Conversion:
     family = _family_of(source, architecture)
-    model, matrices = Hyperparameters(source.config, family), as_matrices(source, architecture)
+    model = Hyperparameters(source.config, family)
+    matrices = as_matrices(source, architecture)
     writer = gguf.GGUFWriter(None, model.architecture)
-    computed, shapes = model.describe(writer), model.shapes()
+    computed = model.describe(writer)
+    shapes = model.shapes()
     found = placements(matrices, architecture, family, model.head, model.query_factor)
     notes = drop_unused(matrices, architecture, model, found, shapes)
     pooling = pooling_of(source)
@@ -136,7 +138,8 @@ def _tie_head(matrices: Checkpoint, found: dict[str, Placement], shapes: dict[st
     if not ends or (len(ends) == 2 and not _are_equal(*(matrices[name] for name in ends))):
         return
     rows = range(row_count(matrices[ends[0]]))
-    found[ends[0]] = Placement(tuple(Part(name, 0, rows) for name in (_EMBEDDING, _HEAD)[: 2 - can_tie]))
+    copies = (_EMBEDDING,) if can_tie else (_EMBEDDING, _HEAD)
+    found[ends[0]] = Placement(tuple(Part(name, 0, rows) for name in copies))
     for name in ends[1:]:
         del found[name]
     if can_tie:
@@ -152,7 +155,8 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
 
 def _check_shapes(matrices: Checkpoint, found: dict[str, Placement], shapes: dict[str, tuple[int, ...]]) -> None:
     """The tensors must fill exactly those that the configuration describes."""
-    filled, owners = Counter[str](), dict[str, str]()
+    filled = Counter[str]()
+    owners: dict[str, str] = {}
     for name, placement in found.items():
         held = matrices[name].shape
         for part in placement.parts:
