@@ -1,6 +1,7 @@
 """`--bits` is a size by another name."""
 
 import math
+import shutil
 
 import pytest
 
@@ -50,3 +51,16 @@ def test_a_plan_from_a_report_is_the_same_too(target):
     for bits in (4.4, 5, 6.1, 8):
         by_bits = plan(report, bits=bits, target=target)
         assert plan(report, size=by_bits.nbytes, target=target) == by_bits
+
+
+@pytest.mark.parametrize("target", ["gguf", "compressed-tensors"])
+def test_bits_need_no_model_but_a_size_does(tmp_path, target):
+    source = shutil.copytree(TINY_LLAMA, tmp_path / "model")
+    report = analyze(source, ["mxfp4", "int8"], exclude="*.0.mlp.down_proj")
+    with_model = plan(report, bits=6, target=target)
+    moved = source.rename(tmp_path / "moved")
+    without = plan(report, bits=6, target=target)
+    assert without.schemes == with_model.schemes
+    assert without.nbytes == pytest.approx(export(moved, without, tmp_path / "out").nbytes, rel=0.1)
+    with pytest.raises(ValueError, match="the plan needs the model"):
+        plan(report, size="1MB", target=target)

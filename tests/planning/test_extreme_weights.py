@@ -74,3 +74,13 @@ def test_a_budget_of_bits_holds_any_magnitude_too(tmp_path, peak):
     source = model_that_reaches(tmp_path / "m.gguf", peak)
     written = export(source, path=tmp_path / "out.gguf", bits=8.5)
     assert decibels(weights_in(source)[DOWN], weights_in(written.path)[DOWN]) > 18
+
+
+def test_a_huge_value_that_the_sample_misses_is_found_by_the_scan(tmp_path):
+    tensors = layers_of(2)
+    tensors[DOWN][7, 3] = 3e9
+    source = save_gguf(tmp_path / "m.gguf", tensors)
+    written = export(source, "q4_k_m", tmp_path / "out.gguf")
+    assert decibels(tensors[DOWN], weights_in(written.path)[DOWN]) > 15
+    with pytest.raises(ValueError, match=f"cannot follow {DOWN}"):
+        export(source, "q4_k_m", tmp_path / "pinned.gguf", tensor_types={DOWN: "q4_1"})
