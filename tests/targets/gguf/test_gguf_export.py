@@ -102,7 +102,9 @@ def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
         stored = tensors[names.get_name(name, [".weight"])]
         is_rotated = "q_proj" in name or "k_proj" in name
         weight.copy_(stored.view(-1, head // 2, 2, 128).transpose(1, 2).reshape(-1, 128) if is_rotated else stored)
-    assert written.kl == pytest.approx(divergence(original(TINY_LLAMA), model, tokens_of(TINY_LLAMA, text)), rel=1e-3)
+    assert written.kl == pytest.approx(
+        divergence(original(TINY_LLAMA), model, tokens_of(TINY_LLAMA, text, count=SHORT["samples"])), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(

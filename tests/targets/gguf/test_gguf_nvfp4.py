@@ -63,7 +63,7 @@ def test_large_weights_need_no_tensor_scale(tmp_path):
     path = export(save_gguf(tmp_path / "large.gguf", large, architecture="novel"), "nvfp4", tmp_path / "out.gguf").path
     assert stored_in(path).keys() == large.keys()
     for name, weight in weights_in(path).items():
-        assert decibels(large[name], weight) == pytest.approx(measure(large[name], "nvfp4").sqnr, abs=0.2)
+        assert decibels(large[name], weight) == pytest.approx(measure(large[name], "nvfp4:scale=search").sqnr, abs=0.2)
 
 
 def test_a_models_own_scale_is_not_taken_for_a_tensor_scale(tmp_path):
