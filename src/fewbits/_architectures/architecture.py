@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from fewbits._architectures.folds import USUAL_FOLDS, Fold, folds_by_layer
@@ -182,6 +183,16 @@ class Architecture:
     modules: Mapping[str, Module] = field(default_factory=dict)
 
     def role(self, name: str) -> Role:
+        if name not in self._known_roles:
+            self._known_roles[name] = self._find_role(name)
+        return self._known_roles[name]
+
+    @cached_property
+    def _known_roles(self) -> dict[str, Role]:
+        """Planning asks for each tensor's role hundreds of times, and finding one tries up to ten patterns."""
+        return {}
+
+    def _find_role(self, name: str) -> Role:
         if name in self.modules:
             return self.modules[name].role
         patterns = (*self.roles.items(), *_USUAL_ROLES.items())
