@@ -73,10 +73,13 @@ def vocabularies(tokenizer: ModelTokenizer, size: int, has_chat: bool) -> Iterat
 def _tokens_and_kinds(tokenizer: ModelTokenizer, size: int) -> tuple[list[str], list[TokenType]]:
     tokens = [f"[PAD{number}]" for number in range(size)]
     kinds = [TokenType.UNUSED] * size
+    # Nearly all of a byte-level tokenizer's 100,000 or so tokens are plain, which is quick to tell.
+    is_plain = tokenizer.byte_level is not None and not tokenizer.pieces
+    normal = TokenType.NORMAL
     for token, number in tokenizer.ids.items():
         if 0 <= number < size:
             tokens[number] = token
-            kinds[number] = _kind(token, number, tokenizer)
+            kinds[number] = normal if is_plain and token not in tokenizer.added else _kind(token, number, tokenizer)
         elif token not in tokenizer.added:
             raise ValueError(
                 f"the tokenizer has ids up to {max(tokenizer.ids.values())}, and config.json's vocab_size is {size}. "

@@ -6,6 +6,7 @@ import mmap
 import re
 import struct
 from collections.abc import Mapping
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ ALIGNMENT = 32
 
 #: The `struct` code of each of GGUF's types of number.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_INT32 = 5
+_FLOAT32 = 6
 _STRING = 8
 _ARRAY = 9
 _MOST_KEYS = 100_000
@@ -116,6 +119,9 @@ def packed_keys(writer: Any) -> dict[str, bytes]:
 
     keys = {}
     for name, value in writer.kv_data[0].items():
+        if array := _packed_long_array(value.value):
+            keys[name] = _packed_strings([name]) + array
+            continue
         content = io.BytesIO()
         one_key = gguf.GGUFWriter(None, "")
         one_key.kv_data = [{name: value}]
@@ -124,6 +130,24 @@ def packed_keys(writer: Any) -> dict[str, bytes]:
         one_key.write_kv_data_to_file()
         keys[name] = content.getvalue()
     return keys
+
+
+def _packed_long_array(values: Any) -> bytes | None:
+    """Pack a vocabulary's strings or numbers as gguf-py does, which takes a call for each. Leave all else to it."""
+    if not isinstance(values, list) or len(values) <= _LONGEST_ARRAY:
+        return None
+    kinds = set(map(type, values))
+    if kinds == {str}:
+        return struct.pack("<IIQ", _ARRAY, _STRING, len(values)) + _packed_strings(values)
+    if kinds == {float}:
+        return struct.pack(f"<IIQ{len(values)}f", _ARRAY, _FLOAT32, len(values), *values)
+    if all(issubclass(kind, IntEnum) for kind in kinds):
+        return struct.pack(f"<IIQ{len(values)}i", _ARRAY, _INT32, len(values), *values)
+    return None
+
+
+def _packed_strings(strings: list[str]) -> bytes:
+    return b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, strings)])
 
 
 def header_bytes(keys: Mapping[str, bytes], places: Mapping[str, Place]) -> bytes:
