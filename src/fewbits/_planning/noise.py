@@ -14,6 +14,8 @@ from fewbits._ops.slabs import Importance
 #: Enough values for the ratio to be right to a few per cent, from this many places in the tensor.
 SAMPLE = 1 << 17
 _PLACES = 16
+#: Without an imatrix, the share of a small matrix's rows that is sampled.
+_ONE_ROW_IN = 64
 #: The most that a column counts for, in medians. An attention sink's input can outweigh all others a thousandfold. The
 #: search then fits that column almost exactly, which would hide the error that every other token gets.
 _HEAVIEST = 30
@@ -21,6 +23,8 @@ _HEAVIEST = 30
 
 def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importance: Importance | None) -> list[float]:
     """For each scheme, with blocks along `axis`. Columns count by their `importance`, which also guides a search."""
+    if importance is None:
+        return _unweighted_noise(tensor, schemes, axis)
     values, weights = (np.concatenate(parts) for parts in zip(*_sample(tensor.held(), axis, importance), strict=True))
     counted = _capped(weights)
 
@@ -35,9 +39,31 @@ def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importa
     ]
 
 
+def _unweighted_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int) -> list[float]:
+    """Every value counts alike here, so far fewer of them give the ratio."""
+    values = _spread_rows(tensor, axis)
+    signal = _power(values) or 1.0
+    return [_power(fake_quantize(values, scheme._untiled, seed=0) - values) / signal for scheme in schemes]
+
+
+def _spread_rows(tensor: Tensor, axis: int) -> NDArray[Any]:
+    if not tensor.is_mapped or len(tensor.shape) != 2 or axis != 1:
+        return np.concatenate([values for values, _ in _sample(tensor.held(), axis, None)])
+    count, length = tensor.shape
+    rows = max(_PLACES, min(count // _ONE_ROW_IN, SAMPLE // length))
+    whole = tensor.read()
+    return whole._replace(data=whole.data[:: max(1, count // rows)]).converted(np.float32)
+
+
+def _power(matrix: NDArray[Any]) -> float:
+    return float(np.square(matrix, dtype=np.float64).sum())
+
+
 def outlier_ratio(importance: Importance | None) -> float:
     """The inputs' power over what is left of it without their outliers."""
-    columns = np.ones((1, 1)) if importance is None else importance.by_column.reshape(1, -1)
+    if importance is None:
+        return 1.0
+    columns = importance.by_column.reshape(1, -1)
     return float(columns.mean(dtype=np.float64) / _capped(columns).mean(dtype=np.float64))
 
 
