@@ -1,5 +1,6 @@
 """The multiple-choice knapsack: one option from each group, with the least total loss whose total cost fits."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -7,6 +8,8 @@ import numpy as np
 
 #: A cost and a loss.
 Option = tuple[float, float]
+#: Its value, its group, and the old and the new option.
+_Upgrade = tuple[float, int, int, int]
 
 #: Partial choices kept, over all groups. Only past this can the result be short of the best.
 _MOST_STATES = 4_000_000
@@ -14,7 +17,41 @@ _MOST_STATES = 4_000_000
 
 def choose(groups: Sequence[Sequence[Option]], budget: float) -> list[int]:
     """The index of each group's option. The cheapest ones must fit."""
-    greedy, price = _greedy(groups, budget)
+    # One huge group, such as an embedding, leaves a wide gap between the greedy choice and its bound, and the search
+    # has to fill that gap. With that group's option fixed, the gap is narrow, and most options need no search at all.
+    widest = max(range(len(groups)), key=lambda number: max(groups[number])[0] - min(groups[number])[0])
+    others = [*groups[:widest], *groups[widest + 1 :]]
+    upgrades = _upgrades(others)
+    least_cost = sum(min(group)[0] for group in others)
+    cheapest = min(groups[widest])
+
+    branches = []
+    for index, (cost, loss) in enumerate(groups[widest]):
+        if least_cost + cost <= budget or (cost, loss) == cheapest:
+            greedy, price = _greedy(others, upgrades, budget - cost)
+            bound = loss + _least_priced_loss(others, price) - price * (budget - cost)
+            branches.append((bound, index, greedy, price))
+
+    best: list[int] = []
+    least_loss = math.inf
+    for bound, index, greedy, price in sorted(branches):
+        if best and bound >= least_loss:
+            break
+        chosen = _search(others, budget - groups[widest][index][0], greedy, price)
+        chosen.insert(widest, index)
+        loss = sum(group[own][1] for group, own in zip(groups, chosen, strict=True))
+        if not best or loss < least_loss:
+            best = chosen
+            least_loss = loss
+    return best
+
+
+def _least_priced_loss(groups: Sequence[Sequence[Option]], price: float) -> float:
+    return sum(min(loss + price * cost for cost, loss in group) for group in groups)
+
+
+def _search(groups: Sequence[Sequence[Option]], budget: float, greedy: list[int], price: float) -> list[int]:
+    """Improve on the result of `_greedy`."""
     # With cost priced into the loss, no choice whose options are further above their groups' best than this can win.
     priced = [np.array([loss + price * cost for cost, loss in group]) for group in groups]
     known = sum(group[index][1] for group, index in zip(groups, greedy, strict=True))
@@ -52,12 +89,12 @@ def choose(groups: Sequence[Sequence[Option]], budget: float) -> list[int]:
     return chosen[::-1]
 
 
-def _greedy(groups: Sequence[Sequence[Option]], budget: float) -> tuple[list[int], float]:
+def _greedy(groups: Sequence[Sequence[Option]], upgrades: list[_Upgrade], budget: float) -> tuple[list[int], float]:
     """Take upgrades from the best value down. Return them, and the value of the first that did not fit."""
     chosen = [group.index(min(group)) for group in groups]
     left = budget - sum(min(group)[0] for group in groups)
     price = 0.0
-    for value, number, old, new in _upgrades(groups):
+    for value, number, old, new in upgrades:
         extra = groups[number][new][0] - groups[number][old][0]
         if chosen[number] == old and extra <= left:
             chosen[number] = new
@@ -67,8 +104,8 @@ def _greedy(groups: Sequence[Sequence[Option]], budget: float) -> tuple[list[int
     return chosen, price
 
 
-def _upgrades(groups: Sequence[Sequence[Option]]) -> list[tuple[float, int, int, int]]:
-    """The steps along each group's lower hull, best value first: value, group, old option, new option."""
+def _upgrades(groups: Sequence[Sequence[Option]]) -> list[_Upgrade]:
+    """The steps along each group's lower hull, best value first."""
 
     def value(old: Option, new: Option) -> float:
         return (old[1] - new[1]) / (new[0] - old[0])
