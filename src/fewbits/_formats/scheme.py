@@ -156,6 +156,7 @@ def one_of(word: object, valid: Collection[str], what: str) -> str:
     return cleaned
 
 
+@lru_cache(maxsize=512)
 def _table_row(format: Format) -> Format:
     row = MX4_E3M0 if format.name == MX4_E3M0.name else FORMATS[one_of(format.name, FORMATS, "format")]
     if replace(format, scales_fit_bfloat16=False)._with_block(row.block) != row:

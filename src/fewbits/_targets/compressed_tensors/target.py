@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import ClassVar
 
 from fewbits._architectures import Role
@@ -44,6 +45,7 @@ class CompressedTensorsTarget(Target):
     is_checked_in_transformers = True
 
     @staticmethod
+    @lru_cache(maxsize=512)
     def as_written(scheme: Scheme) -> Scheme:
         """Runtimes cast the scales of integers to the model's dtype, which must not change them."""
         if not isinstance(scheme.format.element, Integer):
