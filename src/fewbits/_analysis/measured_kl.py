@@ -10,7 +10,7 @@ from fewbits._analysis.padding import padded_like
 from fewbits._analysis.unfolding import with_channel_scales
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.decoders.finding import without_options
-from fewbits._checkpoints.runtime_rounding import Rounded, is_cache
+from fewbits._checkpoints.runtime_rounding import ActivationQuantizer, is_cache
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._report import Report, Row, finite_or_none, gaps
 from fewbits._words import counted, first_few
@@ -28,7 +28,7 @@ class Actual(NamedTuple):
     comparable: Checkpoint
     as_run: Checkpoint
     #: What its runtime rounds, or None if fewbits cannot imitate that.
-    rounding: Mapping[str, Rounded] | None
+    rounding: Mapping[str, ActivationQuantizer] | None
     #: The names of the differences that lie in its config.json.
     changed_settings: frozenset[str]
 
@@ -36,7 +36,7 @@ class Actual(NamedTuple):
 def with_measured_kl(
     report: Report,
     model: ModelOnText,
-    reference_rounding: Mapping[str, Rounded] | None,
+    reference_rounding: Mapping[str, ActivationQuantizer] | None,
     actual: Actual,
     label: str,
     progress: Progress,
@@ -99,7 +99,7 @@ def _with_activations(report: Report, status: str, detail: str) -> Report:
     return replace(report, differences=differences)
 
 
-def _sites_in_words(rounding: Mapping[str, Rounded]) -> str:
+def _sites_in_words(rounding: Mapping[str, ActivationQuantizer]) -> str:
     return " and ".join(sorted({"the cache" if is_cache(site) else "activations" for site in rounding}))
 
 

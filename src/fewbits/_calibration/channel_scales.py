@@ -13,7 +13,7 @@ from fewbits._architectures import Fold
 from fewbits._calibration.gradients import GradientMoments
 from fewbits._calibration.observing import Observer
 from fewbits._calibration.smoothing import smoothing_scales
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding
+from fewbits._checkpoints.runtime_rounding import ActivationSchemes
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.stream import LayerStream
 
@@ -35,7 +35,7 @@ class ChannelScales:
         layer: Layer,
         folds: list[Fold],
         names: Collection[str],
-        activation_schemes: RuntimeRounding,
+        activation_schemes: ActivationSchemes,
         gradients: GradientMoments,
     ) -> None:
         self._activation_schemes = activation_schemes

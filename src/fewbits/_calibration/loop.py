@@ -22,7 +22,7 @@ from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding
+from fewbits._checkpoints.runtime_rounding import ActivationSchemes
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._engines.precision import float32
 from fewbits._engines.transformers.experts import first_stack
@@ -49,7 +49,7 @@ class Calibration:
         model: ModelOnText,
         encodings: Mapping[str, Encoding],
         encode: Encoder,
-        rounding: RuntimeRounding,
+        rounding: ActivationSchemes,
         effort: Effort,
         folder: Path,
     ) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.runtime_rounding import (
-    Rounded,
-    RuntimeRounding,
+    ActivationQuantizer,
+    ActivationSchemes,
     is_cache,
     scale_name,
     shared_cache_sites,
@@ -21,7 +21,7 @@ from fewbits._engines.transformers.stream import LayerStream
 
 
 class StaticScales:
-    def __init__(self, stream: LayerStream, schemes: RuntimeRounding, overlay: Overlay) -> None:
+    def __init__(self, stream: LayerStream, schemes: ActivationSchemes, overlay: Overlay) -> None:
         self._stream = stream
         self._schemes = schemes
         self._overlay = overlay
@@ -33,7 +33,7 @@ class StaticScales:
         """
         sites_at = hook_points_in(self._stream, layer, self._schemes)
         schemes = {point: self._schemes[sites[0]] for point, sites in sites_at.items()}
-        quantizers = {point: Rounded(scheme) for point, scheme in schemes.items() if not scheme.is_static}
+        quantizers = {point: ActivationQuantizer(scheme) for point, scheme in schemes.items() if not scheme.is_static}
 
         def run_layer() -> None:
             for batch in states.batches:
@@ -72,14 +72,14 @@ class StaticScales:
         self._store({site: quantizer for site, quantizer in quantizers.items() if site not in reached})
         return guessed
 
-    def _store(self, quantizers: Mapping[str, Rounded]) -> None:
+    def _store(self, quantizers: Mapping[str, ActivationQuantizer]) -> None:
         for site, quantizer in quantizers.items():
             if quantizer.scale is not None:
                 stored = stored_scale(quantizer.scheme, float(quantizer.scale[0]))
                 self._overlay.put_values(scale_name(site, quantizer.scheme), stored)
 
 
-def _peaks_by_kind(quantizers: Mapping[str, Rounded]) -> dict[str, float]:
+def _peaks_by_kind(quantizers: Mapping[str, ActivationQuantizer]) -> dict[str, float]:
     """Return the largest value that any of these static quantizers holds, for each kind of site."""
     peaks: dict[str, float] = {}
     for site, quantizer in quantizers.items():

@@ -17,14 +17,14 @@ from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import ActivationScheme
 
 #: By site.
-RuntimeRounding = Mapping[str, ActivationScheme]
+ActivationSchemes = Mapping[str, ActivationScheme]
 CACHE_SCALES = ("k_scale", "v_scale")
 #: Runtimes look for the cache's scales in an attention module that has one of these. For latent attention, as
 #: in DeepSeek, vLLM does not find them, and goes on with scales of 1.
 KEY_PROJECTIONS = ("k_proj", "qkv_proj")
 
 
-class Rounded(NamedTuple):
+class ActivationQuantizer(NamedTuple):
     """One site's scheme and, if that is static, the size of its step. A cache may have one for each head."""
 
     scheme: ActivationScheme
@@ -77,16 +77,16 @@ def stored_scale(scheme: ActivationScheme, scale: float) -> Array:
     return Array(np.array([scale], np.float32), "float32")
 
 
-def with_scales_read(rounding: RuntimeRounding, tensors: Mapping[str, Tensor]) -> dict[str, Rounded]:
-    found = {site: Rounded(scheme) for site, scheme in rounding.items()}
+def with_scales_read(rounding: ActivationSchemes, tensors: Mapping[str, Tensor]) -> dict[str, ActivationQuantizer]:
+    found = {site: ActivationQuantizer(scheme) for site, scheme in rounding.items()}
     for site, scheme in rounding.items():
         if scheme.is_static:
             stored = tensors[scale_name(site, scheme)].read().converted(np.float32)
-            found[site] = Rounded(scheme, 1 / stored if scheme.rounding.format.has_tensor_scale else stored)
+            found[site] = ActivationQuantizer(scheme, 1 / stored if scheme.rounding.format.has_tensor_scale else stored)
     return found
 
 
-def with_room_for_scales(checkpoint: Checkpoint, rounding: RuntimeRounding) -> Checkpoint:
+def with_room_for_scales(checkpoint: Checkpoint, rounding: ActivationSchemes) -> Checkpoint:
     """Add a tensor for each static scale. It is 1 until calibration replaces it."""
     names = frozenset(scale_name(site, scheme) for site, scheme in rounding.items() if scheme.is_static)
     return checkpoint.view(_with_ones, names) if names else checkpoint

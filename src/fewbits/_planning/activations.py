@@ -7,7 +7,7 @@ from fewbits._architectures import Architecture
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.runtime_rounding import (
     KEY_PROJECTIONS,
-    RuntimeRounding,
+    ActivationSchemes,
     cache_sites,
     draft_cache_sites,
     shared_cache_sites,
@@ -37,7 +37,7 @@ class ActivationOptions(NamedTuple):
             searching_by_default(self.inputs.weights[0])
         ]
 
-    def sites(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], target: Target) -> RuntimeRounding:
+    def sites(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], target: Target) -> ActivationSchemes:
         """Return the scheme of each place where the runtime rounds, if the weights have these schemes."""
         sites = self._input_sites(checkpoint, schemes, target) if self.input_schemes else {}
         if self.inputs and not sites and not self.planned:

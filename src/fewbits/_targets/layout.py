@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.quantizing import quantized
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding
+from fewbits._checkpoints.runtime_rounding import ActivationSchemes
 from fewbits._checkpoints.selection import natural_order
 from fewbits._checkpoints.tensor import Encoding, Tensor
 from fewbits._formats import FloatType, Scheme
@@ -23,7 +23,7 @@ class Assignment(NamedTuple):
     #: The weights that are only rounded to another float.
     dtypes: Mapping[str, FloatType]
     #: What the runtime rounds while it runs: the inputs of projections, and the KV cache.
-    activations: RuntimeRounding
+    activations: ActivationSchemes
     #: The largest magnitude of those matrices that are known to be unusual. They may need wider scales.
     largest: Mapping[str, float]
 
@@ -60,7 +60,7 @@ class Layout(ABC):
     #: The tensors as the runtime wants them, not yet quantized. The other fields go by these names.
     tensors: Checkpoint
     schemes: Mapping[str, Scheme]
-    activations: RuntimeRounding = field(default_factory=dict)
+    activations: ActivationSchemes = field(default_factory=dict)
     #: The weights whose format has a tensor scale that the runtime would not apply.
     without_tensor_scale: frozenset[str] = frozenset()
     #: The name and exact size of each file. A runtime is given the first.

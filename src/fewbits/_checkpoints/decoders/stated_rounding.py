@@ -10,7 +10,7 @@ from fewbits._architectures import Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders.finding import options_in
 from fewbits._checkpoints.decoders.group_arguments import input_arguments
-from fewbits._checkpoints.runtime_rounding import Rounded, cache_sites, with_scales_read
+from fewbits._checkpoints.runtime_rounding import ActivationQuantizer, cache_sites, with_scales_read
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG
 from fewbits._files import read_json_object
@@ -26,7 +26,7 @@ _MODELOPT_INPUTS = {
 }
 
 
-def stated_rounding(checkpoint: Checkpoint) -> dict[str, Rounded] | None:
+def stated_rounding(checkpoint: Checkpoint) -> dict[str, ActivationQuantizer] | None:
     """Return each site's scheme and scale, or None if fewbits cannot imitate a scheme or lacks a scale for it."""
     options = stated_options(checkpoint)
     method = str(options.get("quant_method"))
@@ -55,7 +55,9 @@ def _fp8_scheme(options: dict[str, Any]) -> ActivationScheme:
     return ACTIVATIONS["fp8_e4m3"]
 
 
-def _with_folded_steps(sites: dict[str, Rounded] | None, checkpoint: Checkpoint) -> dict[str, Rounded] | None:
+def _with_folded_steps(
+    sites: dict[str, ActivationQuantizer] | None, checkpoint: Checkpoint
+) -> dict[str, ActivationQuantizer] | None:
     """The runtime scales or rotates some inputs before it rounds them, which decoding has moved into the weights."""
     if sites is None:
         return None
@@ -76,7 +78,7 @@ def stated_options(checkpoint: Checkpoint) -> dict[str, Any]:
     return options_in(read_json_object(checkpoint.folder / CONFIG))
 
 
-def _of_compressed_tensors(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded] | None:
+def _of_compressed_tensors(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, ActivationQuantizer] | None:
     groups = list(options.get("config_groups", {}).values())
     if any(group.get("output_activations") for group in groups):
         return None
@@ -129,20 +131,20 @@ def _scheme_with(arguments: dict[str, Any]) -> ActivationScheme:
     raise LookupError
 
 
-def _of_modelopt(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Rounded]:
+def _of_modelopt(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, ActivationQuantizer]:
     """ModelOpt's scales are all multipliers. The cache's lie in the projections, and are 1 where it stores none."""
     scheme = _MODELOPT_INPUTS[options.get("quant_algo")]
     sites = {}
     for name in checkpoint.decoded:
         if scheme is not None:
-            sites[name] = Rounded(scheme, _number(checkpoint[name.removesuffix("weight") + "input_scale"]))
+            sites[name] = ActivationQuantizer(scheme, _number(checkpoint[name.removesuffix("weight") + "input_scale"]))
     if cache := options.get("kv_cache_quant_algo") or options.get("kv_cache_scheme"):
         if cache != "FP8" and (cache["type"], cache["num_bits"]) != ("float", 8):
             raise LookupError
         for site in _caches(checkpoint):
             attention, _, part = site.rpartition(".")
             stored = checkpoint.get(f"{attention}.{part[0]}_proj.{part}")
-            sites[site] = Rounded(FP8_CACHE, _number(stored) if stored else np.ones(1, np.float32))
+            sites[site] = ActivationQuantizer(FP8_CACHE, _number(stored) if stored else np.ones(1, np.float32))
     return sites
 
 

@@ -7,7 +7,7 @@ import torch
 
 from fewbits._architectures import meta_model
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._checkpoints.runtime_rounding import ActivationQuantizer
 from fewbits._engines.score import Score
 from fewbits._engines.scoring import Scorer
 from fewbits._engines.transformers.hidden_states import HiddenStates
@@ -26,9 +26,9 @@ def score(
     tokens: torch.Tensor,
     scratch: Scratch,
     progress: Callable[[int, int], object],
-    rounding: Mapping[str, Rounded],
+    rounding: Mapping[str, ActivationQuantizer],
     config: Any = None,
-    reference_rounding: Mapping[str, Rounded] | None = None,
+    reference_rounding: Mapping[str, ActivationQuantizer] | None = None,
 ) -> Score:
     """Score the model that has these `weights`, and any other `config`, against the reference.
 
@@ -39,7 +39,9 @@ def score(
     batches = in_batches(tokens)
     layers = len(reference)
 
-    def last_hidden_states(stream: LayerStream, quantizers: Mapping[str, Rounded], first_step: int) -> HiddenStates:
+    def last_hidden_states(
+        stream: LayerStream, quantizers: Mapping[str, ActivationQuantizer], first_step: int
+    ) -> HiddenStates:
         states = stream.start(batches, scratch)
         for layer in stream.layers():
             progress(first_step + layer.number, 2 * layers)

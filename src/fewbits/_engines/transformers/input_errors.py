@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._checkpoints.runtime_rounding import ActivationQuantizer
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, hooked, peaks_at
 from fewbits._engines.transformers.products import running
@@ -86,7 +86,7 @@ class InputErrors:
         if point in self._peaks:
             quantizer = static_quantizer(self._scheme, self._peaks[point])
         else:
-            quantizer = Rounded(self._scheme)
+            quantizer = ActivationQuantizer(self._scheme)
         inputs = values.detach()
         squared_errors = fake_quantize_activations(quantizer, inputs).sub_(inputs).square_()
         signal = inputs.square().sum(-1)

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from fewbits._checkpoints.runtime_rounding import Rounded
+from fewbits._checkpoints.runtime_rounding import ActivationQuantizer
 from fewbits._engines.transformers.experts import Transform
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, hooked
@@ -21,14 +21,14 @@ from fewbits._ops import fake_quantize
 _HEADROOM = 1.25
 
 
-def static_quantizer(scheme: ActivationScheme, peak: float) -> Rounded:
+def static_quantizer(scheme: ActivationScheme, peak: float) -> ActivationQuantizer:
     """Choose a scale for values that reached `peak`. Runtimes may cast it to the model's dtype: bfloat16 holds it."""
     headroom = 1 if scheme.is_integer else _HEADROOM
     scale = np.array([max(peak * headroom / scheme.reach, 2.0**-24)], np.float32)
-    return Rounded(scheme, scale.astype(ml_dtypes.bfloat16).astype(np.float32))
+    return ActivationQuantizer(scheme, scale.astype(ml_dtypes.bfloat16).astype(np.float32))
 
 
-def fake_quantize_activations(quantizer: Rounded, values: torch.Tensor) -> torch.Tensor:
+def fake_quantize_activations(quantizer: ActivationQuantizer, values: torch.Tensor) -> torch.Tensor:
     """`values` are a projection's inputs, as [..., width], or a cache's, as [batch, heads, tokens, size]."""
     if quantizer.input_factors is not None:
         factors = torch.tensor(quantizer.input_factors, device=values.device)
@@ -51,7 +51,7 @@ def fake_quantize_activations(quantizer: Rounded, values: torch.Tensor) -> torch
 
 
 def quantizer_hooks(
-    sites_at: Mapping[HookPoint, list[str]], quantizers: Mapping[str, Rounded]
+    sites_at: Mapping[HookPoint, list[str]], quantizers: Mapping[str, ActivationQuantizer]
 ) -> dict[HookPoint, Transform]:
     """Where a hook point has several sites, as experts do, the largest scale serves them all."""
     hooks: dict[HookPoint, Transform] = {}
@@ -61,11 +61,13 @@ def quantizer_hooks(
     return hooks
 
 
-def rounding_in(stream: LayerStream, layer: Layer, quantizers: Mapping[str, Rounded]) -> AbstractContextManager[None]:
+def rounding_in(
+    stream: LayerStream, layer: Layer, quantizers: Mapping[str, ActivationQuantizer]
+) -> AbstractContextManager[None]:
     """Within this, the layer quantizes its activations at those of the sites that lie in it."""
     sites_at = hook_points_in(stream, layer, quantizers)
     return hooked(stream, quantizer_hooks(sites_at, quantizers))
 
 
-def _largest_scale(quantizer: Rounded) -> float:
+def _largest_scale(quantizer: ActivationQuantizer) -> float:
     return 0.0 if quantizer.scale is None else float(quantizer.scale.max())

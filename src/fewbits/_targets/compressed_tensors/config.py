@@ -10,7 +10,7 @@ from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders.group_arguments import format_arguments, input_arguments
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
+from fewbits._checkpoints.runtime_rounding import ActivationSchemes, is_cache
 from fewbits._formats import FP8_CACHE, ActivationScheme, Format, Scheme
 from fewbits._targets.compressed_tensors import guards
 from fewbits._targets.compressed_tensors.merging import is_merged_expert, unquantized_parts, why_misread
@@ -49,7 +49,7 @@ def has_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> bool:
 
 
 def export_config(
-    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: ActivationSchemes
 ) -> tuple[dict[str, Any], list[str]]:
     """The config, and notes for the user. Refuses schemes that no config makes transformers load."""
     groups = {

@@ -7,7 +7,7 @@ model's experts, and knows fewer formats than the one for linear layers.
 from collections.abc import Collection, Mapping
 
 from fewbits._architectures import Architecture, Role
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding
+from fewbits._checkpoints.runtime_rounding import ActivationSchemes
 from fewbits._formats import TILED, ActivationScheme, Format, Scheme
 
 
@@ -35,7 +35,7 @@ def unquantized_parts(names: Collection[str], architecture: Architecture, scheme
 
 
 def why_misread(
-    names: Collection[str], architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+    names: Collection[str], architecture: Architecture, schemes: Mapping[str, Scheme], rounding: ActivationSchemes
 ) -> str | None:
     """Say which experts of this export transformers would not read right, if any."""
     if architecture.experts.loading == "stacks" and any(map(architecture.experts.stack_of, schemes)):

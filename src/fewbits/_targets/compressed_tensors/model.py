@@ -11,7 +11,7 @@ from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES
 from fewbits._checkpoints.model_card import read_card
 from fewbits._checkpoints.model_files import side_files
 from fewbits._checkpoints.quantizing import converted
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache, with_room_for_scales
+from fewbits._checkpoints.runtime_rounding import ActivationSchemes, is_cache, with_room_for_scales
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import MODEL_CARD
 from fewbits._formats import Scheme
@@ -33,7 +33,7 @@ class _ByMatrix(NamedTuple):
     """An assignment under the names of a checkpoint whose experts are split."""
 
     schemes: dict[str, Scheme]
-    activations: RuntimeRounding
+    activations: ActivationSchemes
     #: On experts that could not have what was asked.
     notes: list[str]
 
@@ -122,7 +122,7 @@ class CompressedTensorsModel(TargetModel):
         return _ByMatrix(schemes, activations, list(notes))
 
     def _with_kept_experts_arranged(
-        self, tensors: Checkpoint, schemes: Mapping[str, Scheme], activations: RuntimeRounding
+        self, tensors: Checkpoint, schemes: Mapping[str, Scheme], activations: ActivationSchemes
     ) -> Checkpoint:
         """transformers is surest of stacks. But where vLLM would skip those without an error, they go one by one."""
         architecture = self.architecture

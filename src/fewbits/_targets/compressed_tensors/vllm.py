@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.model_files import has_tokenizer
-from fewbits._checkpoints.runtime_rounding import RuntimeRounding, is_cache
+from fewbits._checkpoints.runtime_rounding import ActivationSchemes, is_cache
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
 from fewbits._targets.compressed_tensors.config import has_tied_head
 from fewbits._targets.layout import Serving
@@ -66,7 +66,7 @@ def module_of(architecture: Architecture, name: str) -> str:
 
 
 def serving(
-    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: ActivationSchemes
 ) -> Serving:
     if cause := why_model_unsupported(checkpoint, architecture, schemes, rounding):
         return Serving(None, f"vLLM will not load it: {cause}.")
@@ -78,7 +78,7 @@ def serving(
     return Serving("vllm serve", _gpu_in_words(schemes, rounding), tuple(cautions))
 
 
-def _gpu_in_words(schemes: Mapping[str, Scheme], rounding: RuntimeRounding) -> str:
+def _gpu_in_words(schemes: Mapping[str, Scheme], rounding: ActivationSchemes) -> str:
     inputs = {scheme.rounding.format.name for site, scheme in rounding.items() if not is_cache(site)}
     needs = [7.5]
     needs += [_FOR_WEIGHTS.get(scheme.format.name, 7.5) for scheme in schemes.values()]
@@ -94,7 +94,7 @@ def _gpu_in_words(schemes: Mapping[str, Scheme], rounding: RuntimeRounding) -> s
 
 
 def why_model_unsupported(
-    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: ActivationSchemes
 ) -> str | None:
     if "model_type" not in checkpoint.config:
         return "there is no config.json that names its family"
@@ -110,7 +110,7 @@ def why_model_unsupported(
 
 
 def why_loader_fails(
-    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: RuntimeRounding
+    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: ActivationSchemes
 ) -> str | None:
     """Say what makes vLLM raise on every GPU, if anything does."""
     rules = architecture.in_vllm
