@@ -16,7 +16,7 @@ from fewbits._calibration.hessian import HessianCholesky
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._checkpoints import open_source
 from fewbits._engines.transformers.attention import plain_attention
-from fewbits._engines.transformers.opening import OwnText, Run, open_on_text
+from fewbits._engines.transformers.opening import OwnText, RunOptions, open_on_text
 from tests.calibration.test_calibration import correlated
 from tests.support import TINY_LLAMA, gaussian
 from tests.support.families import DEEPSEEK, load_family, save_family
@@ -144,7 +144,7 @@ def test_options_of_calibration_need_text(tmp_path, options):
 
 
 def own_text(seed, samples=256, seq_len=16):
-    run = Run(lambda done, total: None, seed)
+    run = RunOptions(lambda done, total: None, seed)
     return open_on_text(open_source(TINY_LLAMA), OwnText(samples, seq_len), run).samples.tokens
 
 

@@ -19,7 +19,7 @@ from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.selection import Globs, as_globs, select
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import Run, open_on_text, runnable_config, text_named
+from fewbits._engines.transformers.opening import RunOptions, open_on_text, runnable_config, text_named
 from fewbits._formats import ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
@@ -117,7 +117,7 @@ def analyze(
     expect_pass(Stage.MEASURE, tensors, options.schemes, is_all=corpus is None, device=options.device)
     engine = None
     if corpus is not None:
-        run = Run(
+        run = RunOptions(
             options.workers.progress, options.seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes)
         )
         engine = open_on_text(checkpoint, corpus, run)

@@ -19,7 +19,7 @@ from fewbits._checkpoints.experts import stored_like
 from fewbits._checkpoints.non_weights import is_weight
 from fewbits._checkpoints.selection import holds_numbers, natural_order, reason_to_leave_tensor_out
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import OwnText, Run, open_on_text
+from fewbits._engines.transformers.opening import OwnText, RunOptions, open_on_text
 from fewbits._ops.slabs import Slabs
 from fewbits._progress import Stage, begin
 from fewbits._report import Report, Row, error_figures
@@ -49,7 +49,9 @@ def diff_checkpoints(
     differences += other_differences(reference, actual, pairing.exclude)
 
     expect_pass(Stage.COMPARE, [tensor for pair in pairs for tensor in pair], (), is_all=text is None)
-    run = Run(workers.progress, device=device, stages=(Stage.SCORE, Stage.PREDICT), most_observed=SAMPLES_FOR_BLAME)
+    run = RunOptions(
+        workers.progress, device=device, stages=(Stage.SCORE, Stage.PREDICT), most_observed=SAMPLES_FOR_BLAME
+    )
     model = None if text is None else open_on_text(reference, text, run)
     begin(Stage.COMPARE)
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels, device) for a, b in pairs])

@@ -11,7 +11,7 @@ from fewbits._checkpoints.local_paths import LONGEST_NAME, cut_to
 from fewbits._checkpoints.model_files import needed_files
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.tensor import Encoder, Encoding
-from fewbits._engines.transformers.opening import ModelOnText, OwnText, Run, open_on_text
+from fewbits._engines.transformers.opening import ModelOnText, OwnText, RunOptions, open_on_text
 from fewbits._engines.transformers.score import Score
 from fewbits._export.options import ExportOptions
 from fewbits._export.resuming import ResumeFolder, checksums_of
@@ -71,7 +71,7 @@ def start_session(
         stages.insert(0, Stage.GRADIENTS)
     if isinstance(options.request, Budget):
         stages.insert(0, Stage.PREDICT)
-    run = Run(
+    run = RunOptions(
         options.workers.progress,
         options.seed,
         options.device,
@@ -95,7 +95,7 @@ def start_session(
 
 def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions) -> ModelOnText:
     """Open the model for an export that is scored, but not calibrated."""
-    run = Run(options.workers.progress, options.seed, options.device, (Stage.SCORE,))
+    run = RunOptions(options.workers.progress, options.seed, options.device, (Stage.SCORE,))
     engine = open_on_text(source, evaluation, run)
     return engine._replace(samples=engine.samples._replace(held_back=engine.samples.tokens))
 

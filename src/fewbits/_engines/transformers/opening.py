@@ -39,7 +39,7 @@ class OwnText(NamedTuple):
         return self.label
 
 
-class Run(NamedTuple):
+class RunOptions(NamedTuple):
     """What the model is opened for."""
 
     progress: Callable[[int, int], object]
@@ -119,7 +119,7 @@ def runnable_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: Run) -> ModelOnText:
+def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOptions) -> ModelOnText:
     """Too little text, memory or disk is refused before any weight is read."""
     check_whole_model(checkpoint)
     check_runnable(checkpoint)
@@ -184,14 +184,14 @@ def _tokenizer_of(checkpoint: Checkpoint, config: Any) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
-def _own_count(text: Text | OwnText, run: Run) -> int:
+def _own_count(text: Text | OwnText, run: RunOptions) -> int:
     """Count the samples that the model is to write."""
     if run.own_samples:
         return run.own_samples
     return text.samples if isinstance(text, OwnText) else 0
 
 
-def _work_of(run: Run, from_files: TokenSamples, own_count: int, config: Any) -> Work:
+def _work_of(run: RunOptions, from_files: TokenSamples, own_count: int, config: Any) -> Work:
     from fewbits._architectures import meta_model
 
     file_count, length = from_files.tokens.shape
@@ -207,7 +207,7 @@ def _work_of(run: Run, from_files: TokenSamples, own_count: int, config: Any) ->
     )
 
 
-def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: Run) -> TokenSamples:
+def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: RunOptions) -> TokenSamples:
     import torch
 
     from fewbits._engines.transformers.samples import TokenSamples, sample_length, samples_of
@@ -222,7 +222,7 @@ def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: 
 
 
 def _seconds_by_stage(
-    stream: LayerStream, sizes: ModelSizes, work: Work, written_count: int, run: Run
+    stream: LayerStream, sizes: ModelSizes, work: Work, written_count: int, run: RunOptions
 ) -> dict[Stage, float]:
     from fewbits._engines.transformers.duration import Workload, seconds_by_stage
 
