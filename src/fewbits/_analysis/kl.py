@@ -34,7 +34,7 @@ def with_predicted_kl(
     stream, samples, scratch, _ = model
     progress = options.workers.progress
     # An export in one of ggml's types quantizes the embedding and the head too.
-    with_ends = any(scheme.format._is_ggml for scheme in options.schemes)
+    with_embedding_and_head = any(scheme.format._is_ggml for scheme in options.schemes)
     projections = [name for name in weights if stream.architecture.role(name).is_projection]
     inputs = InputErrors(stream, projections, activations, samples.tokens[:most], scratch) if activations else None
     predicted = predicted_kl(
@@ -44,7 +44,7 @@ def with_predicted_kl(
         options.seed,
         scratch,
         progress,
-        with_ends=with_ends,
+        with_embedding_and_head=with_embedding_and_head,
         will_calibrate=will_calibrate,
         inputs=inputs,
     )

@@ -151,7 +151,9 @@ def _with_blame(report: Report, model: ModelOnText, actual: Checkpoint, progress
             weights[row["name"]] = AsStored(_partner(row, actual))
     if not weights:
         return report
-    found = predicted_kl(stream, tokens, weights, 0, model.scratch, progress, with_ends=False, will_calibrate=False)
+    found = predicted_kl(
+        stream, tokens, weights, 0, model.scratch, progress, with_embedding_and_head=False, will_calibrate=False
+    )
     blame = {name: {"kl": finite_or_none(kl)} for name, (kl,) in found.items()}
     return replace(report, rows=[row | blame.get(row["name"], {}) for row in report.rows])
 

@@ -83,7 +83,14 @@ def predict_kl(
     }
     tokens = engine.samples.tokens[:samples]
     return sensitivity.predicted_kl(
-        engine.stream, tokens, weights, seed, engine.scratch, progress, with_ends=True, will_calibrate=will_calibrate
+        engine.stream,
+        tokens,
+        weights,
+        seed,
+        engine.scratch,
+        progress,
+        with_embedding_and_head=True,
+        will_calibrate=will_calibrate,
     )
 
 

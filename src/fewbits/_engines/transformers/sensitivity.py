@@ -71,18 +71,18 @@ def predicted_kl(
     scratch: Scratch,
     progress: Callable[[int, int], object],
     *,
-    with_ends: bool,
+    with_embedding_and_head: bool,
     will_calibrate: bool,
     inputs: InputErrors | None = None,
 ) -> dict[str, list[float]]:
     """Return the KL of each case, for those named weights that the decoder's layers use.
 
-    `with_ends` adds the embedding and the head. `inputs` is filled by the same backward pass.
+    `with_embedding_and_head` adds the embedding and the head. `inputs` is filled by the same backward pass.
     """
     begin(Stage.PREDICT)
     pieces = tokens.split(1) if will_calibrate else _short_pieces(tokens)
-    has_head = with_ends and stream.head_name in weights
-    has_embedding = with_ends and stream.embedding_name in weights
+    has_head = with_embedding_and_head and stream.head_name in weights
+    has_embedding = with_embedding_and_head and stream.embedding_name in weights
     losses: dict[str, torch.Tensor] = {}
     with running(stream.device), ExitStack() as hooks:
         head = HeadSquares()
