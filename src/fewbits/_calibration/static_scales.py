@@ -13,10 +13,10 @@ from fewbits._checkpoints.runtime_rounding import (
     stored_scale,
     with_scales_read,
 )
+from fewbits._engines.transformers.activations import quantizer_hooks, static_quantizer
 from fewbits._engines.transformers.experts import Transform
 from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
 from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, peaks_at
-from fewbits._engines.transformers.rounding import quantizer_hooks, static_quantizer
 from fewbits._engines.transformers.stream import LayerStream
 
 
