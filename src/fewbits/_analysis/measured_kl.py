@@ -9,7 +9,7 @@ from fewbits._analysis.gaps import TIED
 from fewbits._analysis.padding import padded_like
 from fewbits._analysis.unfolding import with_channel_scales
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._checkpoints.decoders.finding import without_options
+from fewbits._checkpoints.decoders.quantized_weights import without_options
 from fewbits._checkpoints.runtime_rounding import ActivationQuantizer, is_cache
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._report import Report, Row, finite_or_none, gaps

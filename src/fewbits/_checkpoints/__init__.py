@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.decoders.finding import with_weights_decoded
+from fewbits._checkpoints.decoders.quantized_weights import with_weights_decoded
 from fewbits._checkpoints.files.folder import read_file, read_folder
 from fewbits._checkpoints.files.hub import is_hub_id, read_hub
 from fewbits._checkpoints.files.in_memory import tensor_in

@@ -7,7 +7,7 @@ import numpy as np
 
 from fewbits._arrays import FLOATS, Array, as_array, numpy_dtype
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.decoders.finding import may_be_codes, without_options
+from fewbits._checkpoints.decoders.quantized_weights import may_be_codes, without_options
 from fewbits._checkpoints.non_weights import RUNTIME_SCALE, RUNTIME_ZERO_POINT
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 from fewbits._words import first_few

@@ -5,7 +5,7 @@ import re
 from fewbits._analysis.differences.difference import Difference
 from fewbits._analysis.differences.stated_layouts import method_in, misfit, quantizes_weights
 from fewbits._checkpoints import Checkpoint
-from fewbits._checkpoints.decoders.finding import may_be_codes
+from fewbits._checkpoints.decoders.quantized_weights import may_be_codes
 from fewbits._checkpoints.decoders.stated_rounding import stated_options
 from fewbits._checkpoints.decoders.unknown_methods import unknown_method
 from fewbits._report.gaps import DIFFERS, NOT_COMPARED

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from fewbits._architectures import Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.decoders.finding import options_in
 from fewbits._checkpoints.decoders.group_arguments import input_arguments
+from fewbits._checkpoints.decoders.quantized_weights import options_in
 from fewbits._checkpoints.runtime_rounding import ActivationQuantizer, cache_sites, with_scales_read
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.decoders.finding import with_weights_decoded
+from fewbits._checkpoints.decoders.quantized_weights import with_weights_decoded
 from fewbits._checkpoints.files.folder import INDEX_SUFFIX, read_folder
 from fewbits._checkpoints.files.safetensors_file import DTYPES, Entry, begin_safetensors, header_of
 from fewbits._checkpoints.tensor import Tensor
