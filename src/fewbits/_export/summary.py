@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint
-from fewbits._engines.transformers.score import Score
+from fewbits._engines.score import Score
 from fewbits._formats import ACTIVATIONS
 from fewbits._planning import Plan
 from fewbits._targets.layout import Loading, Serving
