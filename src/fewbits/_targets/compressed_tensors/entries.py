@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._arrays import Array
-from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES, Entry
+from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._formats import FORMATS, ActivationScheme, Integer
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
 from fewbits._targets.compressed_tensors.config import is_unpacked
+from fewbits._targets.compressed_tensors.header import Entry
 from fewbits._targets.contents import Run, Slot
 
 _ZERO_POINTS_IN_WORD = 8

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.decoders.quantized_weights import with_weights_decoded
 from fewbits._checkpoints.files.folder import INDEX_SUFFIX, read_folder
-from fewbits._checkpoints.files.safetensors_file import DTYPES, Entry, begin_safetensors, header_of
+from fewbits._checkpoints.files.safetensors_file import DTYPES
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG, MODEL_CARD
 from fewbits._targets.compressed_tensors.entries import entries_of, slot_of
+from fewbits._targets.compressed_tensors.header import Entry, begin_safetensors, header_of
 from fewbits._targets.compressed_tensors.loading import check_loading, check_refusal
 from fewbits._targets.contents import VerificationError
 from fewbits._targets.copying import copy_side_files
