@@ -9,17 +9,9 @@ from typing import NamedTuple
 import gguf
 
 from fewbits._architectures import GGUF_FILE
-from fewbits._checkpoints.files.gguf.header import (
-    Place,
-    header_bytes,
-    key_writer,
-    names_of_split,
-    packed_keys,
-    padded,
-    split_names,
-    type_bytes,
-)
+from fewbits._checkpoints.files.gguf.header import Place, names_of_split, split_names, type_bytes
 from fewbits._checkpoints.files.gguf.read import PLAIN_TYPES
+from fewbits._targets.gguf.header import header_bytes, key_writer, packed_keys, padded
 from fewbits._targets.target import Output
 
 _FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}

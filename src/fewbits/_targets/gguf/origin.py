@@ -9,9 +9,9 @@ import gguf
 import yaml
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.files.gguf.header import key_writer, packed_keys
 from fewbits._checkpoints.local_paths import hub_id_in, name_of
 from fewbits._checkpoints.model_card import Card, hub_id_of, read_card
+from fewbits._targets.gguf.header import key_writer, packed_keys
 from fewbits._targets.provenance import ROOM, Figures
 from fewbits._version import __version__
 

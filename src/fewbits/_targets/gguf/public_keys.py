@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fewbits._checkpoints.files.gguf.header import key_writer, packed_keys
 from fewbits._checkpoints.local_paths import is_local_path, public_name, text_without_paths, without_access_tokens
+from fewbits._targets.gguf.header import key_writer, packed_keys
 
 #: llama.cpp's converter takes a card's `base_model` or `datasets` for a hub id, even where that is a path. It makes a
 #: title and an address of it.

@@ -12,7 +12,7 @@ import numpy as np
 
 from fewbits._architectures import Architecture, InGguf, Role, in_layer, layer_of
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.files.gguf.header import packed_keys, read_header
+from fewbits._checkpoints.files.gguf.header import read_header
 from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
 from fewbits._checkpoints.files.gguf.placement import (
     Part,
@@ -25,6 +25,7 @@ from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.matrices import as_matrices
 from fewbits._checkpoints.model_card import hub_id_of
 from fewbits._checkpoints.tensor import Tensor
+from fewbits._targets.gguf.header import packed_keys
 from fewbits._targets.gguf.origin import describe_origin
 from fewbits._targets.gguf.side_settings import describe_sampling, pooling_of
 from fewbits._targets.gguf.tokenizer import describe_tokenizer

@@ -1,12 +1,9 @@
-"""Read and write GGUF headers. gguf-py's reader takes seconds over a vocabulary, and trusts the counts it reads."""
+"""Read GGUF headers. gguf-py's reader takes seconds over a vocabulary, and trusts the counts it reads."""
 
-import io
 import math
 import mmap
 import re
 import struct
-from collections.abc import Mapping
-from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +14,6 @@ ALIGNMENT = 32
 
 #: The `struct` code of each of GGUF's types of number.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_INT32 = 5
-_FLOAT32 = 6
 _STRING = 8
 _ARRAY = 9
 _MOST_KEYS = 100_000
@@ -98,71 +93,6 @@ def type_bytes(shape: tuple[int, ...], type_name: str) -> int:
 
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
     return math.prod(shape) // block_size * block_bytes
-
-
-def padded(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
-def key_writer() -> Any:
-    """Return a `gguf.GGUFWriter` with no keys yet."""
-    import gguf
-
-    writer = gguf.GGUFWriter(None, "")
-    writer.kv_data[0].clear()
-    return writer
-
-
-def packed_keys(writer: Any) -> dict[str, bytes]:
-    """Return the keys that a `gguf.GGUFWriter` was given, as `Header.keys` has them."""
-    import gguf
-
-    keys = {}
-    for name, value in writer.kv_data[0].items():
-        if array := _packed_long_array(value.value):
-            keys[name] = _packed_strings([name]) + array
-            continue
-        content = io.BytesIO()
-        one_key = gguf.GGUFWriter(None, "")
-        one_key.kv_data = [{name: value}]
-        one_key.fout = [content]  # type: ignore[list-item]
-        one_key.state = gguf.WriterState.HEADER
-        one_key.write_kv_data_to_file()
-        keys[name] = content.getvalue()
-    return keys
-
-
-def _packed_long_array(values: Any) -> bytes | None:
-    """Pack a vocabulary's strings or numbers as gguf-py does, which takes a call for each. Leave all else to it."""
-    if not isinstance(values, list) or len(values) <= _LONGEST_ARRAY:
-        return None
-    kinds = set(map(type, values))
-    if kinds == {str}:
-        return struct.pack("<IIQ", _ARRAY, _STRING, len(values)) + _packed_strings(values)
-    if kinds == {float}:
-        return struct.pack(f"<IIQ{len(values)}f", _ARRAY, _FLOAT32, len(values), *values)
-    if all(issubclass(kind, IntEnum) for kind in kinds):
-        return struct.pack(f"<IIQ{len(values)}i", _ARRAY, _INT32, len(values), *values)
-    return None
-
-
-def _packed_strings(strings: list[str]) -> bytes:
-    return b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, strings)])
-
-
-def header_bytes(keys: Mapping[str, bytes], places: Mapping[str, Place]) -> bytes:
-    """Pack a header, with zeros in place of its magic. The tensors' offsets count from the end of the header."""
-    import gguf
-
-    parts = [struct.pack("<4xIQQ", gguf.GGUF_VERSION, len(places), len(keys)), *keys.values()]
-    for name, place in places.items():
-        text = name.encode()
-        dimensions = len(place.shape)
-        parts.append(struct.pack("<Q", len(text)) + text)
-        parts.append(struct.pack(f"<I{dimensions}Q", dimensions, *reversed(place.shape)))
-        parts.append(struct.pack("<IQ", gguf.GGMLQuantizationType[place.type_name], place.offset))
-    content = b"".join(parts)
-    return content.ljust(padded(len(content)), b"\0")
 
 
 def _read_one(path: Path, places: dict[str, Place]) -> Header:
