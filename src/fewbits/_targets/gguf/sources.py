@@ -103,13 +103,21 @@ def from_transformers(source: Checkpoint, architecture: Architecture) -> Convers
 
 def _family_of(source: Checkpoint, architecture: Architecture) -> InGguf:
     if architecture.gguf is None:
-        kind = f"is {source.config.get('model_type')}" if source.config else "has no config.json"
-        raise _unsupported(source, f"{source.label} {kind}, a family that fewbits does not convert to GGUF")
+        raise _unsupported(source, _why_no_family(source))
     layer_types = source.config.get("layer_types")
     states_mamba = isinstance(layer_types, list) and ("mamba" in layer_types or "linear_attention" in layer_types)
     if states_mamba or any(".mamba." in name for name in source):
         raise _unsupported(source, f"{source.label} has Mamba layers, which fewbits does not convert to GGUF")
     return architecture.gguf
+
+
+def _why_no_family(source: Checkpoint) -> str:
+    if not source.config:
+        return f"{source.label} has no config.json to tell its family"
+    model_type = source.config.get("model_type")
+    if not model_type or not isinstance(model_type, str):
+        return f"the config.json of {source.label} has no model_type to tell its family"
+    return f"{source.label} is {model_type}, a family that fewbits does not convert to GGUF"
 
 
 def _unsupported(source: Checkpoint, cause: str) -> ValueError:
