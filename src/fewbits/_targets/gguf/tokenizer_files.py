@@ -6,6 +6,7 @@ that the model was trained with, such as SmolLM2's splitting of digits.
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.model_files import has_tokenizer
-from fewbits._files import read_json_object
+from fewbits._files import LARGEST_JSON, read_json_object
 from fewbits._targets.copying import loader_folder
 from fewbits._targets.gguf.tokenizer_pieces import Piece, SentencePiece, read_sentencepiece
 from fewbits._words import cause_of
@@ -101,6 +102,10 @@ def _listed_tokens(folder: Path, settings: Mapping[str, Any]) -> dict[int, Added
 
 
 def _read_tokenizer_json(path: Path, label: str) -> Tokenizer:
+    if path.stat().st_size <= LARGEST_JSON:
+        with suppress(Exception):  # It raises nothing narrower.
+            return Tokenizer.from_file(str(path))
+    # This is slower, but it takes other encodings, and says better what is wrong with a file.
     described = json.dumps(read_json_object(path))
     try:
         return Tokenizer.from_str(described)
