@@ -27,7 +27,7 @@ from fewbits._progress import Stage, begin
 from fewbits._report import Row
 from fewbits._targets import contents
 from fewbits._targets.model import TargetModel
-from fewbits._targets.opening import model_for
+from fewbits._targets.opening import check_exportable, model_for
 from fewbits._targets.registry import TARGETS
 from fewbits._targets.target import Output
 
@@ -69,7 +69,12 @@ def is_model(checkpoint: Checkpoint) -> bool:
 def advise(checkpoint: Checkpoint, ladders: Sequence[Ladder], options: Options, guidance: Guidance) -> dict[str, Any]:
     """Return `Report.advice`."""
     largest: dict[str, float] = {}
-    runtimes = [_opened(checkpoint, ladder, options, guidance, largest) for ladder in ladders]
+    try:
+        check_exportable(checkpoint)
+    except (ValueError, OSError) as error:
+        runtimes = [_Runtime(ladder, reason=str(error)) for ladder in ladders]
+    else:
+        runtimes = [_opened(checkpoint, ladder, options, guidance, largest) for ladder in ladders]
 
     # One pass over the text serves all the runtimes.
     predicted = None

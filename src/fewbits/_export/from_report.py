@@ -20,7 +20,7 @@ from fewbits._planning.request import BitBudget, Budget, KlBudget, Selection, Si
 from fewbits._planning.weights import left_out_by_globs
 from fewbits._report import Report, Row
 from fewbits._targets.model import Outline
-from fewbits._targets.opening import model_for
+from fewbits._targets.opening import check_exportable, model_for
 from fewbits._targets.registry import TARGETS, target_named
 from fewbits._targets.target import Output, Target
 from fewbits._words import bytes_in
@@ -118,6 +118,7 @@ def _model_of(report: Report, rows: Sequence[Row], kind: type[Target], *, needs_
         return _outline_of(report, rows, kind)
     try:
         checkpoint = open_source(report.source, whole_model=True, check_outline=kind.check_config)
+        check_exportable(checkpoint)
         model = model_for(checkpoint, kind, Output(Path(report.source).name))
         _check_is_the_same(model.source, rows)
     except (OSError, ValueError) as error:

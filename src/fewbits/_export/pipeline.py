@@ -44,7 +44,7 @@ from fewbits._targets import contents
 from fewbits._targets.encodings import encodings_for
 from fewbits._targets.layout import Layout
 from fewbits._targets.model import TargetModel
-from fewbits._targets.opening import model_for
+from fewbits._targets.opening import check_exportable, model_for
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import read_text
 from fewbits._words import bytes_in, size_in_words
@@ -167,6 +167,7 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
 
     # Open.
     checkpoint = open_for_export(source, options)
+    check_exportable(checkpoint)
     rounds_inputs = bool(options.selection.activations.input_schemes)
     model = model_for(checkpoint, options.kind, options.output, rounds_inputs=rounds_inputs, private=options.private)
     importance, notes = options.imatrix.for_tensors(model.source, model.source) if options.imatrix else ({}, [])

@@ -20,6 +20,13 @@ _COPIED_CODES = (
 )
 
 
+def check_exportable(checkpoint: Checkpoint) -> None:
+    """Refuse what no target would take. This parses every side file, so it is done once for all targets."""
+    check_whole_model(checkpoint)
+    check_no_missing_projections(checkpoint)
+    check_links(checkpoint)
+
+
 def model_for(
     checkpoint: Checkpoint,
     kind: type[Target],
@@ -29,13 +36,10 @@ def model_for(
     private: Iterable[str | os.PathLike[str]] = (),
     inspect: bool = True,
 ) -> TargetModel:
-    """Check that the model is whole, and keep local paths and the `private` files out of what will be written.
+    """Keep local paths and the `private` files out of what will be written. Call `check_exportable` first.
 
     With `inspect`, a family that has no record is looked up in transformers, which imports torch.
     """
-    check_whole_model(checkpoint)
-    check_no_missing_projections(checkpoint)
-    check_links(checkpoint)
     if checkpoint.gguf is not None:
         check_takes_gguf(kind, checkpoint.label)
 

@@ -163,4 +163,4 @@ class Target(ABC):
 
     @abstractmethod
     def model(self, source: Checkpoint, output: Output) -> TargetModel:
-        """Prepare all that does not depend on the schemes. Call `opening.model_for`, which checks the source first."""
+        """Prepare all that does not depend on the schemes. Call `opening.model_for`, which readies the source."""
