@@ -40,13 +40,15 @@ _WORTH_REQUANTIZING = 0.95
 
 
 class Guidance(NamedTuple):
-    """What the analysis was given besides its `Options`."""
+    """What the analysis was given besides its `Options`, and what it has found."""
 
     #: The options with which `quantize` does as the analysis did.
     flags: Sequence[str]
     imatrix: Imatrix | None
     #: The model on its text.
     engine: ModelOnText | None
+    #: The largest magnitudes of the finite tensors that were measured.
+    largest: Mapping[str, float]
 
 
 @dataclass
@@ -68,7 +70,8 @@ def is_model(checkpoint: Checkpoint) -> bool:
 
 def advise(checkpoint: Checkpoint, ladders: Sequence[Ladder], options: Options, guidance: Guidance) -> dict[str, Any]:
     """Return `Report.advice`."""
-    largest: dict[str, float] = {}
+    # An export rounds decoded weights to the model's dtype, so those are read again.
+    largest = {} if checkpoint.is_quantized else dict(guidance.largest)
     try:
         check_exportable(checkpoint)
     except (ValueError, OSError) as error:

@@ -122,7 +122,7 @@ def analyze(
         )
         engine = open_on_text(checkpoint, corpus, run)
 
-    report = measure_weights(checkpoint, chosen, skipped, options, {})
+    report, largest = measure_weights(checkpoint, chosen, skipped, options, {})
     if engine is not None:
         start = time.monotonic()
         report = with_predicted_kl(report, engine, options, activations=input_scheme)
@@ -139,7 +139,8 @@ def analyze(
         flags += text_flags(text, samples, seq_len, options.seed)
     if options.device is not None:
         flags += flag("--device", options.device)
-    return replace(report, advice=advise(checkpoint, ladders, options, Guidance(flags, importance, engine)))
+    guidance = Guidance(flags, importance, engine, largest)
+    return replace(report, advice=advise(checkpoint, ladders, options, guidance))
 
 
 def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix | None":

@@ -51,7 +51,7 @@ def analyze_model(model: nn.Module, inputs: Any, options: Options) -> Report:
             distinct.append((tensor, axes[weight]))
         else:
             skipped.append({"name": weight.name, "reason": "tied to an earlier tensor", "to": first_names[weight]})
-    report = measure_weights(checkpoint, distinct, skipped, options, aliases)
+    report = measure_weights(checkpoint, distinct, skipped, options, aliases).report
     if inputs is None:
         return report
 

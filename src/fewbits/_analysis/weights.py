@@ -43,13 +43,19 @@ class _Outcome(NamedTuple):
     weighted_noise: float | None = None
 
 
+class Measured(NamedTuple):
+    report: Report
+    #: The largest magnitude of each tensor that is finite throughout.
+    largest: dict[str, float]
+
+
 def measure_weights(
     checkpoint: Checkpoint,
     chosen: list[tuple[Tensor, int | None]],
     skipped: list[Row],
     options: Options,
     aliases: Aliases,
-) -> Report:
+) -> Measured:
     """`chosen` has each tensor with its axis."""
     tasks = [
         ((tensor.name,), options.schemes, axis, options.seed, options.device, options.importance.get(tensor.name))
@@ -58,12 +64,16 @@ def measure_weights(
     begin(Stage.MEASURE)
     results = options.workers.run(_measure_tensor, [checkpoint], tasks)
     rows: list[Row] = []
+    largest = {}
     for (tensor, axis), result in zip(chosen, results, strict=True):
+        stats = result[0].stats
+        if not stats.nonfinite:
+            largest[tensor.name] = max(stats._sums.highest, -stats._sums.lowest)
         for scheme, outcome in zip(options.schemes, result, strict=True):
             identity = {"name": tensor.name, "kind": "tensor", "scheme": str(scheme), "call": None, "output": None}
             rows.append(identity | {"shape": [*tensor.shape], "dtype": tensor.dtype, "axis": axis} | _row(outcome))
     outcomes = dict(zip(options.schemes, zip(*results, strict=True), strict=True))
-    return Report(
+    report = Report(
         source=checkpoint.label,
         rows=rows,
         totals=[{"scheme": str(scheme)} | _row(_pooled(parts)) for scheme, parts in outcomes.items()],
@@ -76,6 +86,7 @@ def measure_weights(
         exclude=options.exclude,
         source_bytes=checkpoint.nbytes,
     )
+    return Measured(report, largest)
 
 
 def _measure_tensor(
