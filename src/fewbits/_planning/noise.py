@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits._arrays import Array
 from fewbits._checkpoints import Tensor
 from fewbits._formats import Scheme
 from fewbits._ops import fake_quantize
-from fewbits._ops.slabs import Importance
+from fewbits._ops.slabs import Importance, Slabs, measure_slabs
 
 #: Enough values for the ratio to be right to a few per cent, from this many places in the tensor.
 SAMPLE = 1 << 17
@@ -41,22 +42,19 @@ def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importa
 
 def _unweighted_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int) -> list[float]:
     """Every value counts alike here, so far fewer of them give the ratio."""
-    values = _spread_rows(tensor, axis)
-    signal = _power(values) or 1.0
-    return [_power(fake_quantize(values, scheme._untiled, seed=0) - values) / signal for scheme in schemes]
+    rows = _spread_rows(tensor, axis)
+    one_slab = Slabs(lambda start, stop: rows, [(0, len(rows.data))])
+    all_stats = measure_slabs(one_slab, [scheme._untiled for scheme in schemes], axis=1, seed=0, device=None)
+    return [float(stats._sums.error_squares / (stats._sums.reference_squares or 1)) for stats in all_stats]
 
 
-def _spread_rows(tensor: Tensor, axis: int) -> NDArray[Any]:
+def _spread_rows(tensor: Tensor, axis: int) -> Array:
     if not tensor.is_mapped or len(tensor.shape) != 2 or axis != 1:
-        return np.concatenate([values for values, _ in _sample(tensor.held(), axis, None)])
+        return Array(np.concatenate([values for values, _ in _sample(tensor.held(), axis, None)]), "float32")
     count, length = tensor.shape
     rows = max(_PLACES, min(count // _ONE_ROW_IN, SAMPLE // length))
     whole = tensor.read()
-    return whole._replace(data=whole.data[:: max(1, count // rows)]).converted(np.float32)
-
-
-def _power(matrix: NDArray[Any]) -> float:
-    return float(np.square(matrix, dtype=np.float64).sum())
+    return whole._replace(data=np.ascontiguousarray(whole.data[:: max(1, count // rows)]))
 
 
 def outlier_ratio(importance: Importance | None) -> float:
