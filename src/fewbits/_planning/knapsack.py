@@ -10,6 +10,8 @@ import numpy as np
 Option = tuple[float, float]
 #: Its value, its group, and the old and the new option.
 _Upgrade = tuple[float, int, int, int]
+#: The cost, the loss and the excess of an option, or of a choice for some of the groups.
+_State = tuple[float, float, float]
 
 #: Partial choices kept, over all groups. Only past this can the result be short of the best.
 _MOST_STATES = 4_000_000
@@ -53,35 +55,66 @@ def _least_priced_loss(groups: Sequence[Sequence[Option]], price: float) -> floa
 def _search(groups: Sequence[Sequence[Option]], budget: float, greedy: list[int], price: float) -> list[int]:
     """Improve on the result of `_greedy`."""
     # With cost priced into the loss, no choice whose options are further above their groups' best than this can win.
-    priced = [np.array([loss + price * cost for cost, loss in group]) for group in groups]
     known = sum(group[index][1] for group, index in zip(groups, greedy, strict=True))
-    slack = max(0.0, known - (sum(each.min() for each in priced) - price * budget)) * (1 + 1e-9)
-    excesses = [each - each.min() for each in priced]
-    open_groups = sum((excess <= slack).sum() > 1 for excess in excesses)
+    slack = max(0.0, known - (_least_priced_loss(groups, price) - price * budget)) * (1 + 1e-9)
+
+    # That leaves most groups one option, and only the others need a search.
+    chosen = []
+    open_groups = {}
+    room = budget
+    for number, group in enumerate(groups):
+        excesses = _excesses(group, price)
+        best = excesses.index(0)
+        chosen.append(best)
+        if sum(excess <= slack for excess in excesses) > 1:
+            open_groups[number] = [(*option, excess) for option, excess in zip(group, excesses, strict=True)]
+        else:
+            room -= group[best][0]
+
+    most_states = max(64, _MOST_STATES // max(len(open_groups), len(groups) // 4, 1))
+    indices = _least_loss(list(open_groups.values()), room, slack, most_states)
+    if indices is None:
+        return greedy
+    for number, index in zip(open_groups, indices, strict=True):
+        chosen[number] = index
+    loss = sum(group[index][1] for group, index in zip(groups, chosen, strict=True))
+    return chosen if loss < known else greedy
+
+
+def _excesses(group: Sequence[Option], price: float) -> list[float]:
+    priced = [loss + price * cost for cost, loss in group]
+    least = min(priced)
+    return [each - least for each in priced]
+
+
+def _least_loss(groups: Sequence[Sequence[_State]], room: float, slack: float, most_states: int) -> list[int] | None:
+    """Extend partial choices a group at a time. Return None if no choice fits both the room and the slack."""
+    if room < 0:
+        return None
     # For each group: the least cost of all the groups after it.
     cheapest_rest = np.cumsum([0, *(min(group)[0] for group in groups[::-1])])[-2::-1]
-    most_states = max(64, _MOST_STATES // max(open_groups, len(groups) // 4, 1))
 
-    # A state is a choice for the groups so far: its cost, its loss and its excess. The trail says how each was reached.
+    # The trail says how each state was reached.
     states = np.zeros((1, 3))
     trail = []
-    for group, excess, rest in zip(groups, excesses, cheapest_rest, strict=True):
-        extended = (states[:, None] + np.column_stack([group, excess])).reshape(-1, 3)
-        costs, losses, total_excesses = extended.T
-        kept = np.flatnonzero((costs + rest <= budget) & (total_excesses <= slack))
+    for group, rest in zip(groups, cheapest_rest, strict=True):
+        extended = (states[:, None] + np.array(group)).reshape(-1, 3)
+        costs, losses, excesses = extended.T
+        kept = np.flatnonzero((costs + rest <= room) & (excesses <= slack))
         if not kept.size:
-            return greedy
+            return None
         # In the order of cost, a state is worth keeping only if it has less loss than all before it.
         kept = kept[np.lexsort((losses[kept], costs[kept]))]
-        kept = kept[np.r_[True, losses[kept[1:]] < np.minimum.accumulate(losses[kept])[:-1]]]
+        ordered = losses[kept]
+        is_better = np.ones(kept.size, bool)
+        is_better[1:] = ordered[1:] < np.minimum.accumulate(ordered)[:-1]
+        kept = kept[is_better]
         if kept.size > most_states:
-            kept = kept[np.argsort(total_excesses[kept], kind="stable")[:most_states]]
+            kept = kept[np.argsort(excesses[kept], kind="stable")[:most_states]]
         states = extended[kept]
         trail.append(kept.astype(np.int32))
 
     state = int(states[:, 1].argmin())
-    if states[state, 1] >= known:
-        return greedy
     chosen = []
     for group, steps in zip(groups[::-1], trail[::-1], strict=True):
         state, index = divmod(int(steps[state]), len(group))
