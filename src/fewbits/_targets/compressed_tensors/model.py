@@ -9,7 +9,7 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
 from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES
 from fewbits._checkpoints.model_card import read_card
-from fewbits._checkpoints.model_files import side_files
+from fewbits._checkpoints.model_files import has_tokenizer, side_files
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import ActivationSchemes, is_cache, with_room_for_scales
 from fewbits._checkpoints.tensor import Tensor
@@ -48,6 +48,7 @@ class CompressedTensorsModel(TargetModel):
         self.matrices = split(source, self.architecture.experts, self._stacks(source))
         self.shard_size = output.shard_size or _DEFAULT_SHARD_SIZE
         self.card = read_card(source)
+        self._has_tokenizer = has_tokenizer(source)
         #: The sizes of the files that no scheme changes.
         self.side_file_sizes = {MODEL_CARD: len(card_for(source, self.card, "", {}))}
         for name in side_files(source):
@@ -90,7 +91,7 @@ class CompressedTensorsModel(TargetModel):
             schemes={name: self.target.as_written(scheme) for name, scheme in schemes.items()},
             activations=activations,
             notes=tuple(notes),
-            serving=vllm.serving(tensors, architecture, schemes, activations),
+            serving=vllm.serving(tensors, architecture, schemes, activations, has_tokenizer=self._has_tokenizer),
             config=config,
             transformers_failure=f"would misread {misread}, so the config stops it" if misread else cache_failure,
         )

@@ -17,18 +17,22 @@ _ANY_PREFIX = r"re:(.*\.)?"
 
 def patterns_for(groups: Mapping[str, Group | None]) -> dict[Group, list[str]]:
     """`groups` has every module that a pattern could be taken to mean. Those whose group is None match no pattern."""
-    matching: dict[Template, set[Group | None]] = {}
+    # A group is slow to hash, and a module has some fifteen endings, so a number stands for it.
+    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups.values()))}
+    matching: dict[Template, set[int]] = {}
     for module, group in groups.items():
+        number = numbers[group]
         for template in _templates(module):
             for start in range(len(template)):
-                matching.setdefault(template[start:], set()).add(group)
+                matching.setdefault(template[start:], set()).add(number)
 
     chosen: dict[Group, dict[Template, None]] = {}
     whole_names: dict[Group, list[str]] = {}
     for module, group in groups.items():
         if group is None:
             continue
-        found = next((ending for ending in _endings(module) if matching[ending] == {group}), None)
+        only_its_own = {numbers[group]}
+        found = next((ending for ending in _endings(module) if matching[ending] == only_its_own), None)
         if found is None:  # Another module's name ends in this one's.
             whole_names.setdefault(group, []).append(module)
         chosen.setdefault(group, {}).update({found: None} if found else {})

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.model_files import has_tokenizer
 from fewbits._checkpoints.runtime_rounding import ActivationSchemes, is_cache
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
 from fewbits._targets.compressed_tensors.config import has_tied_head
@@ -66,11 +65,16 @@ def module_of(architecture: Architecture, name: str) -> str:
 
 
 def serving(
-    checkpoint: Checkpoint, architecture: Architecture, schemes: Mapping[str, Scheme], rounding: ActivationSchemes
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    schemes: Mapping[str, Scheme],
+    rounding: ActivationSchemes,
+    *,
+    has_tokenizer: bool,
 ) -> Serving:
     if cause := why_model_unsupported(checkpoint, architecture, schemes, rounding):
         return Serving(None, f"vLLM will not load it: {cause}.")
-    if not has_tokenizer(checkpoint):
+    if not has_tokenizer:
         return Serving(None, "vLLM will not load it: it has no tokenizer. Copy the model's into it.")
     cautions = [] if architecture.in_vllm.is_tested else [f"fewbits was not tested in vLLM on {architecture.name}."]
     if any(scheme.format.name.startswith("mx") and name not in rounding for name, scheme in schemes.items()):

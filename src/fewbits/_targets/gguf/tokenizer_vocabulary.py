@@ -48,7 +48,7 @@ class Vocabulary(NamedTuple):
 
 def prefixes_space(tokenizer: ModelTokenizer) -> bool:
     """Whether the tokenizer puts a space before a plain text."""
-    with_space = {number for token, number in tokenizer.ids.items() if token in (SPACE, f"{SPACE}a")}
+    with_space = {tokenizer.ids.get(token) for token in (SPACE, f"{SPACE}a")}
     return tokenizer.byte_level is None and not with_space.isdisjoint(tokenizer.encode("a"))
 
 
