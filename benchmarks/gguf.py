@@ -170,7 +170,7 @@ def seconds_to_write(model, name):
     with tempfile.TemporaryDirectory(dir=model.folder) as folder:
         outs, imatrix = (Path(folder, f"{number}.gguf") for number in itertools.count()), ("--imatrix", model.imatrix)
         cases = {
-            "ours": lambda: run(*FEWBITS, model.bf16, *imatrix, "-f", name, "-o", next(outs)),
+            "ours": lambda: run(*FEWBITS, model.bf16, *imatrix, "-f", name, "--pure", "-o", next(outs)),
             "theirs": lambda: run("llama-quantize", "--pure", *imatrix, model.bf16, next(outs), name),
         }
         return best_times(cases, rounds=3).values()

@@ -55,6 +55,7 @@ def add_fake_quantize(
     scheme: str | Scheme,
     *,
     target: str = "compressed-tensors",
+    pure: bool = False,
     include: Globs = None,
     exclude: Globs = None,
 ) -> list[str]:
@@ -63,7 +64,7 @@ def add_fake_quantize(
     Gradients pass straight through to the unrounded weights. Call `remove_fake_quantize` before saving the model.
     """
     globs = as_globs(include, "include"), as_globs(exclude, "exclude")
-    return round_as_exported(model, scheme, target_named(target), *globs)
+    return round_as_exported(model, scheme, target_named(target), *globs, pure=pure)
 
 
 def remove_fake_quantize(model: torch.nn.Module) -> None:

@@ -29,7 +29,7 @@ def test_an_entry_for_a_vector_or_a_view_changes_nothing(tmp_path, model, name):
     alone = save_imatrix(tmp_path / "alone", {QUERY: UNEVEN})
     both = save_imatrix(tmp_path / "both", {QUERY: UNEVEN, name: UNEVEN})
     unweighted, expected, actual = (
-        stored_in(export(model, "q4_k", tmp_path / f"{number}.gguf", imatrix=imatrix).path)
+        stored_in(export(model, "q4_k", tmp_path / f"{number}.gguf", pure=True, imatrix=imatrix).path)
         for number, imatrix in enumerate([None, alone, both])
     )
     assert actual == expected != unweighted
@@ -38,7 +38,7 @@ def test_an_entry_for_a_vector_or_a_view_changes_nothing(tmp_path, model, name):
 
 def test_a_dense_weight_that_saw_nothing_is_not_called_an_expert(tmp_path, model):
     entries = dict.fromkeys(layers_of(1), UNEVEN) | {QUERY: 0 * UNEVEN}
-    notes = export(model, "q4_k", tmp_path / "out.gguf", imatrix=save_imatrix(tmp_path / "i", entries)).notes
+    notes = export(model, "q4_k", tmp_path / "out.gguf", pure=True, imatrix=save_imatrix(tmp_path / "i", entries)).notes
     assert notes == [f"i has nothing on {QUERY}, whose columns count equally."]
 
 

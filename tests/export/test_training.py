@@ -21,10 +21,11 @@ def computed_with(model):
     return {name: getattr(model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names}
 
 
-def trained_and_exported(folder, family, scheme, target, settings, **globs):
+def trained_and_exported(folder, family, scheme, target, settings, **options):
     """Returns the folder of a plain model with the weights of the last step, and the export."""
     model = load_family(save_family(folder / "trained", family, **settings), family).requires_grad_()
-    assert add_fake_quantize(model, scheme, target=target, **globs)
+    options |= {"target": target, "pure": target == "gguf"}
+    assert add_fake_quantize(model, scheme, **options)
     model(input_ids=TOKENS, labels=TOKENS).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
     torch.optim.SGD(model.parameters(), 0.1).step()
@@ -32,7 +33,7 @@ def trained_and_exported(folder, family, scheme, target, settings, **globs):
         expected = computed_with(model)
         remove_fake_quantize(model)
         model.save_pretrained(folder / "trained")
-        written = fewbits.export(folder / "trained", scheme, folder / "out", target=target, **globs)
+        written = fewbits.export(folder / "trained", scheme, folder / "out", **options)
         for name, parameter in model.named_parameters():
             parameter.copy_(expected[name])
     model.save_pretrained(folder / "trained")
@@ -83,7 +84,7 @@ def test_what_an_export_could_not_repeat_is_refused():
     model = torch.nn.Sequential(torch.nn.Linear(32, 8))
     with pytest.raises(ValueError, match="random choices"):
         add_fake_quantize(model, "mxfp4:rounding=stochastic")
-    for scheme, message in (("nf4", "nf4"), ("q4_k_m", "one format"), ("nvfp4", "tensor scale")):
+    for scheme, message in (("nf4", "nf4"), ("q4_k", "pure=True"), ("f16", "one format"), ("nvfp4", "tensor scale")):
         with pytest.raises(ValueError, match=message):
             add_fake_quantize(model, scheme, target="gguf")
     register_parametrization(model[0], "weight", FakeQuantize("mxfp4"))

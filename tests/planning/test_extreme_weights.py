@@ -59,7 +59,10 @@ def test_a_tensor_of_any_magnitude_keeps_its_values(tmp_path, peak, columns, wan
 
 def test_a_super_block_reaches_further_than_its_float16(tmp_path):
     source = model_that_reaches(tmp_path / "m.gguf", 2.7e5)
-    assert min(row["sqnr"] for row in diff(source, export(source, "q2_k", tmp_path / "out.gguf").path).rows) > 11
+    assert (
+        min(row["sqnr"] for row in diff(source, export(source, "q2_k", tmp_path / "out.gguf", pure=True).path).rows)
+        > 11
+    )
 
 
 def test_a_plan_keeps_what_no_scheme_of_its_report_holds(tmp_path):

@@ -5,10 +5,9 @@ import re
 import pytest
 
 from fewbits import Plan, analyze, diff, export, plan
-from fewbits._targets.gguf.presets import PRESETS
 from tests.support import TINY_LLAMA, run_python
 from tests.support.language_models import SHORT, edited_llama, loaded
-from tests.support.llama_cpp import fields_of, llama, logits_in_llama_cpp, types_of, wide_model
+from tests.support.llama_cpp import types_of, wide_model
 
 SMALL_BLOCKS = {"MXFP4", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
 
@@ -76,25 +75,6 @@ def test_a_plan_for_a_size_holds_when_it_is_exported(tmp_path):
     chosen = Plan.load(tmp_path / "plan.json")
     assert chosen.target == "gguf" and len({*chosen.schemes.values()} - {None}) > 1
     assert 390_000 < bytes_at(export(TINY_LLAMA, chosen, tmp_path / "out.gguf").path) <= 400_000
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("llama", {"num_hidden_layers": 8, "num_key_value_heads": 1}),
-        ("qwen2", {"intermediate_size": 288}),
-        ("mixtral", {"num_local_experts": 8}),
-    ],
-)
-def test_a_preset_is_no_larger_than_llama_quantizes(tmp_path, name, settings):
-    source = export(wide_model(tmp_path / "model", name, **settings), "f16", tmp_path / "f16.gguf").path
-    # llama-quantize refuses the first without an imatrix.
-    for preset in PRESETS[1:]:
-        llama("llama-quantize", source, theirs := tmp_path / "theirs.gguf", preset)
-        ours = export(source, preset.upper(), tmp_path / f"{preset}.gguf").path
-        assert 0.98 * bytes_at(theirs) < bytes_at(ours) <= bytes_at(theirs), preset
-        assert fields_of(ours)["general.file_type"] == fields_of(theirs)["general.file_type"]
-    assert logits_in_llama_cpp(ours)[0].isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,8 @@ def _quantize(command: ArgumentParser) -> None:
     wanted.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
     wanted.add_argument("--bits", type=float, metavar="N", help=f"make the plan here: {_BITS}")
     wanted.add_argument("--size", metavar="SIZE", help=f"make the plan here: {_SIZE}")
+    summary = "for GGUF: every projection in one type, so that -f Q4_K is that type and not a mix"
+    command.add_argument("--pure", action="store_true", help=summary)
     summary = "a folder for vLLM and transformers, or a llama.cpp file; by default gguf if OUT ends in .gguf"
     command.add_argument("--target", choices=_TARGETS, help=summary)
     command.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")

@@ -61,6 +61,7 @@ def export(
     target: str | None = None,
     bits: float | None = None,
     size: int | str | None = None,
+    pure: bool = False,
     text: GivenText | None = None,
     imatrix: str | os.PathLike[str] | None = None,
     effort: str = "default",
@@ -82,13 +83,15 @@ def export(
 
     Args:
         source: a model's folder or hub id, a GGUF, or another source of `analyze`. A quantized one is decoded.
-        scheme_or_plan: for GGUF also a preset such as "q4_k_m", or "f16" or "bf16". None with `bits` or `size`.
-            mxfp4, nvfp4 and int4 search for their scales, unless a string names another rule: "mxfp4:scale=floor".
+        scheme_or_plan: a scheme, or a `Plan`. For GGUF also a name of llama-quantize's, such as "Q4_K_M" or "F16".
+            None with `bits` or `size`. mxfp4, nvfp4, int4 and iq4_nl search for their scales, unless a string names
+            another rule: "mxfp4:scale=floor".
         path: the folder or file to make. It must not exist, and gets its name only once it has been read back.
         target: "compressed-tensors" or "gguf". By default gguf if the path ends so, else the plan's, else a folder.
         bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
         size: or with at most these bytes of output in all, such as "4.5GB". The plan is the same as for
             the `bits` that give this size.
+        pure: for GGUF, give every projection one type. "Q4_K" is then that type, and not the size of a mix.
         text: what to calibrate on, in `samples` samples of `seq_len` tokens: a file, a folder, a data set on the hub, a
             list of those, or an iterable of strings or rows. With "auto" the model writes its own. This needs torch.
             A run that is cut off goes on when it is called again.
@@ -112,7 +115,7 @@ def export(
     if path is None:
         raise TypeError("export needs the path to write to")
     kind = target_for(target, path, scheme_or_plan)
-    request = request_from(scheme_or_plan, bits, size, kind)
+    request = request_from(scheme_or_plan, bits, size, kind, pure=pure)
     if activations is not None and isinstance(request, Scheme) and request.format.name == "int8":
         assert isinstance(scheme_or_plan, str | Scheme)
         request = activations_named(activations).weight_scheme(scheme_or_plan)
@@ -223,7 +226,7 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
         tensors = on_text.calibrate(session, layout, encodings, encode, options) if session else layout.tensors
 
         # Write, verify, score.
-        recipe = recipe_of(model.source, request, options.kind.name, for_recipe)
+        recipe = recipe_of(model.source, request, options.kind, for_recipe)
         written = write(choice, layout, tensors, encodings, engine, recipe, options)
 
     notes = [*model.source.notes, *written.notes, *notes, *layout.notes]

@@ -12,16 +12,17 @@ from fewbits._planning import Plan
 from fewbits._planning.request import BitBudget, Request, SizeBudget
 from fewbits._targets.provenance import LONGEST_RECIPE
 from fewbits._targets.spelling import spelling_in_export
+from fewbits._targets.target import Target
 from fewbits._text.names import public_names
 from fewbits._words import printable
 
 _DEFAULTS = {"effort": "default", "samples": 16, "seq_len": 512, "seed": 0}
 
 
-def recipe_of(source: Checkpoint, request: Request, target: str, options: Mapping[str, Any]) -> str:
+def recipe_of(source: Checkpoint, request: Request, kind: type[Target], options: Mapping[str, Any]) -> str:
     """`options` are those of `export` that bear on the weights or the score. Files go by their names alone."""
     model = f"{hub_id}@{source.revision}" if (hub_id := hub_id_of(source)) else name_of(source.label)
-    words = ["fewbits", "quantize", model, *_words_for(request), "--target", target]
+    words = ["fewbits", "quantize", model, *_words_for(request, kind), "--target", kind.name]
     for option, value in options.items():
         if option in ("text", "eval_text") and value is not None:
             value = public_names(value)
@@ -34,7 +35,7 @@ def recipe_of(source: Checkpoint, request: Request, target: str, options: Mappin
     return cut_to(printable(shlex.join([*words, "-o", "OUT"])), LONGEST_RECIPE)
 
 
-def _words_for(request: Request) -> tuple[str, str]:
+def _words_for(request: Request, kind: type[Target]) -> tuple[str, ...]:
     if isinstance(request, BitBudget):
         return "--bits", str(request.bits)
     if isinstance(request, SizeBudget):
@@ -45,4 +46,10 @@ def _words_for(request: Request) -> tuple[str, str]:
     if isinstance(request, Plan):
         return "--plan", "PLAN"
     assert isinstance(request, Scheme)
-    return "-f", spelling_in_export(request)
+    spelling = spelling_in_export(request)
+    # Alone, these two kinds of name would ask for something else.
+    if spelling in kind.presets:
+        return "-f", spelling, "--pure"
+    if spelling in kind.aliases:
+        return "-f", f"{spelling}:scale={request.scale}"
+    return "-f", spelling

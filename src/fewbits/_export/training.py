@@ -23,7 +23,7 @@ from fewbits._ops.eager.quantize import with_straight_through
 from fewbits._ops.tiles import for_tiles_as_rows
 from fewbits._planning.fixed import by_scheme
 from fewbits._planning.globs import resolved_globs
-from fewbits._planning.request import Selection, request_from
+from fewbits._planning.request import Selection, SizeBudget, request_from
 from fewbits._targets.encodings import encodings_for
 from fewbits._targets.model import Outline
 from fewbits._targets.target import Target
@@ -93,10 +93,10 @@ class NarrowedAsExported(nn.Module):
 
 
 def round_as_exported(
-    model: nn.Module, scheme: str | Scheme, kind: type[Target], include: list[str], exclude: list[str]
+    model: nn.Module, scheme: str | Scheme, kind: type[Target], include: list[str], exclude: list[str], *, pure: bool
 ) -> list[str]:
     """Register the parametrizations, and return the names of their weights."""
-    scheme = _checked_scheme(scheme, kind)
+    scheme = _checked_scheme(scheme, kind, pure)
     if any(map(parametrize.is_parametrized, model.modules())):
         raise ValueError("the model already has parametrized weights: remove their parametrizations first")
     owners = _owners(model)
@@ -127,10 +127,12 @@ def round_as_exported(
     return list(parametrizations)
 
 
-def _checked_scheme(given: str | Scheme, kind: type[Target]) -> Scheme:
-    scheme = request_from(given, None, None, kind)
+def _checked_scheme(given: str | Scheme, kind: type[Target], pure: bool) -> Scheme:
+    scheme = request_from(given, None, None, kind, pure=pure)
+    if isinstance(scheme, SizeBudget):
+        raise ValueError(f"training needs one format, and {given} stands for a mix: give pure=True, here and to export")
     if not isinstance(scheme, Scheme):
-        raise ValueError(f"training needs one format for the weights, such as q4_k or nvfp4, and not {given}")
+        raise ValueError(f"training needs one format for the weights, such as int4 or nvfp4, and not {given}")
     if scheme._is_random:
         raise ValueError(f"an export cannot repeat the random choices of {scheme}: use a rule that rounds to nearest")
     if scheme.format.has_tensor_scale and not kind.applies_every_tensor_scale:

@@ -110,8 +110,7 @@ def _size_limit(found: Candidates, budget: SizeBudget) -> int:
     model = found.model
     least = found.least_bytes
     if isinstance(budget.limit, str):
-        # A preset is no promise of bytes, and a tensor may need a larger type than it counts on.
-        return max(model.preset_bytes(budget.limit, found.weights), least)
+        return _size_of_preset(found, budget.limit)
     if budget.limit < least:
         most = found.output_bytes(found.largest)
         raise ValueError(
@@ -119,6 +118,20 @@ def _size_limit(found: Candidates, budget: SizeBudget) -> int:
             f"{size_in_words(least)} ({least:,} bytes) to {size_in_words(most)} in {model.target.name}"
         )
     return budget.limit
+
+
+def _size_of_preset(found: Candidates, preset: str) -> int:
+    least = found.least_bytes
+    size = found.model.preset_size(preset, found.weights, calibrates=found.selection.calibrates)
+    if size.lacking_types and size.nbytes < least:
+        types = " or ".join(size.lacking_types).upper()
+        raise ValueError(
+            f"{preset.upper()} stands for {size_in_words(size.nbytes)}, which cannot be reached: fewbits does not "
+            f"write {types}. Its smallest file of {found.model.source.label} has {size_in_words(least)}: "
+            f"give --size {least}"
+        )
+    # A preset is no promise of bytes: a pin or an outlier may need a larger type than it counts on.
+    return max(size.nbytes, least)
 
 
 def _within_size(found: Candidates, limit: int, losses: Losses) -> tuple[Picks, int]:

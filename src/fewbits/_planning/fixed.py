@@ -35,9 +35,8 @@ def by_scheme(model: Outline, named: Scheme | FloatType, selection: Selection) -
     schemes = {}
     dtypes = pinned_floats(model, selection)
     kept = left_out_by_globs(model, selection) | why_converted(dtypes)
-    embedding_and_head = target.quantizes_embedding_and_head(named)
-    for tensor in weights_to_quantize(model, selection, embedding_and_head=embedding_and_head):
-        own = target.fallback_for(tensor.name, tensor.shape, named)
+    for tensor in weights_to_quantize(model, selection, embedding_and_head=target.quantizes_embedding_and_head):
+        own = target.fallback_for(model, tensor.name, named)
         if pin := selection.pinned.get(tensor.name):
             if isinstance(pin, Scheme):
                 schemes[tensor.name] = pin
@@ -52,7 +51,8 @@ def by_scheme(model: Outline, named: Scheme | FloatType, selection: Selection) -
 
     unsupported = _unsupported(model, schemes)
     if isinstance(named, Scheme):
-        weights = [Weights(name, model.source[name].shape) for name in schemes if name not in selection.pinned]
+        as_named = [name for name, scheme in schemes.items() if scheme == named and name not in selection.pinned]
+        weights = [Weights(name, model.source[name].shape) for name in as_named]
         if refusal := why_block_misfits(weights, named, target, selection.activations.inputs):
             raise ValueError(refusal)
     is_nothing_left = len(unsupported) == len(schemes) and not dtypes

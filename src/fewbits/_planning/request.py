@@ -11,7 +11,7 @@ from fewbits._planning.activations import ActivationOptions
 from fewbits._planning.plan import Plan
 from fewbits._targets.registry import TARGETS
 from fewbits._targets.spelling import searching_by_default
-from fewbits._targets.target import Target
+from fewbits._targets.target import SizePreset, Target
 from fewbits._words import bytes_in, closest_to
 
 
@@ -67,19 +67,26 @@ class Selection(NamedTuple):
         return name in self.pinned or name in self.include
 
 
-def request_from(scheme_or_plan: Any, bits: float | None, size: int | str | None, kind: type[Target]) -> Request:
+def request_from(
+    scheme_or_plan: Any, bits: float | None, size: int | str | None, kind: type[Target], *, pure: bool = False
+) -> Request:
     """Read `export`'s arguments."""
     if [scheme_or_plan is None, bits is None, size is None].count(False) != 1:
         raise TypeError("export takes one of a scheme, a plan, bits= and size=")
+    if pure:
+        _check_can_be_pure(scheme_or_plan, kind)
     if size is not None:
         return SizeBudget(bytes_in(size, "size"))
     if bits is not None:
         return BitBudget(bits)
     if isinstance(scheme_or_plan, Plan):
         return scheme_or_plan
-    if isinstance(scheme_or_plan, str) and (own := _preset_or_conversion(scheme_or_plan, kind)):
-        return own
-    return _scheme_for(scheme_or_plan, kind)
+
+    word = str(scheme_or_plan).strip().lower()
+    # A `Scheme` is one type, even where a mix has the same name.
+    if isinstance(scheme_or_plan, str) and word in kind.presets:
+        return _pure_type_of(word, kind) if pure else SizeBudget(word)
+    return _type_named(kind.aliases.get(word, scheme_or_plan), kind)
 
 
 def tensor_types_from(given: Mapping[str, str | Scheme] | None, kind: type[Target]) -> dict[str, Scheme | FloatType]:
@@ -88,28 +95,52 @@ def tensor_types_from(given: Mapping[str, str | Scheme] | None, kind: type[Targe
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(glob, str) for glob in given):
         raise TypeError("tensor_types must map globs to schemes, as {'*.down_proj': 'int8'} does")
-    types: dict[str, Scheme | FloatType] = {}
+    types = {}
     for glob, spelling in given.items():
-        own = _preset_or_conversion(spelling, kind) if isinstance(spelling, str) else None
-        if isinstance(own, SizeBudget):
+        word = str(spelling).strip().lower()
+        if word in kind.presets and word not in kind.formats:
             raise ValueError(f"--tensor-type takes one type, such as q4_k, and {spelling} is a mix of them")
-        types[glob] = own or _scheme_for(spelling, kind)
+        types[glob] = _type_named(spelling, kind)
     return types
 
 
-def _preset_or_conversion(spelling: str, kind: type[Target]) -> SizeBudget | FloatType | None:
-    word = spelling.strip().lower()
-    if word.partition(":")[0] in FORMATS:
-        return None
-    if word in kind.presets:
-        return SizeBudget(word)
+def _check_can_be_pure(scheme_or_plan: object, kind: type[Target]) -> None:
+    if scheme_or_plan is None or isinstance(scheme_or_plan, Plan):
+        raise ValueError("--pure gives every projection the type that -f names, so it takes no --size, --bits or plan")
+    if not any(isinstance(preset, SizePreset) for preset in kind.presets.values()):
+        raise ValueError(
+            f"--pure is for GGUF: in {kind.name} no name is a mix. Leave it out, or give an output that ends in .gguf"
+        )
+
+
+def _pure_type_of(preset: str, kind: type[Target]) -> Scheme:
+    pure_type = kind.presets[preset].pure_type
+    if pure_type not in kind.formats:
+        raise ValueError(
+            f"--pure with {preset.upper()} means the type {pure_type.upper()}, which fewbits does not write. "
+            "Leave out --pure for a mix of that size"
+        )
+    return _scheme_for(pure_type, kind)
+
+
+def _type_named(spelling: Any, kind: type[Target]) -> Scheme | FloatType:
+    word = str(spelling).strip().lower()
     if word in kind.conversions:
         return kind.conversions[word]
+    name = word.partition(":")[0].strip()
+    if name not in FORMATS:
+        _refuse_preset_or_conversion(name, kind)
+    return _scheme_for(spelling, kind)
+
+
+def _refuse_preset_or_conversion(name: str, kind: type[Target]) -> None:
+    """Explain a name that some target knows, though it is no format."""
+    if name in kind.presets or name in kind.conversions:
+        raise ValueError(f"{name} takes no options: those are for the schemes that 'fewbits formats' lists")
     for other in TARGETS.values():
-        if word in other.presets or word in other.conversions:
+        if name in other.presets or name in other.conversions:
             by_name = f", or an output that ends in {other.suffix}" if other.suffix else ""
-            raise ValueError(f"{word} is for {other.name}: give --target {other.name}{by_name}")
-    return None
+            raise ValueError(f"{name} is for {other.name}: give --target {other.name}{by_name}")
 
 
 def _scheme_for(spelling: Any, kind: type[Target]) -> Scheme:
@@ -127,11 +158,11 @@ def _scheme_for(spelling: Any, kind: type[Target]) -> Scheme:
 
 def _unknown_format(spelling: str, kind: type[Target]) -> ValueError:
     name = spelling.partition(":")[0]
-    valid = [*kind.formats, *kind.conversions, *kind.presets]
+    valid = list(dict.fromkeys([*kind.formats, *kind.conversions, *kind.presets]))
     unknown = f"unknown format or preset {name!r}" if kind.presets else f"unknown format {name!r}"
     if meant := closest_to(name.strip().lower(), valid):
         return ValueError(f"{unknown}; did you mean {meant}? 'fewbits formats' lists the formats")
-    return ValueError(f"{unknown}; {kind.name} takes {', '.join(valid)}")
+    return ValueError(f"{unknown}; {kind.name} takes {', '.join(kind.formats)}, and the presets of 'fewbits formats'")
 
 
 def _check_finite(name: str, budget: object) -> None:

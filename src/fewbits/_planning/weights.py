@@ -53,7 +53,7 @@ def pinned_floats(model: Outline, selection: Selection) -> dict[str, FloatType]:
     """Return the weights that are pinned to another float, and so are not quantized."""
     floats = {name: each for name, each in selection.pinned.items() if isinstance(each, FloatType)}
     for name, dtype in floats.items():
-        if model.target.fallback_for(name, model.source[name].shape, dtype) is None:
+        if model.target.fallback_for(model, name, dtype) is None:
             raise ValueError(f"cannot convert {name} to {dtype.name}: {model.target.runtimes} takes it only as it is")
     return floats
 

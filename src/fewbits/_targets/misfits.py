@@ -25,8 +25,6 @@ def why_block_misfits(
     weights: Sequence[Weights], scheme: Scheme, target: Target, activations: ActivationScheme | None = None
 ) -> str | None:
     """The refusal, if the file would be far from the size that `scheme` promises."""
-    if scheme.format._is_ggml:  # These fall back to a type that fits.
-        return None
     misfits = [each for each in weights if _has_misfit_rows(each, scheme, target)]
     if not misfits:
         return None

@@ -5,13 +5,19 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._targets.layout import Assignment, Layout
 
 if TYPE_CHECKING:
     from fewbits._targets.target import Target
+
+
+class PresetSize(NamedTuple):
+    nbytes: int
+    #: The types that the preset counts on for this model, and that fewbits does not write.
+    lacking_types: list[str]
 
 
 class Outline:
@@ -48,7 +54,7 @@ class Outline:
             nbytes += math.prod(tensor.shape) * dtype.bits // 8 - tensor.nbytes
         return nbytes
 
-    def preset_bytes(self, preset: str, names: Collection[str]) -> int:
+    def preset_size(self, preset: str, names: Collection[str], *, calibrates: bool) -> PresetSize:
         """Return the size of an export in which the named weights have the types of one of the target's presets."""
         raise ValueError(f"{self.target.name} has no preset {preset} for {self.source.label}")
 

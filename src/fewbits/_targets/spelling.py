@@ -2,7 +2,7 @@
 
 from fewbits._formats import Scheme, as_scheme
 
-_SEARCHED = ("mxfp4", "nvfp4", "int4")
+_SEARCHED = ("mxfp4", "nvfp4", "int4", "iq4_nl")
 
 
 def searching_by_default(spelling: str | Scheme) -> Scheme:

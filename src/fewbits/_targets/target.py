@@ -14,7 +14,7 @@ from fewbits._ops.quantized import stored_bytes
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.files.gguf.imatrix import Imatrix
-    from fewbits._targets.model import TargetModel
+    from fewbits._targets.model import Outline, TargetModel
 
 #: In `Holds.blocks`: a block of any whole number of values.
 ANY_LENGTH = 0
@@ -25,6 +25,13 @@ class Holds(NamedTuple):
 
     blocks: tuple[int | str, ...]
     row_multiple: int = 1
+
+
+class SizePreset(NamedTuple):
+    """A name that stands for the size of a mix of types."""
+
+    #: The one type that it means with `--pure`. It may be a type that fewbits does not write.
+    pure_type: str
 
 
 class Options(NamedTuple):
@@ -61,9 +68,14 @@ class Target(ABC):
     #: An output whose name ends so is meant for this target.
     suffix: ClassVar[str] = ""
     formats: ClassVar[Mapping[str, Holds]]
-    #: Names that stand for a size, and names that only convert the weights to another float.
-    presets: ClassVar[tuple[str, ...]] = ()
+    #: The names that its users know for a whole model, in lower case. They go before a format of the same name.
+    presets: ClassVar[Mapping[str, SizePreset]] = {}
+    #: Names that only convert the weights to another float.
     conversions: ClassVar[Mapping[str, FloatType]] = {}
+    #: Formats that stand for another when they are named for a whole model, without options.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    #: Whether the embedding and the head are quantized too when one scheme is named for a whole model.
+    quantizes_embedding_and_head: ClassVar[bool] = False
     #: By format: a factor on its loss, so that a budget is less ready to choose one that runs slowly.
     speed_penalty: ClassVar[Mapping[str, float]] = {}
     #: Whether the source may be a GGUF. Its tensors that have the wanted type already are then copied.
@@ -129,11 +141,7 @@ class Target(ABC):
         """Return the scheme with whatever the runtime demands of its scales."""
         return scheme
 
-    def quantizes_embedding_and_head(self, named: Scheme | FloatType) -> bool:
-        """Tell whether these two are quantized too when this is named for the whole model."""
-        return False
-
-    def fallback_for(self, name: str, shape: Sequence[int], named: Scheme | FloatType) -> Scheme | FloatType | None:
+    def fallback_for(self, model: Outline, name: str, named: Scheme | FloatType) -> Scheme | FloatType | None:
         """Return what this weight gets when this is named for the whole model. None keeps it as it is."""
         return named
 

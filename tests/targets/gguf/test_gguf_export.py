@@ -21,12 +21,15 @@ from tests.support.llama_cpp import gap, llama, logits_in_llama_cpp
 from tests.support.llama_logits import mean_kl
 from tests.support.runtimes import LLAMA_CPP, runs_in
 
+#: The scheme that each name gives the projections of a GGUF.
+SCHEMES = {"mxfp4": "mxfp4", "nvfp4": "nvfp4", "iq4_nl": "iq4_nl:scale=search", "int4": "q4_0", "int8": "q8_0"}
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "iq4_nl", "int4", "int8"])
+
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_gguf_py_decodes_what_we_simulate(tmp_path, scheme):
     path = export(TINY_LLAMA, scheme, tmp_path / "out.gguf", target="gguf").path
     tensors = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
-    layer = simulated(TINY_LLAMA, scheme, searches=True).model.layers[1]
+    layer = simulated(TINY_LLAMA, SCHEMES[scheme], searches=True).model.layers[1]
     keys = (
         layer.self_attn.k_proj.weight.view(-1, 2, layer.self_attn.head_dim // 2, 128).transpose(1, 2).reshape(-1, 128)
     )
@@ -39,11 +42,13 @@ def test_gguf_py_decodes_what_we_simulate(tmp_path, scheme):
 @runs_in(LLAMA_CPP, lambda case: ("llama", case.scheme))
 def test_llama_cpp_gives_our_logits(tmp_path, scheme):
     wanted = scheme
-    if scheme == "mix":
+    if scheme != "mix":
+        scheme = SCHEMES[scheme]
+    else:
         names = [name for name, _ in original(TINY_LLAMA).named_parameters() if "_proj" in name]
-        scheme = dict(zip(names, ["mxfp4", "nvfp4", "iq4_nl", "int4", "int8", None] * 4, strict=False))
+        scheme = dict(zip(names, ["mxfp4", "nvfp4", "iq4_nl:scale=search", "int4", "int8", None] * 4, strict=False))
         wanted = Plan(schemes=scheme)
-    logits, tokens = logits_in_llama_cpp(export(TINY_LLAMA, wanted, tmp_path / "out.gguf", target="gguf").path)
+    logits, tokens = logits_in_llama_cpp(export(TINY_LLAMA, wanted, tmp_path / "out.gguf", include="*_proj").path)
     expected, unquantized = (
         model(tokens).logits[0, -1] for model in (simulated(TINY_LLAMA, scheme, searches=True), original(TINY_LLAMA))
     )

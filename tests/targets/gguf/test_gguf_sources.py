@@ -60,11 +60,13 @@ def imatrix(source, text):
 @pytest.mark.parametrize("name", TYPES)
 @runs_in(LLAMA_CPP, lambda case: ("mixtral", case.name))
 def test_each_type_runs_and_has_less_error_than_llama_quantizes(tmp_path, source, imatrix, name):
-    ours, theirs = export(source, name, tmp_path / "ours.gguf", imatrix=imatrix).path, tmp_path / "theirs.gguf"
+    ours = export(source, name, tmp_path / "ours.gguf", pure=True, imatrix=imatrix).path
+    theirs = tmp_path / "theirs.gguf"
     llama("llama-quantize", "--pure", "--imatrix", imatrix, source, theirs, name.upper())
     exact, weights, types = values_of(source), mean_squares(imatrix), types_of(ours)
     assert {types[each] for each in weights if "gate_inp" not in each} == {name.upper()}
-    assert types["token_embd.weight"] == types["output.weight"] == ("Q8_0" if name == "q8_0" else "Q6_K")
+    assert types["token_embd.weight"] == name.upper()
+    assert types["output.weight"] == ("Q8_0" if name == "q8_0" else "Q6_K")
 
     def error(path):
         decoded = values_of(path)
@@ -78,7 +80,7 @@ def test_each_type_runs_and_has_less_error_than_llama_quantizes(tmp_path, source
 
 def test_keys_are_copied_and_the_imatrix_is_named(tmp_path, source, imatrix, text):
     before = fields_of(source)
-    after = fields_of(export(source, "q4_k", tmp_path / "out.gguf", imatrix=imatrix).path)
+    after = fields_of(export(source, "q4_k", tmp_path / "out.gguf", pure=True, imatrix=imatrix).path)
     changed = {key for key in before if before[key] != after[key] and not key.startswith("fewbits.")}
     assert changed == {"GGUF.kv_count", "general.file_type"} and "q4_k" in after["fewbits.recipe"]
     assert after["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_M
@@ -87,10 +89,10 @@ def test_keys_are_copied_and_the_imatrix_is_named(tmp_path, source, imatrix, tex
 
 
 def test_both_forms_of_an_imatrix_and_both_sources_give_the_same_tensors(tmp_path, folder, source, imatrix):
-    expected = export(source, "q3_k", tmp_path / "new.gguf", imatrix=imatrix).path
+    expected = export(source, "q3_k", tmp_path / "new.gguf", pure=True, imatrix=imatrix).path
     older = older_form(tmp_path / "imatrix.dat", mean_squares(imatrix))
-    assert_same_tensors(export(source, "q3_k", tmp_path / "old.gguf", imatrix=older).path, expected)
-    ours = values_of(export(folder, "q3_k", tmp_path / "folder.gguf", imatrix=imatrix).path)
+    assert_same_tensors(export(source, "q3_k", tmp_path / "old.gguf", pure=True, imatrix=older).path, expected)
+    ours = values_of(export(folder, "q3_k", tmp_path / "folder.gguf", pure=True, imatrix=imatrix).path)
     same = [np.mean(ours[name] == values) > 0.5 for name, values in values_of(expected).items() if "_exps" in name]
     assert same == [True] * 6
 
@@ -107,7 +109,9 @@ def test_an_expert_that_was_never_seen_gets_equal_weights(tmp_path, source, imat
     written = []
     for value in (0, 1 / 1.02):
         entries[name][2] = value
-        written.append(export(source, "q4_k", tmp_path / f"{value}.gguf", imatrix=older_form(tmp_path / "i", entries)))
+        written.append(
+            export(source, "q4_k", tmp_path / f"{value}.gguf", pure=True, imatrix=older_form(tmp_path / "i", entries))
+        )
     assert ["never saw 1 expert" in str(each.notes) for each in written] == [True, False]
     assert_same_tensors(*(each.path for each in written))
 
@@ -136,7 +140,7 @@ def test_an_imatrix_that_does_not_fit_is_refused(tmp_path, source, imatrix, text
 
 def test_a_quantized_source_is_copied_where_it_can_be(tmp_path, source):
     llama("llama-quantize", source, theirs := tmp_path / "theirs.gguf", "Q4_K_M")
-    written = export(theirs, "q4_k", tmp_path / "out.gguf")
+    written = export(theirs, "q4_k", tmp_path / "out.gguf", pure=True)
     before, after = tensors_of(theirs), tensors_of(written.path)
     kept = {name for name in before if before[name].tensor_type == after[name].tensor_type}
     assert "blk.0.attn_q.weight" in kept and kept < {*before} and "already quantized" in str(written.notes)
@@ -145,8 +149,8 @@ def test_a_quantized_source_is_copied_where_it_can_be(tmp_path, source):
 
 
 def test_a_split_export_runs_and_merges_into_the_whole_one(tmp_path, source):
-    whole = export(source, "q5_k", tmp_path / "whole.gguf")
-    split = export(source, "q5_k", tmp_path / "split.gguf", shard_size="500kB")
+    whole = export(source, "q5_k", tmp_path / "whole.gguf", pure=True)
+    split = export(source, "q5_k", tmp_path / "split.gguf", pure=True, shard_size="500kB")
     parts = sorted(tmp_path.glob("split*"))
     assert split.path == parts[0] == tmp_path / f"split-00001-of-{len(parts):05}.gguf" and len(parts) > 2
     sizes = [part.stat().st_size for part in parts]

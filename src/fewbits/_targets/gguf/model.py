@@ -16,26 +16,24 @@ from fewbits._checkpoints.files.gguf.read import PLAIN_TYPES, scale_name
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import FORMATS, Scheme
+from fewbits._formats import Scheme
 from fewbits._targets.gguf.files import File, check_name, files_for
 from fewbits._targets.gguf.layout import GgufLayout
 from fewbits._targets.gguf.nvfp4 import check_needs_no_tensor_scale
 from fewbits._targets.gguf.origin import provenance_keys
 from fewbits._targets.gguf.originals import Originals
-from fewbits._targets.gguf.presets import FALLBACKS, preset_formats
+from fewbits._targets.gguf.presets import tensor_types
 from fewbits._targets.gguf.public_keys import without_local_paths
 from fewbits._targets.gguf.serving import serving_for
 from fewbits._targets.gguf.sources import from_gguf, from_transformers
 from fewbits._targets.layout import Assignment
-from fewbits._targets.model import TargetModel
+from fewbits._targets.model import PresetSize, TargetModel
 from fewbits._targets.provenance import Figures
 from fewbits._targets.target import Output, Target
 
 Value = TypeVar("Value")
 
 _TYPE_OF_DTYPE = {dtype: type_name for type_name, dtype in PLAIN_TYPES.items()}
-#: A weight that has no fall-back for this type has none for any: llama-quantize leaves it alone.
-_ANY_TYPE = Scheme("q8_0")
 _SOURCE_DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -101,18 +99,16 @@ class GgufModel(TargetModel):
         )
         return layout.with_files(exponents={})
 
-    def preset_bytes(self, preset: str, names: Collection[str]) -> int:
+    def preset_size(self, preset: str, names: Collection[str], *, calibrates: bool) -> PresetSize:
         tensors = self.file_tensors(self.matrices)
-        names = [name for name in names if self.target.fallback_for(name, self.source[name].shape, _ANY_TYPE)]
-        matrices = [matrix for name in names for matrix in self.matrices_of(name)]
-        quantized = {part.name for matrix in matrices for part in self.placements[matrix].parts}
-        for name, format in preset_formats(preset, quantized, self.conversion.metadata).items():
-            row_length = tensors.shapes[name][-1]
-            if row_length % 256:
-                format = FALLBACKS.get(format, format)
-            fits = row_length % int(FORMATS[format].block) == 0
-            tensors.types[name] = blocks.TYPE_NAMES[format] if fits else "F16"
-        return sum(file.size for file in self.files(tensors, "", {}))
+        # Text serves as an imatrix does, and with one of those llama-quantize spends fewer bits on some tensors.
+        has_imatrix = calibrates or self.output.imatrix is not None
+        types = tensor_types(preset, tensors.shapes, self.conversion.metadata, has_imatrix=has_imatrix)
+        quantized = {part for name in names for part in self.names_in_target(name) if part in types}
+        for name in quantized:
+            tensors.types[name] = types[name].upper()
+        lacking = {types[name] for name in quantized} - {*self.target.formats, *self.target.conversions}
+        return PresetSize(sum(file.size for file in self.files(tensors, "", {})), sorted(lacking))
 
     def type_of(self, tensor: Tensor) -> str:
         """Return the ggml type in which one of the matrices, quantized or not, is written."""

@@ -4,7 +4,7 @@ Names and types are in lower case. A type's name in upper case is the one that G
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fewbits._architectures import layer_of
@@ -19,9 +19,10 @@ MIXES = (
 )
 #: The names that stand for a type, and not for a size.
 SINGLE_TYPES = ("mxfp4", "nvfp4", "q4_0", "iq4_nl", "q4_1", "q5_0", "q5_1", "q6_k", "q8_0")
-ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "int4": "q4_0", "int8": "q8_0"}
-#: The mixes of K-quants that no type is named like.
-PRESETS = ("q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
+SHORT_NAMES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
+#: Our formats whose blocks are those of one of these types.
+INTEGER_TYPES = {"int4": "q4_0", "int8": "q8_0"}
+ALIASES = SHORT_NAMES | INTEGER_TYPES
 
 _IQ_TYPES = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs")
 #: For each type with super-blocks, the type for rows that these do not divide.
@@ -75,12 +76,6 @@ def tensor_types(
         else:
             types[tensor] = fallback_for(wanted, row_length)
     return types
-
-
-def preset_formats(preset: str, names: Iterable[str], metadata: Mapping[str, Any]) -> dict[str, str]:
-    """Return the types that llama-quantize wants for the tensors of these GGUF names, before any fall-back."""
-    model = _model_of(metadata)
-    return _wanted_types(_recipe(preset), categories_of(names, model.architecture), model, has_imatrix=False)
 
 
 def _recipe(name: str) -> Recipe:

@@ -8,11 +8,12 @@ from fewbits._architectures import Role, is_position_table, without_expert
 from fewbits._architectures.gguf_tensor_scales import scales_role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, ActivationScheme, FloatType, Scheme
-from fewbits._targets.gguf.presets import FALLBACKS, PRESETS
-from fewbits._targets.model import TargetModel
-from fewbits._targets.target import Holds, Output, Target
+from fewbits._targets.gguf import presets as llama_quantize
+from fewbits._targets.model import Outline, TargetModel
+from fewbits._targets.target import Holds, Output, SizePreset, Target
 
-_SMALL_BLOCK = 32
+#: llama-quantize has no such names, and so no type for the rows that these do not divide.
+_WITHOUT_FALLBACK = ("mxfp4", "nvfp4")
 _SUPER_BLOCK = 256
 
 
@@ -29,7 +30,12 @@ class GgufTarget(Target):
         "int8": Holds((32,)),
         **{name: Holds((FORMATS[name].block,)) for name in RECORDS},
     }
-    presets = PRESETS
+    presets: ClassVar[Mapping[str, SizePreset]] = {
+        name: SizePreset(llama_quantize.pure_type(name))
+        for name in (*llama_quantize.MIXES, *llama_quantize.SHORT_NAMES)
+    }
+    aliases = llama_quantize.INTEGER_TYPES
+    quantizes_embedding_and_head = True
     conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
     #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. By error alone, Q4_K would hardly ever be chosen.
     speed_penalty: ClassVar[Mapping[str, float]] = {"iq4_xs": 1.3}
@@ -44,25 +50,27 @@ class GgufTarget(Target):
 
         check_convertible(outline)
 
-    def quantizes_embedding_and_head(self, named: Scheme | FloatType) -> bool:
-        return _is_llama_quantizes(named)
-
-    def fallback_for(self, name: str, shape: Sequence[int], named: Scheme | FloatType) -> Scheme | FloatType | None:
-        if not _is_llama_quantizes(named):
-            return named
+    def fallback_for(self, model: Outline, name: str, named: Scheme | FloatType) -> Scheme | FloatType | None:
+        shape = model.source[name].shape
         if self._why_never_quantized(name, shape):
             return None
         if isinstance(named, FloatType):
             return named
+        wanted = named.format.name
         row_length = self._row_length(name, shape)
-        if row_length % _SMALL_BLOCK:
-            return FLOAT_TYPES["float16"]
-        format = named.format.name
-        if self.architecture.role(name) in (Role.EMBEDDING, Role.HEAD) and format != "q8_0":
-            format = "q6_k"
-        if row_length % int(FORMATS[format].block):
-            format = FALLBACKS[format]
-        return Scheme(format, scale="search")
+        role = self.architecture.role(name)
+        if role is Role.EMBEDDING and self._has_own_head(model):
+            type_name = llama_quantize.embedding_type(wanted, row_length)
+        elif role in (Role.EMBEDDING, Role.HEAD):
+            family = (model.source.gguf or {}).get("general.architecture")
+            type_name = llama_quantize.head_type(wanted, row_length, family)
+        elif wanted in _WITHOUT_FALLBACK:
+            return named
+        else:
+            type_name = llama_quantize.fallback_for(wanted, row_length)
+        if type_name == wanted:
+            return named
+        return self.conversions.get(type_name) or Scheme(type_name, scale="search")
 
     def usual_schemes(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
         """Each runs on the CPU, CUDA and Metal, which NVFP4 does not."""
@@ -100,6 +108,10 @@ class GgufTarget(Target):
 
         return GgufModel(source, self, output)
 
+    def _has_own_head(self, model: Outline) -> bool:
+        """A stored copy of a tied head is not written. Per-layer embeddings then have the head's type too."""
+        return any(self.architecture.role(name) is Role.HEAD and model.writes(name) for name in model.source)
+
     def _why_never_quantized(self, name: str, shape: Sequence[int]) -> str | None:
         role = self.architecture.role(name)
         is_weight = name.endswith(".weight") or (role is Role.EXPERT and len(shape) == 3)
@@ -114,8 +126,3 @@ class GgufTarget(Target):
     def _row_length(self, name: str, shape: Sequence[int]) -> int:
         is_transposed = len(shape) > 1 and self.architecture.is_transposed(name)
         return shape[-2] if is_transposed else shape[-1]
-
-
-def _is_llama_quantizes(named: Scheme | FloatType) -> bool:
-    """Tell whether the name is one of llama-quantize's, and so has that program's meaning."""
-    return isinstance(named, FloatType) or named.format._is_ggml
