@@ -58,7 +58,7 @@ SOURCES = {
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_rung_is_the_file_that_its_command_writes(kind):
     found = ladders(SOURCES[kind]())
-    assert [len(found[target]["rungs"]) for target in ("gguf", CT)] == [5, {"gguf": 0, "experts": 3}.get(kind, 4)]
+    assert [len(found[target]["rungs"]) for target in ("gguf", CT)] == [5, 0 if kind == "gguf" else 4]
     for rung in found[CT]["rungs"]:
         written(rung)
     for rung in found["gguf"]["rungs"]:
@@ -83,7 +83,7 @@ def test_the_errors_are_those_of_the_written_file():
 
 def test_without_text_the_usual_choices_are_recommended():
     found = ladders(random_model(Path("dense"), **WIDE))
-    assert [found[target]["recommended"] for target in ("gguf", CT)] == ["Q4_K_M", "fp8_e4m3"]
+    assert [found[target]["recommended"] for target in ("gguf", CT)] == ["Q4_K_M", "FP8_DYNAMIC"]
 
 
 def test_with_text_the_kl_decides_and_the_command_calibrates(text):

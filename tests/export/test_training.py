@@ -45,6 +45,7 @@ def trained_and_exported(folder, family, scheme, target, settings, **options):
     [
         *(("llama", scheme, CT, {}) for scheme in ("nvfp4", "mxfp4", "mxfp8", "int4", "uint4", "int8:block=row")),
         *(("llama", f"fp8_e4m3:block={block}", CT, WIDE) for block in ("row", "tensor", "128x128")),
+        ("llama", "W4A16", CT, {}),
         ("llama", "int8", CT, {"initializer_range": 1e-5}),
         *(("llama", scheme, "gguf", {}) for scheme in ("iq4_nl", "int4")),
         ("qwen2", "q4_k", "gguf", WIDE | {"intermediate_size": 80}),

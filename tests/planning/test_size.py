@@ -80,8 +80,8 @@ def test_a_plan_for_a_size_holds_when_it_is_exported(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["-f", "q4_k_x"], "unknown format or preset 'q4_k_x'.*q4_k_[sm]"),
-        (["-f", "q4_k_m", "--target", "compressed-tensors"], "q4_k_m is for gguf"),
+        (["-f", "q4_k_x"], "unknown format or preset 'q4_k_x'.*Q4_K_[SM]"),
+        (["-f", "q4_k_m", "--target", "compressed-tensors"], "Q4_K_M is for gguf"),
         (["-f", "q4_k", "--target", "compressed-tensors"], "cannot hold q4_k.*ends in .gguf"),
         (["--size", "big"], "size.*'big'"),
         (["--size", "4.5"], "size.*4.5"),

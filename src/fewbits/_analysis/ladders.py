@@ -19,7 +19,7 @@ class Ladder(NamedTuple):
 
 LADDERS = (
     Ladder("gguf", "llama.cpp", ("Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"), need_text=("Q3_K_M",)),
-    Ladder("compressed-tensors", "vLLM", ("int4", "nvfp4", "fp8_e4m3", "int8")),
+    Ladder("compressed-tensors", "vLLM", ("W4A16", "NVFP4A16", "FP8_DYNAMIC", "W8A16")),
 )
 
 #: In nats per token, before calibration lowers it.

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fewbits._ops.slabs import Importance
+from fewbits._planning.activations import activation_options
 from fewbits._planning.candidates import Candidates, candidates
 from fewbits._planning.choosing import Choice, choose
 from fewbits._planning.losses import Losses, priors_of
@@ -41,12 +42,20 @@ def offers_for(
             if isinstance(request, Budget):
                 found = of_budgets = of_budgets or candidates(model, request, selection, scanned=largest)
             else:
-                found = candidates(model, request, selection)
+                found = _candidates_of_one_scheme(model, request, selection)
         except ValueError as error:
             refusals[name] = str(error)
         else:
             offers.append(Offer(name, request, found))
     return offers, refusals
+
+
+def _candidates_of_one_scheme(model: TargetModel, request: Request, selection: Selection) -> Candidates:
+    """A preset may have the runtime round inputs too, which bears on what it can hold."""
+    activations = activation_options(None, None, request, type(model.target), has_text=selection.calibrates)
+    if activations.input_schemes:
+        model = model.with_rounded_inputs()
+    return candidates(model, request, selection._replace(activations=activations))
 
 
 def checked_choice(model: TargetModel, offer: Offer, losses: Losses, largest: Mapping[str, float]) -> Choice:

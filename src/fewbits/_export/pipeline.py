@@ -45,6 +45,7 @@ from fewbits._targets.encodings import encodings_for
 from fewbits._targets.layout import Layout
 from fewbits._targets.model import TargetModel
 from fewbits._targets.opening import check_exportable, model_for
+from fewbits._targets.presets import SchemePreset
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import read_text
 from fewbits._words import bytes_in, size_in_words
@@ -83,9 +84,9 @@ def export(
 
     Args:
         source: a model's folder or hub id, a GGUF, or another source of `analyze`. A quantized one is decoded.
-        scheme_or_plan: a scheme, or a `Plan`. For GGUF also a name of llama-quantize's, such as "Q4_K_M" or "F16".
-            None with `bits` or `size`. mxfp4, nvfp4, int4 and iq4_nl search for their scales, unless a string names
-            another rule: "mxfp4:scale=floor".
+        scheme_or_plan: a scheme, a `Plan`, a name of llama-quantize's such as "Q4_K_M" or "F16" for GGUF, or one of
+            llm-compressor's such as "W4A16". None with `bits` or `size`. mxfp4, nvfp4, int4 and iq4_nl search for
+            their scales, unless a string names another rule: "mxfp4:scale=floor".
         path: the folder or file to make. It must not exist, and gets its name only once it has been read back.
         target: "compressed-tensors" or "gguf". By default gguf if the path ends so, else the plan's, else a folder.
         bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
@@ -171,8 +172,9 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
     # Open.
     checkpoint = open_for_export(source, options)
     check_exportable(checkpoint)
-    rounds_inputs = bool(options.selection.activations.input_schemes)
-    model = model_for(checkpoint, options.kind, options.output, rounds_inputs=rounds_inputs, private=options.private)
+    model = model_for(checkpoint, options.kind, options.output, private=options.private)
+    if options.selection.activations.input_schemes:
+        model = model.with_rounded_inputs()
     importance, notes = options.imatrix.for_tensors(model.source, model.source) if options.imatrix else ({}, [])
     notes += staging.clear_leftovers(options.destination)
     if options.text is None:
@@ -282,6 +284,8 @@ def _notes_on_result(
     role = model.target.architecture.role
     if schemes and all(name in selection.include and not role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
+    if isinstance(options.request, SchemePreset):
+        notes += _on_smaller_block(options.request, schemes, selection)
     if original.is_quantized:
         source_bytes = sum(file.stat().st_size for file in original.files)
         if 0 < source_bytes < written.nbytes:
@@ -289,3 +293,9 @@ def _notes_on_result(
     if options.size_limit is not None and written.nbytes < 0.9 * options.size_limit:
         notes.append(f"That is well below {size_in_words(options.size_limit)}: no better mix of types fits in between.")
     return notes
+
+
+def _on_smaller_block(preset: SchemePreset, schemes: Mapping[str, Scheme], selection: Selection) -> list[str]:
+    usual = preset.weights.format.block
+    others = {scheme.format.block for name, scheme in schemes.items() if name not in selection.pinned} - {usual}
+    return [f"{preset.name} has groups of {block} here: {usual} does not divide all the rows." for block in others]

@@ -10,6 +10,7 @@ from fewbits._checkpoints.model_card import hub_id_of
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
 from fewbits._planning.request import BitBudget, Request, SizeBudget
+from fewbits._targets.presets import SchemePreset
 from fewbits._targets.provenance import LONGEST_RECIPE
 from fewbits._targets.spelling import spelling_in_export
 from fewbits._targets.target import Target
@@ -43,6 +44,8 @@ def _words_for(request: Request, kind: type[Target]) -> tuple[str, ...]:
         return "-f" if is_preset else "--size", str(request.limit)
     if isinstance(request, FloatType):
         return "-f", "bf16" if request.name == "bfloat16" else "f16"
+    if isinstance(request, SchemePreset):
+        return "-f", request.name
     if isinstance(request, Plan):
         return "--plan", "PLAN"
     assert isinstance(request, Scheme)

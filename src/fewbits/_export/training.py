@@ -26,6 +26,7 @@ from fewbits._planning.globs import resolved_globs
 from fewbits._planning.request import Selection, SizeBudget, request_from
 from fewbits._targets.encodings import encodings_for
 from fewbits._targets.model import Outline
+from fewbits._targets.presets import SchemePreset
 from fewbits._targets.target import Target
 
 
@@ -96,7 +97,7 @@ def round_as_exported(
     model: nn.Module, scheme: str | Scheme, kind: type[Target], include: list[str], exclude: list[str], *, pure: bool
 ) -> list[str]:
     """Register the parametrizations, and return the names of their weights."""
-    scheme = _checked_scheme(scheme, kind, pure)
+    request = _checked_scheme(scheme, kind, pure)
     if any(map(parametrize.is_parametrized, model.modules())):
         raise ValueError("the model already has parametrized weights: remove their parametrizations first")
     owners = _owners(model)
@@ -104,7 +105,7 @@ def round_as_exported(
     target = kind(inspected(checkpoint.architecture, checkpoint.config, checkpoint))
     checkpoint = _with_experts_as_saved(checkpoint, target.architecture)
     outline = Outline(checkpoint, target)
-    assignment = by_scheme(outline, scheme, resolved_globs(outline, Selection(include, exclude)))
+    assignment = by_scheme(outline, request, resolved_globs(outline, Selection(include, exclude)))
 
     schemes = {name: _matrix_schemes(weight, assignment.schemes, target) for name, (weight, *_) in owners.items()}
     members: dict[str, dict[str, None]] = {}
@@ -127,10 +128,14 @@ def round_as_exported(
     return list(parametrizations)
 
 
-def _checked_scheme(given: str | Scheme, kind: type[Target], pure: bool) -> Scheme:
+def _checked_scheme(given: str | Scheme, kind: type[Target], pure: bool) -> Scheme | SchemePreset:
     scheme = request_from(given, None, None, kind, pure=pure)
     if isinstance(scheme, SizeBudget):
         raise ValueError(f"training needs one format, and {given} stands for a mix: give pure=True, here and to export")
+    if isinstance(scheme, SchemePreset):
+        if scheme.activations is not None:
+            raise ValueError(f"training rounds only weights, and {given} rounds activations too: give {scheme.weights}")
+        return scheme
     if not isinstance(scheme, Scheme):
         raise ValueError(f"training needs one format for the weights, such as int4 or nvfp4, and not {given}")
     if scheme._is_random:

@@ -14,6 +14,7 @@ from fewbits._checkpoints.runtime_rounding import (
 )
 from fewbits._formats import FP8_CACHE, ActivationScheme, Scheme, activations_named, check_pair, one_of
 from fewbits._planning.plan import Plan
+from fewbits._targets.presets import SchemePreset
 from fewbits._targets.spelling import searching_by_default
 from fewbits._targets.target import Target
 
@@ -91,8 +92,12 @@ def activation_options(
         )
     if kv_cache is not None:
         one_of(kv_cache, ("fp8", "fp8_e4m3"), "--kv-cache")
+    inputs = None if activations is None else activations_named(activations)
+    if isinstance(request, SchemePreset):
+        _check_preset(request, inputs, has_text=has_text)
+        inputs = request.activations
     options = ActivationOptions(
-        inputs=None if activations is None else activations_named(activations),
+        inputs=inputs,
         rounds_cache=kv_cache is not None,
         planned={name: None if scheme is None else activations_named(scheme) for name, scheme in planned.items()},
     )
@@ -103,6 +108,21 @@ def activation_options(
         subject = min(static, default="the keys and values of --kv-cache")
         raise ValueError(f"{subject} have static scales, which are found on text: give --text a file, or auto")
     return options
+
+
+def _check_preset(preset: SchemePreset, asked: ActivationScheme | None, *, has_text: bool) -> None:
+    own = preset.activations
+    if asked is not None and asked != own:
+        meaning = f"has activations in {own.name}" if own else "leaves activations unrounded"
+        raise ValueError(
+            f"{preset.name} {meaning}, so it takes no --activations {asked.name}: leave that out, or give -f a scheme "
+            f"that goes with it, such as {asked.weights[0]}"
+        )
+    if own is not None and own.is_static and not has_text:
+        raise ValueError(
+            f"{preset.name} has static scales for its activations, which are found on text: give --text a file, or "
+            "auto. FP8_DYNAMIC needs none"
+        )
 
 
 def _cache_sites(checkpoint: Checkpoint, architecture: Architecture) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from fewbits._checkpoints import Tensor
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning.plan import Plan
 from fewbits._planning.request import Selection
@@ -16,6 +17,7 @@ from fewbits._planning.weights import (
 )
 from fewbits._targets.misfits import Weights, why_block_misfits
 from fewbits._targets.model import Outline
+from fewbits._targets.presets import SchemePreset
 from fewbits._targets.spelling import searching_by_default
 from fewbits._targets.target import Target
 from fewbits._words import first_few
@@ -29,13 +31,15 @@ class Fixed(NamedTuple):
     kept: dict[str, str]
 
 
-def by_scheme(model: Outline, named: Scheme | FloatType, selection: Selection) -> Fixed:
+def by_scheme(model: Outline, request: Scheme | SchemePreset | FloatType, selection: Selection) -> Fixed:
     """What the target cannot hold is kept, unless it was asked for by name."""
     target = model.target
+    tensors = weights_to_quantize(model, selection, embedding_and_head=target.quantizes_embedding_and_head)
+    named = _scheme_of_preset(request, tensors, target, selection) if isinstance(request, SchemePreset) else request
     schemes = {}
     dtypes = pinned_floats(model, selection)
     kept = left_out_by_globs(model, selection) | why_converted(dtypes)
-    for tensor in weights_to_quantize(model, selection, embedding_and_head=target.quantizes_embedding_and_head):
+    for tensor in tensors:
         own = target.fallback_for(model, tensor.name, named)
         if pin := selection.pinned.get(tensor.name):
             if isinstance(pin, Scheme):
@@ -83,6 +87,17 @@ def by_plan(model: Outline, plan: Plan, selection: Selection) -> Fixed:
     others = [tensor for tensor in model.source.tensors if tensor.name not in schemes and len(tensor.shape) > 1]
     kept = {tensor.name: why_unplanned(model, tensor) for tensor in others}
     return Fixed(schemes, dtypes, kept | left_out | why_converted(dtypes))
+
+
+def _scheme_of_preset(preset: SchemePreset, tensors: list[Tensor], target: Target, selection: Selection) -> Scheme:
+    """Only the weights that will get the scheme have a say in its block."""
+    row_lengths = []
+    for tensor in tensors:
+        length = target.row_length(tensor.name, tensor.shape) if tensor.shape else 0
+        alone = preset.scheme_for([length])
+        if tensor.name not in selection.pinned and not target.why_unsupported(tensor.name, tensor.shape, alone):
+            row_lengths.append(length)
+    return preset.scheme_for(row_lengths)
 
 
 def _unsupported(model: Outline, schemes: Mapping[str, Scheme]) -> dict[str, str]:

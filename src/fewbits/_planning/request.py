@@ -1,4 +1,4 @@
-"""What the planner is asked for: one scheme, a conversion, a finished plan, or a budget."""
+"""What the planner is asked for: one scheme, a preset, a conversion, a finished plan, or a budget."""
 
 import math
 import numbers
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._planning.activations import ActivationOptions
 from fewbits._planning.plan import Plan
+from fewbits._targets.presets import SchemePreset, SizePreset
 from fewbits._targets.registry import TARGETS
-from fewbits._targets.spelling import searching_by_default
-from fewbits._targets.target import SizePreset, Target
+from fewbits._targets.spelling import searching_by_default, spelling_in_export
+from fewbits._targets.target import Target
 from fewbits._words import bytes_in, closest_to
 
 
@@ -45,7 +46,7 @@ class KlBudget:
 
 
 Budget = BitBudget | SizeBudget | KlBudget
-Request = Scheme | FloatType | Plan | Budget
+Request = Scheme | SchemePreset | FloatType | Plan | Budget
 
 
 class Selection(NamedTuple):
@@ -84,8 +85,11 @@ def request_from(
 
     word = str(scheme_or_plan).strip().lower()
     # A `Scheme` is one type, even where a mix has the same name.
-    if isinstance(scheme_or_plan, str) and word in kind.presets:
-        return _pure_type_of(word, kind) if pure else SizeBudget(word)
+    preset = kind.presets.get(word) if isinstance(scheme_or_plan, str) else None
+    if isinstance(preset, SchemePreset):
+        return preset
+    if isinstance(preset, SizePreset):
+        return _pure_type_of(word, preset, kind) if pure else SizeBudget(word)
     return _type_named(kind.aliases.get(word, scheme_or_plan), kind)
 
 
@@ -98,7 +102,11 @@ def tensor_types_from(given: Mapping[str, str | Scheme] | None, kind: type[Targe
     types = {}
     for glob, spelling in given.items():
         word = str(spelling).strip().lower()
-        if word in kind.presets and word not in kind.formats:
+        preset = kind.presets.get(word)
+        if isinstance(preset, SchemePreset):
+            weights = spelling_in_export(preset.weights)
+            raise ValueError(f"--tensor-type takes a scheme, such as {weights}, and {spelling} names a whole model")
+        if preset is not None and word not in kind.formats:
             raise ValueError(f"--tensor-type takes one type, such as q4_k, and {spelling} is a mix of them")
         types[glob] = _type_named(spelling, kind)
     return types
@@ -113,11 +121,11 @@ def _check_can_be_pure(scheme_or_plan: object, kind: type[Target]) -> None:
         )
 
 
-def _pure_type_of(preset: str, kind: type[Target]) -> Scheme:
-    pure_type = kind.presets[preset].pure_type
+def _pure_type_of(name: str, preset: SizePreset, kind: type[Target]) -> Scheme:
+    pure_type = preset.pure_type
     if pure_type not in kind.formats:
         raise ValueError(
-            f"--pure with {preset.upper()} means the type {pure_type.upper()}, which fewbits does not write. "
+            f"--pure with {name.upper()} means the type {pure_type.upper()}, which fewbits does not write. "
             "Leave out --pure for a mix of that size"
         )
     return _scheme_for(pure_type, kind)
@@ -136,11 +144,14 @@ def _type_named(spelling: Any, kind: type[Target]) -> Scheme | FloatType:
 def _refuse_preset_or_conversion(name: str, kind: type[Target]) -> None:
     """Explain a name that some target knows, though it is no format."""
     if name in kind.presets or name in kind.conversions:
-        raise ValueError(f"{name} takes no options: those are for the schemes that 'fewbits formats' lists")
+        raise ValueError(f"{name.upper()} takes no options: those are for the schemes that 'fewbits formats' lists")
     for other in TARGETS.values():
         if name in other.presets or name in other.conversions:
-            by_name = f", or an output that ends in {other.suffix}" if other.suffix else ""
-            raise ValueError(f"{name} is for {other.name}: give --target {other.name}{by_name}")
+            output = f"ends in {other.suffix}" if other.suffix else f"does not end in {kind.suffix}"
+            raise ValueError(
+                f"{name.upper()} is for {other.name}, and this output is {kind.name}: give one that {output} and "
+                "no --target, or another name from 'fewbits formats'"
+            )
 
 
 def _scheme_for(spelling: Any, kind: type[Target]) -> Scheme:
@@ -159,9 +170,10 @@ def _scheme_for(spelling: Any, kind: type[Target]) -> Scheme:
 def _unknown_format(spelling: str, kind: type[Target]) -> ValueError:
     name = spelling.partition(":")[0]
     valid = list(dict.fromkeys([*kind.formats, *kind.conversions, *kind.presets]))
-    unknown = f"unknown format or preset {name!r}" if kind.presets else f"unknown format {name!r}"
+    unknown = f"unknown format or preset {name!r}"
     if meant := closest_to(name.strip().lower(), valid):
-        return ValueError(f"{unknown}; did you mean {meant}? 'fewbits formats' lists the formats")
+        shown = meant.upper() if meant in kind.presets else meant
+        return ValueError(f"{unknown}; did you mean {shown}? 'fewbits formats' lists them")
     return ValueError(f"{unknown}; {kind.name} takes {', '.join(kind.formats)}, and the presets of 'fewbits formats'")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fewbits._formats import ACTIVATIONS, ActivationScheme, Scheme
+from fewbits._targets.presets import SchemePreset
 from fewbits._targets.target import Target
 from fewbits._words import first_few
 
@@ -56,8 +57,15 @@ def _choice_that_fits(
             continue
         if activations is None or activations.goes_with(Scheme(other)):
             return other
-        if matching := [each.name for each in ACTIVATIONS.values() if each.goes_with(Scheme(other))]:
-            return f"{other} with --activations {matching[0]}"
+        if matching := [each for each in ACTIVATIONS.values() if each.goes_with(Scheme(other))]:
+            return _preset_for(Scheme(other), matching[0], target) or f"{other} with --activations {matching[0].name}"
+    return None
+
+
+def _preset_for(weights: Scheme, activations: ActivationScheme, target: Target) -> str | None:
+    for preset in target.presets.values():
+        if isinstance(preset, SchemePreset) and (preset.weights, preset.activations) == (weights, activations):
+            return preset.name
     return None
 
 

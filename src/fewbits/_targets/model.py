@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._targets.layout import Assignment, Layout
@@ -30,6 +32,12 @@ class Outline:
         self._stored_bytes = stored_bytes
         #: The tensors that can be read, with each expert apart where the target quantizes it apart.
         self.matrices = Checkpoint(source.label, [])
+
+    def with_rounded_inputs(self) -> Self:
+        """Return this model for a runtime that is going to round the inputs of projections."""
+        other = copy.copy(self)
+        other.target = replace(self.target, rounds_inputs=True)
+        return other
 
     def matrices_of(self, name: str) -> list[str]:
         """Return the names under which `matrices` has this tensor of the source."""

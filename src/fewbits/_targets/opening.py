@@ -32,7 +32,6 @@ def model_for(
     kind: type[Target],
     output: Output,
     *,
-    rounds_inputs: bool = False,
     private: Iterable[str | os.PathLike[str]] = (),
     inspect: bool = True,
 ) -> TargetModel:
@@ -56,7 +55,7 @@ def model_for(
     architecture = source.architecture
     if inspect:
         architecture = inspected(architecture, source.config, source)
-    return kind(architecture, rounds_inputs).model(source, output)
+    return kind(architecture).model(source, output)
 
 
 def check_takes_gguf(kind: type[Target], label: str) -> None:

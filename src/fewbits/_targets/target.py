@@ -11,6 +11,7 @@ from fewbits._architectures import Architecture
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._formats import ActivationScheme, FloatType, Scheme, as_scheme
 from fewbits._ops.quantized import stored_bytes
+from fewbits._targets.presets import Preset
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.files.gguf.imatrix import Imatrix
@@ -25,13 +26,6 @@ class Holds(NamedTuple):
 
     blocks: tuple[int | str, ...]
     row_multiple: int = 1
-
-
-class SizePreset(NamedTuple):
-    """A name that stands for the size of a mix of types."""
-
-    #: The one type that it means with `--pure`. It may be a type that fewbits does not write.
-    pure_type: str
 
 
 class Options(NamedTuple):
@@ -69,7 +63,7 @@ class Target(ABC):
     suffix: ClassVar[str] = ""
     formats: ClassVar[Mapping[str, Holds]]
     #: The names that its users know for a whole model, in lower case. They go before a format of the same name.
-    presets: ClassVar[Mapping[str, SizePreset]] = {}
+    presets: ClassVar[Mapping[str, Preset]] = {}
     #: Names that only convert the weights to another float.
     conversions: ClassVar[Mapping[str, FloatType]] = {}
     #: Formats that stand for another when they are named for a whole model, without options.
@@ -105,6 +99,10 @@ class Target(ABC):
         sizes = {scheme: self.bytes_in(name, shape, scheme) for scheme in safe or supported}
         reason = None if sizes else next(iter(reasons.values()), None)
         return Options(sizes, self.format_group(name), reason)
+
+    def row_length(self, name: str, shape: Sequence[int]) -> int:
+        """Return the length of the rows along which a weight's blocks run in this target."""
+        return shape[-1]
 
     def bytes_in(self, name: str, shape: Sequence[int], scheme: Scheme) -> int:
         """Return the size of a weight's codes and scales."""

@@ -14,6 +14,7 @@ from fewbits._targets.compressed_tensors import vllm
 from fewbits._targets.compressed_tensors.config import has_tied_head
 from fewbits._targets.compressed_tensors.merging import is_merged_expert, merges_wrongly
 from fewbits._targets.compressed_tensors.model import CompressedTensorsModel
+from fewbits._targets.compressed_tensors.presets import PRESETS
 from fewbits._targets.model import TargetModel
 from fewbits._targets.target import ANY_LENGTH, Holds, Output, Target
 
@@ -40,6 +41,7 @@ class CompressedTensorsTarget(Target):
         "int8": Holds((ANY_LENGTH, "row"), 4),
         "fp8_e4m3": Holds(("row", "tensor", TILED)),
     }
+    presets = PRESETS
     widens_scales = True
     holds_activations = True
     is_checked_in_transformers = True
@@ -51,6 +53,11 @@ class CompressedTensorsTarget(Target):
         if not isinstance(scheme.format.element, Integer):
             return scheme
         return Scheme(replace(scheme.format, scales_fit_bfloat16=True), scale=scheme.scale, rounding=scheme.rounding)
+
+    def row_length(self, name: str, shape: Sequence[int]) -> int:
+        """A stack's experts are written one by one, [out, in]. Any other weight is written as it is stored."""
+        is_transposed_stack = len(shape) == 3 and self.architecture.experts.is_transposed
+        return shape[1] if is_transposed_stack else shape[-1]
 
     def usual_schemes(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
         return USUAL_SCHEMES

@@ -10,7 +10,8 @@ from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, ActivationScheme, FloatType, Scheme
 from fewbits._targets.gguf import presets as llama_quantize
 from fewbits._targets.model import Outline, TargetModel
-from fewbits._targets.target import Holds, Output, SizePreset, Target
+from fewbits._targets.presets import SizePreset
+from fewbits._targets.target import Holds, Output, Target
 
 #: llama-quantize has no such names, and so no type for the rows that these do not divide.
 _WITHOUT_FALLBACK = ("mxfp4", "nvfp4")
@@ -50,6 +51,10 @@ class GgufTarget(Target):
 
         check_convertible(outline)
 
+    def row_length(self, name: str, shape: Sequence[int]) -> int:
+        is_transposed = len(shape) > 1 and self.architecture.is_transposed(name)
+        return shape[-2] if is_transposed else shape[-1]
+
     def fallback_for(self, model: Outline, name: str, named: Scheme | FloatType) -> Scheme | FloatType | None:
         shape = model.source[name].shape
         if self._why_never_quantized(name, shape):
@@ -57,7 +62,7 @@ class GgufTarget(Target):
         if isinstance(named, FloatType):
             return named
         wanted = named.format.name
-        row_length = self._row_length(name, shape)
+        row_length = self.row_length(name, shape)
         role = self.architecture.role(name)
         if role is Role.EMBEDDING and self._has_own_head(model):
             type_name = llama_quantize.embedding_type(wanted, row_length)
@@ -75,7 +80,7 @@ class GgufTarget(Target):
     def usual_schemes(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
         """Each runs on the CPU, CUDA and Metal, which NVFP4 does not."""
         # MXFP4 is the smallest type for narrow rows, and exact for the experts that were released in it.
-        if self._row_length(name, shape) % _SUPER_BLOCK:
+        if self.row_length(name, shape) % _SUPER_BLOCK:
             return "mxfp4:scale=search", "iq4_nl:scale=search", "q4_1", "q5_0", "q5_1", "q8_0"
         if self.architecture.role(name) is Role.EXPERT:
             return "q2_k", "q3_k", "iq4_xs", "mxfp4:scale=search", "q4_k", "q5_k", "q6_k", "q8_0"
@@ -86,7 +91,7 @@ class GgufTarget(Target):
             return reason
         if scheme.format.has_tensor_scale and not self.architecture.role(name).is_projection:
             return f"gguf has no tensor scale for embeddings or the head, which {scheme.format.name} needs"
-        return self.why_rows_unsupported(self._row_length(name, shape), scheme)
+        return self.why_rows_unsupported(self.row_length(name, shape), scheme)
 
     def loads_wrongly(self, name: str, scheme: Scheme, inputs: ActivationScheme | None = None) -> bool:
         if not scheme.format.has_tensor_scale:
@@ -122,7 +127,3 @@ class GgufTarget(Target):
         if role in (Role.ROUTER, Role.NORM, Role.OTHER) or is_position_table(name):
             return "llama.cpp reads it only unquantized"
         return None
-
-    def _row_length(self, name: str, shape: Sequence[int]) -> int:
-        is_transposed = len(shape) > 1 and self.architecture.is_transposed(name)
-        return shape[-2] if is_transposed else shape[-1]
