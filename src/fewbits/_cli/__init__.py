@@ -25,8 +25,8 @@ def main() -> NoReturn:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Searching freshly imported modules for garbage, as they load and again at exit, is a tenth of a short run.
-    gc.set_threshold(100_000)
+    # Searching fresh modules and a vocabulary for garbage, as they load and again at exit, is a tenth of a short run.
+    gc.set_threshold(500_000)
     # So that an export that is told to stop clears up, and says where its work is. Under nohup, SIGHUP stays ignored.
     for number in _STOPPING:
         if signal.getsignal(number) == signal.SIG_DFL:
