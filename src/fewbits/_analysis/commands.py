@@ -13,11 +13,16 @@ _USUAL_SAMPLES = 16
 _USUAL_SEQ_LEN = 512
 #: The end of a GGUF's name that is not its model's: the type, the part of a split, and the suffix.
 _GGUF_ENDING = re.compile(r"([-._](b?f16|f32|i?q\d\w*))?(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+#: The names that transformers gives the weights of every model.
+_FILE_OF_A_FOLDER = re.compile(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?")
 
 
 def quantize_command(source: str, flags: Sequence[str], name: str, suffix: str) -> str:
     """Return the command for a POSIX shell. Those for one source and the same `flags` differ only from `-f` on."""
-    output = f"{_model_name(source)}-{name}{suffix}"
+    model = _model_name(source)
+    output = f"{model}-{name}{suffix}"
+    if output.lower() == Path(source).name.lower():  # Some file systems ignore case.
+        output = f"{model}-fewbits-{name}{suffix}"
     if source.startswith("-"):
         source = f"./{source}"
     return shlex.join(["fewbits", "quantize", source, *flags, "-f", name, "-o", output])
@@ -56,5 +61,8 @@ def _model_name(source: str) -> str:
     path = os.path.expanduser(source)
     if not os.path.exists(path):
         path = source.partition("@")[0]  # A hub id, without its revision.
-    name = _GGUF_ENDING.sub("", Path(os.path.abspath(path)).name)
+    place = Path(os.path.abspath(path))
+    if _FILE_OF_A_FOLDER.fullmatch(place.name):
+        place = place.parent
+    name = _GGUF_ENDING.sub("", place.name).removesuffix(".safetensors")
     return re.sub(r"[^\w.-]+", "_", name).strip("-.") or "model"
