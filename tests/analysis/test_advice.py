@@ -114,6 +114,7 @@ def test_commands_carry_the_imatrix():
     }
     save_gguf("importance.gguf", entries)
     plain = ladders(TINY_LLAMA)
+    assert "--text" not in analyze(TINY_LLAMA, imatrix="importance.gguf").advice["rule"]
     for target, ladder in ladders(TINY_LLAMA, imatrix="importance.gguf").items():
         rung = recommended(ladder)
         assert " --imatrix importance.gguf " in rung["command"] and rung["error"] != recommended(plain[target])["error"]
@@ -199,6 +200,29 @@ def test_what_is_no_model_gets_no_advice():
     assert analyze(arrays).advice is None
     with pytest.raises(ValueError, match="Q4_K_M names a whole file"):
         analyze(arrays, "Q4_K_M")
+
+
+def test_weights_away_from_their_folder_are_told_what_the_advice_needs():
+    shutil.copy(TINY_LLAMA / "model.safetensors", "model.safetensors")
+    report = analyze("model.safetensors")
+    assert report.advice is None and "give the model's folder" in str(report)
+    assert analyze("model.safetensors", "mxfp4").notes == []
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "bert", "t5", "gguf"])
+def test_text_is_suggested_only_where_it_is_taken(family):
+    source = export(TINY_LLAMA, "bf16", "model.gguf").path if family == "gguf" else save_family(Path("model"), family)
+    is_suggested = "add --text auto" in analyze(source).advice["rule"]
+    status = run(["analyze", str(source), "-f", "int8", "--text", "auto", "--samples", "2", "--seq-len", "16"])
+    assert status == (0 if is_suggested else 2)
+
+
+def test_an_output_is_named_after_its_model_and_is_never_the_source():
+    folder = shutil.copytree(TINY_LLAMA, Path("tiny"))
+    assert written(recommended(ladders(folder / "model.safetensors")["gguf"])) == Path("tiny-Q4_K_M.gguf")
+    # Others' files of this name can be larger than llama-quantize's.
+    export(TINY_LLAMA, "q8_0", "large-Q4_K_M.gguf")
+    assert written(recommended(ladders("large-Q4_K_M.gguf")["gguf"])) == Path("large-fewbits-Q4_K_M.gguf")
 
 
 def test_the_advice_needs_neither_torch_nor_transformers():

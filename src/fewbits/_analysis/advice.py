@@ -20,6 +20,7 @@ from fewbits._analysis.rungs import (
 from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint
+from fewbits._engines.transformers.opening import ModelOnText, looks_runnable
 from fewbits._planning.candidates import menus_of
 from fewbits._planning.losses import Losses, losses_from_kl, losses_from_noise, predict_kl
 from fewbits._planning.request import Selection
@@ -33,7 +34,6 @@ from fewbits._targets.target import Output
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.files.gguf.imatrix import Imatrix
-    from fewbits._engines.transformers.opening import ModelOnText
 
 #: A file must be at most this share of a quantized source's size to be worth a second rounding.
 _WORTH_REQUANTIZING = 0.95
@@ -99,7 +99,12 @@ def advise(checkpoint: Checkpoint, ladders: Sequence[Ladder], options: Options, 
         entry = {"target": runtime.ladder.target, "runtime": runtime.ladder.runtime}
         entry |= _planned(checkpoint, runtime, predicted, largest, options, guidance)
         entries.append(entry)
-    return {"rule": rule_in_words(ladders, has_kl=guidance.engine is not None), "ladders": entries}
+
+    with_rungs = [ladder for ladder, entry in zip(ladders, entries, strict=True) if entry["rungs"]]
+    # --text is refused beside an imatrix.
+    could_take_text = guidance.imatrix is None and looks_runnable(checkpoint)
+    rule = rule_in_words(with_rungs, has_kl=guidance.engine is not None, could_take_text=could_take_text)
+    return {"rule": rule, "ladders": entries}
 
 
 def _opened(

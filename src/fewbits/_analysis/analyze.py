@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 #: From 4.25 to 8.25 bits a value.
 DEFAULT_SCHEMES = ("mxfp4", "mxfp4:scale=search", "nvfp4", "int4", "mxfp6_e2m3", "mxfp8_e4m3")
+_NEEDS_A_MODEL = "To learn what to ship, give the model's folder with its config.json, its hub id or a GGUF."
 
 
 def analyze(
@@ -129,7 +130,12 @@ def analyze(
         if ladders:
             # The rungs take a second pass over the text, of about the same length.
             expect({Stage.PREDICT: time.monotonic() - start})
-    if not ladders or not is_model(checkpoint):
+    if not ladders:
+        return report
+    if not is_model(checkpoint):
+        # Arrays and graphs are never meant for these runtimes, but this may be a model's file away from its folder.
+        if any(file.suffix == ".safetensors" for file in checkpoint.files):
+            return replace(report, notes=[*report.notes, _NEEDS_A_MODEL])
         return report
 
     flags = selection_flags(options.include, options.exclude)

@@ -62,7 +62,7 @@ def least_lossy_rung(rungs: Sequence[Row]) -> Row:
     return min(rungs, key=lambda rung: rung["error"] if rung["kl"] is None else rung["kl"])
 
 
-def rule_in_words(ladders: Sequence[Ladder], *, has_kl: bool) -> str:
+def rule_in_words(ladders: Sequence[Ladder], *, has_kl: bool, could_take_text: bool) -> str:
     if has_kl:
         return (
             f"Recommended: the smallest with a KL of at most {MOST_KL:g}, or else the best. The KL is predicted in "
@@ -70,7 +70,8 @@ def rule_in_words(ladders: Sequence[Ladder], *, has_kl: bool) -> str:
         )
     left_out = [name for ladder in ladders for name in ladder.need_text]
     but_not = f", but not {' or '.join(left_out)}" if left_out else ""
-    return (
+    rule = (
         f"Recommended: the smallest with an error of at most {MOST_ERROR:.0%}{but_not}. Error is the weights' "
-        "relative RMS error, each tensor counting by what it usually costs. To judge by predicted KL, add --text auto."
+        "relative RMS error, each tensor counting by what it usually costs."
     )
+    return f"{rule} To judge by predicted KL, add --text auto." if could_take_text else rule

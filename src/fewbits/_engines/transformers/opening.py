@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from fewbits._engines.transformers.scratch import Scratch
     from fewbits._engines.transformers.stream import LayerStream
 
+#: A config that names no class is taken for a causal model's.
+_UNSTATED_CLASS = "ForCausalLM"
+
 
 class OwnText(NamedTuple):
     """Stands for `--text auto`: the model is to write the samples."""
@@ -101,6 +104,16 @@ def check_runnable(checkpoint: Checkpoint) -> None:
         raise ValueError(
             f"to run {checkpoint.label} on text, give the folder or hub id that has its config.json and tokenizer"
         )
+
+
+def looks_runnable(checkpoint: Checkpoint) -> bool:
+    """Tell from config.json as it stands, and so without torch, whether the model could be run on text."""
+    config = checkpoint.config
+    if checkpoint.gguf is not None or checkpoint.folder is None or config.get("is_encoder_decoder"):
+        return False
+    classes = config.get("architectures")
+    kind = str(classes[0]) if isinstance(classes, list) and classes else _UNSTATED_CLASS
+    return _is_causal(kind, has_text_config="text_config" in config)
 
 
 def runnable_config(checkpoint: Checkpoint) -> Any:
@@ -243,10 +256,14 @@ def _seconds_by_stage(
 
 
 def _check_is_causal(config: Any) -> None:
-    kind = (config.architectures or ["ForCausalLM"])[0]
-    has_tower = kind.endswith("ForConditionalGeneration") and config.get_text_config() is not config
-    if config.is_encoder_decoder or not (has_tower or kind.endswith(("ForCausalLM", "LMHeadModel"))):
+    kind = (config.architectures or [_UNSTATED_CLASS])[0]
+    if config.is_encoder_decoder or not _is_causal(kind, has_text_config=config.get_text_config() is not config):
         raise ValueError(f"it is a {kind}, not a causal language model")
+
+
+def _is_causal(kind: str, *, has_text_config: bool) -> bool:
+    has_tower = kind.endswith("ForConditionalGeneration") and has_text_config
+    return has_tower or kind.endswith(("ForCausalLM", "LMHeadModel"))
 
 
 @contextmanager
