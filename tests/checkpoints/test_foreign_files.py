@@ -63,7 +63,7 @@ def test_gguf_in_every_common_type_and_split(tmp_path):
 
 def test_a_gguf_is_compared_under_transformers_names_and_order(tmp_path):
     path = export(TINY_LLAMA, "nvfp4", tmp_path / "out.gguf", include="*_proj").path
-    expected = {name: measure(weight, "nvfp4").sqnr for name, weight in WEIGHTS.items() if "_proj" in name}
+    expected = {name: measure(weight, "nvfp4:scale=search").sqnr for name, weight in WEIGHTS.items() if "_proj" in name}
     report = diff(TINY_LLAMA, path)
     assert {row["name"]: row["sqnr"] for row in report.rows if not row["exact"]} == pytest.approx(expected, abs=1e-4)
     assert (len(report.rows), report.skipped, len(diff(path, TINY_LLAMA).rows)) == (len(WEIGHTS), [], len(WEIGHTS))
