@@ -186,8 +186,27 @@ def test_named_presets_are_the_rungs_and_named_schemes_the_rows():
     report = analyze(TINY_LLAMA, ["q4_k_s", "mxfp4"])
     (ladder,) = report.advice["ladders"]
     assert [rung["name"] for rung in ladder["rungs"]] == ["Q4_K_S"]
-    assert {row["scheme"] for row in report.rows} == {"mxfp4"}
+    # llama-quantize's Q4_K falls back to Q5_0 in rows as narrow as these.
+    assert {row["scheme"] for row in report.rows} == {"mxfp4", "q5_0"}
     assert analyze(TINY_LLAMA, "q4_k").advice is None
+    assert {row["scheme"] for row in analyze(random_model(Path("dense"), **WIDE), "Q4_K_M").rows} == {"q4_k"}
+
+
+def test_a_name_of_llm_compressors_is_measured_in_the_group_that_its_file_has():
+    report = analyze(TINY_LLAMA, "W4A16")
+    (ladder,) = report.advice["ladders"]
+    assert {row["scheme"] for row in report.rows} == {"int4:scale=search,block=64"}
+    config = json.loads((written(recommended(ladder)) / "config.json").read_text())
+    assert config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] == 64
+
+
+def test_names_that_round_activations_are_planned_with_them():
+    source = random_model(Path("dense"), **WIDE, head_dim=128)
+    ladder = ladders(source, ["W8A8", "FP8_BLOCK", "FP8"])[CT]
+    assert [rung["name"] for rung in ladder["rungs"]] == ["W8A8", "FP8_BLOCK"]
+    assert "No FP8: FP8 has static scales" in ladder["notes"][0]
+    for rung in ladder["rungs"]:
+        written(rung)
 
 
 def test_workers_in_other_processes_give_the_same_advice():

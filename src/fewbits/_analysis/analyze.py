@@ -13,6 +13,7 @@ from fewbits._analysis.commands import flag, selection_flags, text_flags
 from fewbits._analysis.duration import expect_pass
 from fewbits._analysis.kl import with_predicted_kl
 from fewbits._analysis.ladders import LADDERS, is_preset, ladders_of
+from fewbits._analysis.preset_rows import schemes_of_presets
 from fewbits._analysis.weights import Options, measure_weights
 from fewbits._arrays import is_module
 from fewbits._checkpoints import Checkpoint, open_source
@@ -62,7 +63,7 @@ def analyze(
         source: a safetensors, GGUF, ONNX, .pt, .bin, .npy or .npz file, a folder, a hub id (`name@revision` too), a
             mapping of arrays, or a torch model. Weights that are already quantized are decoded.
         schemes: by default, six from 4.25 to 8.25 bits a value. If any are given, there is advice only on those that
-            name a whole file, such as "Q4_K_M".
+            name a whole file, such as "Q4_K_M" or "W4A16". Such a name's rows are in its main scheme.
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
         text: for a language model's folder or hub id, text as for `export`, or "auto". Each projection's rows then
             get `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
@@ -111,6 +112,11 @@ def analyze(
         raise _not_a_model(presets[0], checkpoint.label)
     tensors, skipped = select(checkpoint, options.include, options.exclude, {})
     chosen = list(zip(tensors, input_axes(checkpoint, tensors, axis), strict=True))
+    if presets:
+        role = checkpoint.architecture.role
+        row_lengths = [tensor.shape[along or 0] for tensor, along in chosen if role(tensor.name).is_projection]
+        listed = [*(named or ()), *schemes_of_presets(presets, row_lengths)]
+        options = options._replace(schemes=_distinct(listed or None, input_scheme))
     if importance is not None:
         by_tensor, notes = importance.for_tensors(checkpoint, checkpoint)
         options = options._replace(importance=by_tensor)
