@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -113,7 +114,15 @@ def test_formats(capsys):
         "iq4_nl",
         *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
     ]
-    assert len(lines) <= 35 and max(map(len, lines)) <= 80
+    assert len(lines) <= 60 and max(map(len, lines)) <= 80
+
+
+def test_formats_says_which_target_takes_each_name(capsys):
+    assert run(["formats"]) == 0
+    _, for_vllm, for_gguf = (set(re.findall(r"\w+", part)) for part in capsys.readouterr().out.split("\n\n"))
+    assert {"W4A16", "FP8_BLOCK", "NVFP4A16", "uint4"} <= for_vllm - for_gguf
+    assert {"Q4_K_M", "IQ2_XXS", "q6_k", "bf16"} <= for_gguf - for_vllm
+    assert "mxfp4" in for_vllm & for_gguf and "nf4" not in for_vllm | for_gguf
 
 
 def test_doctor_passes_and_can_fail(capsys, monkeypatch):

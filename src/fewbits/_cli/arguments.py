@@ -88,7 +88,7 @@ def parser() -> ArgumentParser:
     _plan(command("plan", "choose a scheme for each tensor, within a budget"))
     _quantize(command("quantize", "write a quantized checkpoint that a runtime loads"))
     _show(command("show", "show a saved JSON report again, or convert it"))
-    command("formats", "list the formats, and the options of a scheme")
+    command("formats", "list the formats, the presets, and what each target holds")
     command("doctor", "show versions and hardware, and check the kernels")
     return root
 

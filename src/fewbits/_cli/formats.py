@@ -1,8 +1,17 @@
 """`fewbits formats`."""
 
+import textwrap
+from collections.abc import Iterable, Iterator
+
 from fewbits._cli.output import plain_console
 from fewbits._formats import ALIASES, FORMATS, ROUNDINGS, scale_rules
 from fewbits._report.terminal import table
+from fewbits._targets.presets import SchemePreset, SizePreset
+from fewbits._targets.registry import TARGETS
+from fewbits._targets.spelling import spelling_in_export
+from fewbits._targets.target import Target
+
+_WIDTH = 80
 
 
 def run() -> int:
@@ -26,4 +35,38 @@ def run() -> int:
         f"{', '.join(f'{alias} means {name}' for alias, name in ALIASES.items())}. "
         "MX4_QUANT_ROUNDING_MODE sets mx4's default scale rule."
     )
+    for target in TARGETS.values():
+        console.print("", *_on_target(target), sep="\n", soft_wrap=True)
     return 0
+
+
+def _on_target(target: type[Target]) -> Iterator[str]:
+    yield f"The target {target.name}, for {target.runtimes}:"
+    yield _listed("holds", [*target.formats, *target.conversions])
+    if target.aliases:
+        yield _listed("aliases", [f"{alias} means {name}" for alias, name in target.aliases.items()])
+    sizes = [name.upper() for name, preset in target.presets.items() if isinstance(preset, SizePreset)]
+    if sizes:
+        yield _listed("presets", sizes)
+        yield _listed("", ["Each is a mix, of the size that llama-quantize gives it. With --pure it is one type."])
+    for preset in target.presets.values():
+        if isinstance(preset, SchemePreset):
+            yield _listed(preset.name, [_meaning_of(preset)])
+
+
+def _meaning_of(preset: SchemePreset) -> str:
+    meaning = spelling_in_export(preset.weights)
+    if preset.smaller_blocks:
+        meaning += f"; where rows need it, {' or '.join(map(str, preset.smaller_blocks))}"
+    if preset.activations:
+        meaning += f" --activations {preset.activations.name}"
+    if preset.activations and preset.activations.is_static:
+        meaning += "; needs --text"
+    return meaning
+
+
+def _listed(heading: str, entries: Iterable[str]) -> str:
+    start = f"  {heading:<13}"
+    return textwrap.fill(
+        ", ".join(entries), _WIDTH, initial_indent=start, subsequent_indent=" " * len(start), break_on_hyphens=False
+    )
