@@ -1,6 +1,6 @@
 """The commands and their flags, in argparse: Typer and the Pydantic that it loads add 0.15 s to every run."""
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, _ActionsContainer
 from typing import Any, NoReturn
 
 from fewbits._text.names import TypedName
@@ -11,8 +11,9 @@ _TARGETS = ("compressed-tensors", "gguf")
 _BITS = "the most bits a value, scales counted, as a mean over the tensors that are quantized"
 _SIZE = "the most bytes of the whole output, such as 4.5GB or 700MiB"
 _KEPT = (
-    "Routers and vision towers are kept as they are. So are embeddings and the head, except under a budget and with "
-    "GGUF's own types. To add one to the rest, name it: --include '*' --include '*embed*'."
+    "Routers and vision towers are kept as they are. In a GGUF the embedding and the head are quantized too. A folder "
+    "keeps them, except that a budget takes an untied head. To add a tensor to the rest, name it: "
+    "--include '*' --include '*embed*'."
 )
 #: What each `--help` starts with.
 _INVOCATIONS = {
@@ -23,7 +24,7 @@ _INVOCATIONS = {
     ),
     "analyze": (
         "analyze MODEL -o report.html",
-        "analyze MODEL -f q4_k -f q5_k -f nvfp4",
+        "analyze MODEL -f Q4_K_M -f W4A16 -f nvfp4",
         "analyze MODEL --text auto -o report.json  # with predicted KL",
     ),
     "diff": (
@@ -35,9 +36,9 @@ _INVOCATIONS = {
         "plan report.json --bits 5 -o plan.json",
     ),
     "quantize": (
-        "quantize MODEL --size 4.5GB --text auto -o out.gguf  # llama.cpp",
-        "quantize MODEL -f fp8_e4m3 --activations fp8_e4m3 -o out  # vLLM",
-        "quantize MODEL -f nvfp4 --text FILE -o out  # vLLM, calibrated",
+        "quantize MODEL -f Q4_K_M -o out.gguf  # llama.cpp",
+        "quantize MODEL --size 4.5GB --text auto -o out.gguf  # calibrated",
+        "quantize MODEL -f FP8_DYNAMIC -o out  # vLLM",
     ),
     "show": ("show report.json", "show report.json -o report.html"),
     "formats": ("formats",),
@@ -107,7 +108,8 @@ def _analyze(command: ArgumentParser) -> None:
         dest="schemes",
         action="append",
         metavar="SCHEME",
-        help="such as mxfp4:scale=search (see 'fewbits formats'); repeatable; by default six from 4 to 8 bits",
+        help="a scheme such as mxfp4:scale=search, or a preset such as Q4_K_M or W4A16 (see 'fewbits formats'); "
+        "repeatable; by default six schemes from 4 to 8 bits, and advice for each runtime",
     )
     _text(command, "predict each projection's KL on this text")
     _imatrix(command)
@@ -158,33 +160,47 @@ def _plan(command: ArgumentParser) -> None:
 
 
 def _quantize(command: ArgumentParser) -> None:
-    command.epilog = _KEPT
     command.add_argument("source", metavar="SOURCE", help="a model's folder or hub id, or a GGUF")
-    wanted = command.add_mutually_exclusive_group(required=True)
-    summary = "one scheme for every projection; for GGUF also a preset such as Q4_K_M, or f16 or bf16"
-    wanted.add_argument("-f", "--format", dest="schemes", action="append", metavar="SCHEME", help=summary)
+
+    choice = command.add_argument_group("what to make", "Give one of -f, --size, --bits and --plan.")
+    wanted = choice.add_mutually_exclusive_group(required=True)
+    summary = (
+        "a name of llama-quantize's (Q4_K_M, Q8_0, BF16), one of llm-compressor's (W4A16, FP8_DYNAMIC), or a scheme "
+        "for every projection (nvfp4, int4:block=64); see 'fewbits formats'"
+    )
+    wanted.add_argument("-f", "--format", dest="schemes", action="append", metavar="NAME", help=summary)
+    wanted.add_argument("--size", metavar="SIZE", help=_SIZE)
+    wanted.add_argument("--bits", type=float, metavar="N", help=_BITS)
     wanted.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
-    wanted.add_argument("--bits", type=float, metavar="N", help=f"make the plan here: {_BITS}")
-    wanted.add_argument("--size", metavar="SIZE", help=f"make the plan here: {_SIZE}")
-    summary = "for GGUF: every projection in one type, so that -f Q4_K is that type and not a mix"
-    command.add_argument("--pure", action="store_true", help=summary)
+    summary = "with -f, for GGUF: every projection in one type, so that Q4_K is that type and not the size of a mix"
+    choice.add_argument("--pure", action="store_true", help=summary)
+
+    output = command.add_argument_group("output")
+    output.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
     summary = "a folder for vLLM and transformers, or a llama.cpp file; by default gguf if OUT ends in .gguf"
-    command.add_argument("--target", choices=_TARGETS, help=summary)
-    command.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
-    _text(command, "calibrate on this text, which is far more accurate")
-    _imatrix(command)
-    _activations(command, "have the runtime round each projection's inputs")
-    command.add_argument("--kv-cache", metavar="fp8", help="have it round its keys and values too; needs --text")
-    summary = "how long calibration may take; max adds text of the model's own"
-    command.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
-    summary = "score the result on this text, which is never calibrated on; needs no --text; repeatable"
-    command.add_argument("--eval-text", action="append", type=TypedName, metavar="FILE", help=summary)
+    output.add_argument("--target", choices=_TARGETS, help=summary)
     summary = "the largest output file (default: 5GB in a folder; a GGUF is not split)"
-    command.add_argument("--shard-size", metavar="SIZE", help=summary)
-    _tensor_types(command)
-    _selection(command)
-    _seed_and_device(command)
-    _scheduler(command)
+    output.add_argument("--shard-size", metavar="SIZE", help=summary)
+
+    calibration = command.add_argument_group("calibration and scoring")
+    _text(calibration, "calibrate on this text, which is far more accurate")
+    summary = "how long calibration may take; max adds text of the model's own"
+    calibration.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
+    _imatrix(calibration)
+    summary = "score the result on this text, which is never calibrated on; needs torch, but no --text; repeatable"
+    calibration.add_argument("--eval-text", action="append", type=TypedName, metavar="FILE", help=summary)
+
+    at_run_time = command.add_argument_group("activations and cache, for vLLM")
+    _activations(at_run_time, "have the runtime round each projection's inputs")
+    at_run_time.add_argument("--kv-cache", metavar="fp8", help="have it round its keys and values; needs --text")
+
+    tensors = command.add_argument_group("which tensors", _KEPT)
+    _tensor_types(tensors)
+    _selection(tensors)
+
+    running = command.add_argument_group("how it runs")
+    _seed_and_device(running)
+    _scheduler(running)
 
 
 def _show(command: ArgumentParser) -> None:
@@ -197,7 +213,7 @@ def _outputs(command: ArgumentParser) -> None:
     command.add_argument("-o", "--output", dest="outputs", action="append", default=[], metavar="FILE", help=summary)
 
 
-def _text(command: ArgumentParser, purpose: str) -> None:
+def _text(command: _ActionsContainer, purpose: str) -> None:
     kinds = "plain text, JSON, CSV, Parquet, a folder, a hub data set, or auto for the model's own"
     summary = f"{purpose}: {kinds}; repeatable; needs torch"
     command.add_argument("--text", action="append", type=TypedName, metavar="FILE", help=summary)
@@ -208,25 +224,25 @@ def _text(command: ArgumentParser, purpose: str) -> None:
         command.add_argument(flag, type=int, default=SUPPRESS, metavar="N", help=summary)
 
 
-def _activations(command: ArgumentParser, purpose: str) -> None:
+def _activations(command: _ActionsContainer, purpose: str) -> None:
     schemes = "fp8_e4m3 or int8 (by token; static with :block=tensor), fp8_e4m3:block=128, nvfp4, mxfp4 or mxfp8"
     command.add_argument("--activations", metavar="SCHEME", help=f"{purpose}: {schemes}")
 
 
-def _imatrix(command: ArgumentParser) -> None:
+def _imatrix(command: _ActionsContainer) -> None:
     command.add_argument("--imatrix", metavar="FILE", help="in place of --text: llama-imatrix's file; needs no torch")
 
 
-def _seed_and_device(command: ArgumentParser) -> None:
+def _seed_and_device(command: _ActionsContainer) -> None:
     command.add_argument("--seed", type=int, default=0, metavar="N", help="for all that is random (default: 0)")
     command.add_argument("--device", metavar="NAME", help="a GPU to quantize on, such as cuda or cuda:1; needs torch")
 
 
-def _scheduler(command: ArgumentParser) -> None:
+def _scheduler(command: _ActionsContainer) -> None:
     command.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask cluster, which sees the same files")
 
 
-def _tensor_types(command: ArgumentParser) -> None:
+def _tensor_types(command: _ActionsContainer) -> None:
     summary = "pin the weights that match, such as 'blk.*.ffn_down*=q6_k'; a budget chooses the rest; repeatable"
     command.add_argument(
         "--tensor-type", dest="tensor_types", action="append", type=_glob_and_type, metavar="GLOB=TYPE", help=summary
@@ -241,6 +257,6 @@ def _glob_and_type(argument: str) -> tuple[str, str]:
     return glob, spelling
 
 
-def _selection(command: ArgumentParser) -> None:
+def _selection(command: _ActionsContainer) -> None:
     for flag, verb in (("--include", "take only"), ("--exclude", "leave out")):
         command.add_argument(flag, action="append", metavar="GLOB", help=f"{verb} these tensors or modules; repeatable")
