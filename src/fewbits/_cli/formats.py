@@ -12,6 +12,10 @@ from fewbits._targets.spelling import spelling_in_export
 from fewbits._targets.target import Target
 
 _WIDTH = 80
+_ON_SIZE_PRESETS = (
+    "Each is a mix of the types above, of the size that llama-quantize gives it, and is refused if they cannot be "
+    "that small. With --pure it is one type."
+)
 
 
 def run() -> int:
@@ -48,7 +52,7 @@ def _on_target(target: type[Target]) -> Iterator[str]:
     sizes = [name.upper() for name, preset in target.presets.items() if isinstance(preset, SizePreset)]
     if sizes:
         yield _listed("presets", sizes)
-        yield _listed("", ["Each is a mix, of the size that llama-quantize gives it. With --pure it is one type."])
+        yield _listed("", [_ON_SIZE_PRESETS])
     for preset in target.presets.values():
         if isinstance(preset, SchemePreset):
             yield _listed(preset.name, [_meaning_of(preset)])
@@ -61,7 +65,7 @@ def _meaning_of(preset: SchemePreset) -> str:
     if preset.activations:
         meaning += f" --activations {preset.activations.name}"
     if preset.activations and preset.activations.is_static:
-        meaning += "; needs --text"
+        meaning += " --text"
     return meaning
 
 
