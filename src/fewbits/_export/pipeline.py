@@ -7,6 +7,7 @@ open -> candidates -> check that it can be done -> text -> losses -> choose -> l
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -38,7 +39,7 @@ from fewbits._planning.candidates import candidates, menus_of
 from fewbits._planning.choosing import choose, room_for
 from fewbits._planning.losses import losses_from_noise
 from fewbits._planning.magnitudes import MOST_USUAL
-from fewbits._planning.request import BitBudget, Selection, SizeBudget, request_from, tensor_types_from
+from fewbits._planning.request import BitBudget, Request, Selection, SizeBudget, request_from, tensor_types_from
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents
 from fewbits._targets.encodings import encodings_for
@@ -48,7 +49,7 @@ from fewbits._targets.opening import check_exportable, model_for
 from fewbits._targets.presets import SchemePreset
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import read_text
-from fewbits._words import bytes_in, size_in_words
+from fewbits._words import bytes_in, counted, size_in_words
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -284,8 +285,8 @@ def _notes_on_result(
     role = model.target.architecture.role
     if schemes and all(name in selection.include and not role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
-    if isinstance(options.request, SchemePreset):
-        notes += _on_smaller_block(options.request, schemes, selection)
+    unpinned = [scheme for name, scheme in schemes.items() if role(name).is_projection and name not in selection.pinned]
+    notes += _on_fallbacks(options.request, unpinned)
     if original.is_quantized:
         source_bytes = sum(file.stat().st_size for file in original.files)
         if 0 < source_bytes < written.nbytes:
@@ -295,7 +296,17 @@ def _notes_on_result(
     return notes
 
 
-def _on_smaller_block(preset: SchemePreset, schemes: Mapping[str, Scheme], selection: Selection) -> list[str]:
-    usual = preset.weights.format.block
-    others = {scheme.format.block for name, scheme in schemes.items() if name not in selection.pinned} - {usual}
-    return [f"{preset.name} has groups of {block} here: {usual} does not divide all the rows." for block in others]
+def _on_fallbacks(request: Request, of_projections: list[Scheme]) -> list[str]:
+    """Say where the projections did not get the scheme that was named."""
+    if not isinstance(request, Scheme | SchemePreset):
+        return []
+    named = request.weights if isinstance(request, SchemePreset) else request
+    others = Counter(scheme for scheme in of_projections if scheme != named)
+    notes = []
+    for scheme, count in others.items():
+        if isinstance(request, SchemePreset):
+            change = f"{request.name} has groups of {scheme.format.block} here"
+        else:
+            change = f"{named} fell back to {scheme.format.name} in {counted(count, 'projection')}"
+        notes.append(f"{change}: {named.format.block} does not divide all the rows.")
+    return notes

@@ -120,6 +120,12 @@ def test_pure_gives_the_projections_one_type(tmp_path, name):
     assert types_of(tmp_path / "out.gguf") == expected
 
 
+def test_the_summary_says_where_a_type_fell_back(tmp_path):
+    source = wide_model(tmp_path / "model", "llama", intermediate_size=288, num_hidden_layers=2)
+    assert "q4_k fell back to q5_0 in 2 projections" in str(export(source, "Q4_K", tmp_path / "4.gguf", pure=True))
+    assert "fell back" not in str(export(source, "Q4_0", tmp_path / "0.gguf"))
+
+
 def test_a_scheme_object_is_a_type_and_no_mix(tmp_path):
     source = wide_model(tmp_path / "model", "llama")
     assert types_of_projections(export(source, Scheme("q2_k"), tmp_path / "out.gguf").path) == {"Q2_K"}
