@@ -21,12 +21,14 @@ from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.selection import Globs, as_globs, select
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.transformers.opening import RunOptions, open_on_text, runnable_config, text_named
-from fewbits._formats import ActivationScheme, Scheme, activations_named, as_scheme
+from fewbits._formats import ALIASES, FORMATS, ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
 from fewbits._progress import Stage, expect
 from fewbits._report import Report
+from fewbits._targets.registry import TARGETS
 from fewbits._text.names import GivenText
+from fewbits._words import closest_to
 
 if TYPE_CHECKING:
     from fewbits._checkpoints.files.gguf.imatrix import Imatrix
@@ -187,7 +189,21 @@ def _schemes_and_presets(
         raise ValueError("the list of schemes is empty; name some, or pass None for the usual ones")
     schemes = [each for each in listed if not is_preset(each)]
     presets = [str(each) for each in listed if is_preset(each)]
+    for each in schemes:
+        _refuse_misspelt_preset(str(each))
     return schemes or None, presets
+
+
+def _refuse_misspelt_preset(spelling: str) -> None:
+    """`Scheme` refuses any other unknown name, but it knows no presets to suggest."""
+    name = spelling.partition(":")[0].strip()
+    presets = [preset for target in TARGETS.values() for preset in target.presets]
+    meant = closest_to(name.lower(), [*FORMATS, *ALIASES, *presets])
+    if meant is None or not is_preset(meant):
+        return
+    if meant == name.lower():
+        raise ValueError(f"{meant.upper()} takes no options: those are for the schemes that 'fewbits formats' lists")
+    raise ValueError(f"unknown format or preset {name!r}; did you mean {meant.upper()}?")
 
 
 def _distinct(schemes: list[str | Scheme] | None, activations: ActivationScheme | None) -> list[Scheme]:
