@@ -209,6 +209,12 @@ def test_names_that_round_activations_are_planned_with_them():
         written(rung)
 
 
+def test_named_presets_are_judged_from_the_smallest_up():
+    ladder = ladders(random_model(Path("dense"), **WIDE), ["Q5_K_M", "Q4_K_M"])["gguf"]
+    assert [rung["name"] for rung in ladder["rungs"]] == ["Q4_K_M", "Q5_K_M"]
+    assert ladder["recommended"] == "Q4_K_M"
+
+
 def test_workers_in_other_processes_give_the_same_advice():
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as executor:
         assert analyze(TINY_LLAMA, "q4_k_m", executor=executor).advice == analyze(TINY_LLAMA, "q4_k_m").advice

@@ -169,6 +169,7 @@ def _planned(
     for name, choice in choices.items():
         command = quantize_command(checkpoint.label, guidance.flags, name, model.target.suffix)
         rungs.append({"name": name, **rung_figures(choice, costs), "command": command})
+    rungs.sort(key=lambda rung: rung["bytes"])
 
     notes = [f"No {name}: {reason}" for name, reason in refusals.items()]
     if _is_shipped_already(checkpoint, model):

@@ -48,6 +48,7 @@ def ladders_of(presets: Sequence[str]) -> list[Ladder]:
 
 
 def first_good_rung(ladder: Ladder, rungs: Sequence[Row]) -> Row | None:
+    """Return the smallest that is good enough. `rungs` come in the order of their sizes."""
     for rung in rungs:
         if rung["kl"] is not None:
             is_good = rung["kl"] <= MOST_KL
@@ -69,9 +70,9 @@ def rule_in_words(ladders: Sequence[Ladder], *, has_kl: bool, could_take_text: b
             "nats per token, before the command's calibration lowers it."
         )
     left_out = [name for ladder in ladders for name in ladder.need_text]
-    but_not = f", but not {' or '.join(left_out)}" if left_out else ""
+    but_not = f" (not {' or '.join(left_out)})" if left_out else ""
     rule = (
-        f"Recommended: the smallest with an error of at most {MOST_ERROR:.0%}{but_not}. Error is the weights' "
-        "relative RMS error, each tensor counting by what it usually costs."
+        f"Recommended: the smallest with an error of at most {MOST_ERROR:.0%}{but_not}, or else the best. "
+        "Error is the weights' relative RMS error, each tensor counting by what it usually costs."
     )
     return f"{rule} To judge by predicted KL, add --text auto." if could_take_text else rule
