@@ -147,12 +147,13 @@ def without_a_tokenizer(folder):
     ("make", "causes"),
     [
         (lambda folder: save_family(folder, "gpt_neox"), {"gguf": "does not convert"}),
+        (lambda folder: save_family(folder, "gpt2"), {CT: "vLLM will not load it"}),
         (lambda folder: edited_llama(folder, hidden_act="relu"), {"gguf": "hidden_act"}),
         (with_another_tokenizer, {"gguf": "end_of_word_suffix"}),
         (without_a_tokenizer, {"gguf": "tokenizer", CT: "tokenizer"}),
         (lambda folder: edited_llama(folder, spoil_a_norm), dict.fromkeys(["gguf", CT], "model.norm.weight holds NaN")),
     ],
-    ids=["family", "setting", "tokenizer", "no tokenizer", "nan"],
+    ids=["family", "transposed", "setting", "tokenizer", "no tokenizer", "nan"],
 )
 def test_what_the_source_refuses_gets_the_reason_and_no_command(make, causes):
     make(Path("model"))

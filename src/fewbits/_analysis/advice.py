@@ -161,6 +161,8 @@ def _planned(
             choices[offer.name] = checked_choice(model, offer, losses, largest)
         except ValueError as error:
             refusals[offer.name] = str(error)
+    # In the ladder's order: the reason of its plainest rung is most likely the model's own.
+    refusals = {name: refusals[name] for name in runtime.ladder.names if name in refusals}
     if not choices:
         return _nothing_recommended(next(iter(refusals.values())))
 
