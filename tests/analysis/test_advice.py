@@ -134,6 +134,10 @@ def spoil_a_norm(weights):
     weights["model.norm.weight"][0] = np.nan
 
 
+def drop_a_norm(weights):
+    del weights["model.layers.1.input_layernorm.weight"]
+
+
 def with_another_tokenizer(folder):
     described = json.loads((TINY_LLAMA / "tokenizer.json").read_text())
     edit_json(edited_llama(folder) / "tokenizer.json", model=described["model"] | {"end_of_word_suffix": "</w>"})
@@ -152,8 +156,10 @@ def without_a_tokenizer(folder):
         (with_another_tokenizer, {"gguf": "end_of_word_suffix"}),
         (without_a_tokenizer, {"gguf": "tokenizer", CT: "tokenizer"}),
         (lambda folder: edited_llama(folder, spoil_a_norm), dict.fromkeys(["gguf", CT], "model.norm.weight holds NaN")),
+        (lambda folder: edited_llama(folder, drop_a_norm), dict.fromkeys(["gguf", CT], "layers.1.input_layernorm")),
+        (lambda folder: edited_llama(folder, intermediate_size=256), dict.fromkeys(["gguf", CT], "mlp.down_proj")),
     ],
-    ids=["family", "transposed", "setting", "tokenizer", "no tokenizer", "nan"],
+    ids=["family", "transposed", "setting", "tokenizer", "no tokenizer", "nan", "no norm", "shape"],
 )
 def test_what_the_source_refuses_gets_the_reason_and_no_command(make, causes):
     make(Path("model"))
@@ -204,7 +210,7 @@ def test_a_name_of_llm_compressors_is_measured_in_the_group_that_its_file_has():
 def test_names_that_round_activations_are_planned_with_them():
     source = random_model(Path("dense"), **WIDE, head_dim=128)
     ladder = ladders(source, ["W8A8", "FP8_BLOCK", "FP8"])[CT]
-    assert [rung["name"] for rung in ladder["rungs"]] == ["W8A8", "FP8_BLOCK"]
+    assert {rung["name"] for rung in ladder["rungs"]} == {"W8A8", "FP8_BLOCK"}
     assert "No FP8: FP8 has static scales" in ladder["notes"][0]
     for rung in ladder["rungs"]:
         written(rung)

@@ -27,7 +27,7 @@ from fewbits._planning.request import Selection
 from fewbits._progress import Stage, begin
 from fewbits._report import Row
 from fewbits._targets import contents
-from fewbits._targets.model import TargetModel
+from fewbits._targets.model import ConfigMismatchError, TargetModel
 from fewbits._targets.opening import check_exportable, model_for
 from fewbits._targets.registry import TARGETS
 from fewbits._targets.target import Output
@@ -61,6 +61,8 @@ class _Runtime:
     offers: list[Offer] = field(default_factory=list)
     #: By name: why a rung is left out.
     refusals: dict[str, str] = field(default_factory=dict)
+    #: Whether the `reason` is that the tensors do not fit the config.
+    doubts_source: bool = False
 
 
 def is_model(checkpoint: Checkpoint) -> bool:
@@ -94,10 +96,12 @@ def advise(checkpoint: Checkpoint, ladders: Sequence[Ladder], options: Options, 
         )
         predicted = losses_from_kl(menus, by_weight)
 
+    # A loader is slow to import, so it is asked only about a source that looks damaged.
+    asks_loader = any(runtime.doubts_source for runtime in runtimes)
     entries = []
     for runtime in runtimes:
         entry = {"target": runtime.ladder.target, "runtime": runtime.ladder.runtime}
-        entry |= _planned(checkpoint, runtime, predicted, largest, options, guidance)
+        entry |= _planned(checkpoint, runtime, predicted, largest, options, guidance, asks_loader=asks_loader)
         entries.append(entry)
 
     with_rungs = [ladder for ladder, entry in zip(ladders, entries, strict=True) if entry["rungs"]]
@@ -123,7 +127,7 @@ def _opened(
         model = model_for(checkpoint, kind, output, inspect=has_text or has_experts)
         largest |= _largest_magnitudes(model, options, largest)
     except (ValueError, OSError, ImportError) as error:
-        return _Runtime(ladder, reason=str(error))
+        return _Runtime(ladder, reason=str(error), doubts_source=isinstance(error, ConfigMismatchError))
     selection = Selection(options.include, options.exclude, calibrates=has_text)
     offers, refusals = offers_for(model, ladder.names, selection, largest)
     return _Runtime(ladder, model, None, offers, refusals)
@@ -147,6 +151,8 @@ def _planned(
     largest: Mapping[str, float],
     options: Options,
     guidance: Guidance,
+    *,
+    asks_loader: bool,
 ) -> Row:
     model = runtime.model
     if model is None or not runtime.offers:
@@ -158,7 +164,7 @@ def _planned(
     refusals = dict(runtime.refusals)
     for offer in runtime.offers:
         try:
-            choices[offer.name] = checked_choice(model, offer, losses, largest)
+            choices[offer.name] = checked_choice(model, offer, losses, largest, asks_loader=asks_loader)
         except ValueError as error:
             refusals[offer.name] = str(error)
     # In the ladder's order: the reason of its plainest rung is most likely the model's own.

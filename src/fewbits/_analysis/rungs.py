@@ -58,14 +58,19 @@ def _candidates_of_one_scheme(model: TargetModel, request: Request, selection: S
     return candidates(model, request, selection._replace(activations=activations))
 
 
-def checked_choice(model: TargetModel, offer: Offer, losses: Losses, largest: Mapping[str, float]) -> Choice:
-    """Raise ValueError if the export would be refused, or if its runtime would not load it."""
+def checked_choice(
+    model: TargetModel, offer: Offer, losses: Losses, largest: Mapping[str, float], *, asks_loader: bool
+) -> Choice:
+    """Raise ValueError if the export would be refused, or if its runtime would not load it.
+
+    With `asks_loader`, the tensors' names and shapes are also tried in the runtime's loader, which takes seconds.
+    """
     choice = choose(offer.candidates, offer.request, losses)
     layout = model.layout(choice.assignment)
     if layout.serving.command is None:
         raise ValueError(layout.serving.detail)
     # This refuses weights that the schemes' scales cannot follow.
-    encodings_for(
+    encodings = encodings_for(
         layout.schemes,
         largest,
         target=model.target,
@@ -75,6 +80,8 @@ def checked_choice(model: TargetModel, offer: Offer, losses: Losses, largest: Ma
         device=None,
         calibrating=offer.candidates.selection.calibrates,
     )
+    if asks_loader:
+        layout.dry_run_load(layout.quantized(encodings))
     return choice
 
 

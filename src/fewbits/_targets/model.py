@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from fewbits._targets.target import Target
 
 
+class ConfigMismatchError(ValueError):
+    """The source's tensors are not those that its config describes, as one target reads that."""
+
+
 class PresetSize(NamedTuple):
     nbytes: int
     #: The types that the preset counts on for this model, and that fewbits does not write.

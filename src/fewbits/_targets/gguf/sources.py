@@ -30,6 +30,7 @@ from fewbits._targets.gguf.origin import describe_origin
 from fewbits._targets.gguf.side_settings import describe_sampling, pooling_of
 from fewbits._targets.gguf.tokenizer import describe_tokenizer
 from fewbits._targets.gguf.unused_tensors import drop_unused
+from fewbits._targets.model import ConfigMismatchError
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 #: Keys that describe a file, and not its model.
@@ -173,7 +174,7 @@ def _check_shapes(matrices: Checkpoint, found: dict[str, Placement], shapes: dic
             row = 1 if is_flat(part.name, shape) else shape[-1]
             is_too_long = (part.first + len(part.rows)) * row > math.prod(shape)
             if is_too_long or (1 if is_flat(name, held) else held[-1]) != row or len(held) > 2:
-                raise ValueError(f"config.json calls for {part.name} of shape {shape}, but {name} has {held}")
+                raise ConfigMismatchError(f"config.json calls for {part.name} of shape {shape}, but {name} has {held}")
             filled[part.name] += len(part.rows) * row
             owners[part.name] = name
     for name, shape in shapes.items():
@@ -181,7 +182,9 @@ def _check_shapes(matrices: Checkpoint, found: dict[str, Placement], shapes: dic
             # A tensor that is lacking altogether is named after its like in the first layer.
             own = owners.get(name) or in_layer(owners.get(in_layer(name, 0), name), layer_of(name))
             held_now = f"{filled[name]:,} values for it" if filled[name] else "none"
-            raise ValueError(f"config.json calls for {own}, as {name} of shape {shape}; the checkpoint has {held_now}")
+            raise ConfigMismatchError(
+                f"config.json calls for {own}, as {name} of shape {shape}; the checkpoint has {held_now}"
+            )
 
 
 def _only(checkpoint: Checkpoint, names: Collection[str]) -> list[Tensor]:
