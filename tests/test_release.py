@@ -60,6 +60,8 @@ def test_version_1_reports_open_whole(tmp_path, name):
         report.save(tmp_path / f"again.{suffix}")
     again = json.loads((tmp_path / "again.json").read_text())
     assert all(again[key] == value for key, value in stored.items() if key not in ("version", "fewbits"))
+    shown = str(report)
+    assert "suffer most" in shown and ("For llama.cpp, ship" in shown) == (name == "advice")
 
 
 def test_a_version_1_plan_opens_whole(tmp_path):
