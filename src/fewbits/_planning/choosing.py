@@ -122,7 +122,8 @@ def _size_limit(found: Candidates, budget: SizeBudget) -> int:
 
 def _size_of_preset(found: Candidates, preset: str) -> int:
     least = found.least_bytes
-    size = found.model.preset_size(preset, found.weights, calibrates=found.selection.calibrates)
+    selection = found.selection
+    size = found.model.preset_size(preset, found.weights, selection.pinned, calibrates=selection.calibrates)
     if size.lacking_types and size.nbytes < least:
         types = " or ".join(size.lacking_types).upper()
         raise ValueError(
@@ -130,7 +131,7 @@ def _size_of_preset(found: Candidates, preset: str) -> int:
             f"write {types}. Its smallest file of {found.model.source.label} has {size_in_words(least)}: "
             f"give --size {least}"
         )
-    # A preset is no promise of bytes: a pin or an outlier may need a larger type than it counts on.
+    # A preset is no promise of bytes: an outlier may need a larger type than it counts on.
     return max(size.nbytes, least)
 
 

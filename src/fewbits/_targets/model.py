@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._formats import FloatType, Scheme
 from fewbits._targets.layout import Assignment, Layout
 
 if TYPE_CHECKING:
@@ -66,8 +67,10 @@ class Outline:
             nbytes += math.prod(tensor.shape) * dtype.bits // 8 - tensor.nbytes
         return nbytes
 
-    def preset_size(self, preset: str, names: Collection[str], *, calibrates: bool) -> PresetSize:
-        """Return the size of an export in which the named weights have the types of one of the target's presets."""
+    def preset_size(
+        self, preset: str, names: Collection[str], pinned: Mapping[str, Scheme | FloatType], *, calibrates: bool
+    ) -> PresetSize:
+        """Return the size of an export in which the named weights have a preset's types, unless they are pinned."""
         raise ValueError(f"{self.target.name} has no preset {preset} for {self.source.label}")
 
 

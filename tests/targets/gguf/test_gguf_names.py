@@ -53,6 +53,14 @@ def test_a_mix_has_llama_quantizes_size(tmp_path, family, settings):
     assert logits_in_llama_cpp(ours)[0].isfinite().all()
 
 
+@pytest.mark.parametrize(("glob", "pin"), [("token_embd", "q8_0"), ("ffn_up", "f16"), ("ffn_gate", "q2_k")])
+def test_a_pin_changes_a_mixs_size_as_it_does_in_llama_quantize(tmp_path, glob, pin):
+    source = in_f16(wide_model(tmp_path / "model", "llama"), tmp_path)
+    theirs = size_of(from_llama_quantize(source, "Q4_K_M", "--tensor-type", f"{glob}={pin}"))
+    ours = size_of(export(source, "Q4_K_M", tmp_path / "out.gguf", tensor_types={f"*{glob}*": pin}).path)
+    assert 0.98 * theirs < ours <= theirs
+
+
 def test_with_an_imatrix_a_mix_has_the_size_that_llama_quantize_reaches_with_it(tmp_path, text):
     source = in_f16(wide_model(tmp_path / "model", "llama", num_hidden_layers=8), tmp_path)
     imatrix = imatrix_of(source, text)

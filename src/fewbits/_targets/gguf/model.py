@@ -16,7 +16,7 @@ from fewbits._checkpoints.files.gguf.read import PLAIN_TYPES, scale_name
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import Scheme
+from fewbits._formats import FloatType, Scheme
 from fewbits._targets.gguf.files import File, check_name, files_for
 from fewbits._targets.gguf.layout import GgufLayout
 from fewbits._targets.gguf.nvfp4 import check_needs_no_tensor_scale
@@ -99,11 +99,16 @@ class GgufModel(TargetModel):
         )
         return layout.with_files(exponents={})
 
-    def preset_size(self, preset: str, names: Collection[str], *, calibrates: bool) -> PresetSize:
+    def preset_size(
+        self, preset: str, names: Collection[str], pinned: Mapping[str, Scheme | FloatType], *, calibrates: bool
+    ) -> PresetSize:
         tensors = self.file_tensors(self.matrices)
         # Text serves as an imatrix does, and with one of those llama-quantize spends fewer bits on some tensors.
         has_imatrix = calibrates or self.output.imatrix is not None
         types = tensor_types(preset, tensors.shapes, self.conversion.metadata, has_imatrix=has_imatrix)
+        for name, pin in pinned.items():
+            type_name = _type_name(pin) if isinstance(pin, Scheme) else _TYPE_OF_DTYPE[pin.name]
+            types |= dict.fromkeys(self.names_in_target(name), type_name.lower())
         quantized = {part for name in names for part in self.names_in_target(name) if part in types}
         for name in quantized:
             tensors.types[name] = types[name].upper()
