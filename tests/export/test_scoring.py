@@ -28,6 +28,13 @@ def test_scoring_changes_no_weight(tmp_path, text, capsys):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_the_forecast_counts_the_file_that_is_written(tmp_path, text, capsys):
+    scoring = ["--eval-text", str(text), "--samples", "2", "--seq-len", "32"]
+    assert run(["quantize", str(TINY_LLAMA), "-f", "q8_0", "-o", str(tmp_path / "out.gguf"), *scoring]) == 0
+    kilobytes = round((tmp_path / "out.gguf").stat().st_size / 1000)
+    assert f"and {kilobytes} kB of disk" in capsys.readouterr().err
+
+
 def test_a_conversion_is_scored_against_the_wider_original(tmp_path, text):
     source = save_family(tmp_path / "source", "llama")
     assert 1e-6 < export(source, "bf16", tmp_path / "out.gguf", eval_text=text, samples=2, seq_len=32).kl < 1e-2

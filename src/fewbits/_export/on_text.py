@@ -93,9 +93,16 @@ def start_session(
     return Session(engine, work, text.samples, inputs, command_for(tokens[:from_files]))
 
 
-def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions) -> ModelOnText:
+def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, expected_bytes: float) -> ModelOnText:
     """Open the model for an export that is scored, but not calibrated."""
-    run = RunOptions(options.workers.progress, options.seed, options.device, (Stage.SCORE,))
+    run = RunOptions(
+        options.workers.progress,
+        options.seed,
+        options.device,
+        (Stage.SCORE,),
+        spill=options.destination.parent,
+        more_disk=expected_bytes,
+    )
     engine = open_on_text(source, evaluation, run)
     return engine._replace(samples=engine.samples._replace(held_back=engine.samples.tokens))
 

@@ -208,7 +208,7 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
             session = on_text.start_session(model.source, options.text, work, options, expected_bytes)
             engine = session.engine
         elif options.evaluation:
-            engine = on_text.open_to_score(model.source, options.evaluation, options)
+            engine = on_text.open_to_score(model.source, options.evaluation, options, expected_bytes)
 
         # Losses, choose, layout.
         if budget is None:
