@@ -134,6 +134,7 @@ def test_names_cannot_add_to_a_graph_or_a_notebook(reports, tmp_path):
     ("content", "message"),
     [
         ('{"version": 2, "rows": 1}', "is a version 2 report"),
+        ('{"version": 2, "tensors": []}', "is a plan, not a report"),
         ('{"weight_map": {}}', "is not a fewbits report"),
         ('{"version": 1, "rows": [', "is not valid JSON"),
         ('{"version": 1, "rows": []}', "has no rows"),

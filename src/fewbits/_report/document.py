@@ -28,6 +28,8 @@ def render(report: Report) -> str:
 def read(path: Path) -> dict[str, Any]:
     """Return the keyword arguments of `Report`."""
     document = read_json_object(path, largest=_LARGEST)
+    if "tensors" in document and "rows" not in document:
+        raise ValueError(f"{path} is a plan, not a report. Use it with: fewbits quantize MODEL --plan {path} -o OUT")
     version = document.get("version")
     if _is_count(version) and document["version"] > VERSION:
         raise ValueError(f"{path} is a version {version} report, but this fewbits reads up to {VERSION}. Upgrade it.")
