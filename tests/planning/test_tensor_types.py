@@ -40,6 +40,17 @@ def test_under_a_budget_fused_weights_follow_a_pinned_one(tmp_path):
     assert sorted(in_fp8) == [f"model.layers.0.self_attn.{part}_proj.weight" for part in "kqv"]
 
 
+def test_fused_weights_with_two_pins_are_both_named(tmp_path):
+    with pytest.raises(ValueError, match=r"mxfp8_e4m3 to \S+k_proj.weight and int8 to \S+q_proj.weight"):
+        export(TINY_LLAMA, path=tmp_path / "out", bits=9, tensor_types={"*q_proj": "int8", "*k_proj": "mxfp8"})
+
+
+def test_beside_a_quantized_embedding_all_weights_follow_a_pin(tmp_path):
+    options = {"include": ["*", "*embed*"], "tensor_types": {"*q_proj": "int8:block=64"}}
+    written = export(TINY_LLAMA, path=tmp_path / "out", bits=9, **options)
+    assert set(written.plan.schemes.values()) == {"int8:block=64"}
+
+
 def test_the_targets_names_take_whole_stacks_of_experts(tmp_path):
     source = save_family(tmp_path / "source", "mixtral")
     options = {"tensor_types": {"blk.0.ffn_down_exps": "q8_0"}, "exclude": "blk.1.ffn_*_exps.weight"}

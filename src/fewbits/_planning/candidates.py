@@ -1,7 +1,7 @@
 """The planner's first step: the schemes that each weight may get, and its bytes in each."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -153,20 +153,16 @@ def _options_by_weight(
 ) -> dict[str, Options]:
     """Leave out the weights that have none, unless they were asked for by name."""
     target = model.target
-    pins = {name: each for name, each in selection.pinned.items() if isinstance(each, Scheme)}
-    # The weights that must share a pinned one's scheme are pinned with it.
-    can_mix = all(target.mixes(model.source, name) for name in pins)
-    pins_by_group = {target.format_group(name) if can_mix else "": scheme for name, scheme in pins.items()}
+    weights = [tensor for tensor in weights if model.writes(tensor.name)]
+    weights = [tensor for tensor in weights if selection.names(tensor.name) or target.mixes(model.source, tensor.name)]
+    pins = _pins_with_their_groups(model, [tensor.name for tensor in weights], selection)
     found = {}
     refusal = nothing_to_quantize(model)
     for tensor in weights:
         name = tensor.name
-        is_named = selection.names(name)
-        if not model.writes(name) or not (is_named or target.mixes(model.source, name)):
-            continue
         schemes: Sequence[Scheme]
-        if pin := pins.get(name) or pins_by_group.get(target.format_group(name) if can_mix else ""):
-            schemes = [pin]
+        if name in pins:
+            schemes = [pins[name]]
         elif offered is not None:
             schemes = offered.get(name, ())
         else:
@@ -176,11 +172,34 @@ def _options_by_weight(
             found[name] = options
         elif options.reason:
             refusal = ValueError(f"cannot quantize {name}: {options.reason}")
-            if is_named:
+            if selection.names(name):
                 raise refusal
     if not found:
         raise refusal
     return found
+
+
+def _pins_with_their_groups(model: Outline, names: list[str], selection: Selection) -> dict[str, Scheme]:
+    """Pin also the weights that must share a pinned one's scheme."""
+    pins = {name: pin for name in names if isinstance(pin := selection.pinned.get(name), Scheme)}
+    if not pins:
+        return {}
+    can_mix = _can_mix(model, names)
+    keys = {name: model.target.format_group(name) if can_mix else "" for name in names}
+    firsts: dict[str, str] = {}
+    for name, scheme in pins.items():
+        first = firsts.setdefault(keys[name], name)
+        if pins[first] != scheme:
+            raise ValueError(
+                f"--tensor-type gives {pins[first]} to {first} and {scheme} to {name}, which need one type "
+                f"in {model.target.runtimes}"
+            )
+    return {name: pins[firsts[key]] for name, key in keys.items() if key in firsts}
+
+
+def _can_mix(model: Outline, names: Collection[str]) -> bool:
+    """A weight that the runtime takes in no mix of formats makes one group of all."""
+    return all(model.target.mixes(model.source, name) for name in names)
 
 
 def _usual_schemes(model: Outline, tensor: Tensor, selection: Selection) -> list[Scheme]:
@@ -190,8 +209,7 @@ def _usual_schemes(model: Outline, tensor: Tensor, selection: Selection) -> list
 
 
 def _grouped(model: Outline, options: Mapping[str, Options]) -> list[Group]:
-    # A weight that the runtime takes in no mix of formats makes one group of all.
-    can_mix = all(model.target.mixes(model.source, name) for name in options)
+    can_mix = _can_mix(model, options)
     members: dict[str, list[str]] = {}
     for name, own in options.items():
         members.setdefault(own.group if can_mix else "", []).append(name)
