@@ -67,6 +67,7 @@ def test_max_kl_gives_the_smallest_plan(report):
     ("options", "cause"),
     [
         ({"bits": 4}, "impossible: these schemes give from 4.25 to 8.5"),
+        ({"size": 1000}, "cannot be reached.* Only the report's schemes count"),
         ({"max_kl": 0}, r"impossible: these schemes give from \S+ to 0\."),
         ({"bits": float("nan")}, "finite"),
         ({}, "either bits or max_kl"),

@@ -83,7 +83,7 @@ def test_a_plan_takes_a_type_that_its_report_lacks(tmp_path):
         (["--tensor-type", "blk.0=q6_k"], "multiple of 256"),
         (["--tensor-type", "blk.0=q4_k_m"], "is a mix"),
         (["--tensor-type", "blk.0=nf4"], "cannot hold nf4"),
-        (["--tensor-type", "*ffn*=q8_0"], "bits a value is impossible"),
+        (["--tensor-type", "*ffn*=q8_0"], "scales counted. --tensor-type fixes the type of 9 tensors"),
         (["--tensor-type", "q8_0"], "is not GLOB=TYPE"),
         (["--tensor-type", "blk.0=q8_0", "--tensor-type", "blk.0=q4_0"], "twice"),
     ],

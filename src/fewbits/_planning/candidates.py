@@ -57,6 +57,8 @@ class Candidates:
     peaks: Peaks
     #: The size of the output with the `smallest` picks.
     least_bytes: int = 0
+    #: False if other schemes were offered, as by a report.
+    has_usual_schemes: bool = True
 
     @property
     def smallest(self) -> Picks:
@@ -106,7 +108,7 @@ def candidates(
         found = _without_choice(model, selection, fixed.by_plan(model, request, selection))
     else:
         found = _without_choice(model, selection, fixed.by_scheme(model, request, selection))
-    return replace(found, least_bytes=found.output_bytes(found.smallest))
+    return replace(found, least_bytes=found.output_bytes(found.smallest), has_usual_schemes=offered is None)
 
 
 def menus_of(*all_candidates: Candidates) -> Menus:

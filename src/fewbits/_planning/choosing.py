@@ -13,7 +13,7 @@ from fewbits._planning.request import BitBudget, KlBudget, Request, SizeBudget
 from fewbits._targets.layout import Assignment
 from fewbits._targets.model import Outline
 from fewbits._targets.spelling import spelling_in_export
-from fewbits._words import size_in_words
+from fewbits._words import counted, size_in_words
 
 #: So that a budget of exactly a scheme's bits is not lost to rounding.
 _TOLERANCE = 1 + 1e-12
@@ -101,9 +101,21 @@ def room_for(found: Candidates, budget: BitBudget | SizeBudget) -> int:
         shown = math.ceil(least * 1e4 - 1e-6) / 1e4
         raise ValueError(
             f"{budget.bits:g} bits a value is impossible: these schemes give from {shown:g} to {most:.4g}, "
-            "scales counted"
+            f"scales counted{_why_narrow(found)}"
         )
     return room
+
+
+def _why_narrow(found: Candidates) -> str:
+    """Return the sentences that end a refusal, where the model itself would allow a wider range."""
+    pinned = found.selection.pinned.keys()
+    with_groups = pinned | {name for group in found.groups if pinned & group.names for name in group.names}
+    sentences = ""
+    if with_groups:
+        sentences += f". --tensor-type fixes the type of {counted(len(with_groups), 'tensor')}"
+    if not found.has_usual_schemes:
+        sentences += ". Only the report's schemes count: analyze others with -f, or give the budget to quantize"
+    return sentences
 
 
 def _size_limit(found: Candidates, budget: SizeBudget) -> int:
@@ -116,6 +128,7 @@ def _size_limit(found: Candidates, budget: SizeBudget) -> int:
         raise ValueError(
             f"a size of {size_in_words(budget.limit)} cannot be reached: {model.source.label} takes from "
             f"{size_in_words(least)} ({least:,} bytes) to {size_in_words(most)} in {model.target.name}"
+            f"{_why_narrow(found)}"
         )
     return budget.limit
 
@@ -181,7 +194,10 @@ def _within_kl(found: Candidates, budget: KlBudget, losses: Losses) -> Picks:
         # A little more, so that the figure that is shown can be asked for.
         lowest = (least + budget.of_activations) * 1.0005
         highest = max(most + budget.of_activations, lowest)
-        raise ValueError(f"a KL of {budget.kl:g} is impossible: these schemes give from {lowest:.4g} to {highest:.4g}")
+        raise ValueError(
+            f"a KL of {budget.kl:g} is impossible: these schemes give from {lowest:.4g} to {highest:.4g}"
+            f"{_why_narrow(found)}"
+        )
     return _picks(found, knapsack.choose(options, room))
 
 
