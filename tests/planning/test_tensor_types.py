@@ -7,6 +7,7 @@ from fewbits import Plan, analyze, export, plan
 from fewbits._cli import run
 from tests.support import TINY_LLAMA
 from tests.support.families import save_family
+from tests.support.language_models import edited_llama
 from tests.support.llama_cpp import fields_of, types_of
 
 DOWNS = [f"blk.{layer}.ffn_down.weight" for layer in range(3)]
@@ -49,6 +50,22 @@ def test_beside_a_quantized_embedding_all_weights_follow_a_pin(tmp_path):
     options = {"include": ["*", "*embed*"], "tensor_types": {"*q_proj": "int8:block=64"}}
     written = export(TINY_LLAMA, path=tmp_path / "out", bits=9, **options)
     assert set(written.plan.schemes.values()) == {"int8:block=64"}
+
+
+@pytest.mark.parametrize("request_options", [{"scheme_or_plan": "q4_0"}, {"bits": 6}])
+def test_a_pin_on_a_stored_copy_of_a_tied_head_takes_the_embedding(tmp_path, request_options):
+    def copy_embedding(weights):
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+
+    source = edited_llama(tmp_path / "source", copy_embedding)
+    written = export(source, path=tmp_path / "out.gguf", tensor_types={"lm_head": "q4_1"}, **request_options)
+    assert types_of(written.path)["token_embd.weight"] == "Q4_1"
+
+
+def test_a_pin_on_a_tower_that_is_left_out_is_refused(tmp_path):
+    source = save_family(tmp_path / "source", "gemma3")
+    with pytest.raises(ValueError, match="only weights that gguf does not hold"):
+        export(source, path=tmp_path / "out.gguf", bits=6, tensor_types={"*vision_tower*": "q8_0"})
 
 
 def test_the_targets_names_take_whole_stacks_of_experts(tmp_path):

@@ -42,7 +42,10 @@ def _pinned(model: Outline, selection: Selection) -> dict[str, Scheme | FloatTyp
         weights = _projections_among(matched, model) or _likeliest_meant(matched, model)
         if not weights:
             raise ValueError(f"--tensor-type {glob!r} matches no weight of a linear layer, only {matched[0].name}")
-        selected = [name for name in weights if name not in left_out]
+        written = [name for name in weights if model.writes(name)]
+        if not written:
+            raise ValueError(f"--tensor-type {glob!r} matches only weights that {model.target.name} does not hold")
+        selected = [name for name in written if name not in left_out]
         if not selected:
             raise ValueError(f"--tensor-type {glob!r} matches only weights that --include or --exclude leaves out")
         for name in selected:
@@ -86,9 +89,10 @@ def _aliases(model: Outline) -> Aliases:
 
 
 def _tied_embedding(model: Outline) -> str | None:
-    """Where there is no head, the table with the most tokens also serves as that."""
-    roles = {name: model.target.architecture.role(name) for name in model.source}
-    embeddings = [each for each in model.source.tensors if roles[each.name] is Role.EMBEDDING and _is_matrix(each)]
+    """Where no head is written, the table with the most tokens also serves as that."""
+    tensors = [tensor for tensor in model.source.tensors if model.writes(tensor.name)]
+    roles = {tensor.name: model.target.architecture.role(tensor.name) for tensor in tensors}
+    embeddings = [each for each in tensors if roles[each.name] is Role.EMBEDDING and _is_matrix(each)]
     if Role.HEAD in roles.values() or not embeddings:
         return None
     return max(embeddings, key=lambda tensor: (tensor.shape[0], -tensor.shape[1])).name
