@@ -95,6 +95,7 @@ def test_a_plan_takes_a_type_that_its_report_lacks(tmp_path):
     ("words", "cause"),
     [
         (["--tensor-type", "blk.0.ffn_dwon.weight=q8_0"], "such as blk.0.ffn_down.weight"),
+        (["--tensor-type", "ffn_down=q8_0"], "such as blk.0.ffn_down.weight: try '*ffn_down*'"),
         (["--tensor-type", "*norm*=q8_0"], "matches no weight of a linear layer"),
         (["--tensor-type", "blk.0=q8_0", "--exclude", "blk.0"], "leaves out"),
         (["--tensor-type", "blk.0=q6_k"], "multiple of 256"),

@@ -105,12 +105,20 @@ def _matched_by(glob: str, model: Outline, aliases: Aliases, option: str) -> lis
         if matches([tensor.name, *modules_above(tensor.name), *aliases[tensor.name]], [glob])
     ]
     if not matched:
-        known = dict.fromkeys([*model.source, *(each for name in model.source for each in model.names_in_target(name))])
-        example = closest_to(glob, known) or next(iter(known))
         raise ValueError(
-            f"{option} {glob!r} matches no tensor or module. A glob must match a whole name, such as {example}"
+            f"{option} {glob!r} matches no tensor or module. A glob must match a whole name, such as "
+            f"{_name_like(glob, model)}"
         )
     return matched
+
+
+def _name_like(glob: str, model: Outline) -> str:
+    known = [*model.source, *(each for name in model.source for each in model.names_in_target(name))]
+    # llama-quantize's patterns match any part of a name, so its users leave out the stars.
+    holders = [name for name in known if f".{glob}" in name]
+    if holders:
+        return f"{holders[0]}: try '*{glob}*'"
+    return closest_to(glob, known) or known[0]
 
 
 def _is_matrix(tensor: Tensor) -> bool:
