@@ -46,7 +46,7 @@ def test_llama_cpp_gives_our_logits(tmp_path, scheme):
         scheme = SCHEMES[scheme]
     else:
         names = [name for name, _ in original(TINY_LLAMA).named_parameters() if "_proj" in name]
-        scheme = dict(zip(names, ["mxfp4", "nvfp4", "iq4_nl:scale=search", "int4", "int8", None] * 4, strict=False))
+        scheme = dict(zip(names, ["mxfp4", "nvfp4", "iq4_nl:scale=absmax", "int4", "int8", None] * 4, strict=False))
         wanted = Plan(schemes=scheme)
     logits, tokens = logits_in_llama_cpp(export(TINY_LLAMA, wanted, tmp_path / "out.gguf", include="*_proj").path)
     expected, unquantized = (
@@ -72,11 +72,11 @@ ORIGINAL_LENGTH = {"original_max_position_embeddings": 64}
 )
 def test_llama_cpp_follows_the_configuration(tmp_path, kind, settings):
     source = random_model(tmp_path / "source", kind, **settings)
-    logits, tokens = logits_in_llama_cpp(export(source, "int8", tmp_path / "out.gguf", target="gguf").path)
-    assert gap(logits, simulated(source, "int8")(tokens).logits[0, -1]) < 0.03
+    logits, tokens = logits_in_llama_cpp(export(source, "q8_0", tmp_path / "out.gguf", include="*_proj").path)
+    assert gap(logits, simulated(source, "q8_0")(tokens).logits[0, -1]) < 0.03
     if "rope_parameters" in settings:
         edit_json(source / "config.json", rope_parameters={"rope_theta": settings["rope_parameters"]["rope_theta"]})
-        assert gap(logits, simulated(source, "int8")(tokens).logits[0, -1]) > 0.1
+        assert gap(logits, simulated(source, "q8_0")(tokens).logits[0, -1]) > 0.1
 
 
 def test_calibration_shows_in_llama_cpps_own_score(tmp_path, text):

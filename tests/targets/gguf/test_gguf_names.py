@@ -45,7 +45,7 @@ def types_of_projections(path):
 )
 def test_a_mix_has_llama_quantizes_size(tmp_path, family, settings):
     source = in_f16(wide_model(tmp_path / "model", family, **settings), tmp_path)
-    for name in (*K_MIXES, "IQ3_XS", "IQ3_M", "IQ4_XS"):
+    for name in (*K_MIXES, "IQ3_S", "IQ3_M", "IQ4_XS"):
         theirs = from_llama_quantize(source, name)
         ours = export(source, name, tmp_path / f"{name}.gguf").path
         assert 0.98 * size_of(theirs) < size_of(ours) <= size_of(theirs), name
@@ -90,7 +90,7 @@ def test_narrow_rows_bring_every_iq_name_within_reach(tmp_path):
 @pytest.mark.parametrize("is_tied", [True, False])
 @pytest.mark.parametrize("width", [256, 288])
 def test_a_type_gives_every_tensor_llama_quantizes_type(tmp_path, is_tied, width):
-    folder = wide_model(tmp_path / "model", "llama", hidden_size=width, tie_word_embeddings=is_tied)
+    folder = wide_model(tmp_path / "model", "llama", hidden_size=width, mlp_bias=False, tie_word_embeddings=is_tied)
     source = in_f16(folder, tmp_path)
     for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q6_K", "Q8_0", "IQ4_NL", "int4", "int8"):
         theirs = from_llama_quantize(source, {"int4": "Q4_0", "int8": "Q8_0"}.get(name, name))

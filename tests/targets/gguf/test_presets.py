@@ -149,10 +149,15 @@ def test_the_embedding_and_the_head_of_a_single_type(tmp_path, width):
         assert head_type(name, width) == theirs["output.weight"], name
 
 
+def bytes_of_tensors(path):
+    return sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+
+
 def test_a_preset_reaches_llama_quantizes_size_with_per_layer_embeddings(tmp_path):
     source = tmp_path / "model.gguf"
     save_model(source, **MODELS["per-layer embeddings"], tokens=1024)
     theirs = tmp_path / "theirs.gguf"
     llama_quantize(source, theirs, "q4_k_m", 1)
     ours = export(source, "Q4_K_M", tmp_path / "ours.gguf").path
-    assert 0.98 * theirs.stat().st_size < ours.stat().st_size <= theirs.stat().st_size
+    # Our header is about a kilobyte longer: it says how the file was made.
+    assert 0.98 * bytes_of_tensors(theirs) < bytes_of_tensors(ours) <= bytes_of_tensors(theirs)
