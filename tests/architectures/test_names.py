@@ -7,6 +7,7 @@ from fewbits._architectures import (
     Position,
     Projection,
     expert_of,
+    experts_module_of,
     in_layer,
     layer_of,
     position_of,
@@ -135,3 +136,15 @@ def test_names_that_gguf_does_not_map(module, projection):
 def test_a_ggufs_up_of_twice_the_rows_holds_the_gate_too(rows, projection):
     shapes = {"blk.0.ffn_up.weight": (rows, 32), "blk.0.ffn_down.weight": (32, 96)}
     assert projections_in(shapes)["blk.0.ffn_up.weight"] is projection
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("model.layers.0.mlp.experts.31.up_proj.weight", "model.layers.0.mlp.experts"),
+        ("model.layers.3.mlp.experts.gate_up_proj", "model.layers.3.mlp.experts"),
+        ("model.layers.3.mlp.shared_experts.up_proj.weight", None),
+    ],
+)
+def test_the_module_of_a_layers_experts(name, module):
+    assert experts_module_of(name) == module

@@ -7,7 +7,9 @@ from fewbits._architectures.generic import architecture_of
 from fewbits._architectures.in_gguf import USUAL_DEFAULTS, InGguf
 from fewbits._architectures.names import (
     Position,
+    embeds_tower_input,
     expert_of,
+    experts_module_of,
     in_layer,
     is_per_layer_embedding,
     is_position_table,
@@ -31,7 +33,9 @@ __all__ = [
     "Projection",
     "Role",
     "architecture_of",
+    "embeds_tower_input",
     "expert_of",
+    "experts_module_of",
     "in_layer",
     "is_buffer",
     "is_per_layer_embedding",

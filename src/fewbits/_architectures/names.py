@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
 _EXPERT = re.compile(r"(?<=experts)\.([0-9]{1,9})(?=\.)")
+_EXPERTS_MODULE = re.compile(r"((?:.*?\.)??experts)\.")
 #: Graphs and other libraries' modules also number their layers as in "/block3/conv" and "layer_3_dense".
 _ANY_LAYER = re.compile(r"(.*?)(?<![0-9])([0-9]{1,9})[./_](.*)", re.DOTALL)
 _ANY_EXPERT = re.compile(r"(experts?[./_])([0-9]{1,9})(?![0-9])")
@@ -42,6 +43,12 @@ def without_expert(name: str) -> str:
     return _EXPERT.sub("", name, count=1)
 
 
+def experts_module_of(name: str) -> str | None:
+    """Return the name of the module that holds all of a layer's routed experts, if this tensor is in one."""
+    match = _EXPERTS_MODULE.match(name)
+    return match[1] if match else None
+
+
 def without_numbers(name: str) -> str:
     """Return a key that the same tensor of all layers and all experts shares."""
     return _NUMBER.sub("*", name)
@@ -77,6 +84,11 @@ def position_of(name: str) -> Position | None:
 def is_position_table(name: str) -> bool:
     """Whether this embedding is looked up by a token's position, and not by its id."""
     return _POSITION_TABLE.search(name) is not None
+
+
+def embeds_tower_input(name: str) -> bool:
+    """Whether this tensor of a tower belongs to its first step, which embeds patches and their positions."""
+    return "embed" in name
 
 
 def is_per_layer_embedding(name: str) -> bool:

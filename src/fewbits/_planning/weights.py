@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fewbits._architectures import Role
+from fewbits._architectures import Role, embeds_tower_input
 from fewbits._checkpoints import Tensor
 from fewbits._checkpoints.selection import reason_to_leave_tensor_out, select
 from fewbits._formats import FloatType
@@ -25,7 +25,7 @@ def weights_to_quantize(model: Outline, selection: Selection, *, embedding_and_h
             continue
         elif role.is_projection or (embedding_and_head and role in _EMBEDDING_AND_HEAD):
             chosen.append(tensor)
-        elif role is Role.VISION and "embed" not in tensor.name:
+        elif role is Role.VISION and not embeds_tower_input(tensor.name):
             of_towers.append(tensor)
     # A tower is kept for the sake of the language model. Where there is none, the tower is the model.
     return chosen or of_towers

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fewbits._architectures import experts_module_of
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files.model_folder import check_loaded_whole
 from fewbits._targets.contents import VerificationError
@@ -134,5 +135,4 @@ def _modules_of(names: set[str]) -> set[str]:
 
 
 def _module_of(name: str) -> str:
-    module, experts, _ = name.partition(".experts.")
-    return module + experts.rstrip(".") if experts else name.rpartition(".")[0] or name
+    return experts_module_of(name) or name.rpartition(".")[0] or name

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from fewbits._architectures import Architecture, Role
+from fewbits._architectures import Architecture, Role, experts_module_of
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.runtime_rounding import ActivationSchemes, is_cache
 from fewbits._formats import ACTIVATIONS, TILE, TILED, ActivationScheme, Integer, Scheme
@@ -60,7 +60,7 @@ def for_experts(scheme: Scheme, inputs: ActivationScheme) -> tuple[Scheme, Activ
 def module_of(architecture: Architecture, name: str) -> str:
     """A key that the weights of one of its modules share: fused projections, or all of a layer's experts."""
     if architecture.role(name) is Role.EXPERT:
-        return f"{name.partition('experts.')[0]}(experts)"
+        return experts_module_of(name) or name
     return architecture.fused_group(name)
 
 
