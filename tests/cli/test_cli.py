@@ -71,7 +71,7 @@ def test_flags_reach_the_analysis(tmp_path):
         (["analyze", MODEL, "-f", "W4A16:block=64"], "W4A16 takes no options"),
         (["quantize", MODEL, "-f", "nvpf4", "-o", "out"], "did you mean nvfp4?"),
         (["quantize", MODEL, "-f", "Q4KM", "-o", "out.gguf"], "did you mean Q4_K_M?"),
-        (["quantize", MODEL, "-f", "int4", "--samples", "16", "-o", "out"], "--samples says how much of a text"),
+        (["quantize", MODEL, "-f", "int4", "--samples", "16", "-o", "out"], "to run on: give --text or --eval-text"),
         (["diff", MODEL, MODEL, "--seq-len", "64"], "--seq-len says how much of a text"),
         (["quantize", MODEL, "-f", "mxfp4:scale=rceil", "--text", "auto", "-o", "out"], "leave out scale=rceil"),
         (["quantize", MODEL, "-f", "mxfp4:scale=even", "--imatrix", "i", "-o", "out"], "scale=even, or --imatrix"),

@@ -56,7 +56,8 @@ def parsed(arguments: list[str]) -> dict[str, Any]:
     options = vars(parser().parse_args(arguments))
     for option, flag in (("samples", "--samples"), ("seq_len", "--seq-len")):
         if option in options and not (options["text"] or options.get("eval_text")):
-            raise ValueError(f"{flag} says how much of a text to run on: give --text a file, or auto")
+            way_out = "give --text or --eval-text" if "eval_text" in options else "give --text a file, or auto"
+            raise ValueError(f"{flag} says how much of a text to run on: {way_out}")
     if pins := options.get("tensor_types"):
         options["tensor_types"] = dict(pins)
         if len(options["tensor_types"]) < len(pins):

@@ -97,8 +97,8 @@ def text_named(text: GivenText | None, samples: int, seq_len: int) -> Text | Own
 def check_runnable(checkpoint: Checkpoint) -> None:
     if checkpoint.gguf is not None:
         raise ValueError(
-            f"{checkpoint.label} is a GGUF, which fewbits cannot run on text: give --imatrix a file from "
-            "llama-imatrix, or start from the original checkpoint"
+            f"{checkpoint.label} is a GGUF, which fewbits cannot run on text: start from the original checkpoint, "
+            "or in place of --text give --imatrix a file from llama-imatrix"
         )
     if checkpoint.folder is None or not checkpoint.config:
         raise ValueError(
