@@ -197,6 +197,19 @@ def test_the_advice_comes_first_and_its_chart_has_the_tables_figures(opened, fig
             assert worst == [tensor["name"] for tensor in ladder["worst"]]
 
 
+@pytest.mark.parametrize("refused", [["gguf"], ["gguf", "compressed-tensors"]])
+def test_a_runtime_that_refuses_the_source_gets_its_reason_and_nothing_to_copy(opened, refused):
+    report = Report.load(ROOT / "tests" / "stored" / "advice-1.json")
+    for ladder in report.advice["ladders"]:
+        if ladder["target"] in refused:
+            ladder.update(recommended=None, reason="it has no tokenizer.", rungs=[], worst=[], notes=[])
+    with opened(report) as page:
+        assert page.inner_text("#advice").count("nothing is recommended: it has no tokenizer.") == len(refused)
+        assert page.locator(".verdict button").count() == 2 - len(refused)
+        assert page.locator("#ladders .scatterlayer .trace").count() == 2 - len(refused)
+        assert ".gguf" not in page.text_content("#advice")
+
+
 @pytest.mark.parametrize("has_clipboard", [True, False])
 def test_the_keyboard_copies_a_command_and_it_stays_text(opened, has_clipboard):
     report = Report.load(ROOT / "tests" / "stored" / "advice-1.json")

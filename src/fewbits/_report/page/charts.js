@@ -158,6 +158,6 @@ function drawDepth(cells, state) {
     xaxis: ticks.length
       ? { title: { text: "layer" }, tickvals: ticks.map((cell) => cell.x), ticktext: ticks.map((cell) => `${cell.place.layer}`), tickangle: 0 }
       : { title: { text: "position" }, tickformat: "d" },
-    yaxis: { title: { text: data.metrics[state.metric] }, range: [bottom - margin, top + margin], tickformat: "~g", ...(isLog && { type: "log", dtick: 1 }) },
+    yaxis: { title: { text: data.metrics[state.metric] }, range: [bottom - margin, top + margin], tickformat: "~g", ...(isLog && { type: "log", dtick: top - bottom < 3 ? "D2" : 1 }) },
   });
 }
