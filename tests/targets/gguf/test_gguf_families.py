@@ -64,10 +64,12 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, case):
 @runs_in(LLAMA_CPP, lambda each: (CASES[each.case][0], "q4_0"))
 def test_calibration_reaches_every_matrix(tmp_path, text, case):
     source, options = saved(tmp_path / "source", case), {"samples": 8, "seq_len": 64, "effort": "fast"}
-    written = export(source, "q4_0", tmp_path / "out.gguf", text=text, eval_text=text, **options)
+    # No calibration mends an untied embedding, whose error in Q4_0 would hide the gain.
+    pins = {"token_embd": "q8_0"}
+    written = export(source, "q4_0", tmp_path / "out.gguf", text=text, eval_text=text, tensor_types=pins, **options)
     uncalibrated = [note for note in written.notes if "without calibration" in note]
     assert all("embed_tokens" in note and "more" not in note for note in uncalibrated)
-    plain = export(source, "q4_0", tmp_path / "plain.gguf").path
+    plain = export(source, "q4_0", tmp_path / "plain.gguf", tensor_types=pins).path
     assert written.kl < 0.9 * diff(source, plain, text=text, samples=4, seq_len=64).kl
     assert logits_gap(source, written.path) < 0.4
 
