@@ -37,6 +37,15 @@ def test_a_named_rule_is_kept_in_the_plan_and_the_recipe(tmp_path, name, rule):
     assert f"-f {spelling} " in (tmp_path / "plain" / "README.md").read_text()
 
 
+@pytest.mark.parametrize(("name", "rule"), PLAIN_RULES)
+def test_a_scheme_that_names_a_rule_means_what_its_string_does(tmp_path, name, rule):
+    plain = weights_of(f"{name}:scale={rule}", tmp_path / "plain")
+    scheme = Scheme(name, scale=rule)
+    requests = [scheme, Scheme(scheme), Scheme(f"{name}:scale={rule}"), saved_and_loaded(scheme, tmp_path / "p.json")]
+    for number, request in enumerate(requests):
+        assert weights_of(request, tmp_path / str(number)) == plain
+
+
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4:scale_fits=bfloat16"])
 def test_weights_that_are_already_rounded_stay_as_they_are(tmp_path, name):
     rounded = {"a.weight": np.asarray(fake_quantize(WEIGHTS["a.weight"], name))}

@@ -43,6 +43,7 @@ class Scheme:
         block: int | str | None = None,
     ) -> None:
         options: dict[str, Any] = {}
+        inherits_rule = isinstance(format, Scheme) and format._has_named_rule
         if isinstance(format, str | Scheme):
             format, options = _parse(str(format))
         elif not isinstance(format, Format):
@@ -68,6 +69,7 @@ class Scheme:
         object.__setattr__(self, "scale", scale)
         object.__setattr__(self, "rounding", rounding)
         object.__setattr__(self, "_spelling", _spell(format, scale, rounding))
+        object.__setattr__(self, "_is_rule_named", inherits_rule or "scale" in options)
 
     def __str__(self) -> str:
         spelling: str = self.__dict__["_spelling"]
@@ -81,6 +83,12 @@ class Scheme:
 
     def __reduce__(self) -> tuple[type["Scheme"], tuple[str]]:
         return Scheme, (str(self),)
+
+    @property
+    def _has_named_rule(self) -> bool:
+        """Whether the scale rule was asked for. An export has other defaults than an array, but keeps such a rule."""
+        is_named: bool = self.__dict__["_is_rule_named"]
+        return is_named
 
     @property
     def _is_random(self) -> bool:

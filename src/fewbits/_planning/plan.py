@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._files import read_json_object, render_json, write_atomically
-from fewbits._formats import activations_named
+from fewbits._formats import Scheme, activations_named
 from fewbits._outputs import check_output
 from fewbits._targets.registry import target_named
 from fewbits._targets.spelling import with_its_rule
@@ -39,6 +39,7 @@ class Plan:
         """Write JSON with a line for each tensor."""
         shapes = {name: {"shape": list(shape)} for name, shape in self.shapes.items()}
         inputs = {name: {"activations": scheme and str(scheme)} for name, scheme in self.activations.items()}
+        spellings = {name: _spelling_of(scheme) for name, scheme in self.schemes.items()}
         document = {
             "version": VERSION,
             "fewbits": __version__,
@@ -46,8 +47,8 @@ class Plan:
             "target": self.target,
             "predicted": {"bits": self.bits, "kl": self.kl, "bytes": self.nbytes},
             "tensors": [
-                {"name": name, "scheme": scheme and str(scheme), **inputs.get(name, {}), **shapes.get(name, {})}
-                for name, scheme in self.schemes.items()
+                {"name": name, "scheme": spelling, **inputs.get(name, {}), **shapes.get(name, {})}
+                for name, spelling in spellings.items()
             ],
         }
         write_atomically(check_output(path, self.source), render_json(document).encode())
@@ -83,6 +84,10 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan for {self.source!r}: {counted(len(self.schemes), 'tensor')}>"
+
+
+def _spelling_of(scheme: str | Scheme | None) -> str | None:
+    return with_its_rule(scheme) if isinstance(scheme, Scheme) else scheme
 
 
 def _fields(document: dict[str, Any]) -> dict[str, Any]:

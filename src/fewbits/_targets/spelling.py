@@ -6,9 +6,9 @@ _SEARCHED = ("mxfp4", "nvfp4", "int4", "iq4_nl")
 
 
 def searching_by_default(spelling: str | Scheme) -> Scheme:
-    """Return the scheme, with the scale search unless the spelling names a rule. A `Scheme` counts as its `str`."""
+    """Return the scheme, with the scale search unless the spelling names a rule."""
     scheme = as_scheme(spelling)
-    if _searches_by_default(scheme) and not _names_a_rule(str(spelling)):
+    if _searches_by_default(scheme) and not scheme._has_named_rule:
         return Scheme(scheme.format, scale="search", rounding=scheme.rounding)
     return scheme
 
@@ -24,10 +24,10 @@ def spelling_in_export(scheme: Scheme) -> str:
     return f"{plain}{separator}scale={scheme.scale}"
 
 
-def with_its_rule(spelling: str) -> str:
+def with_its_rule(spelling: str | Scheme) -> str:
     """Return the usual spelling, but keep a rule that was named: leaving it out would ask for the search."""
     scheme = Scheme(spelling)
-    if _names_a_rule(spelling) and not _names_a_rule(str(scheme)):
+    if scheme._has_named_rule and not Scheme(str(scheme))._has_named_rule:
         return spelling_in_export(scheme)
     return str(scheme)
 
@@ -35,8 +35,3 @@ def with_its_rule(spelling: str) -> str:
 def _searches_by_default(scheme: Scheme) -> bool:
     # The search may clip, which would bias stochastic rounding.
     return scheme.format.name in _SEARCHED and scheme.rounding != "stochastic"
-
-
-def _names_a_rule(spelling: str) -> bool:
-    options = spelling.partition(":")[2].split(",")
-    return any(option.partition("=")[0].strip().lower() == "scale" for option in options)
