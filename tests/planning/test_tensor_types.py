@@ -109,3 +109,9 @@ def test_a_plan_takes_a_type_that_its_report_lacks(tmp_path):
 def test_a_pin_that_cannot_hold_is_refused(tmp_path, capsys, words, cause):
     assert run(["quantize", str(TINY_LLAMA), "--bits", "5.5", *words, "-o", str(tmp_path / "out.gguf")]) == 2
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_beside_int8_inputs_a_pinned_int8_is_scaled_by_row_as_a_named_one_is(tmp_path):
+    named = export(TINY_LLAMA, "int8", tmp_path / "named", activations="int8")
+    pinned = export(TINY_LLAMA, "int8", tmp_path / "pinned", activations="int8", tensor_types={"*.down_proj": "int8"})
+    assert (pinned.path / "model.safetensors").read_bytes() == (named.path / "model.safetensors").read_bytes()

@@ -118,13 +118,19 @@ def export(
         raise TypeError("export needs the path to write to")
     kind = target_for(target, path, scheme_or_plan)
     request = request_from(scheme_or_plan, bits, size, kind, pure=pure)
-    if activations is not None and isinstance(request, Scheme) and request.format.name == "int8":
-        assert isinstance(scheme_or_plan, str | Scheme)
-        request = activations_named(activations).weight_scheme(scheme_or_plan)
+    pins = tensor_types_from(tensor_types, kind)
+    if activations is not None:
+        inputs = activations_named(activations)
+        if _is_int8(request):
+            assert isinstance(scheme_or_plan, str | Scheme)
+            request = inputs.weight_scheme(scheme_or_plan)
+        for glob, spelling in (tensor_types or {}).items():
+            if _is_int8(pins[glob]):
+                pins[glob] = inputs.weight_scheme(spelling)
     selection = Selection(
         include=as_globs(include, "include"),
         exclude=as_globs(exclude, "exclude"),
-        tensor_types=tensor_types_from(tensor_types, kind),
+        tensor_types=pins,
         activations=activation_options(activations, kv_cache, request, kind, has_text=text is not None),
         calibrates=text is not None,
     )
@@ -164,6 +170,10 @@ def export(
     for_recipe["tensor_type"] = [f"{glob}={spelling}" for glob, spelling in (tensor_types or {}).items()]
     for_recipe |= {"include": selection.include, "exclude": selection.exclude, "seed": seed}
     return _export(source, options, for_recipe)
+
+
+def _is_int8(request: object) -> bool:
+    return isinstance(request, Scheme) and request.format.name == "int8"
 
 
 def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object]) -> Exported:
