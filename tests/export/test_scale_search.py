@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fewbits import Plan, Scheme, diff, export, fake_quantize, measure
-from tests.support import gaussian
+from tests.support import TINY_LLAMA, gaussian
 
 WEIGHTS = {"a.weight": gaussian(64, 128)}
 PLAIN_RULES = [(name, Scheme(name).scale) for name in ("mxfp4", "nvfp4", "int4")]
@@ -44,6 +44,17 @@ def test_a_scheme_that_names_a_rule_means_what_its_string_does(tmp_path, name, r
     requests = [scheme, Scheme(scheme), Scheme(f"{name}:scale={rule}"), saved_and_loaded(scheme, tmp_path / "p.json")]
     for number, request in enumerate(requests):
         assert weights_of(request, tmp_path / str(number)) == plain
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_a_scheme_that_names_a_rule_is_not_taken_for_ggmls_type(tmp_path, name):
+    def file_of(request, folder):
+        (tmp_path / folder).mkdir()
+        return export(TINY_LLAMA, request, tmp_path / folder / "out.gguf").path.read_bytes()
+
+    from_scheme = file_of(Scheme(name, scale="absmax"), "scheme")
+    assert from_scheme == file_of(f"{name}:scale=absmax", "string")
+    assert from_scheme != file_of(name, "searched")
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4:scale_fits=bfloat16"])

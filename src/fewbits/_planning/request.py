@@ -90,6 +90,9 @@ def request_from(
         return preset
     if isinstance(preset, SizePreset):
         return _pure_type_of(word, preset, kind) if pure else SizeBudget(word)
+    # A `Scheme` is spelled without its default rule, even if that was named. An alias would lose the rule.
+    if isinstance(scheme_or_plan, Scheme) and scheme_or_plan._has_named_rule:
+        return _type_named(scheme_or_plan, kind)
     return _type_named(kind.aliases.get(word, scheme_or_plan), kind)
 
 
