@@ -68,6 +68,7 @@ def test_flags_reach_the_analysis(tmp_path):
         (["analyze", MODEL, "-f", "small"], "valid ones: mx4, mxfp4"),
         (["analyze", MODEL, "-f", "mxpf4"], "unknown format 'mxpf4'; did you mean mxfp4?"),
         (["analyze", MODEL, "-f", "FP8_DYNAMC"], "did you mean FP8_DYNAMIC?"),
+        (["analyze", MODEL, "-f", "BF16"], "BF16 only converts"),
         (["analyze", MODEL, "-f", "W4A16:block=64"], "W4A16 takes no options"),
         (["quantize", MODEL, "-f", "nvpf4", "-o", "out"], "did you mean nvfp4?"),
         (["quantize", MODEL, "-f", "Q4KM", "-o", "out.gguf"], "did you mean Q4_K_M?"),

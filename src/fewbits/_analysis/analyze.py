@@ -190,8 +190,15 @@ def _schemes_and_presets(
     schemes = [each for each in listed if not is_preset(each)]
     presets = [str(each) for each in listed if is_preset(each)]
     for each in schemes:
+        _refuse_conversion(str(each))
         _refuse_misspelt_preset(str(each))
     return schemes or None, presets
+
+
+def _refuse_conversion(spelling: str) -> None:
+    name = spelling.strip()
+    if any(name.lower() in target.conversions for target in TARGETS.values()):
+        raise ValueError(f"{name} only converts, so there is nothing to analyze: leave it out, or give it to quantize")
 
 
 def _refuse_misspelt_preset(spelling: str) -> None:
