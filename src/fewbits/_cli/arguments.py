@@ -85,7 +85,7 @@ def parser() -> ArgumentParser:
             allow_abbrev=False,
         )
 
-    _analyze(command("analyze", "measure each scheme's error on a checkpoint's tensors"))
+    _analyze(command("analyze", "say what to ship, and measure each scheme's error"))
     _diff(command("diff", "compare two checkpoints, arrays or visq dump folders"))
     _plan(command("plan", "choose a scheme for each tensor, within a budget"))
     _quantize(command("quantize", "write a quantized checkpoint that a runtime loads"))
