@@ -85,7 +85,8 @@ def prediction(options, scorer, work):
     by_kl, by_sqnr = (
         abs(spearmanr([rows[n][key] for n in measured], [*measured.values()])[0]) for key in ("kl", "sqnr")
     )
-    fewbits.export(options.model, "mxfp4", work / "all", target=CT)
+    # The prediction is for the plain rule, and an export would search for its scales.
+    fewbits.export(options.model, "mxfp4:scale=floor", work / "all", target=CT)
     total, predicted = scorer.of_export(work / "all"), report.totals[0]["kl"]
     gap = abs(predicted / total - 1)
     figures = [
