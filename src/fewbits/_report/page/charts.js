@@ -91,7 +91,7 @@ function drawMap(id, cells, metric, across) {
     ...layerWith(shadeOf), zmin, zmax, colorbar: { thickness: 10, outlinewidth: 0, tickformat: "~g" },
     colorscale: colours.map((colour, index) => [index / (colours.length - 1), colour]), reversescale: isHigherBetter(metric),
   }];
-  // No error lies off any scale of decibels, so it has a colour of its own.
+  // An exact cell lies off any scale of decibels, so it has a colour of its own.
   if (cells.some((cell) => cell.isExact)) {
     layers.push({ ...layerWith((cell) => (cell?.isExact ? 1 : null)), colorscale: [[0, themed("exact")], [1, themed("exact")]], showscale: false });
   }
