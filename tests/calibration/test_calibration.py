@@ -84,7 +84,7 @@ def test_feedback_beats_importance_alone_when_one_input_is_huge(scheme):
 def test_calibration_halves_the_kl_that_transformers_measures(tmp_path, text, other_text, scheme):
     options = {"text": text, "eval_text": other_text, "samples": 32, "seq_len": 64}
     written = export(TINY_LLAMA, scheme, tmp_path / "out", target=CT, **options)
-    reference, held_back = original(TINY_LLAMA), tokens_of(TINY_LLAMA, other_text)
+    reference, held_back = original(TINY_LLAMA), tokens_of(TINY_LLAMA, other_text, count=32)
     measured = divergence(reference, loaded(written.path), held_back)
     assert written.kl == pytest.approx(measured, rel=0.02) and f"{written.kl:.4g} nats" in str(written)
     assert measured < 0.5 * divergence(reference, simulated(TINY_LLAMA, scheme), held_back)
@@ -106,7 +106,7 @@ def test_other_architectures(tmp_path, text, other_text, kind, settings):
     written = export(
         source, "mxfp4", tmp_path / "out", target=CT, text=text, eval_text=other_text, samples=16, seq_len=64
     )
-    reference, held_back = original(source), tokens_of(source, other_text)
+    reference, held_back = original(source), tokens_of(source, other_text, count=16)
     assert written.kl == pytest.approx(divergence(reference, loaded(written.path), held_back), rel=0.01)
     assert written.kl < 0.85 * divergence(reference, simulated(source, "mxfp4"), held_back)
     assert [note for note in written.notes if not note.startswith("Copied from")] == []
