@@ -245,6 +245,8 @@ def _seconds_by_stage(
         stages += run.stages
     observed_count = min(work.samples, run.most_observed or work.samples)
     scored_count = HELD_BACK if run.calibrates else work.samples
+    if run.evaluation is not None:
+        scored_count = run.evaluation.samples
     workload = Workload(
         written=written_count * work.length,
         observed=observed_count * work.length,
