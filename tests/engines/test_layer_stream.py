@@ -21,7 +21,7 @@ def test_the_measured_kl_is_that_of_the_loaded_export(tmp_path, text, name):
     )
     # transformers leaves experts that it decodes from mxfp4 in bfloat16.
     models = [load_family(folder, name).float() for folder in (source, written.path)]
-    assert written.kl == pytest.approx(divergence(*models, tokens_of(source, text, length=32)), rel=1e-3)
+    assert written.kl == pytest.approx(divergence(*models, tokens_of(source, text, 0, 8, 32)), rel=1e-3)
     audit = fewbits.diff(source, written.path, text=text, samples=2, seq_len=32)
     assert audit.kl == pytest.approx(divergence(*models, tokens_of(source, text, 0, 2, 32)), rel=1e-3)
     assert "held in memory" not in " ".join(written.notes)
@@ -38,7 +38,7 @@ def test_layers_that_pass_more_than_hidden_states_are_run_together(tmp_path, tex
     written = fewbits.export(
         source, "mxfp4", tmp_path / "out", target=CT, text=text, eval_text=text, samples=8, seq_len=32
     )
-    expected = divergence(original(source), original(written.path).float(), tokens_of(source, text, length=32))
+    expected = divergence(original(source), original(written.path).float(), tokens_of(source, text, 0, 8, 32))
     assert written.kl == pytest.approx(expected, rel=1e-3) and "held in memory" in " ".join(written.notes)
     assert fewbits.analyze(source, "mxfp4", text=text, samples=2, seq_len=32).totals[0]["kl"] > 0
 

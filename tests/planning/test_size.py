@@ -54,7 +54,7 @@ def test_text_gives_a_better_file_of_the_same_size(tmp_path, text, other_text, n
     plain = export(TINY_LLAMA, None, tmp_path / f"plain{name}", size=size)
     written = export(TINY_LLAMA, None, tmp_path / name, size=size, text=text, eval_text=other_text, **SHORT)
     assert bytes_at(written.path) <= size
-    assert written.kl < 0.75 * diff(TINY_LLAMA, plain.path, text=other_text, samples=4, seq_len=64).kl
+    assert written.kl < 0.75 * diff(TINY_LLAMA, plain.path, text=other_text, **SHORT).kl
 
 
 @pytest.mark.parametrize("end", ["model.embed_tokens.weight", "lm_head.weight"])

@@ -70,7 +70,7 @@ def test_calibration_reaches_every_matrix(tmp_path, text, case):
     uncalibrated = [note for note in written.notes if "without calibration" in note]
     assert all("embed_tokens" in note and "more" not in note for note in uncalibrated)
     plain = export(source, "q4_0", tmp_path / "plain.gguf", tensor_types=pins).path
-    assert written.kl < 0.9 * diff(source, plain, text=text, samples=4, seq_len=64).kl
+    assert written.kl < 0.9 * diff(source, plain, text=text, samples=8, seq_len=64).kl
     assert logits_gap(source, written.path) < 0.4
 
 
