@@ -75,7 +75,9 @@ def activations_named(spelling: str | Scheme) -> ActivationScheme:
 
 def check_pair(scheme: Scheme, activations: ActivationScheme, subject: str = "weights") -> None:
     if not activations.goes_with(scheme):
-        raise ValueError(f"{subject} in {scheme} cannot take activations in {activations.name}; {pairs_in_words()}")
+        # An export adds the scale search to what was typed, and the rule has no part in this.
+        weights = Scheme(scheme.format)
+        raise ValueError(f"{subject} in {weights} cannot take activations in {activations.name}; {pairs_in_words()}")
 
 
 def pairs_in_words() -> str:
