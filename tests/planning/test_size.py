@@ -6,7 +6,7 @@ import pytest
 
 from fewbits import Plan, analyze, diff, export, plan
 from tests.support import TINY_LLAMA, run_python
-from tests.support.language_models import SHORT, edited_llama, loaded
+from tests.support.language_models import SHORT, edited_llama, loaded, random_model
 from tests.support.llama_cpp import types_of, wide_model
 
 SMALL_BLOCKS = {"MXFP4", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
@@ -91,3 +91,10 @@ def test_a_plan_for_a_size_holds_when_it_is_exported(tmp_path):
 def test_bad_input_is_refused_in_one_line(tmp_path, options, cause):
     done = run_python("-m", "fewbits", "quantize", TINY_LLAMA, *options, "-o", "out.gguf", cwd=tmp_path)
     assert done.returncode == 2 and re.search(cause, done.stderr) and not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize(("kind", "is_taken"), [("llama", True), ("opt", False), ("bloom", False)])
+def test_a_budget_takes_a_folders_head_only_where_vllm_is_known_to_read_it(tmp_path, kind, is_taken):
+    source = random_model(tmp_path / "source", kind, tie_word_embeddings=False)
+    written = export(source, path=tmp_path / "out", bits=5)
+    assert bool(written.plan.schemes.get("lm_head.weight")) == is_taken

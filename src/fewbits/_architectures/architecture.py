@@ -131,6 +131,8 @@ class InVllm(NamedTuple):
     #: Whether it reads unquantized experts in stacks, and a quantized embedding that is not also the head.
     reads_stacks: bool = True
     packs_embedding: bool = False
+    #: Whether it reads a quantized head. None if that is not known: many families build theirs only unquantized.
+    packs_head: bool | None = True
     #: Whether it reads quantized experts one by one, in a family where transformers reads only unquantized stacks.
     reads_split_stacks: bool = False
     #: A pattern for the weights whose rows it reorders as it loads them. Zero points and tiles' scales do not follow.

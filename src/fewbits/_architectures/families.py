@@ -51,7 +51,7 @@ FAMILIES = (
         ("phimoe",),
         renames=_SPARSE_MOE | {r"\.gate\.weight$": ".router.weight"},
         experts=Experts(NUMBERED_PARTS, loading="merged"),
-        in_vllm=_NAMED_AS_RELEASED,
+        in_vllm=_NAMED_AS_RELEASED._replace(packs_head=False),
     ),
     Architecture("Granite", ("granite",), gguf=gguf.GRANITE),
     _GRANITE_MOE,
@@ -62,7 +62,7 @@ FAMILIES = (
         "gpt-oss",
         ("gpt_oss",),
         experts=Experts(is_transposed=True, loading="stacks", is_interleaved=True),
-        in_vllm=InVllm(renames={".self_attn.": ".attn."}),
+        in_vllm=InVllm(renames={".self_attn.": ".attn."}, packs_head=False),
         gguf=gguf.GPT_OSS,
     ),
     Architecture(

@@ -13,6 +13,8 @@ Shapes = Mapping[str, Sequence[int]]
 _SPLIT_FOR_VLLM = ("gemma4", "gemma4_text", "qwen3_vl_moe")
 #: They are released with experts one by one, and vLLM reads unquantized stacks too.
 _STACKS_IN_VLLM = ("glm4_moe", "olmoe")
+#: vLLM is tested to read their heads quantized.
+_HEAD_PACKED_IN_VLLM = ("glm4_moe", "olmoe")
 #: Families without a record whose exports are tested in vLLM's loader.
 _TESTED_IN_VLLM = ("gemma3n_text", "gemma4", "gemma4_text", "glm4_moe", "olmoe", "qwen3_vl_moe")
 
@@ -43,6 +45,7 @@ def _generic(model_type: object, shapes: Shapes) -> Architecture:
         experts=experts,
         in_vllm=InVllm(
             is_tested=model_type in _TESTED_IN_VLLM,
+            packs_head=True if model_type in _HEAD_PACKED_IN_VLLM else None,
             reads_stacks=reads_stacks,
             reads_split_stacks=model_type in _SPLIT_FOR_VLLM,
         ),

@@ -122,6 +122,18 @@ def test_a_plan_for_each_family(vllm, tmp_path, text, family):
     assert written.serving.command or family in NOT_LOADED
 
 
+@pytest.mark.parametrize("family", ["glm4_moe", "olmoe"])
+def test_a_plan_takes_the_head_of_these_families_without_a_record(vllm, tmp_path, text, family):
+    written = check(vllm, tmp_path, text, family, None, bits=6.5)
+    assert written.serving.command and written.plan.schemes["lm_head.weight"]
+
+
+@pytest.mark.parametrize("family", ["phimoe", "gpt_oss"])
+def test_a_named_head_that_it_builds_only_unquantized(vllm, tmp_path, text, family):
+    written = check(vllm, tmp_path, text, family, "int4", include=["*", "lm_head"])
+    assert "head only unquantized" in written.serving.detail
+
+
 @pytest.mark.parametrize("family", ["phi3", "mixtral", "deepseek_v3"])
 @runs_in(VLLM, lambda case: (case.family, spelled("nvfp4", "nvfp4")))
 def test_fused_global_scales(vllm, tmp_path, text, family):

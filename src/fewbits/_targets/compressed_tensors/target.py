@@ -64,7 +64,9 @@ class CompressedTensorsTarget(Target):
 
     def mixes(self, source: Checkpoint, name: str) -> bool:
         role = self.architecture.role(name)
-        return role is not Role.EMBEDDING and not (role is Role.HEAD and has_tied_head(source, self.architecture))
+        if role is Role.HEAD:
+            return bool(self.architecture.in_vllm.packs_head) and not has_tied_head(source, self.architecture)
+        return role is not Role.EMBEDDING
 
     def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         if reason := self.why_scheme_unsupported(scheme):

@@ -127,6 +127,8 @@ def why_loader_fails(
             continue
         if scheme and role is Role.EMBEDDING and (has_tied_head(checkpoint, architecture) or not rules.packs_embedding):
             return "it builds this model's embedding only unquantized"
+        if scheme and role is Role.HEAD and rules.packs_head is False:
+            return "it builds this model's head only unquantized"
         if rules.unknown and re.search(rules.unknown, name):
             return f"it does not know the name {name}; save the source in its original format"
         if scheme and architecture.is_transposed(name):
