@@ -50,7 +50,7 @@ def commands(source):
     out = source.with_name("out")
     figures = {
         "analyze": command("analyze", source, "-f", "mxfp4"),
-        "quantize": command("quantize", source, "-f", "mxfp4", "--target", "compressed-tensors", "-o", out),
+        "quantize": command("quantize", source, "-f", "mxfp4:scale=floor", "-o", out),
         "diff": command("diff", source, out),
     }
     shutil.rmtree(out)
