@@ -102,7 +102,7 @@ def kl(options):
         rows.append([model.folder.name, f"{megabytes:.0f}", best.stem, f"{theirs:.4f}"])
         for found in ours:
             rows[-1] += [f"{found:.4f}", f"{found / theirs:.2f}"]
-        points.setdefault(model.name, []).append((best.stem, megabytes, theirs, *ours))
+        points.setdefault(model.name, []).append((megabytes, theirs, *ours))
         print(rows[-1], file=sys.stderr, flush=True)
     columns = [heading for route in routes for heading in (f"ours, `--{route}`", "ratio")]
     print_table(["model", "MB", "llama-quantize's best", "its KL", *columns], rows)
@@ -114,19 +114,16 @@ def draw(points, routes, path):
     import plotly.graph_objects as go
     from playwright.sync_api import sync_playwright
 
-    presets, megabytes, *curves = zip(*points, strict=True)
+    megabytes, *curves = zip(*points, strict=True)
     figure = go.Figure()
     names = "llama-quantize --imatrix, best settings", *(f"fewbits --size --{route}" for route in routes)
     for name, curve, colour in zip(names, curves, ("#7f7f7f", "#56b4e9", "#0072b2"), strict=False):
-        labels = (
-            {"text": presets, "textposition": "top right", "mode": "lines+markers+text"} if name == names[0] else {}
-        )
-        figure.add_scatter(x=megabytes, y=curve, name=name, line_color=colour, **labels)
+        figure.add_scatter(x=megabytes, y=curve, name=name, line_color=colour)
     ticks = [digit / 10**power for power in range(4) for digit in (1, 2, 5)]
     figure.update_layout(
         template="simple_white",
         title=f"{GRANITE.partition('/')[2]}: lower is better",
-        xaxis={"title": "file size, MB", "range": [min(megabytes) * 0.97, max(megabytes) * 1.06]},
+        xaxis={"title": "file size, MB", "range": [min(megabytes) * 0.97, max(megabytes) * 1.03]},
         yaxis={"title": "KL from the original, nats per token", "type": "log", "tickvals": ticks, "showgrid": True},
         legend={"x": 1, "xanchor": "right"},
         margin={"t": 50, "r": 20},
