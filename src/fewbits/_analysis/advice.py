@@ -24,12 +24,11 @@ from fewbits._engines.transformers.opening import ModelOnText, looks_runnable
 from fewbits._planning.candidates import menus_of
 from fewbits._planning.losses import Losses, losses_from_kl, losses_from_noise, predict_kl
 from fewbits._planning.request import Selection
-from fewbits._progress import Stage, begin
 from fewbits._report import Row
-from fewbits._targets import contents
 from fewbits._targets.model import ConfigMismatchError, TargetModel
 from fewbits._targets.opening import check_exportable, model_for
 from fewbits._targets.registry import TARGETS
+from fewbits._targets.scanning import largest_magnitudes
 from fewbits._targets.target import Output
 
 if TYPE_CHECKING:
@@ -125,23 +124,12 @@ def _opened(
     has_experts = any(checkpoint.architecture.role(name) is Role.EXPERT for name in checkpoint)
     try:
         model = model_for(checkpoint, kind, output, inspect=has_text or has_experts)
-        largest |= _largest_magnitudes(model, options, largest)
+        largest |= largest_magnitudes(model.matrices, model.target.architecture, options.workers, known=largest)
     except (ValueError, OSError, ImportError) as error:
         return _Runtime(ladder, reason=str(error), doubts_source=isinstance(error, ConfigMismatchError))
     selection = Selection(options.include, options.exclude, calibrates=has_text)
     offers, refusals = offers_for(model, ladder.names, selection, largest)
     return _Runtime(ladder, model, None, offers, refusals)
-
-
-def _largest_magnitudes(model: TargetModel, options: Options, known: Mapping[str, float]) -> dict[str, float]:
-    """Read the tensors that are not `known` yet. Like an export, refuse NaN and infinity except in buffers."""
-    role = model.target.architecture.role
-    names = [name for name in model.matrices if name not in known and role(name) is not Role.BUFFER]
-    if not names:
-        return {}
-    begin(Stage.SCAN)
-    found = options.workers.run(contents.largest_magnitude, [model.matrices], [((name,),) for name in names])
-    return dict(zip(names, found, strict=True))
 
 
 def _planned(

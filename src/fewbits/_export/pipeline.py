@@ -15,7 +15,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fewbits._analysis.analyze import imatrix_named
-from fewbits._architectures import Role
 from fewbits._calibration.effort import EFFORTS
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.selection import Globs, as_globs
@@ -40,13 +39,12 @@ from fewbits._planning.choosing import choose, room_for
 from fewbits._planning.losses import losses_from_noise
 from fewbits._planning.magnitudes import MOST_USUAL
 from fewbits._planning.request import BitBudget, Request, Selection, SizeBudget, request_from, tensor_types_from
-from fewbits._progress import Stage, begin
-from fewbits._targets import contents
 from fewbits._targets.encodings import encodings_for
 from fewbits._targets.layout import Layout
 from fewbits._targets.model import TargetModel
 from fewbits._targets.opening import check_exportable, model_for
 from fewbits._targets.presets import SchemePreset
+from fewbits._targets.scanning import largest_magnitudes
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import read_text
 from fewbits._words import bytes_in, counted, size_in_words
@@ -203,7 +201,7 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
 
     with resume_folder(options.destination) if options.text else nullcontext() as work:
         # Check that it can be done.
-        largest = _largest_magnitudes(model, layout, options)
+        largest = largest_magnitudes(layout.tensors, model.target.architecture, options.workers)
         if budget is None:
             _check_can_write(layout, _encoder(model, layout, options)(largest), options)
         elif any(largest[name] > MOST_USUAL for name in layout.schemes):
@@ -249,15 +247,6 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
     if work:
         notes += work.notes
     return replace(written, plan=choice.plan() if budget else None, notes=notes)
-
-
-def _largest_magnitudes(model: TargetModel, layout: Layout, options: ExportOptions) -> dict[str, float]:
-    """Read every tensor. Refuse NaN and infinity, except in buffers: a stored mask may hold minus infinity."""
-    role = model.target.architecture.role
-    names = [name for name in layout.tensors if role(name) is not Role.BUFFER]
-    begin(Stage.SCAN)
-    found = options.workers.run(contents.largest_magnitude, [layout.tensors], [((name,),) for name in names])
-    return dict(zip(names, found, strict=True))
 
 
 def _encoder(model: TargetModel, layout: Layout, options: ExportOptions) -> Encoder:
