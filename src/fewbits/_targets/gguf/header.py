@@ -65,9 +65,8 @@ def header_bytes(keys: Mapping[str, bytes], places: Mapping[str, Place]) -> byte
     """Pack a header, with zeros in place of its magic. The tensors' offsets count from the end of the header."""
     parts = [struct.pack("<4xIQQ", gguf.GGUF_VERSION, len(places), len(keys)), *keys.values()]
     for name, place in places.items():
-        text = name.encode()
         dimensions = len(place.shape)
-        parts.append(struct.pack("<Q", len(text)) + text)
+        parts.append(_packed_strings([name]))
         parts.append(struct.pack(f"<I{dimensions}Q", dimensions, *reversed(place.shape)))
         parts.append(struct.pack("<IQ", gguf.GGMLQuantizationType[place.type_name], place.offset))
     content = b"".join(parts)
