@@ -75,7 +75,7 @@ def activations_named(spelling: str | Scheme) -> ActivationScheme:
 
 def check_pair(scheme: Scheme, activations: ActivationScheme, subject: str = "weights") -> None:
     if not activations.goes_with(scheme):
-        # An export adds the scale search to what was typed, and the rule has no part in this.
+        # Leave out the scale rule: it does not affect the pairing, and the user may have typed no "scale=search".
         weights = Scheme(scheme.format)
         raise ValueError(f"{subject} in {weights} cannot take activations in {activations.name}; {pairs_in_words()}")
 
