@@ -106,6 +106,7 @@ browser: .venv/.has-test-tools
 # Its library, programs and converter are the oracles of GGUF. It needs a C++ compiler.
 llama.cpp: .venv/.has-test-tools
 	$(BIN)/python tests/programs/build_llama_cpp.py "$(LLAMA_CACHE)" $(LLAMA)
+	$(BIN)/python tests/programs/install_llama_binding.py $(LLAMA)
 
 # vLLM's official wheel beside a CPU torch, about 2 GB. Its own requirements would bring CUDA, so only what its loader
 # imports is installed.

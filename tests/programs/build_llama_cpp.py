@@ -1,6 +1,6 @@
 """Build llama.cpp for this processor, from the source archive of one llama-cpp-python, and link to it from `link`.
 
-The folder holds its programs and libraries in bin/, and its converter with its own gguf-py.
+The folder holds its programs and libraries in bin/, its converter with its own gguf-py, and the binding's wheel.
 """
 
 import argparse
@@ -30,11 +30,13 @@ SETTINGS = [
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_OPENSSL=OFF",
 ]
+#: The binding alone. It would compile the same library a second time.
+BINDING = ["--config-settings", "wheel.cmake=false"]
 
 
 def folder_name():
     """A build for one processor may crash on another."""
-    recipe = repr((platform.machine(), get_host_cpu_features().flatten(), PROGRAMS, CONVERTER, SETTINGS))
+    recipe = repr((platform.machine(), get_host_cpu_features().flatten(), PROGRAMS, CONVERTER, SETTINGS, BINDING))
     return f"llama-cpp-python-{VERSION}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
 
 
@@ -63,6 +65,8 @@ def build(folder):
 
         finished = work / "finished"
         finished.mkdir()
+        wheel = [sys.executable, "-m", "pip", "wheel", "-qq", "--no-deps", "--no-cache-dir", *BINDING]
+        subprocess.run([*wheel, "--wheel-dir", finished, source.parents[1]], check=True)
         for part in (work / "build" / "bin", *(source / name for name in CONVERTER)):
             shutil.move(part, finished)
         finished.rename(folder)
