@@ -1,0 +1,74 @@
+"""The process that holds llama.cpp: it runs the functions that `process.py` sends, one after another."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from typing import IO, Any, NoReturn
+
+from fewbits._kernels.cpu.pool import set_num_threads
+from fewbits._progress import Stage
+
+_replies: IO[bytes] | None = None
+
+
+def report_progress(done: int, total: int) -> None:
+    _send("progress", (done, total))
+
+
+def report_stage(stage: Stage) -> None:
+    _send("stage", stage)
+
+
+def serve() -> NoReturn:
+    global _replies
+    # Whatever a library prints must not end up among the replies.
+    _replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    # Ctrl-C reaches the parent too, which decides.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        import resource
+
+        # An abort would write the model, and the user's text, into a core file.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    requests: queue.SimpleQueue[tuple[bytes, int]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    while True:
+        _answer(*requests.get())
+
+
+def _listen(requests: "queue.SimpleQueue[tuple[bytes, int]]") -> None:
+    """End the process as soon as the parent is gone, even in the middle of a call."""
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    os._exit(0)
+
+
+def _answer(pickled_function: bytes, threads: int) -> None:
+    # Only this call's output can say why it aborted.
+    os.ftruncate(2, 0)
+    os.lseek(2, 0, os.SEEK_SET)
+    set_num_threads(threads)
+    try:
+        result = pickle.loads(pickled_function)()
+    except Exception as error:
+        if not isinstance(error, OSError | ValueError | ImportError | MemoryError):
+            # A fault of ours. Pickling would drop the traceback.
+            error = RuntimeError(f"in llama.cpp's process:\n{traceback.format_exc()}")
+        _send("raised", error)
+    else:
+        _send("returned", result)
+
+
+def _send(kind: str, content: Any) -> None:
+    """Outside that process, nobody listens."""
+    if _replies is not None:
+        pickle.dump((kind, content), _replies)
+        _replies.flush()
