@@ -195,7 +195,7 @@ def converted(tmp_path_factory):
         (source / "README.md").write_text(CARD)
         edit_json(source / "generation_config.json", **SAMPLING)
         sources[name] = source
-    arguments = [each for name, source in sources.items() for each in (source, CASES[name].splitting)]
+    arguments = [each for name, source in sources.items() for each in (source, "f16", CASES[name].splitting)]
     done = run_python(ROOT / "tests" / "programs" / "run_converter.py", LLAMA_CPP, *arguments)
     assert done.returncode == 0, done.stderr[-3000:]
     return sources
