@@ -133,11 +133,13 @@ def test_the_score_is_what_transformers_measures_on_the_named_text(tmp_path, tex
     tokens = tokens_of(TINY_LLAMA, other, count=8, length=128)
     models = original(TINY_LLAMA), loaded(written.path)
     ours, theirs = (model(tokens).logits.double().log_softmax(-1) for model in models)
-    by_run = (ours.exp() * (ours - theirs)).sum(-1).view(-1, 64).mean(1)
+    by_token = (ours.exp() * (ours - theirs)).sum(-1)
+    by_run = by_token.view(-1, 64).mean(1)
     perplexities = [model(tokens, labels=tokens).loss.exp().item() for model in models]
     same_top = (ours.argmax(-1) == theirs.argmax(-1)).double().mean().item()
     expected = by_run.mean().item(), by_run.std().item() / math.sqrt(16), same_top, *perplexities, 1024
-    assert written.score == pytest.approx(expected, rel=1e-3)
+    tail = by_token.quantile(0.99).item(), by_token.max().item()
+    assert written.score == pytest.approx((*expected, *tail), rel=1e-3)
     assert "other.txt" in str(written) and "flatters" not in str(written)
 
 

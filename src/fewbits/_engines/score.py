@@ -12,6 +12,9 @@ class Score(NamedTuple):
     original_perplexity: float
     perplexity: float
     tokens: int
+    #: The 99th percentile of the tokens' KLs, and the largest.
+    kl_p99: float
+    kl_max: float
 
     def __str__(self) -> str:
         return (

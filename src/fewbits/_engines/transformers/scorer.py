@@ -1,13 +1,9 @@
-"""The arithmetic of a `Score`, from two models' logits. It knows nothing of what ran them."""
-
-import math
+"""A `Score` from two models' logits, as torch tensors."""
 
 import torch
 
 from fewbits._engines.score import Score
-
-#: Neighbouring tokens' errors go together, so the standard error is that of the means of runs of this many.
-_RUN = 64
+from fewbits._engines.scoring import TokenFigures, score_of
 
 
 class Scorer:
@@ -36,19 +32,7 @@ class Scorer:
         self._figures.append(torch.stack([kl, same_top, original_likelihoods, likelihoods]).cpu())
 
     def score(self) -> Score:
-        kl, same_top, original_likelihoods, likelihoods = torch.cat(self._figures, 1).double()
-        runs = torch.tensor_split(kl, max(2, len(kl) // _RUN))
-        means = torch.stack([run.mean() for run in runs])
-        return Score(
-            kl=max(float(kl.mean()), 0.0),
-            standard_error=float(means.std()) / math.sqrt(len(means)),
-            same_top=float(same_top.mean()),
-            original_perplexity=self._perplexity(original_likelihoods),
-            perplexity=self._perplexity(likelihoods),
-            tokens=len(kl),
-        )
-
-    def _perplexity(self, log_likelihoods: torch.Tensor) -> float:
+        figures = torch.cat(self._figures, 1).detach().double().view(-1, *self._shape).numpy()
+        kl, same_top, original_likelihoods, likelihoods = figures
         # A sample's last token has no label.
-        labelled = log_likelihoods.view(self._shape)[:, :-1]
-        return float(labelled.mean().neg().exp())
+        return score_of(TokenFigures(kl, same_top, original_likelihoods[:, :-1], likelihoods[:, :-1]))
