@@ -46,3 +46,13 @@ def _not_negative(kl: Any) -> float:
 
 def _perplexity(log_likelihoods: NDArray[Any]) -> float:
     return float(np.exp(-log_likelihoods.sum(dtype=np.float64) / log_likelihoods.size))
+
+
+def cosines_between(original: NDArray[Any], actual: NDArray[Any]) -> NDArray[np.float64]:
+    """Both are [embeddings, width]. Equal ones give exactly 1, a zero gives 0, and one that is not finite NaN."""
+    original = original.astype(np.float64)
+    actual = actual.astype(np.float64)
+    with np.errstate(all="ignore"):
+        norms = np.linalg.norm(original, axis=1) * np.linalg.norm(actual, axis=1)
+        cosines = np.where(norms == 0, 0.0, (original * actual).sum(axis=1) / norms)
+    return np.where((original == actual).all(axis=1), 1.0, cosines.clip(-1, 1))

@@ -1,9 +1,9 @@
 """What llama.cpp's process needs to know to open a GGUF."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from fewbits._architectures.gguf_embedders import gives_embeddings
 from fewbits._checkpoints import Checkpoint
 
 
@@ -17,11 +17,4 @@ class GgufFile(NamedTuple):
 
 def gguf_file_of(checkpoint: Checkpoint) -> GgufFile:
     assert checkpoint.gguf is not None
-    return GgufFile(checkpoint.files[0].absolute(), checkpoint.label, _embeds(checkpoint.gguf))
-
-
-def _embeds(metadata: Mapping[str, Any]) -> bool:
-    architecture = metadata.get("general.architecture")
-    return (
-        bool(metadata.get(f"{architecture}.pooling_type")) or metadata.get(f"{architecture}.attention.causal") is False
-    )
+    return GgufFile(checkpoint.files[0].absolute(), checkpoint.label, gives_embeddings(checkpoint.gguf))

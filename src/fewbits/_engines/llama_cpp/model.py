@@ -53,6 +53,15 @@ class Model:
         self.vocabulary = llama_cpp.llama_model_get_vocab(pointer)
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
 
+    def setting(self, name: str) -> str:
+        """Return the value of one of the architecture's keys, such as `block_count`, or "" if the file lacks it."""
+        return self._key(f"{self._key('general.architecture')}.{name}")
+
+    def _key(self, name: str) -> str:
+        value = ctypes.create_string_buffer(256)
+        llama_cpp.llama_model_meta_val_str(self.pointer, name.encode(), value, len(value))
+        return value.value.decode(errors="replace")
+
 
 @contextmanager
 def loaded_model(path: Path, label: str, **settings: Any) -> Iterator[Model]:

@@ -102,6 +102,8 @@ class _Process:
                 raise self._why_it_ended(label) from None
             if kind == "stage":
                 begin(content)
+            elif kind == "label":
+                label = content
             elif kind != "progress":
                 return kind, content
             elif progress is not None:

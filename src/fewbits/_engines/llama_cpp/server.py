@@ -24,6 +24,11 @@ def report_stage(stage: Stage) -> None:
     _send("stage", stage)
 
 
+def report_label(label: str) -> None:
+    """Name the model that is to blame if llama.cpp aborts from now on."""
+    _send("label", label)
+
+
 def serve() -> NoReturn:
     global _replies
     # Whatever a library prints must not end up among the replies.
