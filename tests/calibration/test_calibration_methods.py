@@ -15,8 +15,9 @@ from fewbits._calibration.gptq import GptqOptions, round_weight
 from fewbits._calibration.hessian import HessianCholesky
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._checkpoints import open_source
+from fewbits._engines.run_options import OwnText, RunOptions
 from fewbits._engines.transformers.attention import plain_attention
-from fewbits._engines.transformers.opening import OwnText, RunOptions, open_on_text
+from fewbits._engines.transformers.opening import open_on_text
 from tests.calibration.test_calibration import correlated
 from tests.support import TINY_LLAMA, gaussian
 from tests.support.families import DEEPSEEK, load_family, save_family

@@ -9,7 +9,8 @@ import torch
 
 import fewbits
 from fewbits._checkpoints import open_source
-from fewbits._engines.transformers.opening import RunOptions, open_on_text, text_named
+from fewbits._engines.run_options import RunOptions, text_named
+from fewbits._engines.transformers.opening import open_on_text
 from fewbits._progress import Forecast, Stage, forecast
 from tests.support import TINY_LLAMA
 from tests.support.families import save_family

@@ -64,7 +64,7 @@ def test_spilling_changes_nothing(tmp_path, text, monkeypatch):
 
     source = save_family(tmp_path / "source", "llama")
     in_memory = run("memory")
-    monkeypatch.setattr("fewbits._engines.transformers.memory._MOST_ACTIVATIONS", 1e6)
+    monkeypatch.setattr("fewbits._engines.memory._MOST_ACTIVATIONS", 1e6)
     assert run("disk") == in_memory
 
 

@@ -60,7 +60,7 @@ def test_the_expected_memory_is_at_least_the_peak(tmp_path, text):
 
 
 def test_too_little_memory_is_refused_before_the_model_is_loaded(text, monkeypatch):
-    monkeypatch.setattr("fewbits._engines.transformers.memory.available_memory", lambda _: 5e8)
+    monkeypatch.setattr("fewbits._engines.memory.available_memory", lambda _: 5e8)
     monkeypatch.setattr("fewbits._engines.transformers.stream.LayerStream", None)
     with pytest.raises(ValueError, match="500 MB is free"):
         fewbits.analyze(TINY_LLAMA, text=text)

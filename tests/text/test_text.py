@@ -20,7 +20,7 @@ import pytest
 import tokenizers
 import transformers
 
-from fewbits._engines.transformers.opening import text_named
+from fewbits._engines.run_options import text_named
 from fewbits._engines.transformers.samples import samples_of
 from fewbits._text.names import TypedName, public_names
 from fewbits._text.sources import HELD_BACK, read_text

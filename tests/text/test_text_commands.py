@@ -13,7 +13,8 @@ import torch
 import fewbits
 from fewbits._checkpoints import open_source
 from fewbits._cli import run
-from fewbits._engines.transformers.opening import OwnText, RunOptions, open_on_text
+from fewbits._engines.run_options import OwnText, RunOptions
+from fewbits._engines.transformers.opening import open_on_text
 from tests.support import run_python
 from tests.support.language_models import divergence, original, random_model, tokens_of
 

@@ -20,7 +20,8 @@ from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.selection import Globs, as_globs, select
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import RunOptions, open_on_text, runnable_config, text_named
+from fewbits._engines.run_options import RunOptions, text_named
+from fewbits._engines.transformers.opening import open_on_text, runnable_config
 from fewbits._formats import ALIASES, FORMATS, ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed

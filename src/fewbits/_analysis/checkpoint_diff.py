@@ -19,7 +19,8 @@ from fewbits._checkpoints.experts import stored_like
 from fewbits._checkpoints.non_weights import is_weight
 from fewbits._checkpoints.selection import holds_numbers, natural_order, reason_to_leave_tensor_out
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import OwnText, RunOptions, open_on_text
+from fewbits._engines.run_options import OwnText, RunOptions
+from fewbits._engines.transformers.opening import open_on_text
 from fewbits._ops.slabs import Slabs
 from fewbits._progress import Stage, begin
 from fewbits._report import Report, Row, error_figures

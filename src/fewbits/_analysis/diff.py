@@ -15,7 +15,7 @@ from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.files.dumps import is_dump
 from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import text_named
+from fewbits._engines.run_options import text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._report import Report
 from fewbits._text.names import GivenText

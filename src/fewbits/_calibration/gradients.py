@@ -15,8 +15,8 @@ from torch import nn
 from fewbits._calibration.hessian import HessianSum
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import file_name_for
+from fewbits._engines.memory import GRADIENT_BLOCK
 from fewbits._engines.transformers.backward import backward_through
-from fewbits._engines.transformers.memory import GRADIENT_BLOCK
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._engines.transformers.samples import in_batches
 from fewbits._engines.transformers.snapshot import snapshots_in

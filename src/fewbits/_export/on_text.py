@@ -11,8 +11,9 @@ from fewbits._checkpoints.local_paths import LONGEST_NAME, cut_to
 from fewbits._checkpoints.model_files import needed_files
 from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.tensor import Encoder, Encoding
+from fewbits._engines.run_options import OwnText, RunOptions
 from fewbits._engines.score import Score
-from fewbits._engines.transformers.opening import ModelOnText, OwnText, RunOptions, open_on_text
+from fewbits._engines.transformers.opening import ModelOnText, open_on_text
 from fewbits._export.options import ExportOptions
 from fewbits._export.resuming import ResumeFolder, checksums_of
 from fewbits._file_names import is_loader_file

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import OwnText
+from fewbits._engines.run_options import OwnText
 from fewbits._formats import Scheme
 from fewbits._planning import Plan
 from fewbits._planning.request import Request, Selection, SizeBudget

@@ -20,7 +20,8 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import check_runnable, runnable_config, text_named
+from fewbits._engines.run_options import text_named
+from fewbits._engines.transformers.opening import check_runnable, runnable_config
 from fewbits._export import on_text, staging
 from fewbits._export.duration import expect_export
 from fewbits._export.options import ExportOptions, check_rules_apply, target_for

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 
 from fewbits._architectures import Projection, Role
+from fewbits._engines.memory import GRADIENT_BLOCK
 from fewbits._engines.transformers.hidden_states import Layer
-from fewbits._engines.transformers.memory import GRADIENT_BLOCK
 from fewbits._engines.transformers.model_sizes import ModelSizes
 from fewbits._engines.transformers.products import bf16_autocast, gains_from_bfloat16, running
 from fewbits._engines.transformers.scratch import Scratch

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fewbits._architectures import Architecture, Role, expert_of, layer_of
-from fewbits._engines.transformers.memory import GRADIENT_BLOCK
+from fewbits._engines.memory import GRADIENT_BLOCK
 
 
 @dataclass

@@ -7,7 +7,7 @@ CPU, on models in which one term at a time dominates.
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fewbits._engines.transformers.memory import BATCH_TOKENS, LOGITS, Needs
+from fewbits._engines.memory import BATCH_TOKENS, LOGITS, Needs
 from fewbits._engines.transformers.model_sizes import ModelSizes, setting_of
 
 #: Bytes for torch, transformers, datasets and our kernels.

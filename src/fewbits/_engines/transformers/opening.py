@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +12,13 @@ from fewbits._architectures.inspection import inspected
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
-from fewbits._engines.transformers.memory import activation_budget, check_memory
+from fewbits._engines.memory import activation_budget, check_memory
+from fewbits._engines.run_options import OwnText, RunOptions
 from fewbits._engines.transformers.model_sizes import ModelSizes, sizes_of
 from fewbits._engines.transformers.needs import Work, as_one_layer, memory_to_write, needs_of
 from fewbits._progress import Stage, announce, is_watched
 from fewbits._targets.copying import loader_folder
-from fewbits._text.names import GivenText, names_in
-from fewbits._text.sources import HELD_BACK, Text, check_counts, read_text
+from fewbits._text.sources import HELD_BACK, Text
 from fewbits._words import cause_of
 
 if TYPE_CHECKING:
@@ -30,68 +30,12 @@ if TYPE_CHECKING:
 _UNSTATED_CLASS = "ForCausalLM"
 
 
-class OwnText(NamedTuple):
-    """Stands for `--text auto`: the model is to write the samples."""
-
-    samples: int
-    seq_len: int
-    label: str = "the model's own text"
-
-    @property
-    def public_label(self) -> str:
-        return self.label
-
-
-class RunOptions(NamedTuple):
-    """What the model is opened for."""
-
-    progress: Callable[[int, int], object]
-    seed: int = 0
-    device: str | None = None
-    #: Those that run the model, apart from writing its own text.
-    stages: tuple[Stage, ...] = ()
-    #: Calibration's sweeps, for the time that it takes.
-    sweeps: int = 1
-    #: The most samples that any stage but the score runs on.
-    most_observed: int | None = None
-    #: Samples for the model to write, beside any from a file. By default, as many as `OwnText` asks for.
-    own_samples: int | None = None
-    #: The schemes whose KL is predicted for each weight.
-    schemes: int = 1
-    #: The text on which a calibrated model is scored, in place of held-back samples.
-    evaluation: Text | None = None
-    #: Where activations spill, what else will be written there, and where the model's own text is kept.
-    spill: Path | None = None
-    more_disk: float = 0
-    #: From the tokens of the files: the bytes that an earlier run has already written of all that.
-    resumed_bytes: Callable[[Any], int] = lambda tokens: 0
-    own_text_folder: Callable[[], Path] | None = None
-
-    @property
-    def calibrates(self) -> bool:
-        return Stage.CALIBRATE in self.stages
-
-
 class ModelOnText(NamedTuple):
     stream: LayerStream
     samples: TokenSamples
     scratch: Scratch
     #: What the user should know about the run.
     notes: list[str]
-
-
-def text_named(text: GivenText | None, samples: int, seq_len: int) -> Text | OwnText | None:
-    if text is None:
-        return None
-    names = names_in(text)
-    if "auto" not in names:
-        return read_text(text, samples, seq_len)
-    if set(names) != {"auto"}:
-        raise ValueError(
-            "--text auto cannot be given with another text. In quantize, --effort max adds the model's own to a file."
-        )
-    check_counts(samples, seq_len)
-    return OwnText(samples, seq_len)
 
 
 def check_runnable(checkpoint: Checkpoint) -> None:

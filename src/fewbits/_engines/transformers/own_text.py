@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from fewbits._architectures import Role, meta_model
 from fewbits._checkpoints.kept_files import KeptFiles
+from fewbits._engines.memory import available_memory, release_freed_memory
 from fewbits._engines.transformers.drawing import drawn_tokens
-from fewbits._engines.transformers.memory import available_memory, release_freed_memory
 from fewbits._engines.transformers.needs import WRITING_BATCH, WRITING_LENGTH
 from fewbits._engines.transformers.products import bf16_autocast, gains_from_bfloat16, running
 from fewbits._engines.transformers.stream import LayerStream

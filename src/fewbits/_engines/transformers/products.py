@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from fewbits._engines.memory import says_out_of_memory
 from fewbits._engines.precision import float32
 from fewbits._engines.transformers.attention import plain_attention
-from fewbits._engines.transformers.memory import says_out_of_memory
 from fewbits._ops.torch_threads import torchs_threads
 from fewbits._words import cause_of
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._engines.transformers.memory import BATCH_TOKENS
+from fewbits._engines.memory import BATCH_TOKENS
 from fewbits._text.overlap import holds_start_of
 from fewbits._text.sampling import Sample, Sampler
 from fewbits._text.sources import Text

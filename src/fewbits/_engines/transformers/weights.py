@@ -16,7 +16,7 @@ from fewbits._arrays import as_floats_or_widened
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import stacked, stacks_of_parts
 from fewbits._checkpoints.matrices import transposed_back, untransposed_name
-from fewbits._engines.transformers.memory import release_freed_memory, says_out_of_memory
+from fewbits._engines.memory import release_freed_memory, says_out_of_memory
 from fewbits._words import first_few
 
 
