@@ -12,9 +12,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 import fewbits
 from fewbits._analysis.analyze import DEFAULT_SCHEMES
-from fewbits._engines.transformers.samples import samples_of
+from fewbits._engines.samples import TokenLimits, samples_of
+from fewbits._engines.transformers.tokenizer import FolderTokenizer
 from fewbits._targets.compressed_tensors.target import USUAL_SCHEMES
 from fewbits._text.sources import read_text
+from fewbits._text.tokenizing import Packer
 from scoring import LENGTH, Scorer
 from timing import against, print_machine, print_table, run
 
@@ -64,12 +66,10 @@ def calibration(options, scorer, work):
 
 def write_rows(options, rows):
     """The tokens of the rows of the file that we calibrate on, for the peer."""
-    tokenizer, config = AutoTokenizer.from_pretrained(options.model), AutoConfig.from_pretrained(options.model)
-    rows.write_text(
-        json.dumps(
-            samples_of(read_text(options.calibration, 16, LENGTH), tokenizer, config, spread=True).tokens.tolist()
-        )
-    )
+    packer = Packer(FolderTokenizer(AutoTokenizer.from_pretrained(options.model)))
+    limits = TokenLimits(AutoConfig.from_pretrained(options.model).vocab_size)
+    samples = samples_of(read_text(options.calibration, 16, LENGTH), packer, limits, spread=True)
+    rows.write_text(json.dumps(samples.tokens.tolist()))
 
 
 def run_peer(options, scheme, folder, *observer):

@@ -11,7 +11,6 @@ import sys
 import threading
 import tracemalloc
 from pydoc_data.topics import topics
-from types import SimpleNamespace
 
 import datasets
 import pyarrow as pa
@@ -21,9 +20,12 @@ import tokenizers
 import transformers
 
 from fewbits._engines.run_options import text_named
-from fewbits._engines.transformers.samples import samples_of
+from fewbits._engines.samples import TokenLimits, samples_of
+from fewbits._engines.transformers.samples import as_tensors
+from fewbits._engines.transformers.tokenizer import FolderTokenizer
 from fewbits._text.names import TypedName, public_names
 from fewbits._text.sources import HELD_BACK, read_text
+from fewbits._text.tokenizing import Packer
 from tests.support import TINY_LLAMA
 
 BOS, EOS = 0, 1
@@ -57,8 +59,9 @@ def tokenizer():
 
 def sampled(text, tokenizer, samples=8, seq_len=64, evaluation=None, **options):
     evaluation = evaluation and read_text(evaluation, HELD_BACK, seq_len)
-    config = SimpleNamespace(vocab_size=512)
-    return samples_of(read_text(text, samples, seq_len), tokenizer, config, evaluation=evaluation, **options)
+    packer = Packer(FolderTokenizer(tokenizer))
+    found = samples_of(read_text(text, samples, seq_len), packer, TokenLimits(512), evaluation=evaluation, **options)
+    return as_tensors(found)
 
 
 def saved(path, content, **options):
@@ -137,7 +140,7 @@ KINDS = ["plain.txt", "a.csv.gz", "folder", "one.jsonl", "chats.jsonl", "chats.p
 def test_from_the_start_and_spread(tmp_path, tokenizer, kind):
     path, ids = corpus(tmp_path, kind, tokenizer)
     assert_starts_as(ids, path, tokenizer)
-    tokens, held_back, notes, _ = sampled(path, tokenizer, spread=True)
+    tokens, held_back, notes, *_ = sampled(path, tokenizer, spread=True)
     assert (len(tokens), len(held_back), notes) == (8, HELD_BACK, [])
     starts = sorted(starts_in(ids, tokens) + starts_in(ids, held_back))
     assert all(abs(start / len(ids) - n / 12) < 0.02 for n, start in enumerate(starts))
@@ -280,7 +283,9 @@ def test_samples_from_the_start_are_the_whole_texts_tokens(tmp_path, kind):
 def test_calibration_samples_come_first_in_a_tight_text(tmp_path, tokenizer, spare, held):
     ids = tokenizer(PROSE[:6000]).input_ids[1:]
     room = len(ids) // 63
-    tokens, held_back, notes, _ = sampled(saved(tmp_path / "a.txt", PROSE[:6000]), tokenizer, room - spare, spread=True)
+    tokens, held_back, notes, *_ = sampled(
+        saved(tmp_path / "a.txt", PROSE[:6000]), tokenizer, room - spare, spread=True
+    )
     assert (len(tokens), len(held_back), bool(notes)) == (min(room, room - spare), held, spare < 0)
     starts = starts_in(ids, tokens) + starts_in(ids, held_back)
     assert len({start // 63 for start in starts}) == len(starts) and not any(start % 63 for start in starts)

@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.local_paths import LONGEST_NAME, cut_to
@@ -89,7 +91,7 @@ def start_session(
     engine = open_on_text(source, text, run)
 
     tokens = engine.samples.tokens
-    from_files = 0 if isinstance(text, OwnText) else len(tokens) - own_samples
+    from_files = len(tokens) - engine.samples.own_count
     inputs = model_key, _digest_of(tokens), tokens.shape, options.seed, options.device
     return Session(engine, work, text.samples, inputs, command_for(tokens[:from_files]))
 
@@ -180,7 +182,7 @@ def score(
 
 
 def _digest_of(tokens: Any) -> str:
-    return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()
+    return hashlib.sha256(np.asarray(tokens).tobytes()).hexdigest()
 
 
 def _tokenizer_key(source: Checkpoint) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from fewbits._text.pieces import Chat, Piece, pieces_of
 from fewbits._words import cause_of
@@ -14,27 +14,40 @@ MARGIN = 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+class Tokenizer(Protocol):
+    #: The tokens that it has. A model's vocabulary may be padded beyond them.
+    size: int
+    eos: int | None
+    has_chat_template: bool
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        """Special tokens that the text spells out are found in any case."""
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        """Apply the chat template."""
+
+
+def _special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """Return what the tokenizer puts before a text, such as BOS, and after it."""
-    marked = tokenizer("a").input_ids
-    bare = tokenizer("a", add_special_tokens=False).input_ids
+    marked = tokenizer.encode("a", add_special=True)
+    bare = tokenizer.encode("a")
     first = next(n for n in range(len(marked) + 1) if marked[n : n + len(bare)] == bare)
     return marked[:first], marked[first + len(bare) :]
 
 
 class Packer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.opening, self._closing = special_tokens_around(tokenizer)
-        if not self._closing and tokenizer.eos_token_id is not None:
-            self._closing = [tokenizer.eos_token_id]
+        self.opening, self._closing = _special_tokens_around(tokenizer)
+        if not self._closing and tokenizer.eos is not None:
+            self._closing = [tokenizer.eos]
 
     def tokens(self, pieces: Sequence[Piece]) -> list[int]:
         ids: list[int] = []
         closing: list[int] = []
         for run in _unbroken_runs(pieces):
             text = _SURROGATE.sub("\ufffd", "".join(piece.text for piece in run))
-            own = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            own = self._tokenizer.encode(text)
             ids += closing
             if run[0].offset:
                 own = own[MARGIN:]
@@ -46,7 +59,7 @@ class Packer:
 
     def written_out(self, chat: Chat) -> list[Piece]:
         """Apply the chat template. The pieces share the chat's size, so that spacing need not wait for the template."""
-        is_templated = bool(self._tokenizer.chat_template)
+        is_templated = self._tokenizer.has_chat_template
         if not is_templated and not chat.may_be_plain:
             raise ValueError(
                 f"{chat.where} is a chat, but the model has no chat template. "
@@ -54,7 +67,7 @@ class Packer:
             )
         try:
             messages = _in_parts(chat.messages) if is_templated and self._wants_parts else chat.messages
-            text = self._rendered(messages) if is_templated else "\n\n".join(chat.contents)
+            text = self._tokenizer.render(messages) if is_templated else "\n\n".join(chat.contents)
         except Exception as error:  # A template can raise anything.
             raise ValueError(f"the model's chat template refuses {chat.where}: {cause_of(error)}") from None
         share = chat.size / max(len(text), 1)
@@ -68,12 +81,9 @@ class Packer:
 
     def _shows_content(self, messages: list[dict[str, Any]]) -> bool:
         try:
-            return "fewbits" in self._rendered(messages)
+            return "fewbits" in self._tokenizer.render(messages)
         except Exception:
             return False
-
-    def _rendered(self, messages: list[dict[str, Any]]) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
 
 
 def _in_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

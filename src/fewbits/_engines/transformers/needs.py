@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fewbits._engines.memory import BATCH_TOKENS, LOGITS, Needs
+from fewbits._engines.own_text import WRITING_BATCH, WRITING_LENGTH
 from fewbits._engines.transformers.model_sizes import ModelSizes, setting_of
 
 #: Bytes for torch, transformers, datasets and our kernels.
@@ -16,11 +17,6 @@ _BASE = 0.8e9
 _PRODUCT_CACHE = 0.65e9
 #: Rows of a Hessian that factoring it holds beside two whole ones: bands on their way, and the libraries' buffers.
 _HESSIAN_WORKSPACE = 4096
-#: Sequences of its own text that a model writes together. More use the weights better, until their keys and values
-#: take the time.
-WRITING_BATCH = 128
-#: Longer sequences drift, and make each step slower. A sample is several in a row, as training packs them.
-WRITING_LENGTH = 128
 
 
 class Work(NamedTuple):

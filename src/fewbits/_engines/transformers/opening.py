@@ -13,16 +13,21 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.model_folder import check_whole_model
 from fewbits._checkpoints.unquantized import as_unquantized
 from fewbits._engines.memory import activation_budget, check_memory
+from fewbits._engines.own_text import text_to_write, with_own_text
 from fewbits._engines.run_options import OwnText, RunOptions
+from fewbits._engines.samples import TokenLimits, Tokens, TokenSamples, samples_from_files
 from fewbits._engines.transformers.model_sizes import ModelSizes, sizes_of
 from fewbits._engines.transformers.needs import Work, as_one_layer, memory_to_write, needs_of
+from fewbits._engines.transformers.tokenizer import FolderTokenizer
 from fewbits._progress import Stage, announce, is_watched
 from fewbits._targets.copying import loader_folder
 from fewbits._text.sources import HELD_BACK, Text
+from fewbits._text.tokenizing import Packer
 from fewbits._words import cause_of
 
 if TYPE_CHECKING:
-    from fewbits._engines.transformers.samples import TokenSamples
+    import torch
+
     from fewbits._engines.transformers.scratch import Scratch
     from fewbits._engines.transformers.stream import LayerStream
 
@@ -32,7 +37,7 @@ _UNSTATED_CLASS = "ForCausalLM"
 
 class ModelOnText(NamedTuple):
     stream: LayerStream
-    samples: TokenSamples
+    samples: TokenSamples[torch.Tensor]
     scratch: Scratch
     #: What the user should know about the run.
     notes: list[str]
@@ -85,20 +90,19 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOptions) 
     import torch
 
     from fewbits._architectures import meta_model
-    from fewbits._engines.transformers.own_text import own_samples
+    from fewbits._engines.transformers.own_text import writer
     from fewbits._engines.transformers.products import gains_from_bfloat16, memory_errors
+    from fewbits._engines.transformers.samples import as_tensors
     from fewbits._engines.transformers.scratch import Scratch
     from fewbits._engines.transformers.stream import LayerStream
 
     tokenizer = _tokenizer_of(checkpoint, config)
+    packer = Packer(tokenizer)
     decoder = config.get_text_config()
-    samples = _samples_from_files(text, tokenizer, decoder, run)
-    own_count = _own_count(text, run)
-    written_count = own_count
-    if isinstance(text, OwnText) and run.calibrates and run.evaluation is None:
-        # With no other text to be scored on, the model writes that too.
-        written_count += HELD_BACK
-    work = _work_of(run, samples, own_count, config)
+    limits = TokenLimits(decoder.vocab_size, getattr(decoder, "max_position_embeddings", None))
+    samples = samples_from_files(text, packer, limits, run)
+    own = text_to_write(text, run, samples.tokens.shape[1], packer.opening)
+    work = _work_of(run, samples, own.samples, config)
 
     architecture = inspected(checkpoint.architecture, checkpoint.config, checkpoint)
     device = torch.device(run.device or "cpu")
@@ -116,39 +120,29 @@ def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOptions) 
         notes.append("This model's layers cannot be run one at a time, so all of it was held in memory.")
 
     memory = needs.memory + min(budget, needs.activations)
-    if own_count:
+    if own.samples:
         itemsize = 2 if gains_from_bfloat16(device) else 4
         memory = max(memory, memory_to_write(sizes, decoder, itemsize))
-    seconds = _seconds_by_stage(stream, sizes, work, written_count, run)
+    seconds = _seconds_by_stage(stream, sizes, work, own.all_samples, run)
     announce(f"Running on {work.samples * work.length:,} tokens", seconds, memory, needs.disk_with(budget), always=True)
 
-    if own_count:
-        folder = run.own_text_folder() if run.own_text_folder else None
-        shape = (written_count, work.length)
-        written = own_samples(stream, tokenizer, shape, run.seed, folder, run.progress, seconds[Stage.OWN_TEXT])
-        samples = samples._replace(tokens=torch.cat([samples.tokens, written[:own_count]]))
-        if written_count > own_count:
-            samples = samples._replace(held_back=written[own_count:])
-    return ModelOnText(stream, samples, Scratch(budget, spill), notes)
+    if own.samples:
+        with writer(stream, seconds[Stage.OWN_TEXT]) as write:
+            samples = with_own_text(samples, own, min(tokenizer.size, limits.vocabulary), write, run)
+    return ModelOnText(stream, as_tensors(samples), Scratch(budget, spill), notes)
 
 
-def _tokenizer_of(checkpoint: Checkpoint, config: Any) -> Any:
+def _tokenizer_of(checkpoint: Checkpoint, config: Any) -> FolderTokenizer:
     import transformers
 
     from fewbits._architectures import meta_model
 
     with loader_folder(checkpoint) as folder, meta_model.quietly(), _as_one_error(checkpoint.label):
-        return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    return FolderTokenizer(tokenizer)
 
 
-def _own_count(text: Text | OwnText, run: RunOptions) -> int:
-    """Count the samples that the model is to write."""
-    if run.own_samples:
-        return run.own_samples
-    return text.samples if isinstance(text, OwnText) else 0
-
-
-def _work_of(run: RunOptions, from_files: TokenSamples, own_count: int, config: Any) -> Work:
+def _work_of(run: RunOptions, from_files: TokenSamples[Tokens], own_count: int, config: Any) -> Work:
     from fewbits._architectures import meta_model
 
     file_count, length = from_files.tokens.shape
@@ -162,20 +156,6 @@ def _work_of(run: RunOptions, from_files: TokenSamples, own_count: int, config: 
         has_fused_attention=getattr(meta_model.model_class(config), "_supports_sdpa", False),
         more_disk=run.more_disk - run.resumed_bytes(from_files.tokens),
     )
-
-
-def _samples_from_files(text: Text | OwnText, tokenizer: Any, config: Any, run: RunOptions) -> TokenSamples:
-    import torch
-
-    from fewbits._engines.transformers.samples import TokenSamples, sample_length, samples_of
-
-    if isinstance(text, Text):
-        return samples_of(text, tokenizer, config, spread=run.calibrates, evaluation=run.evaluation)
-    nothing = torch.empty(0, sample_length(text.seq_len, config), dtype=torch.int64)
-    if run.evaluation is None:
-        return TokenSamples(nothing, nothing, [])
-    scored = samples_of(run.evaluation, tokenizer, config, spread=False, fewest=1)
-    return TokenSamples(nothing, scored.tokens, [])
 
 
 def _seconds_by_stage(
