@@ -1,14 +1,13 @@
 """A model's chat templates, and sample chats in them."""
 
-import json
 from collections.abc import Collection, Mapping
+from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from fewbits._checkpoints.chat_template import compiled_template
 from fewbits._targets.gguf.tokenizer_files import optional_json
 
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
@@ -65,15 +64,8 @@ def sample_chats(templates: Mapping[str, str], names: Mapping[str, str], added: 
 
 
 def _rendered(template: str, tokens: Mapping[str, str]) -> list[str]:
-    # These are the settings and functions that transformers gives a template.
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    environment.globals["raise_exception"] = _reject
-    environment.globals["strftime_now"] = lambda pattern: "1 January 2025"
     try:
-        compiled = environment.from_string(template)
+        compiled = compiled_template(template, datetime(2025, 1, 1))
     except (jinja2.TemplateError, RecursionError):
         return []
     chats = []
@@ -83,17 +75,3 @@ def _rendered(template: str, tokens: Mapping[str, str]) -> list[str]:
         except Exception:  # A template can fail in any way that an expression can.
             continue
     return chats
-
-
-def _reject(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
