@@ -17,7 +17,7 @@ from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._checkpoints import open_source
 from fewbits._engines.run_options import OwnText, RunOptions
 from fewbits._engines.transformers.attention import plain_attention
-from fewbits._engines.transformers.opening import open_on_text
+from fewbits._engines.transformers.opening import open_folder_on_text
 from tests.calibration.test_calibration import correlated
 from tests.support import TINY_LLAMA, gaussian
 from tests.support.families import DEEPSEEK, load_family, save_family
@@ -152,7 +152,7 @@ def test_options_of_calibration_need_text(tmp_path, options):
 
 def own_text(seed, samples=256, seq_len=16):
     run = RunOptions(lambda done, total: None, seed)
-    return open_on_text(open_source(TINY_LLAMA), OwnText(samples, seq_len), run).samples.tokens
+    return open_folder_on_text(open_source(TINY_LLAMA), OwnText(samples, seq_len), run).samples.tokens
 
 
 def test_the_models_own_text_is_seeded_and_follows_its_predictions():

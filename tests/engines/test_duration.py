@@ -10,7 +10,7 @@ import torch
 import fewbits
 from fewbits._checkpoints import open_source
 from fewbits._engines.run_options import RunOptions, text_named
-from fewbits._engines.transformers.opening import open_on_text
+from fewbits._engines.transformers.opening import open_folder_on_text
 from fewbits._progress import Forecast, Stage, forecast
 from tests.support import TINY_LLAMA
 from tests.support.families import save_family
@@ -65,5 +65,5 @@ def test_every_stage_is_timed_on_unusual_layers(tmp_path, text, name):
     stages = (Stage.PREDICT, Stage.GRADIENTS, Stage.CALIBRATE, Stage.SCORE)
     source = open_source(save_family(tmp_path, name))
     with watched() as watcher:
-        open_on_text(source, text_named(text, 2, 32), RunOptions(lambda done, total: None, stages=stages))
+        open_folder_on_text(source, text_named(text, 2, 32), RunOptions(lambda done, total: None, stages=stages))
     assert all(watcher.expected[stage] > 0 for stage in stages)

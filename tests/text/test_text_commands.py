@@ -14,7 +14,7 @@ import fewbits
 from fewbits._checkpoints import open_source
 from fewbits._cli import run
 from fewbits._engines.run_options import OwnText, RunOptions
-from fewbits._engines.transformers.opening import open_on_text
+from fewbits._engines.transformers.opening import open_folder_on_text
 from tests.support import run_python
 from tests.support.language_models import divergence, original, random_model, tokens_of
 
@@ -45,7 +45,7 @@ def test_diff_scores_both_texts_with_a_bos_in_every_sample(tmp_path, models, tex
 
 
 def test_every_sample_of_the_models_own_text_starts_with_bos(models):
-    samples = open_on_text(open_source(models[0]), OwnText(3, 130), RunOptions(lambda done, total: None)).samples
+    samples = open_folder_on_text(open_source(models[0]), OwnText(3, 130), RunOptions(lambda done, total: None)).samples
     assert samples.tokens[:, 0].tolist() == [0, 0, 0]
 
 

@@ -21,7 +21,7 @@ from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.selection import Globs, as_globs, select
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.run_options import RunOptions, text_named
-from fewbits._engines.transformers.opening import open_on_text, runnable_config
+from fewbits._engines.transformers.opening import open_folder_on_text, runnable_config
 from fewbits._formats import ALIASES, FORMATS, ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
@@ -130,7 +130,7 @@ def analyze(
         run = RunOptions(
             options.workers.progress, options.seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes)
         )
-        engine = open_on_text(checkpoint, corpus, run)
+        engine = open_folder_on_text(checkpoint, corpus, run)
 
     report, largest = measure_weights(checkpoint, chosen, skipped, options, {})
     if engine is not None:

@@ -20,7 +20,7 @@ from fewbits._checkpoints.non_weights import is_weight
 from fewbits._checkpoints.selection import holds_numbers, natural_order, reason_to_leave_tensor_out
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.run_options import OwnText, RunOptions
-from fewbits._engines.transformers.opening import open_on_text
+from fewbits._engines.transformers.opening import open_folder_on_text
 from fewbits._ops.slabs import Slabs
 from fewbits._progress import Stage, begin
 from fewbits._report import Report, Row, error_figures
@@ -53,7 +53,7 @@ def diff_checkpoints(
     run = RunOptions(
         workers.progress, device=device, stages=(Stage.SCORE, Stage.PREDICT), most_observed=SAMPLES_FOR_BLAME
     )
-    model = None if text is None else open_on_text(reference, text, run)
+    model = None if text is None else open_folder_on_text(reference, text, run)
     begin(Stage.COMPARE)
     pooled = workers.run(_compare, [first, second], [((a.name, b.name), labels, device) for a, b in pairs])
     # A stored mask that was copied would only lift the total.

@@ -15,7 +15,7 @@ from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._engines.run_options import OwnText, RunOptions
 from fewbits._engines.score import Score
-from fewbits._engines.transformers.opening import ModelOnText, open_on_text
+from fewbits._engines.transformers.opening import ModelOnText, open_folder_on_text
 from fewbits._export.options import ExportOptions
 from fewbits._export.resuming import ResumeFolder, checksums_of
 from fewbits._file_names import is_loader_file
@@ -88,7 +88,7 @@ def start_session(
         resumed_bytes=lambda file_tokens: work.bytes_marked_for(command_for(file_tokens)),
         own_text_folder=lambda: work.stage("own_text", model_key, _tokenizer_key(source), own_text_key),
     )
-    engine = open_on_text(source, text, run)
+    engine = open_folder_on_text(source, text, run)
 
     tokens = engine.samples.tokens
     from_files = len(tokens) - engine.samples.own_count
@@ -106,7 +106,7 @@ def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, 
         spill=options.destination.parent,
         more_disk=expected_bytes,
     )
-    engine = open_on_text(source, evaluation, run)
+    engine = open_folder_on_text(source, evaluation, run)
     return engine._replace(samples=engine.samples._replace(held_back=engine.samples.tokens))
 
 

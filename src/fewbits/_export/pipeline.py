@@ -21,7 +21,7 @@ from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.run_options import text_named
-from fewbits._engines.transformers.opening import check_runnable, runnable_config
+from fewbits._engines.transformers.opening import check_is_folder, runnable_config
 from fewbits._export import on_text, staging
 from fewbits._export.duration import expect_export
 from fewbits._export.options import ExportOptions, check_rules_apply, target_for
@@ -190,7 +190,7 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
     if options.text is None:
         notes += unused_work(options.destination)
     if options.runs_model:
-        check_runnable(model.source)
+        check_is_folder(model.source)
 
     # Candidates. Without a budget each weight has only one, so the smallest layout is the export's.
     found = candidates(model, request, options.selection)

@@ -22,7 +22,7 @@ class Sampler:
     """Where a text has several sources, each gives an equal share of the samples, as far as it can."""
 
     def __init__(self, packer: Packer, length: int) -> None:
-        if length <= len(packer.opening):
+        if length <= len(packer.opening) + len(packer.closing):
             raise ValueError(f"a sample of {length} tokens would hold only special tokens. Raise --seq-len.")
         self._packer = packer
         self._length = length
@@ -84,14 +84,15 @@ class Sampler:
     def _cut(self, ids: list[int]) -> list[Sample]:
         """Return whole samples only."""
         opening = self._packer.opening
+        closing = self._packer.closing
         samples: list[Sample] = []
         start = 0
         while True:
             added = [] if ids[start : start + len(opening)] == opening else opening
-            stop = start + self._length - len(added)
+            stop = start + self._length - len(added) - len(closing)
             if stop > len(ids):
                 return samples
-            samples.append(added + ids[start:stop])
+            samples.append(added + ids[start:stop] + closing)
             start = stop
 
 

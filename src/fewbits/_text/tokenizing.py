@@ -36,11 +36,17 @@ def _special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 class Packer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, encloses_samples: bool = False) -> None:
+        """With `encloses_samples`, special tokens stand only around a whole sample, as an embedding model expects."""
         self._tokenizer = tokenizer
-        self.opening, self._closing = _special_tokens_around(tokenizer)
-        if not self._closing and tokenizer.eos is not None:
-            self._closing = [tokenizer.eos]
+        before, after = _special_tokens_around(tokenizer)
+        #: What each sample starts and ends with.
+        self.opening = before
+        self.closing = after if encloses_samples else []
+        if not after and tokenizer.eos is not None:
+            after = [tokenizer.eos]
+        self._before_document = [] if encloses_samples else before
+        self._after_document = [] if encloses_samples else after
 
     def tokens(self, pieces: Sequence[Piece]) -> list[int]:
         ids: list[int] = []
@@ -52,9 +58,9 @@ class Packer:
             if run[0].offset:
                 own = own[MARGIN:]
             elif not run[0].is_templated:
-                ids += self.opening
+                ids += self._before_document
             ids += own
-            closing = [] if run[0].is_templated else self._closing
+            closing = [] if run[0].is_templated else self._after_document
         return ids
 
     def written_out(self, chat: Chat) -> list[Piece]:

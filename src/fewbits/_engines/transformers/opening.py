@@ -43,12 +43,7 @@ class ModelOnText(NamedTuple):
     notes: list[str]
 
 
-def check_runnable(checkpoint: Checkpoint) -> None:
-    if checkpoint.gguf is not None:
-        raise ValueError(
-            f"{checkpoint.label} is a GGUF, which fewbits cannot run on text: start from the original checkpoint, "
-            "or in place of --text give --imatrix a file from llama-imatrix"
-        )
+def check_is_folder(checkpoint: Checkpoint) -> None:
     if checkpoint.folder is None or not checkpoint.config:
         raise ValueError(
             f"to run {checkpoint.label} on text, give the folder or hub id that has its config.json and tokenizer"
@@ -81,10 +76,10 @@ def runnable_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def open_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOptions) -> ModelOnText:
+def open_folder_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOptions) -> ModelOnText:
     """Too little text, memory or disk is refused before any weight is read."""
     check_whole_model(checkpoint)
-    check_runnable(checkpoint)
+    check_is_folder(checkpoint)
     checkpoint = as_unquantized(checkpoint)
     config = runnable_config(checkpoint)
     import torch
