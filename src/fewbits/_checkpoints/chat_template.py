@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 
@@ -48,8 +49,10 @@ class _GenerationTag(Extension):
 class _DictMaker:
     """Stands for `dict`, whose unbound methods the sandbox would let change any dictionary."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *pairs: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*pairs, **values)
 
 
 class _PublicNamespace(Namespace):

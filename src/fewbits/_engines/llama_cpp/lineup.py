@@ -10,7 +10,7 @@ from fewbits._engines.llama_cpp.gguf_file import GgufFile
 from fewbits._engines.llama_cpp.model import Model, llama_cpp, loaded_model
 from fewbits._engines.llama_cpp.process import LlamaCppError, Progress
 from fewbits._engines.llama_cpp.server import report_label, report_progress
-from fewbits._engines.transformers.memory import available_memory
+from fewbits._engines.memory import available_memory
 
 Result = TypeVar("Result")
 

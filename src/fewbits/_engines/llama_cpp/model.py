@@ -16,7 +16,7 @@ from fewbits._kernels.cpu.pool import num_threads
 from fewbits._words import cause_of
 
 try:
-    import llama_cpp
+    import llama_cpp as llama_cpp
 except (ImportError, RuntimeError, OSError, AttributeError) as error:  # It loads its library as it is imported.
     raise ImportError(f"llama.cpp cannot be loaded: {cause_of(error)}. Install it with: {INSTALL}") from None
 
