@@ -12,8 +12,8 @@ from fewbits._architectures import meta_model
 from fewbits._checkpoints import open_source
 from fewbits._checkpoints.decoders.stated_rounding import stated_rounding
 from fewbits._checkpoints.unquantized import as_unquantized
+from fewbits._engines.precision import running
 from fewbits._engines.transformers.activations import rounding_in
-from fewbits._engines.transformers.products import running
 from fewbits._engines.transformers.scratch import Scratch
 from fewbits._engines.transformers.stream import LayerStream
 from tests.support import TINY_LLAMA

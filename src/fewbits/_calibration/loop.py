@@ -24,12 +24,12 @@ from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.runtime_rounding import ActivationSchemes
 from fewbits._checkpoints.tensor import Encoder, Encoding
-from fewbits._engines.precision import float32
+from fewbits._engines.precision import float32, running
+from fewbits._engines.transformers.attention import bf16_autocast
 from fewbits._engines.transformers.experts import first_stack
 from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
 from fewbits._engines.transformers.hook_points import hooked, largest_magnitude
 from fewbits._engines.transformers.opening import ModelOnText
-from fewbits._engines.transformers.products import bf16_autocast, running
 from fewbits._engines.transformers.samples import in_batches
 from fewbits._engines.transformers.snapshot import Snapshot
 from fewbits._engines.transformers.weights import Location

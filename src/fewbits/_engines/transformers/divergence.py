@@ -8,10 +8,10 @@ import torch
 from fewbits._architectures import meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.runtime_rounding import ActivationQuantizer
+from fewbits._engines.precision import running
 from fewbits._engines.score import Score
 from fewbits._engines.transformers.activations import rounding_in
 from fewbits._engines.transformers.hidden_states import HiddenStates
-from fewbits._engines.transformers.products import running
 from fewbits._engines.transformers.samples import in_batches
 from fewbits._engines.transformers.scorer import Scorer
 from fewbits._engines.transformers.scratch import Scratch

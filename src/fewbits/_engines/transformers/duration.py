@@ -15,9 +15,10 @@ import torch
 
 from fewbits._architectures import Projection, Role
 from fewbits._engines.memory import GRADIENT_BLOCK
+from fewbits._engines.precision import gains_from_bfloat16, running
+from fewbits._engines.transformers.attention import bf16_autocast
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.model_sizes import ModelSizes
-from fewbits._engines.transformers.products import bf16_autocast, gains_from_bfloat16, running
 from fewbits._engines.transformers.scratch import Scratch
 from fewbits._engines.transformers.stream import LayerStream
 from fewbits._formats import Scheme

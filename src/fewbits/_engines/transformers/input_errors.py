@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 
 from fewbits._checkpoints.runtime_rounding import ActivationQuantizer
+from fewbits._engines.precision import running
 from fewbits._engines.transformers.activations import fake_quantize_activations, static_quantizer
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.hook_points import HookPoint, hook_points_in, hooked, peaks_at
-from fewbits._engines.transformers.products import running
 from fewbits._engines.transformers.samples import in_batches
 from fewbits._engines.transformers.scratch import Scratch
 from fewbits._engines.transformers.stream import LayerStream

@@ -85,8 +85,8 @@ def open_folder_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOp
     import torch
 
     from fewbits._architectures import meta_model
+    from fewbits._engines.precision import gains_from_bfloat16, memory_errors
     from fewbits._engines.transformers.own_text import writer
-    from fewbits._engines.transformers.products import gains_from_bfloat16, memory_errors
     from fewbits._engines.transformers.samples import as_tensors
     from fewbits._engines.transformers.scratch import Scratch
     from fewbits._engines.transformers.stream import LayerStream

@@ -12,9 +12,10 @@ import transformers
 from fewbits._architectures import Role, meta_model
 from fewbits._engines.memory import available_memory, release_freed_memory
 from fewbits._engines.own_text import NOT_FINITE, Batch, check_time_to_write, refuse_to_write
+from fewbits._engines.precision import gains_from_bfloat16, running
 from fewbits._engines.samples import Tokens
+from fewbits._engines.transformers.attention import bf16_autocast
 from fewbits._engines.transformers.drawing import drawn_tokens
-from fewbits._engines.transformers.products import bf16_autocast, gains_from_bfloat16, running
 from fewbits._engines.transformers.stream import LayerStream
 from fewbits._engines.transformers.weights import Weights, weightless_model
 from fewbits._words import size_in_words

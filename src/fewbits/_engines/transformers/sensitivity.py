@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from fewbits._checkpoints import Tensor
+from fewbits._engines.precision import running
 from fewbits._engines.transformers.backward import backward_through
 from fewbits._engines.transformers.end_gradients import EmbeddingSquares, HeadSquares
 from fewbits._engines.transformers.input_errors import InputErrors
-from fewbits._engines.transformers.products import running
 from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.stream import LayerStream
 from fewbits._engines.transformers.weights import Location, as_torch

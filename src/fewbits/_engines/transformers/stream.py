@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from fewbits._architectures import Architecture, meta_model
 from fewbits._checkpoints import Checkpoint
 from fewbits._engines.memory import LOGITS, check_memory
+from fewbits._engines.precision import memory_errors, running
 from fewbits._engines.transformers.hidden_states import (
     Call,
     HiddenStates,
@@ -27,7 +28,6 @@ from fewbits._engines.transformers.hidden_states import (
     forward_replaced,
     wrapper_like,
 )
-from fewbits._engines.transformers.products import memory_errors, running
 from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.weights import Location, Weights, as_torch, weightless_model
 from fewbits._engines.transformers.whole_model import WholeModel
