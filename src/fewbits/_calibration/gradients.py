@@ -16,10 +16,10 @@ from fewbits._calibration.hessian import HessianSum
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import file_name_for
 from fewbits._engines.memory import GRADIENT_BLOCK
+from fewbits._engines.snapshot import snapshots_in
 from fewbits._engines.transformers.backward import backward_through
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._engines.transformers.samples import in_batches
-from fewbits._engines.transformers.snapshot import snapshots_in
 
 _DONE = "done"
 

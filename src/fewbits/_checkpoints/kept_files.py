@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from fewbits._files import read_json_object, writing_to
 
@@ -32,12 +33,20 @@ class KeptFiles:
         return self._checksums.keys()
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
-        self._checksums[name] = _write_flushed(self.folder / name, chunks)
+        with self.writing(name) as file:
+            file.writelines(chunks)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        with _flushed_file(self.folder / name) as file:
+            yield file
+        self._checksums[name] = checksum_of(self.folder / name)
 
     def commit(self, obsolete: Collection[str] = ()) -> None:
         """All that was written since the last call becomes finished at once, and the `obsolete` files go."""
         self._checksums = {name: checksum for name, checksum in self._checksums.items() if name not in obsolete}
-        _write_flushed(self.folder / _MANIFEST, [json.dumps(self._checksums).encode()])
+        with _flushed_file(self.folder / _MANIFEST) as file:
+            file.write(json.dumps(self._checksums).encode())
         # The manifest's new name must reach the disk before the files that the old one listed leave it.
         _flush_folder(self.folder)
         for name in obsolete:
@@ -78,21 +87,18 @@ def _read_manifest(folder: Path) -> dict[str, str]:
     return read_json_object(folder / _MANIFEST) if (folder / _MANIFEST).exists() else {}
 
 
-def _write_flushed(path: Path, chunks: Iterable[bytes]) -> str:
-    """Write a file, and return its checksum. It is renamed into place, as an earlier one may be mapped or listed."""
-    digest = hashlib.sha256()
+@contextmanager
+def _flushed_file(path: Path) -> Iterator[IO[bytes]]:
+    """It is renamed into place, as an earlier one may be mapped or listed."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         with writing_to(path.parent), open(partial, "wb", opener=_open_privately) as file:
-            for chunk in chunks:
-                digest.update(chunk)
-                file.write(chunk)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return digest.hexdigest()
 
 
 def _open_privately(path: str, flags: int) -> int:

@@ -1,7 +1,6 @@
 """Tensors kept in a folder, which replace a checkpoint's own. Calibration puts its results here."""
 
 import hashlib
-import io
 import json
 from pathlib import Path
 
@@ -29,15 +28,16 @@ class Overlay:
     def put(self, name: str, result: Quantized, encoding: Encoding) -> None:
         described = json.dumps([str(encoding.scheme), encoding.tensor_scale, encoding.exponent]).encode()
         parts = dict(zip(_PARTS, result._parts, strict=False))
-        content = io.BytesIO()
-        np.savez(content, encoding=np.frombuffer(described, np.uint8), **parts)
-        self.kept.write(file_name_for(name), [content.getvalue()])
+        with self.kept.writing(file_name_for(name)) as file:
+            np.savez(file, encoding=np.frombuffer(described, np.uint8), **parts)
 
     def put_values(self, name: str, values: Array) -> None:
         """Keep a tensor that changed but is not quantized, such as a rescaled norm, in the original's dtype."""
-        content = io.BytesIO()
-        np.savez(content, values=values.data)
-        self.kept.write(file_name_for(name), [content.getvalue()])
+        with self.kept.writing(file_name_for(name)) as file:
+            np.savez(file, values=values.data)
+
+    def in_place_of(self, tensor: Tensor) -> Tensor:
+        return _in_place_of(tensor, self.kept.folder)
 
     def over(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.view(_overlaid, self.kept.folder)
@@ -49,11 +49,12 @@ def file_name_for(name: str) -> str:
 
 
 def _overlaid(checkpoint: Checkpoint, folder: Path) -> list[Tensor]:
-    tensors = []
-    for tensor in checkpoint.tensors:
-        path = folder / file_name_for(tensor.name)
-        tensors.append(_read(tensor, path) if path.exists() else tensor)
-    return tensors
+    return [_in_place_of(tensor, folder) for tensor in checkpoint.tensors]
+
+
+def _in_place_of(tensor: Tensor, folder: Path) -> Tensor:
+    path = folder / file_name_for(tensor.name)
+    return _read(tensor, path) if path.exists() else tensor
 
 
 def _read(original: Tensor, path: Path) -> Tensor:
