@@ -7,7 +7,6 @@ weight. They are scaled by counts that follow from the model. The forecast corre
 import math
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,24 +14,14 @@ import torch
 
 from fewbits._architectures import Projection, Role
 from fewbits._engines.memory import GRADIENT_BLOCK
-from fewbits._engines.precision import gains_from_bfloat16, running
+from fewbits._engines.precision import running
+from fewbits._engines.solver_time import TIMED_TOKENS, SolverCounts, seconds_of, seconds_to_solve, time_solver
 from fewbits._engines.transformers.attention import bf16_autocast
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.model_sizes import ModelSizes
 from fewbits._engines.transformers.scratch import Scratch
 from fewbits._engines.transformers.stream import LayerStream
-from fewbits._formats import Scheme
-from fewbits._ops.feedback import PANEL, Panel, round_panel
 from fewbits._progress import Stage
-
-#: The size of a piece: enough that the fixed cost of a call does not pass for the rate.
-_TOKENS = 512
-_HESSIAN_WIDTH = 1024
-_PANEL_ROWS = 1024
-#: Rounding is timed only if there are more panels than this, since it may have to compile a kernel.
-_FEWEST_PANELS = 16
-#: A piece that takes fewer seconds than this is run again, since its first run is mostly setting up.
-_SHORT = 0.25
 
 
 class Workload(NamedTuple):
@@ -60,31 +49,6 @@ class _ModelPace(NamedTuple):
     loading: float
 
 
-class _SolverPace(NamedTuple):
-    #: Seconds a multiplication, in a product of matrices.
-    product: float
-    bf16_product: float
-    #: Seconds to factor a Hessian, over the cube of its width.
-    cholesky: float
-
-
-@dataclass
-class _SolverCounts:
-    """Over all the projections."""
-
-    #: Multiplications for each token: to sum the Hessians, the repairs, and the gradients' moments.
-    hessians: float = 0
-    repairs: float = 0
-    gradient_moments: float = 0
-    #: The cubes of the Hessians' widths.
-    cubes: float = 0
-    #: Multiplications that are done once to apply the repairs, and in each sweep to feed errors back.
-    repair_steps: float = 0
-    feedback: float = 0
-    #: The values that are rounded in each sweep.
-    values: float = 0
-
-
 def seconds_by_stage(
     stream: LayerStream, sizes: ModelSizes, stages: Collection[Stage], work: Workload
 ) -> dict[Stage, float]:
@@ -92,9 +56,11 @@ def seconds_by_stage(
         return {}
     with running(stream.device):
         model = _time_model(stream, sizes, stages, work)
-        solver = _time_solver(min(sizes.widest or 1, _HESSIAN_WIDTH), stream.device)
+        solver = time_solver(sizes.widest or 1, stream.device)
         counts = _solver_counts(stream, sizes)
-        rounding = _seconds_to_round(counts.values, stream.device) if Stage.CALIBRATE in stages else 0.0
+        solving = 0.0
+        if Stage.CALIBRATE in stages:
+            solving = seconds_to_solve(counts, solver, work.observed, work.sweeps, stream.device)
 
     # The model writes with its weights in bfloat16, where that is faster, and needs the head for every token.
     writing = (model.forward + model.head) * solver.bf16_product / solver.product
@@ -105,10 +71,8 @@ def seconds_by_stage(
         model.bf16_forward + 2 * model.head + model.bf16_backward + counts.gradient_moments * solver.bf16_product
     )
     # Calibration and the score each run two models: the original and the quantized one.
-    observing = 2 * model.bf16_forward + counts.hessians * solver.product + counts.repairs * solver.bf16_product
+    observing = 2 * model.bf16_forward
     scoring = 2 * (model.forward + model.head)
-    sweep = counts.feedback * solver.product + rounding
-    solving = counts.cubes * solver.cholesky + counts.repair_steps * solver.product + work.sweeps * sweep
 
     seconds = {
         Stage.OWN_TEXT: model.loading + work.written * writing,
@@ -139,7 +103,7 @@ def _time_model(stream: LayerStream, sizes: ModelSizes, stages: Collection[Stage
     def time_pass(run: Callable[[Layer], None], layer: Layer, needed_by: Collection[Stage]) -> float:
         if not any(stage in stages for stage in needed_by):
             return 0.0
-        return _seconds(partial(run, layer), device) * len(stream) / tokens.numel()
+        return seconds_of(partial(run, layer), device) * len(stream) / tokens.numel()
 
     start = time.perf_counter()
     for layer in stream.layers([0]):
@@ -157,7 +121,7 @@ def _time_model(stream: LayerStream, sizes: ModelSizes, stages: Collection[Stage
 def _random_tokens(stream: LayerStream, work: Workload) -> torch.Tensor:
     """Make whole samples, since attention's time grows with their length. The model's own text is not written yet."""
     total = max(work.written, work.observed)
-    samples = max(1, min(_TOKENS, total) // work.sample_length)
+    samples = max(1, min(TIMED_TOKENS, total) // work.sample_length)
     vocabulary = stream.config.get_text_config().vocab_size
     generator = torch.Generator().manual_seed(0)
     return torch.randint(vocabulary, (samples, work.sample_length), generator=generator, device="cpu")
@@ -166,48 +130,13 @@ def _random_tokens(stream: LayerStream, work: Workload) -> torch.Tensor:
 def _time_head(stream: LayerStream, hidden: torch.Tensor) -> float:
     chunk = stream.chunks(hidden)[0]
     with stream.head():
-        seconds = _seconds(lambda: stream.logits(chunk).log_softmax(-1), stream.device)
+        seconds = seconds_of(lambda: stream.logits(chunk).log_softmax(-1), stream.device)
     return seconds / stream.positions_in(chunk)
 
 
-def _time_solver(width: int, device: torch.device) -> _SolverPace:
-    def time_product(dtype: torch.dtype) -> float:
-        inputs = torch.ones(_TOKENS, width, dtype=dtype)
-        return _seconds(lambda: inputs.T @ inputs, device) / (_TOKENS * width**2)
-
-    product = time_product(torch.float32)
-    bf16_product = time_product(torch.bfloat16) if gains_from_bfloat16(device) else product
-    hessian = torch.eye(width) + 1
-    cholesky = _seconds(lambda: torch.linalg.cholesky(hessian), device) / width**3
-    return _SolverPace(product, bf16_product, cholesky)
-
-
-def _seconds_to_round(values: float, device: torch.device) -> float:
-    """Time GPTQ's kernel on one panel. A plan may not have chosen its schemes yet, so int4 stands for them all."""
-    panels = values / (PANEL * _PANEL_ROWS)
-    if panels <= _FEWEST_PANELS:
-        return 0.0
-    block = 32
-    blocks = PANEL // block
-    scheme = Scheme(f"int4:block={block}", scale="search")
-    weights = torch.randn(PANEL, _PANEL_ROWS, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-    panel = Panel(
-        weights=weights,
-        targets=weights.clone(),
-        feedback=torch.zeros(PANEL, PANEL),
-        factors=torch.eye(block).repeat(blocks, 1, 1),
-        errors=torch.zeros_like(weights),
-        codes=torch.zeros_like(weights, dtype=torch.uint8),
-        scales=torch.zeros(blocks, _PANEL_ROWS, dtype=torch.int32),
-    )
-    run = partial(round_panel, panel, scheme, 1.0, is_first=True)
-    run()  # This may compile the kernel.
-    return panels * _seconds(run, device)
-
-
-def _solver_counts(stream: LayerStream, sizes: ModelSizes) -> _SolverCounts:
+def _solver_counts(stream: LayerStream, sizes: ModelSizes) -> SolverCounts:
     architecture = stream.architecture
-    counts = _SolverCounts()
+    counts = SolverCounts()
     for name, shape in stream.checkpoint.shapes.items():
         role = architecture.role(name)
         if not role.is_projection or len(shape) < 2:
@@ -216,9 +145,7 @@ def _solver_counts(stream: LayerStream, sizes: ModelSizes) -> _SolverCounts:
         outputs, inputs = shape[-2:]
         if architecture.is_transposed(name):
             outputs, inputs = inputs, outputs
-        values = matrices * outputs * inputs
-        counts.values += values
-        counts.feedback += values * inputs
+        counts.add_weight(matrices * outputs * inputs, inputs)
 
         if role is Role.EXPERT:
             share_of_tokens = sizes.routed / max(sizes.experts, 1)
@@ -229,30 +156,5 @@ def _solver_counts(stream: LayerStream, sizes: ModelSizes) -> _SolverCounts:
 
         shares_input = architecture.part(name) in (Projection.K, Projection.V, Projection.KV, Projection.GATE)
         if not shares_input:
-            # A repair is as wide as the inputs, or as the outputs if those are fewer.
-            repair_width = min(inputs, outputs)
-            counts.hessians += share_of_tokens * matrices * inputs**2 / 2
-            counts.repairs += share_of_tokens * matrices * inputs * repair_width
-            counts.cubes += matrices * inputs**3
-            counts.repair_steps += matrices * inputs**2 * repair_width
+            counts.add_inputs(matrices, inputs, outputs, share_of_tokens)
     return counts
-
-
-def _seconds(run: Callable[[], object], device: torch.device) -> float:
-    first = _seconds_once(run, device)
-    if first >= _SHORT:
-        return first
-    return min(first, _seconds_once(run, device))
-
-
-def _seconds_once(run: Callable[[], object], device: torch.device) -> float:
-    _wait_for(device)
-    start = time.perf_counter()
-    run()
-    _wait_for(device)
-    return time.perf_counter() - start
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
