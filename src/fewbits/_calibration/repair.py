@@ -33,10 +33,10 @@ class Repair:
     The shortfall is that of the inputs, or that of the outputs where those are given or are narrower.
     """
 
-    def __init__(self, weights: list[torch.Tensor]) -> None:
+    def __init__(self, weights: list[torch.Tensor], *, may_be_of_outputs: bool = True) -> None:
         self._weight = weights[0]
         outputs, inputs = self._weight.shape
-        self._is_of_outputs = len(weights) == 1 and outputs <= inputs
+        self._is_of_outputs = may_be_of_outputs and len(weights) == 1 and outputs <= inputs
         self._sum: torch.Tensor | None = None
 
     def add(self, seen: Observation, weighted_inputs: torch.Tensor) -> None:
@@ -62,9 +62,14 @@ class Repair:
         self, weights: list[torch.Tensor], hessian: HessianCholesky, mean_diagonal: float
     ) -> list[torch.Tensor]:
         """Return the repaired weights. `mean_diagonal` is what the Hessian was divided by."""
-        if self._sum is None:
+        step = self.step(hessian, mean_diagonal)
+        if step is None:
             return weights
-        step = hessian.solve(self._sum).T.mul_(_STEP / mean_diagonal)
         if self._is_of_outputs:
             return [step.add_(weight) if weight is self._weight else weight for weight in weights]
         return [torch.addmm(weight, weight, step) for weight in weights]
+
+    def step(self, hessian: HessianCholesky, mean_diagonal: float) -> torch.Tensor | None:
+        if self._sum is None:
+            return None
+        return hessian.solve(self._sum).T.mul_(_STEP / mean_diagonal)

@@ -3,8 +3,8 @@
 It knows nothing of what ran the model.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -39,8 +39,47 @@ def solve(
     width = weights[0].shape[1]
     device = weights[0].device
 
-    hessian_sum = HessianSum(width)
     repair = Repair(weights)
+    hessian, mean_diagonal = _damped_hessian(observations, repair, width, device)
+
+    names = [projection.name for projection in projections]
+    stacks_by_block = _stacks_by_block(projections, width)
+    results = []
+    with float32(device):
+        for block in sorted(stacks_by_block):
+            # Factoring uses the matrix up, so all but the last block size take a copy.
+            is_last = block == max(stacks_by_block)
+            cholesky = HessianCholesky(hessian if is_last else hessian.clone(), block)
+            repaired = dict(zip(names, repair.applied(weights, cholesky, mean_diagonal), strict=True))
+            for stack in stacks_by_block[block]:
+                results += _round_stack(stack, [repaired.pop(each.name) for each in stack], cholesky, refinements)
+    return results
+
+
+def solve_in_parts(
+    parts: Iterator[Projection], observations: Iterable[Observation], refinements: int
+) -> Iterator[Quantized]:
+    """Quantize a weight some rows at a time. A head as float32 can be larger than all else in memory."""
+    first = next(parts)
+    width = first.weight.shape[1]
+    device = first.weight.device
+    repair = Repair([first.weight], may_be_of_outputs=False)
+    hessian, mean_diagonal = _damped_hessian(observations, repair, width, device)
+    with float32(device):
+        cholesky = HessianCholesky(hessian, rounding_block(first.encoding.scheme, width))
+        step = repair.step(cholesky, mean_diagonal)
+    for part in chain([first], parts):
+        with float32(device):
+            repaired = part.weight if step is None else torch.addmm(part.weight, part.weight, step)
+            ((_, quantized),) = _round_stack([part], [repaired], cholesky, refinements)
+        yield quantized
+
+
+def _damped_hessian(
+    observations: Iterable[Observation], repair: Repair, width: int, device: torch.device
+) -> tuple[torch.Tensor, float]:
+    """Return the Hessian, and the mean diagonal that it was divided by. `repair` gets the observations too."""
+    hessian_sum = HessianSum(width)
     for seen in observations:
         weighted_inputs = seen.inputs.float()
         if seen.token_weights is not None:
@@ -51,21 +90,9 @@ def solve(
         # Products that are rounded to bfloat16 can leave a Hessian that is not positive definite.
         with float32(device):
             hessian_sum.add(weighted_inputs)
-
-    names = [projection.name for projection in projections]
-    stacks_by_block = _stacks_by_block(projections, width)
-    results = []
-    with float32(device):
-        hessian, mean_diagonal = hessian_sum.normalized()
-        hessian.diagonal().add_(damping(width, hessian_sum.tokens))
-        for block in sorted(stacks_by_block):
-            # Factoring uses the matrix up, so all but the last block size take a copy.
-            is_last = block == max(stacks_by_block)
-            cholesky = HessianCholesky(hessian if is_last else hessian.clone(), block)
-            repaired = dict(zip(names, repair.applied(weights, cholesky, mean_diagonal), strict=True))
-            for stack in stacks_by_block[block]:
-                results += _round_stack(stack, [repaired.pop(each.name) for each in stack], cholesky, refinements)
-    return results
+    hessian, mean_diagonal = hessian_sum.normalized()
+    hessian.diagonal().add_(damping(width, hessian_sum.tokens))
+    return hessian, mean_diagonal
 
 
 def _stacks_by_block(projections: Sequence[Projection], width: int) -> dict[int, list[list[Projection]]]:
