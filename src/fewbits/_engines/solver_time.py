@@ -1,4 +1,4 @@
-"""Estimating the solver's time, from a corner of a Hessian and of a weight, and from counts that follow from the model."""
+"""Estimating the solver's time: a corner of a Hessian and of a weight is timed, and scaled by the model's counts."""
 
 import time
 from collections.abc import Callable

@@ -107,7 +107,9 @@ class Context:
         return np.ctypeslib.as_array(llama_cpp.llama_get_embeddings(self.pointer), (count, width))
 
     def _run(self, function: Any, tokens: NDArray[Any], first_position: int, outputs: NDArray[np.bool_] | bool) -> None:
-        sequences, positions = np.indices(tokens.shape, np.int32)
+        indices: NDArray[np.int32] = np.indices(tokens.shape, np.int32)
+        sequences = indices[0]
+        positions = indices[1]
         addresses = sequences.ctypes.data + sequences.itemsize * np.arange(tokens.size, dtype=np.uintp)
         fields: dict[str, NDArray[Any]] = {
             "token": np.ascontiguousarray(tokens, np.int32),
