@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.workers import Workers
+from fewbits._engines.llama_cpp.opening import GgufOnText
+from fewbits._engines.llama_cpp.sensitivity import measured_sensitivities
+from fewbits._engines.opening import OnText
 from fewbits._formats import Scheme
 from fewbits._ops.slabs import Importance
 from fewbits._planning.candidates import Menus
@@ -17,9 +20,6 @@ from fewbits._planning.priors import for_outliers, sensitivities
 from fewbits._progress import Stage, begin
 from fewbits._targets.encodings import seed_for
 from fewbits._targets.model import Outline
-
-if TYPE_CHECKING:
-    from fewbits._engines.transformers.opening import ModelOnText
 
 ByWeight = Mapping[str, Mapping[Scheme, float]]
 
@@ -39,21 +39,25 @@ def losses_from_noise(model: Outline, menus: Menus, importance: Mapping[str, Imp
 
     `importance` comes from an imatrix, and may be empty. The rows are always the same ones.
     """
-    source = model.source
-    tensors = [source[name] for name in menus]
-    axes = input_axes(source, tensors, None)
-    tasks = [((name,), menus[name], axis, importance.get(name)) for name, axis in zip(menus, axes, strict=True)]
     begin(Stage.MEASURE)
-    results = workers.run(relative_noise, [source], tasks)
+    results = _noise_of(model.source, menus, importance, workers)
 
     priors = priors_of(model)
     noise = {}
     losses = {}
-    for name, found in zip(menus, results, strict=True):
+    for name, found in results.items():
         factor = priors[name] * for_outliers(outlier_ratio(importance.get(name)))
         noise[name] = dict(zip(menus[name], found, strict=True))
         losses[name] = {scheme: factor * ratio for scheme, ratio in noise[name].items()}
     return Losses(losses, is_kl=False, noise=noise)
+
+
+def _noise_of(
+    source: Checkpoint, menus: Menus, importance: Mapping[str, Importance], workers: Workers
+) -> dict[str, list[float]]:
+    axes = input_axes(source, [source[name] for name in menus], None)
+    tasks = [((name,), menus[name], axis, importance.get(name)) for name, axis in zip(menus, axes, strict=True)]
+    return dict(zip(menus, workers.run(relative_noise, [source], tasks), strict=True))
 
 
 def priors_of(model: Outline) -> dict[str, float]:
@@ -64,7 +68,7 @@ def priors_of(model: Outline) -> dict[str, float]:
 
 
 def predict_kl(
-    engine: ModelOnText,
+    engine: OnText,
     source: Checkpoint,
     menus: Menus,
     *,
@@ -74,6 +78,14 @@ def predict_kl(
     progress: Callable[[int, int], object],
 ) -> dict[str, list[float]]:
     """Run the model on the first `samples`. Return the KL of each weight that the text reached, in its menu's order."""
+    if isinstance(engine, GgufOnText):
+        factors = measured_sensitivities(
+            engine, menus.keys(), samples=samples, seed=seed, will_calibrate=will_calibrate, progress=progress
+        )
+        reached = {name: menu for name, menu in menus.items() if name in factors}
+        noise = _noise_of(source, reached, {}, Workers(None, lambda done, total: None))
+        return {name: [factors[name] * ratio for ratio in noise[name]] for name in reached}
+
     from fewbits._engines.transformers import sensitivity
 
     axes = input_axes(source, [source[name] for name in menus], None)

@@ -1,0 +1,71 @@
+"""How much an error in each of a GGUF's weights costs. `perturbing.py` has the method."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.files.gguf.read import read_gguf
+from fewbits._engines.llama_cpp.gguf_file import GgufFile, gguf_file_of
+from fewbits._engines.llama_cpp.lanes import ContentFolder, scratch_folder
+from fewbits._engines.llama_cpp.opening import GgufOnText
+from fewbits._engines.llama_cpp.probes import probes_of
+from fewbits._engines.llama_cpp.process import Progress, in_llama_cpp
+from fewbits._engines.llama_cpp.weight_errors import RandomErrors, StoredErrors, WeightErrors
+from fewbits._engines.samples import Tokens
+from fewbits._progress import Stage, begin
+
+#: From the source as matrices, the errors for each probe.
+_ErrorsOf = Callable[[Checkpoint, int], Sequence[WeightErrors]]
+
+
+def measured_sensitivities(
+    model: GgufOnText, names: Collection[str], *, samples: int, seed: int, will_calibrate: bool, progress: Progress
+) -> dict[str, float]:
+    """Return each weight's KL over its relative squared error, from the first `samples`.
+
+    For an embedding model, one minus the cosine stands for the KL. A weight that no token reaches is left out.
+    """
+    probes = probes_of(model.samples.tokens[:samples], model.file.embeds)
+    return _measure(model, probes, names, partial(_random_errors, seed, will_calibrate), progress)
+
+
+def blame(model: GgufOnText, actual: Checkpoint, names: Collection[str], progress: Progress) -> dict[str, float]:
+    """Return the KL that each weight would cause if it alone were as in the `actual` GGUF. Otherwise as above."""
+    probes = probes_of(model.samples.tokens, model.file.embeds)
+    return _measure(model, probes, names, partial(_stored_errors, gguf_file_of(actual)), progress)
+
+
+def _measure(
+    model: GgufOnText, probes: Tokens, names: Collection[str], errors_of: _ErrorsOf, progress: Progress
+) -> dict[str, float]:
+    begin(Stage.PREDICT)
+    with scratch_folder(model.spill) as scratch:
+        work = partial(_losses, model.file, probes, frozenset(names), errors_of, scratch)
+        return in_llama_cpp(model.file.label, work, progress)
+
+
+# The rest runs in llama.cpp's process.
+
+
+def _losses(
+    file: GgufFile, probes: Tokens, names: Collection[str], errors_of: _ErrorsOf, scratch: Path
+) -> dict[str, float]:
+    from fewbits._engines.llama_cpp.capture import captured, mapped_model
+    from fewbits._engines.llama_cpp.perturbing import losses_by_weight
+    from fewbits._engines.llama_cpp.replay import replaying
+
+    source = read_gguf(file.path, file.label, as_matrices=True)
+    folder = ContentFolder(scratch)
+    with mapped_model(file) as model:
+        graph, lanes = captured(model, file.embeds, probes, folder)
+        with replaying(graph, folder) as replay:
+            return losses_by_weight(replay, lanes, errors_of(source, len(lanes)), source, names, embeds=file.embeds)
+
+
+def _random_errors(seed: int, will_calibrate: bool, source: Checkpoint, probes: int) -> list[RandomErrors]:
+    return [RandomErrors(source, [seed, probe], will_calibrate=will_calibrate) for probe in range(probes)]
+
+
+def _stored_errors(actual: GgufFile, source: Checkpoint, probes: int) -> list[StoredErrors]:
+    return [StoredErrors(source, read_gguf(actual.path, actual.label, as_matrices=True))] * probes
