@@ -17,6 +17,8 @@ _MOST_ACTIVATIONS = 300e6
 BATCH_TOKENS = 2048
 #: Logits held at a time.
 LOGITS = 1 << 22
+#: Values of a head that the solver takes at a time, where it can.
+HEAD_PART = 1 << 23
 #: A gradient's second moments have the square of the output's width, so only blocks of this many rows are kept.
 GRADIENT_BLOCK = 2048
 _OUT_OF_MEMORY = re.compile(r"out of memory|not enough memory|can(no|')t allocate|bad_alloc|MemoryError", re.IGNORECASE)
