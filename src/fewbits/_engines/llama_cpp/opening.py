@@ -1,6 +1,7 @@
 """From a GGUF and a text to samples that llama.cpp can run. None of this needs torch."""
 
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +10,16 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION
 from fewbits._checkpoints.files.gguf.kinds import has_tokenizer, is_draft_model, is_projector, needs_rotation
 from fewbits._engines.llama_cpp.gguf_file import GgufFile, gguf_file_of
+from fewbits._engines.llama_cpp.lanes import scratch_folder
 from fewbits._engines.llama_cpp.own_text import GgufWriter
-from fewbits._engines.llama_cpp.process import INSTALL, check_installed
+from fewbits._engines.llama_cpp.process import INSTALL, check_installed, in_llama_cpp
 from fewbits._engines.llama_cpp.tokenizer import GgufTokenizer
+from fewbits._engines.llama_cpp.workload import Estimate, Workload, workload_of
+from fewbits._engines.memory import activation_budget
 from fewbits._engines.own_text import text_to_write, with_own_text
 from fewbits._engines.run_options import OwnText, RunOptions
 from fewbits._engines.samples import TokenLimits, Tokens, TokenSamples, samples_from_files
+from fewbits._progress import Stage, announce
 from fewbits._text.sources import Text
 from fewbits._text.tokenizing import Packer
 
@@ -41,14 +46,12 @@ def check_gguf_runnable(checkpoint: Checkpoint, *, calibrates: bool) -> None:
     assert checkpoint.gguf is not None
     if cause := _why_not_runnable(checkpoint.gguf):
         raise ValueError(f"{checkpoint.label} cannot be run on text: {cause}")
-    if calibrates and _has_encoder_and_decoder(checkpoint.gguf):
-        raise ValueError(f"{checkpoint.label} has both an encoder and a decoder, which fewbits cannot calibrate")
     check_gguf_engine(calibrates=calibrates)
     GgufTokenizer(gguf_file_of(checkpoint), checkpoint.gguf)
 
 
 def open_gguf_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOptions) -> GgufOnText:
-    """Too little text is refused before any weight is read."""
+    """Too little text, memory or disk is refused before the long work."""
     metadata = checkpoint.gguf
     assert metadata is not None
     check_gguf_runnable(checkpoint, calibrates=run.calibrates)
@@ -67,9 +70,25 @@ def open_gguf_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOpti
         own = own._replace(samples=0)
     writer = GgufWriter(file, checkpoint, own) if own.samples else None
 
+    work = workload_of(run, samples, own.samples)
+    with scratch_folder(run.spill) as scratch:
+        seconds, needs = in_llama_cpp(file.label, partial(_dry_run, file, limits.vocabulary, work, scratch))
+    activation_budget(needs, scratch.parent)
+    memory = needs.memory
+    if writer is not None:
+        seconds[Stage.OWN_TEXT] = writer.seconds
+        memory = max(memory, writer.pace.memory)
+    announce(f"Running on {work.samples * work.length:,} tokens", seconds, memory, max(0, needs.disk), always=True)
+
     if writer is not None:
         samples = with_own_text(samples, own, tokenizer.size, writer.write, run)
     return GgufOnText(file, checkpoint, samples, run.spill, notes)
+
+
+def _dry_run(file: GgufFile, vocabulary_size: int, work: Workload, scratch: Path) -> Estimate:
+    from fewbits._engines.llama_cpp.dry_run import dry_run
+
+    return dry_run(file, vocabulary_size, work, scratch)
 
 
 def _why_not_runnable(metadata: Mapping[str, Any]) -> str | None:
