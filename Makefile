@@ -48,6 +48,7 @@ lock:
 # A part of the tests, on the lowest versions that pyproject.toml allows.
 test-floors: $(FLOORS)/.has-fewbits llama.cpp
 	ln -sfn ../llama $(FLOORS)/llama
+	$(FLOORS)/bin/python tests/programs/install_llama_binding.py $(LLAMA)
 	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(FLOOR_TESTS:%=tests/%.py)
 
 $(FLOORS)/.has-fewbits: pyproject.toml | $(BIN)/pip

@@ -29,6 +29,7 @@ class Stage(Enum):
     WRITE = "Quantizing"
     VERIFY = "Reading back"
     LOAD = "Checking that it loads"
+    REFERENCE = "Converting the original"
     SCORE = "Scoring"
 
 

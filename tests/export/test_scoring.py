@@ -1,5 +1,7 @@
 """`--eval-text` without calibration."""
 
+import re
+
 import pytest
 
 from fewbits import export
@@ -28,11 +30,12 @@ def test_scoring_changes_no_weight(tmp_path, text, capsys):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_the_forecast_counts_the_file_that_is_written(tmp_path, text, capsys):
+def test_the_forecast_counts_the_export_its_reference_and_their_logits(tmp_path, text, capsys):
     scoring = ["--eval-text", str(text), "--samples", "2", "--seq-len", "32"]
     assert run(["quantize", str(TINY_LLAMA), "-f", "q8_0", "-o", str(tmp_path / "out.gguf"), *scoring]) == 0
-    kilobytes = round((tmp_path / "out.gguf").stat().st_size / 1000)
-    assert f"and {kilobytes} kB of disk" in capsys.readouterr().err
+    files = (tmp_path / "out.gguf").stat().st_size + (TINY_LLAMA / "model.safetensors").stat().st_size
+    megabytes = re.search(r"and (\S+) MB of disk", capsys.readouterr().err)[1]
+    assert float(megabytes) == pytest.approx((files + 2 * 64 * 512) / 1e6, rel=0.03)
 
 
 def test_a_conversion_is_scored_against_the_wider_original(tmp_path, text):
@@ -43,10 +46,3 @@ def test_a_conversion_is_scored_against_the_wider_original(tmp_path, text):
 def test_the_samples_apply_beside_calibration_too(tmp_path, text, other_text):
     options = {"text": text, "eval_text": other_text, "effort": "fast", "samples": 3, "seq_len": 32}
     assert export(TINY_LLAMA, "int8", tmp_path / "out", **options).score.tokens == 96
-
-
-def test_a_source_that_cannot_be_run_is_refused_first(tmp_path, text):
-    source = export(TINY_LLAMA, "f16", tmp_path / "f16.gguf").path
-    with pytest.raises(ValueError, match="cannot run on text"):
-        export(source, "q8_0", tmp_path / "out.gguf", eval_text=text)
-    assert list(tmp_path.iterdir()) == [source]

@@ -7,10 +7,13 @@ import numpy as np
 
 from fewbits._cli.devices import backend_of, devices, faults_on
 from fewbits._cli.output import plain_console
+from fewbits._engines.llama_cpp.process import LlamaCppError, in_llama_cpp, is_installed
+from fewbits._engines.llama_cpp.trial_run import has_gpu, installed_version
 from fewbits._kernels import cpu
 from fewbits._ops import dequantize, fake_quantize, measure, quantize
 from fewbits._report.terminal import table
 from fewbits._version import __version__
+from fewbits._words import printable
 
 _PACKAGES = ("numpy", "ml_dtypes", "numba", "llvmlite", "huggingface_hub", "torch", "triton")
 
@@ -31,6 +34,7 @@ def run() -> int:
     findings.add_row("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in _PACKAGES:
         findings.add_row(package, _version_of(package))
+    findings.add_row("llama.cpp", _llama_cpp_in_words())
     findings.add_row("instruction set", f"{processor.instruction_set} ({processor.cpu})")
     findings.add_row("threads", str(cpu.num_threads()))
     found = dict(devices())
@@ -53,6 +57,17 @@ def _version_of(package: str) -> str:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _llama_cpp_in_words() -> str:
+    if not is_installed():
+        return "not installed"
+    try:
+        version = in_llama_cpp("its own start", installed_version)
+        devices = "with GPU support" if in_llama_cpp("its own start", has_gpu) else "CPU only"
+    except (ImportError, OSError, LlamaCppError) as error:
+        return printable(str(error))
+    return f"{version.removeprefix('llama.cpp ')}, {devices}"
 
 
 def _fault_in(scheme: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The stages of an export that run the model: sampling the text, predicting KL, calibrating, and scoring."""
+"""The stages of an export that run the model on its calibration text: sampling, predicting KL, and calibrating."""
 
 import hashlib
 import json
@@ -7,28 +7,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.kept_files import KeptFiles
-from fewbits._checkpoints.local_paths import LONGEST_NAME, cut_to
 from fewbits._checkpoints.model_files import needed_files
-from fewbits._checkpoints.runtime_rounding import with_scales_read
 from fewbits._checkpoints.tensor import Encoder, Encoding
+from fewbits._engines.opening import OnText, open_on_text
 from fewbits._engines.run_options import OwnText, RunOptions
-from fewbits._engines.score import Score
-from fewbits._engines.transformers.opening import ModelOnText, open_folder_on_text
+from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._export.options import ExportOptions
 from fewbits._export.resuming import ResumeFolder, checksums_of
+from fewbits._export.scoring import disk_to_score
 from fewbits._file_names import is_loader_file
 from fewbits._planning import Plan
 from fewbits._planning.candidates import Menus
-from fewbits._planning.choosing import Choice
 from fewbits._planning.losses import Losses, losses_from_kl, predict_kl
 from fewbits._planning.request import Budget
 from fewbits._progress import Stage, expect
 from fewbits._targets.layout import Layout
-from fewbits._targets.provenance import CAVEAT, Figures
 from fewbits._text.sources import Text
-from fewbits._words import printable
 
 _PREDICTIONS = "analysis.json"
 
@@ -36,7 +32,7 @@ _PREDICTIONS = "analysis.json"
 class Session(NamedTuple):
     """The model on its calibration text, and where the finished work on that is kept."""
 
-    engine: ModelOnText
+    engine: OnText
     work: ResumeFolder
     #: The samples that were asked for. `--effort max` adds more, of the model's own.
     samples: int
@@ -44,14 +40,6 @@ class Session(NamedTuple):
     inputs: object
     #: A key for all that decides this calibration, as the next run will know it before it loads the model.
     command: object
-
-
-class Scored(NamedTuple):
-    score: Score
-    #: The text, as the summary names it.
-    text: str
-    #: As the export states them.
-    figures: Figures
 
 
 def start_session(
@@ -84,11 +72,11 @@ def start_session(
         evaluation=options.evaluation,
         spill=work.folder,
         # The disk must hold the export, and calibration's own copy of its weights.
-        more_disk=2 * expected_bytes,
+        more_disk=2 * expected_bytes + disk_to_score(source, options),
         resumed_bytes=lambda file_tokens: work.bytes_marked_for(command_for(file_tokens)),
         own_text_folder=lambda: work.stage("own_text", model_key, _tokenizer_key(source), own_text_key),
     )
-    engine = open_folder_on_text(source, text, run)
+    engine = open_on_text(source, text, run)
 
     tokens = engine.samples.tokens
     from_files = len(tokens) - engine.samples.own_count
@@ -96,7 +84,7 @@ def start_session(
     return Session(engine, work, text.samples, inputs, command_for(tokens[:from_files]))
 
 
-def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, expected_bytes: float) -> ModelOnText:
+def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, expected_bytes: float) -> OnText:
     """Open the model for an export that is scored, but not calibrated."""
     run = RunOptions(
         options.workers.progress,
@@ -104,14 +92,14 @@ def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, 
         options.device,
         (Stage.SCORE,),
         spill=options.destination.parent,
-        more_disk=expected_bytes,
+        more_disk=expected_bytes + disk_to_score(source, options),
     )
-    engine = open_folder_on_text(source, evaluation, run)
-    return engine._replace(samples=engine.samples._replace(held_back=engine.samples.tokens))
+    return open_on_text(source, evaluation, run)
 
 
 def predicted_losses(session: Session, source: Checkpoint, menus: Menus, options: ExportOptions) -> Losses:
     """Predict the KL of each weight in each of its schemes, unless an earlier run has."""
+    assert isinstance(session.engine, ModelOnText)
     kept = KeptFiles(session.work.stage("analysis", session.inputs, menus, session.samples) / "predictions")
     if _PREDICTIONS not in kept.names:
         predicted = predict_kl(
@@ -135,6 +123,7 @@ def calibrate(
     """Return the layout's tensors, with those that calibration has rounded or rescaled in their places."""
     from fewbits._calibration.loop import Calibration
 
+    assert isinstance(session.engine, ModelOnText)
     outlines = [(tensor.name, tensor.shape, tensor.dtype) for tensor in layout.tensors.tensors]
     folder = session.work.stage("calibration", session.inputs, options.effort, outlines, encodings, layout.activations)
     session.work.mark(folder, session.command)
@@ -143,48 +132,13 @@ def calibrate(
     return calibration.run(options.seed, options.workers.progress)
 
 
-def score(
-    engine: ModelOnText, choice: Choice, layout: Layout, written: Mapping[str, Tensor], options: ExportOptions
-) -> Scored | None:
-    """Compare the model with the `written` tensors, run as its runtime would, with the original."""
-    from fewbits._engines.transformers import divergence
-
-    tokens = engine.samples.held_back
-    text = options.evaluation or options.text
-    if text is None or not len(tokens):
-        engine.notes.append("No text was left after the calibration samples, so the KL was not measured.")
-        return None
-    is_held_back = options.evaluation is None
-    if is_held_back:
-        engine.notes.append("Text like the calibration text flatters the KL. To score on other text, give --eval-text.")
-
-    # The layout has already narrowed the weights that become another float.
-    model = choice.model
-    narrowed = [matrix for name in choice.assignment.dtypes for matrix in model.matrices_of(name)]
-    original = engine.stream.of(layout.tensors.with_tensors({name: model.matrices[name] for name in narrowed}))
-    quantized = layout.tensors.with_tensors(written)
-    activations = with_scales_read(layout.activations, written)
-    found = divergence.score(original, quantized, tokens, engine.scratch, options.workers.progress, activations)
-
-    remark = ", held back from calibration" if is_held_back else ""
-    figures: dict[str, float | str] = {
-        "scored_on": cut_to(printable(text.public_label), LONGEST_NAME) + remark,
-        "scored_tokens": found.tokens,
-        "kl": found.kl,
-        "kl_standard_error": found.standard_error,
-        "same_top_token": found.same_top,
-        "perplexity": found.perplexity,
-        "original_perplexity": found.original_perplexity,
-    }
-    if is_held_back or engine.samples.shares_evaluation:
-        figures[CAVEAT] = "Text like the calibration text flatters the KL. Expect more on other text."
-    return Scored(found, text.label + remark, figures)
-
-
 def _digest_of(tokens: Any) -> str:
     return hashlib.sha256(np.asarray(tokens).tobytes()).hexdigest()
 
 
 def _tokenizer_key(source: Checkpoint) -> list[str]:
+    """A GGUF holds its tokenizer, which the model's key so covers."""
+    if source.gguf is not None:
+        return []
     assert source.folder is not None
     return checksums_of([source.folder / name for name in needed_files(source) if is_loader_file(name)])

@@ -20,10 +20,11 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._checkpoints.workers import Workers
+from fewbits._engines.opening import check_runnable
 from fewbits._engines.run_options import text_named
-from fewbits._engines.transformers.opening import check_is_folder, runnable_config
 from fewbits._export import on_text, staging
 from fewbits._export.duration import expect_export
+from fewbits._export.loading import prepare_check
 from fewbits._export.options import ExportOptions, check_rules_apply, target_for
 from fewbits._export.recipe import recipe_of
 from fewbits._export.resuming import resume_folder, unused_work
@@ -116,6 +117,7 @@ def export(
     if path is None:
         raise TypeError("export needs the path to write to")
     kind = target_for(target, path, scheme_or_plan)
+    prepare_check(kind)
     request = request_from(scheme_or_plan, bits, size, kind, pure=pure)
     pins = tensor_types_from(tensor_types, kind)
     if activations is not None:
@@ -189,15 +191,13 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
     notes += staging.clear_leftovers(options.destination)
     if options.text is None:
         notes += unused_work(options.destination)
-    if options.runs_model:
-        check_is_folder(model.source)
 
     # Candidates. Without a budget each weight has only one, so the smallest layout is the export's.
     found = candidates(model, request, options.selection)
     weight_bytes = room_for(found, budget) if budget else found.bytes_of(found.smallest)
     layout = model.layout(found.assignment(found.smallest))
     if options.runs_model:
-        runnable_config(model.source)
+        check_runnable(model.source, calibrates=options.text is not None)
     expected_bytes = expect_export(found, weight_bytes, options)
 
     with resume_folder(options.destination) if options.text else nullcontext() as work:

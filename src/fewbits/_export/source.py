@@ -5,6 +5,7 @@ from typing import Any
 
 from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.files.hub import is_hub_id
+from fewbits._engines.llama_cpp.opening import check_gguf_engine
 from fewbits._engines.transformers.opening import runnable_config
 from fewbits._export.options import ExportOptions
 from fewbits._targets.opening import check_takes_gguf
@@ -14,6 +15,8 @@ def open_for_export(source: Any, options: ExportOptions) -> Checkpoint:
     """Refuse what a hub model's name or config shows, before its weights are downloaded."""
     if isinstance(source, str) and _is_gguf_on_hub(source):
         check_takes_gguf(options.kind, source)
+        if options.runs_model:
+            check_gguf_engine(calibrates=options.text is not None)
     return open_source(source, whole_model=True, check_outline=partial(_check_config, options=options))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint
-from fewbits._engines.score import Score
+from fewbits._engines.score import EmbeddingScore, Score
 from fewbits._formats import ACTIVATIONS
 from fewbits._planning import Plan
 from fewbits._targets.layout import Loading, Serving
@@ -56,16 +56,18 @@ class Exported:
     loading: Loading
     serving: Serving | None = None
     #: With text: how far the written model is from the original, and on which text. Calibration did not see it.
-    score: Score | None
+    score: Score | EmbeddingScore | None
     scored_on: str | None
+    #: What ran a GGUF for that: "llama.cpp", or "transformers" with its decoded weights.
+    scored_in: str | None = None
     #: The plan that was made for a budget.
     plan: Plan | None = None
     notes: list[str]
 
     @property
     def kl(self) -> float | None:
-        """The measured KL, in nats per token."""
-        return None if self.score is None else self.score.kl
+        """The measured KL, in nats per token. An embedding model has none: its `score` has a cosine."""
+        return self.score.kl if isinstance(self.score, Score) else None
 
     def __str__(self) -> str:
         return "\n".join(map(_wrapped, self._lines()))
@@ -102,14 +104,18 @@ class Exported:
                 yield from self._serve_lines(self.serving.command)
             yield self.serving.detail
 
-    def _score_lines(self, score: Score) -> Iterator[str]:
+    def _score_lines(self, score: Score | EmbeddingScore) -> Iterator[str]:
         rounded = []
         if self.activations:
             rounded.append("activations")
         if self.kv_cache:
             rounded.append("cache")
         counting = f", with the {' and '.join(rounded)} rounded" if rounded else ""
-        yield f"Measured on {score.tokens:,} tokens of {self.scored_on}{counting}:"
+        where = f", in {self.scored_in}" if self.scored_in else ""
+        yield f"Measured on {score.tokens:,} tokens of {self.scored_on}{counting}{where}:"
+        if isinstance(score, EmbeddingScore):
+            yield f"  {score}"
+            return
         yield f"  KL {score.kl:.4g} nats per token, with a standard error of {score.standard_error:.2g}"
         yield f"  the same top token {score.same_top:.1%} of the time"
         yield f"  perplexity {score.perplexity:.2f}; the original's is {score.original_perplexity:.2f}"

@@ -10,8 +10,9 @@ from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.runtime_rounding import is_cache
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._checkpoints.workers import Workers
-from fewbits._engines.transformers.opening import ModelOnText
-from fewbits._export import on_text, staging
+from fewbits._engines.opening import OnText
+from fewbits._export import scoring, staging
+from fewbits._export.loading import check_loading
 from fewbits._export.options import ExportOptions
 from fewbits._export.summary import Exported, count_values, kept_weights
 from fewbits._ops.quantized import stored_bytes
@@ -27,7 +28,7 @@ def write(
     layout: Layout,
     tensors: Checkpoint,
     encodings: Mapping[str, Encoding],
-    engine: ModelOnText | None,
+    engine: OnText | None,
     recipe: str,
     options: ExportOptions,
 ) -> Exported:
@@ -57,12 +58,12 @@ def write(
         written = _read_back(layout, stage)
         _verify_tensors(tensors, weights, written, slots, checksums, options.workers)
         begin(Stage.LOAD)
-        loading = layout.check_loading(stage)
+        loading = check_loading(layout, stage, options.kind)
 
         scored = None
         if engine is not None:
             changed = {name: written[name] for name in weights if weights[name] is not layout.tensors[name]}
-            scored = on_text.score(engine, choice, layout, changed, options)
+            scored = scoring.score(engine, choice, scoring.Staged(layout, stage, changed, loading), options)
         if scored is not None:
             figures.update(scored.figures)
 
@@ -86,6 +87,7 @@ def write(
         serving=layout.serving,
         score=scored.score if scored else None,
         scored_on=scored.text if scored else None,
+        scored_in=scored.engine if scored else None,
         notes=notes,
     )
 

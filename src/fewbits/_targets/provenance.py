@@ -9,12 +9,15 @@ FIGURES = {
     "runtimes": ("runs in", ""),
     "adapters": ("the original's adapters", ""),
     "scored_on": ("scored on", ""),
+    "scored_in": ("scored in", ""),
     "scored_tokens": ("tokens scored", ","),
     "kl": ("KL from the original, in nats per token", ".4g"),
     "kl_standard_error": ("its standard error", ".2g"),
     "same_top_token": ("same top token as the original", ".1%"),
     "perplexity": ("perplexity", ".4g"),
     "original_perplexity": ("the original's perplexity", ".4g"),
+    "cosine": ("mean cosine with the original's embeddings", ".6f"),
+    "worst_cosine": ("the lowest cosine", ".6f"),
 }
 #: The key of a sentence on how to read the figures.
 CAVEAT = "caveat"

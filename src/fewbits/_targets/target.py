@@ -82,8 +82,9 @@ class Target(ABC):
     applies_every_tensor_scale: ClassVar[bool] = True
     #: Whether a weight that is stored [in, out] is written [out, in].
     untransposes: ClassVar[bool] = False
-    #: Whether an export is checked by loading it in transformers, if that is installed.
+    #: Whether an export is checked by loading it in transformers, or in llama.cpp, if that is installed.
     is_checked_in_transformers: ClassVar[bool] = False
+    is_checked_in_llama_cpp: ClassVar[bool] = False
 
     architecture: Architecture
     #: Whether the runtime is going to round the inputs of projections.

@@ -94,7 +94,8 @@ def test_calibration_shows_in_llama_cpps_own_score(tmp_path, text):
     assert 0 < calibrated < 0.6 * plain
 
 
-def test_the_printed_kl_is_that_of_the_file(tmp_path, text):
+def test_without_llama_cpp_the_printed_kl_is_that_of_the_decoded_file(tmp_path, text, monkeypatch):
+    monkeypatch.setattr("fewbits._engines.llama_cpp.process.find_spec", lambda name: None)
     written, model = (
         export(TINY_LLAMA, "int4", tmp_path / "out.gguf", target="gguf", text=text, eval_text=text, **SHORT),
         original(TINY_LLAMA),

@@ -1,10 +1,12 @@
 """What llama.cpp's process needs to know to open a GGUF."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fewbits._architectures.gguf_embedders import gives_embeddings
-from fewbits._checkpoints import Checkpoint
+
+if TYPE_CHECKING:
+    from fewbits._checkpoints import Checkpoint
 
 
 class GgufFile(NamedTuple):
@@ -15,6 +17,6 @@ class GgufFile(NamedTuple):
     embeds: bool
 
 
-def gguf_file_of(checkpoint: Checkpoint) -> GgufFile:
+def gguf_file_of(checkpoint: "Checkpoint") -> GgufFile:
     assert checkpoint.gguf is not None
     return GgufFile(checkpoint.files[0].absolute(), checkpoint.label, gives_embeddings(checkpoint.gguf))

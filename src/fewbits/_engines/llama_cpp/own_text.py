@@ -14,6 +14,7 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._engines.llama_cpp.gguf_file import GgufFile
 from fewbits._engines.llama_cpp.process import LlamaCppError, in_llama_cpp
 from fewbits._engines.llama_cpp.server import report_progress
+from fewbits._engines.llama_cpp.trial_run import has_gpu
 from fewbits._engines.memory import available_memory
 from fewbits._engines.own_text import NOT_FINITE, Batch, TextToWrite, check_time_to_write
 from fewbits._engines.samples import Tokens
@@ -68,7 +69,7 @@ def _pace_that_fits(file: GgufFile, metadata: Mapping[str, Any], wanted: TextToW
     """A GPU that is too small makes llama.cpp fail or abort, so ever fewer layers are tried."""
     gpu_layers = -1
     fewer = 0
-    if in_llama_cpp(file.label, _has_gpu):
+    if in_llama_cpp(file.label, has_gpu):
         fewer = metadata.get(f"{metadata['general.architecture']}.block_count", 0) // 2
     else:
         gpu_layers = 0
@@ -83,12 +84,6 @@ def _pace_that_fits(file: GgufFile, metadata: Mapping[str, Any], wanted: TextToW
 
 
 # The rest runs in llama.cpp's process.
-
-
-def _has_gpu() -> bool:
-    from fewbits._engines.llama_cpp.model import llama_cpp
-
-    return bool(llama_cpp.llama_supports_gpu_offload())
 
 
 def _timed_step(file: GgufFile, gpu_layers: int, wanted: TextToWrite, budget: float) -> Pace:

@@ -44,6 +44,12 @@ def check_installed(work: str) -> None:
         raise ImportError(f"{work} needs llama.cpp. Install it with: {INSTALL}")
 
 
+def start_early() -> None:
+    """Let a process load llama.cpp in the background, for a call that comes later. That call reports any failure."""
+    with suppress(OSError):
+        _idle.append(_take_process())
+
+
 def in_llama_cpp(label: str, function: Callable[[], Result], progress: Progress | None = None) -> Result:
     """Return `function()`, or raise what it raises. It must be picklable, so bind its arguments with `partial`.
 

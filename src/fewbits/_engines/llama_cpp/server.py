@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from typing import IO, Any, NoReturn
 
 from fewbits._kernels.cpu.pool import set_num_threads
@@ -44,6 +45,10 @@ def serve() -> NoReturn:
 
     requests: queue.SimpleQueue[tuple[bytes, int]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    # The first call may be a while. It imports these again, and reports any failure.
+    with suppress(ImportError):
+        import_module("fewbits._engines.llama_cpp.gguf_file")
+        import_module("fewbits._engines.llama_cpp.model")
     while True:
         _answer(*requests.get())
 

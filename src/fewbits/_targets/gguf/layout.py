@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from fewbits._arrays import Array
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files.gguf import blocks
 from fewbits._checkpoints.files.gguf.gathering import gathered
-from fewbits._checkpoints.files.gguf.header import MAGIC, Place, type_bytes
+from fewbits._checkpoints.files.gguf.header import MAGIC, Place, names_of_split, type_bytes
 from fewbits._checkpoints.files.gguf.placement import Placement, is_flat, permuted
 from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.tensor import Tensor
@@ -29,6 +30,8 @@ from fewbits._words import counted
 
 if TYPE_CHECKING:
     from fewbits._targets.gguf.model import GgufModel
+
+_LENT_NAME = "unchecked.partial"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +53,7 @@ class GgufLayout(Layout):
         return {file.name: file.size for file in files}
 
     def dry_run_load(self, weights: Checkpoint) -> None:
-        """llama.cpp is no dependency, so its loader's rules are in `sources`, and have been applied by now."""
+        """llama.cpp need not be installed, so its loader's rules are in `sources`, and have been applied by now."""
 
     def start_files(self, weights: Checkpoint, folder: Path) -> Started:
         tensors = self.model.file_tensors(weights)
@@ -76,7 +79,23 @@ class GgufLayout(Layout):
         return gathered(written, wanted)
 
     def check_loading(self, folder: Path) -> Loading:
-        return Loading(False, "fewbits does not run llama.cpp")
+        """Where llama.cpp is installed, the export gives it the `loadable` files instead."""
+        return Loading(False, "llama.cpp is not installed; it comes with fewbits' [llama] extra")
+
+    @contextmanager
+    def loadable(self, folder: Path) -> Iterator[Path]:
+        """Lend the files their magic, without which llama.cpp opens none, and yield the first.
+
+        Meanwhile they have other names, so that a kill leaves nothing that passes for the export.
+        """
+        lent_names = names_of_split(_LENT_NAME, len(self.files)) if len(self.files) > 1 else [_LENT_NAME]
+        moves = [(folder / name, folder / lent) for name, lent in zip(self.files, lent_names, strict=True)]
+        for own, lent in moves:
+            _write_magic(own.rename(lent), MAGIC)
+        yield folder / lent_names[0]
+        for own, lent in moves:
+            _write_magic(lent, bytes(len(MAGIC)))
+            lent.rename(own)
 
     def complete(self, weights: Checkpoint, folder: Path, recipe: str, figures: Figures, loading: Loading) -> None:
         tensors = self.model.file_tensors(weights)
@@ -108,6 +127,11 @@ class GgufLayout(Layout):
             is_exact=(placement.offset, placement.factor) == (0, 1),
             original=originals.bytes_of(tensor.name) if originals.is_copied(tensor) else None,
         )
+
+
+def _write_magic(path: Path, magic: bytes) -> None:
+    with path.open("r+b") as file:
+        file.write(magic)
 
 
 def _start_file(file: File, path: Path, computed: Mapping[str, NDArray[Any]]) -> dict[str, Place]:

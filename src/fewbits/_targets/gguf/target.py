@@ -43,6 +43,7 @@ class GgufTarget(Target):
     takes_gguf = True
     applies_every_tensor_scale = False
     untransposes = True
+    is_checked_in_llama_cpp = True
 
     @staticmethod
     def check_config(outline: Checkpoint) -> None:
