@@ -32,6 +32,7 @@ _HUB_FILE = re.compile(
 _FILE_SUFFIXES = (".safetensors", ".npy", ".npz", ".json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".txt")
 
 CheckOutline = Callable[[Checkpoint], object]
+CheckDownload = Callable[[Checkpoint, int], object]
 
 
 class _HubId(NamedTuple):
@@ -48,7 +49,9 @@ def is_hub_id(source: str) -> bool:
     return _HUB_ID.fullmatch(source) is not None and not source.lower().endswith(_FILE_SUFFIXES)
 
 
-def read_hub(source: str, whole_model: bool, check_outline: CheckOutline | None) -> tuple[Checkpoint, Path]:
+def read_hub(
+    source: str, whole_model: bool, check_outline: CheckOutline | None, check_download: CheckDownload | None
+) -> tuple[Checkpoint, Path]:
     """Return the checkpoint, and where it now is on this machine. The arguments are those of `open_source`."""
     # Importing huggingface_hub takes a tenth of a second, which a local source should not pay.
     from fewbits._checkpoints.files.hub_errors import quiet_retries
@@ -60,9 +63,11 @@ def read_hub(source: str, whole_model: bool, check_outline: CheckOutline | None)
         snapshot = _latest_or_cached(hub_id, cached)
         file = _single_file(snapshot, hub_id, whole_model)
         if file is None:
-            checkpoint = _read_model(snapshot, source, whole_model, check_outline)
+            checkpoint = _read_model(snapshot, source, whole_model, check_outline, check_download)
             path = snapshot.folder()
         else:
+            if check_download and file.endswith(".gguf"):
+                _check_before_download(snapshot, source, [file], check_download)
             path = _fetch_weights(snapshot, file)
             checkpoint = read_file(path, source)
         # This comes last, so that an update which is cut off leaves the older copy in use offline.
@@ -126,7 +131,13 @@ def _single_file(snapshot: Snapshot, hub_id: _HubId, whole_model: bool) -> str |
     raise FileNotFoundError(f"{hub_id.repository} has no {KINDS} file at the top of its repository")
 
 
-def _read_model(snapshot: Snapshot, source: str, whole_model: bool, check_outline: CheckOutline | None) -> Checkpoint:
+def _read_model(
+    snapshot: Snapshot,
+    source: str,
+    whole_model: bool,
+    check_outline: CheckOutline | None,
+    check_download: CheckDownload | None,
+) -> Checkpoint:
     """The config comes first and the weights last, so that a refusal costs no long download."""
     weights = checkpoint_files(snapshot.names, source)
     if CONFIG in snapshot.names:
@@ -136,6 +147,8 @@ def _read_model(snapshot: Snapshot, source: str, whole_model: bool, check_outlin
             check_outline(Checkpoint(source, [], config, revision=snapshot.commit))
     if whole_model and not snapshot.outage:
         snapshot.fetch_small_files(_side_files(snapshot))
+    if check_download:
+        _check_before_download(snapshot, source, weights, check_download)
     for name in weights:
         _fetch_weights(snapshot, name)
     checkpoint = read_folder(snapshot.folder(), source, snapshot.names)
@@ -146,6 +159,20 @@ def _read_model(snapshot: Snapshot, source: str, whole_model: bool, check_outlin
         snapshot.fetch_small_files(settings)
         return read_folder(snapshot.folder(), source, snapshot.names)
     return checkpoint
+
+
+def _check_before_download(snapshot: Snapshot, source: str, weights: list[str], check: CheckDownload) -> None:
+    if is_index(weights[0]):
+        weights = _named_by(snapshot.fetch(weights[0]), weights[0])
+    if snapshot.outage or all(map(snapshot.is_cached, weights)):
+        return
+    outline = Checkpoint(source, [], revision=snapshot.commit)
+    if weights[0].endswith(".gguf"):
+        outline.gguf = {}
+    elif CONFIG in snapshot.names:
+        outline.config = read_json_object(snapshot.fetch(CONFIG))
+        outline.folder = snapshot.folder()
+    check(outline, snapshot.bytes_in(weights))
 
 
 def _side_files(snapshot: Snapshot) -> list[str]:

@@ -2,7 +2,7 @@
 
 import glob
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +43,14 @@ class Snapshot:
 
     def is_cached(self, name: str) -> bool:
         return isinstance(try_to_load_from_cache(self.repository, name, revision=self.commit), str)
+
+    def bytes_in(self, names: Collection[str]) -> int:
+        """Add up the sizes of these files, or return 0 if the cache has no list of the commit's files."""
+        try:
+            files = get_cached_repo_tree(self.repository, revision=self.commit)
+        except errors.CachedRepoTreeNotFoundError:
+            return 0
+        return sum(file.size for file in files if file.path in names)
 
     def folder(self) -> Path:
         """Return where the files lie. At least one must have been fetched."""
