@@ -31,12 +31,8 @@ def describe_origin(
 ) -> list[str]:
     """Add the `general` keys that llama.cpp's converter derives from the model's name and card. Return notes."""
     card = read_card(source)
-    fields = _fields_as_typed(card)
-    hub_id = hub_id_of(source) or hub_id_in(str(source.folder))
-    if hub_id:
-        fields["base_model"] = list(dict.fromkeys([hub_id, *fields.get("base_model", [])]))
-    # The backslash of an escaped byte would make the name look like a path.
-    name = name_of(hub_id or source.folder or source.label).replace("\\", "_")
+    fields = origin_fields(source, card)
+    name = model_name(source)
     total = sum(math.prod(shape) for shape in shapes.values())
     metadata = gguf.Metadata(name=safe_name(name))
     gguf.Metadata.apply_metadata_heuristic(metadata, fields, model_path=Path(name), total_params=total)
@@ -46,6 +42,23 @@ def describe_origin(
     writer.add_type(gguf.GGUFType.MODEL)
     metadata.set_gguf_meta_model(writer)
     return card.notes
+
+
+def model_name(source: Checkpoint) -> str:
+    # The backslash of an escaped byte would make the name look like a path.
+    return name_of(_hub_id(source) or source.folder or source.label).replace("\\", "_")
+
+
+def origin_fields(source: Checkpoint, card: Card) -> dict[str, Any]:
+    """Return the card's front matter as gguf reads it. A hub model is the first of its export's base models."""
+    fields = _fields_as_typed(card)
+    if hub_id := _hub_id(source):
+        fields["base_model"] = list(dict.fromkeys([hub_id, *fields.get("base_model", [])]))
+    return fields
+
+
+def _hub_id(source: Checkpoint) -> str | None:
+    return hub_id_of(source) or hub_id_in(str(source.folder))
 
 
 def _fields_as_typed(card: Card) -> dict[str, Any]:
