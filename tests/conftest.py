@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 def default_settings(monkeypatch):
     monkeypatch.delenv("MX4_QUANT_ROUNDING_MODE", raising=False)
     monkeypatch.delenv("FEWBITS_BACKEND", raising=False)
+    monkeypatch.delenv("FEWBITS_LLAMA_CPP", raising=False)
     monkeypatch.delenv("FEWBITS_NUM_THREADS", raising=False)
     monkeypatch.setattr("fewbits._kernels.cpu.pool._chosen_threads", None)
 

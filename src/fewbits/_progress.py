@@ -19,6 +19,7 @@ LONG = 10
 
 
 class Stage(Enum):
+    CONVERT = "Converting"
     SCAN = "Checking the weights"
     MEASURE = "Measuring"
     COMPARE = "Comparing"

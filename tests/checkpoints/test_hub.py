@@ -12,7 +12,8 @@ import pytest
 from huggingface_hub import ModelCard
 from safetensors.numpy import save
 
-from tests.support import TINY_LLAMA, gaussian, run_python
+from tests.support import LLAMA_CPP, TINY_LLAMA, gaussian, run_python
+from tests.support.converted_families import folder_of
 from tests.support.model_folders import NOT_SIDE_FILES, SIDE_FILES, files_in
 
 COMMIT = "c0ffee00" * 5
@@ -32,6 +33,7 @@ REPOSITORIES = {
     "org/adapter": {"adapter_config.json": b"{}", "adapter_model.safetensors": b"not wanted"},
     "org/bert": {"config.json": json.dumps(BERT).encode(), "model.safetensors": b"not wanted"},
     "org/empty": {"README.md": b""},
+    "org/gguf": {"model.gguf": b"not wanted"},
     "org/several": {"a.gguf": b"not wanted", "q4/b.gguf": GGUF, "c.gguf": b"not wanted"},
 }
 
@@ -204,6 +206,19 @@ def test_an_adapter_is_refused_before_it_is_downloaded(hub):
 def test_an_unsupported_family_is_refused_before_it_is_downloaded(hub, options, cause):
     done = hub.export("org/bert", *options)
     assert done.returncode == 2 and cause in done.stderr and hub.fetched == {"config.json"}
+
+
+def test_a_repository_of_one_gguf_is_refused_for_a_folder_before_it_is_downloaded(hub):
+    done = hub.export("org/gguf")
+    assert done.returncode == 2 and "org/gguf is a GGUF" in done.stderr and not hub.fetched
+
+
+def test_the_converter_tries_the_tokenizer_before_the_weights_are_downloaded(hub, monkeypatch):
+    files = {path.name: path.read_bytes() for path in folder_of("qwen3-next").iterdir()}
+    monkeypatch.setitem(REPOSITORIES, "org/toy", files)
+    done = hub.export("org/toy", "--target", "gguf", "--llama-cpp", LLAMA_CPP)
+    assert done.returncode == 2 and "tokenizer of org/toy: BPE pre-tokenizer was not recognized" in done.stderr
+    assert "tokenizer.json" in hub.fetched and "model.safetensors" not in hub.fetched
 
 
 def test_a_cached_model_without_its_tokenizer_is_not_exported(hub, tmp_path):

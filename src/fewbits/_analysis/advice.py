@@ -25,6 +25,7 @@ from fewbits._planning.candidates import menus_of
 from fewbits._planning.losses import Losses, losses_from_kl, losses_from_noise, predict_kl
 from fewbits._planning.request import Selection
 from fewbits._report import Row
+from fewbits._targets.gguf.needs_converter import NeedsConverterError, check_family_is_ours, commands_for_converter
 from fewbits._targets.model import ConfigMismatchError, TargetModel
 from fewbits._targets.opening import check_exportable, model_for
 from fewbits._targets.registry import TARGETS
@@ -123,13 +124,24 @@ def _opened(
     # enough, but only transformers knows how it loads experts.
     has_experts = any(checkpoint.architecture.role(name) is Role.EXPERT for name in checkpoint)
     try:
+        if checkpoint.gguf is None and kind.takes_gguf:
+            check_family_is_ours(checkpoint)
         model = model_for(checkpoint, kind, output, inspect=has_text or has_experts)
         largest |= largest_magnitudes(model.matrices, model.target.architecture, options.workers, known=largest)
+    except NeedsConverterError as error:
+        return _Runtime(ladder, reason=_through_converter(error.cause, checkpoint, guidance))
     except (ValueError, OSError, ImportError) as error:
         return _Runtime(ladder, reason=str(error), doubts_source=isinstance(error, ConfigMismatchError))
     selection = Selection(options.include, options.exclude, calibrates=has_text)
     offers, refusals = offers_for(model, ladder.names, selection, largest)
     return _Runtime(ladder, model, None, offers, refusals)
+
+
+def _through_converter(cause: str, checkpoint: Checkpoint, guidance: Guidance) -> str:
+    """Its GGUF has other tensors than were measured, so no size is known, and the commonest preset stands in."""
+    commands, folder = commands_for_converter()
+    quantize = quantize_command(checkpoint.label, [*guidance.flags, "--llama-cpp", folder], "Q4_K_M", ".gguf")
+    return f"{cause}. Quantize it through llama.cpp's converter: {commands} && {quantize}"
 
 
 def _planned(

@@ -42,6 +42,12 @@ class KeptFiles:
             yield file
         self._checksums[name] = checksum_of(self.folder / name)
 
+    def add(self, name: str) -> None:
+        """Take in a file that another program has written into the folder."""
+        with (self.folder / name).open("r+b") as file:
+            os.fsync(file.fileno())
+        self._checksums[name] = checksum_of(self.folder / name)
+
     def commit(self, obsolete: Collection[str] = ()) -> None:
         """All that was written since the last call becomes finished at once, and the `obsolete` files go."""
         self._checksums = {name: checksum for name, checksum in self._checksums.items() if name not in obsolete}

@@ -183,6 +183,15 @@ def _quantize(command: ArgumentParser) -> None:
     summary = "the largest output file (default: 5GB in a folder; a GGUF is not split)"
     output.add_argument("--shard-size", metavar="SIZE", help=summary)
 
+    converter = command.add_argument_group("llama.cpp's converter, for GGUF")
+    summary = (
+        "a checkout of llama.cpp, to convert a family that fewbits does not, and a vision model's projector "
+        "(default: FEWBITS_LLAMA_CPP)"
+    )
+    converter.add_argument("--llama-cpp", metavar="DIR", help=summary)
+    summary = "write no projector; otherwise it is mmproj-OUT, and --size does not count it"
+    converter.add_argument("--no-mmproj", dest="mmproj", action="store_false", help=summary)
+
     calibration = command.add_argument_group("calibration and scoring")
     _text(calibration, "calibrate on this text, which is far more accurate")
     summary = "how long calibration may take; max adds text of the model's own"

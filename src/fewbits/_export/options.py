@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from fewbits._calibration.effort import Effort
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.run_options import OwnText
+from fewbits._export.converter.checkout import Converter
 from fewbits._formats import Scheme
 from fewbits._planning import Plan
 from fewbits._planning.request import Request, Selection, SizeBudget
@@ -36,6 +37,9 @@ class ExportOptions:
     evaluation: Text | None
     #: The names of those files, none of which may end up in the export.
     private: list[Name]
+    #: llama.cpp's converter, if one was named, and whether a model with a vision or audio tower gets a projector.
+    converter: Converter | None
+    writes_projector: bool
     effort: Effort
     seed: int
     device: str | None
@@ -53,6 +57,11 @@ class ExportOptions:
         return None
 
     @property
+    def projector_path(self) -> Path:
+        """llama.cpp tells a projector by this word in its name, in a folder and on the hub."""
+        return self.destination.with_name(f"mmproj-{self.destination.name}")
+
+    @property
     def output(self) -> Output:
         return Output(self.destination.name, self.shard_size, _label_of(self.request), self.imatrix)
 
@@ -66,6 +75,18 @@ def target_for(name: str | None, path: str | os.PathLike[str], scheme_or_plan: o
     if isinstance(scheme_or_plan, Plan) and scheme_or_plan.target is not None:
         return target_named(scheme_or_plan.target)
     return target_named(_DEFAULT_TARGET)
+
+
+def converter_for(llama_cpp: str | os.PathLike[str] | None, kind: type[Target]) -> Converter | None:
+    """The environment's is meant for every run, so it is checked only by one that needs it."""
+    if llama_cpp is None:
+        folder = os.environ.get("FEWBITS_LLAMA_CPP")
+        return Converter(folder, "FEWBITS_LLAMA_CPP") if folder and kind.takes_gguf else None
+    if not kind.takes_gguf:
+        raise ValueError(f"--llama-cpp makes a GGUF, and the target is {kind.name}: give an output that ends in .gguf")
+    converter = Converter(llama_cpp, "--llama-cpp")
+    converter.check_is_there()
+    return converter
 
 
 def check_rules_apply(request: Request, selection: Selection, *, has_text: bool, has_imatrix: bool) -> None:

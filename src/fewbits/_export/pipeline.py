@@ -1,7 +1,7 @@
 """`export`, from top to bottom. The result gets its name only once it has been read back.
 
-open -> candidates -> check that it can be done -> text -> losses -> choose -> layout -> calibrate -> write -> verify
--> score
+open -> convert -> candidates -> check that it can be done -> text -> losses -> choose -> layout -> calibrate
+-> write -> verify -> score
 """
 
 from __future__ import annotations
@@ -23,11 +23,12 @@ from fewbits._checkpoints.workers import Workers
 from fewbits._engines.opening import check_runnable
 from fewbits._engines.run_options import text_named
 from fewbits._export import on_text, staging
+from fewbits._export.conversion import Converted, converted
 from fewbits._export.duration import expect_export
 from fewbits._export.loading import prepare_check
-from fewbits._export.options import ExportOptions, check_rules_apply, target_for
+from fewbits._export.options import ExportOptions, check_rules_apply, converter_for, target_for
 from fewbits._export.recipe import recipe_of
-from fewbits._export.resuming import resume_folder, unused_work
+from fewbits._export.resuming import ResumeFolder, resume_folder, unused_work
 from fewbits._export.source import open_for_export
 from fewbits._export.summary import Exported
 from fewbits._export.writing import write
@@ -44,7 +45,7 @@ from fewbits._planning.request import BitBudget, Request, Selection, SizeBudget,
 from fewbits._targets.encodings import encodings_for
 from fewbits._targets.layout import Layout
 from fewbits._targets.model import TargetModel
-from fewbits._targets.opening import check_exportable, model_for
+from fewbits._targets.opening import check_exportable
 from fewbits._targets.presets import SchemePreset
 from fewbits._targets.scanning import largest_magnitudes
 from fewbits._text.names import GivenText, names_in
@@ -79,6 +80,8 @@ def export(
     samples: int = 16,
     seq_len: int = 512,
     shard_size: int | str | None = None,
+    llama_cpp: str | os.PathLike[str] | None = None,
+    mmproj: bool = True,
     progress: Callable[[int, int], object] | None = None,
 ) -> Exported:
     """Quantize a model's weights, and write a checkpoint that a runtime loads.
@@ -112,6 +115,9 @@ def export(
         executor: runs the writing and checking, a tensor to a task. Its workers must see the same files.
         device: a CUDA or ROCm device on which to quantize and calibrate.
         shard_size: the largest output file. By default that is 5 GB in a folder, and a GGUF is not split.
+        llama_cpp: a checkout of llama.cpp, by default FEWBITS_LLAMA_CPP. Its converter makes a GGUF of a family that
+            fewbits does not convert, and the projector of a vision or audio model.
+        mmproj: whether to write that projector. It goes beside the GGUF, and `size` does not count it.
         progress: called with the work done and the work in all, in each stage.
     """
     if path is None:
@@ -159,6 +165,8 @@ def export(
         imatrix=imatrix_named(imatrix, calibration_text),
         evaluation=None if eval_text is None else read_text(eval_text, samples, seq_len),
         private=private,
+        converter=converter_for(llama_cpp, kind),
+        writes_projector=mmproj,
         effort=calibration_effort,
         seed=checked_seed(seed),
         device=device_for_files(device),
@@ -178,19 +186,40 @@ def _is_int8(request: object) -> bool:
 
 
 def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object]) -> Exported:
-    request = options.request
-    budget = request if isinstance(request, BitBudget | SizeBudget) else None
-
     # Open.
     checkpoint = open_for_export(source, options)
     check_exportable(checkpoint)
-    model = model_for(checkpoint, options.kind, options.output, private=options.private)
+    notes = staging.clear_leftovers(options.destination)
+    if options.text is None:
+        notes += unused_work(options.destination)
+
+    # Convert.
+    with (
+        resume_folder(options.destination) if options.text else nullcontext() as work,
+        converted(checkpoint, work, options) as conversion,
+    ):
+        if conversion.is_by_converter:
+            for_recipe = {**for_recipe, "llama_cpp": "DIR"}
+        written = _quantize(checkpoint, conversion, work, options, for_recipe)
+    notes += conversion.notes
+    if work:
+        notes += work.notes
+    return replace(written, notes=[*written.notes, *notes])
+
+
+def _quantize(
+    original: Checkpoint,
+    conversion: Converted,
+    work: ResumeFolder | None,
+    options: ExportOptions,
+    for_recipe: Mapping[str, object],
+) -> Exported:
+    request = options.request
+    budget = request if isinstance(request, BitBudget | SizeBudget) else None
+    model = conversion.model
     if options.selection.activations.input_schemes:
         model = model.with_rounded_inputs()
     importance, notes = options.imatrix.for_tensors(model.source, model.source) if options.imatrix else ({}, [])
-    notes += staging.clear_leftovers(options.destination)
-    if options.text is None:
-        notes += unused_work(options.destination)
 
     # Candidates. Without a budget each weight has only one, so the smallest layout is the export's.
     found = candidates(model, request, options.selection)
@@ -200,53 +229,50 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
         check_runnable(model.source, calibrates=options.text is not None)
     expected_bytes = expect_export(found, weight_bytes, options)
 
-    with resume_folder(options.destination) if options.text else nullcontext() as work:
-        # Check that it can be done.
-        largest = largest_magnitudes(layout.tensors, model.target.architecture, options.workers)
-        if budget is None:
-            _check_can_write(layout, _encoder(model, layout, options)(largest), options)
-        elif any(largest[name] > MOST_USUAL for name in layout.schemes):
-            # The candidates came from a sample, which may have missed that value.
-            found = candidates(model, budget, options.selection, scanned=largest)
-            room_for(found, budget)
+    # Check that it can be done.
+    largest = largest_magnitudes(layout.tensors, model.target.architecture, options.workers)
+    if budget is None:
+        _check_can_write(layout, _encoder(model, layout, options)(largest), options)
+    elif any(largest[name] > MOST_USUAL for name in layout.schemes):
+        # The candidates came from a sample, which may have missed that value.
+        found = candidates(model, budget, options.selection, scanned=largest)
+        room_for(found, budget)
 
-        # Text.
-        session = None
-        engine = None
-        if options.text and work:
-            session = on_text.start_session(model.source, options.text, work, options, expected_bytes)
-            engine = session.engine
-        elif options.evaluation:
-            engine = on_text.open_to_score(model.source, options.evaluation, options, expected_bytes)
+    # Text.
+    session = None
+    engine = None
+    if options.text and work:
+        session = on_text.start_session(model.source, options.text, work, options, expected_bytes)
+        engine = session.engine
+    elif options.evaluation:
+        engine = on_text.open_to_score(model.source, options.evaluation, options, expected_bytes)
 
-        # Losses, choose, layout.
-        if budget is None:
-            choice = choose(found, request)
+    # Losses, choose, layout.
+    if budget is None:
+        choice = choose(found, request)
+    else:
+        if session:
+            losses = on_text.predicted_losses(session, model.source, menus_of(found), options)
         else:
-            if session:
-                losses = on_text.predicted_losses(session, model.source, menus_of(found), options)
-            else:
-                losses = losses_from_noise(model, menus_of(found), importance, options.workers)
-            choice = choose(found, budget, losses)
-            layout = model.layout(choice.assignment)
-        encode = _encoder(model, layout, options)
-        encodings = encode(largest)
-        if budget is not None:
-            _check_can_write(layout, encodings, options)
+            losses = losses_from_noise(model, menus_of(found), importance, options.workers)
+        choice = choose(found, budget, losses)
+        layout = model.layout(choice.assignment)
+    encode = _encoder(model, layout, options)
+    encodings = encode(largest)
+    if budget is not None:
+        _check_can_write(layout, encodings, options)
 
-        # Calibrate.
-        tensors = on_text.calibrate(session, layout, encodings, encode, options) if session else layout.tensors
+    # Calibrate.
+    tensors = on_text.calibrate(session, layout, encodings, encode, options) if session else layout.tensors
 
-        # Write, verify, score.
-        recipe = recipe_of(model.source, request, options.kind, for_recipe)
-        written = write(choice, layout, tensors, encodings, engine, recipe, options)
+    # Write, verify, score.
+    recipe = recipe_of(model.source, request, options.kind, for_recipe)
+    written = write(choice, layout, tensors, encodings, engine, recipe, conversion.projector, options)
 
     notes = [*model.source.notes, *written.notes, *notes, *layout.notes]
-    notes += _notes_on_result(written, checkpoint, found.selection, choice.schemes, model, options)
+    notes += _notes_on_result(written, original, found.selection, choice.schemes, model, options)
     if engine:
         notes += engine.notes
-    if work:
-        notes += work.notes
     return replace(written, plan=choice.plan() if budget else None, notes=notes)
 
 

@@ -12,6 +12,8 @@ from fewbits._file_names import CONFIG
 from fewbits._files import NO_ROOM, check_parent
 from fewbits._words import size_in_words
 
+_CONVERSION = "conversion.partial"
+
 
 def vacant(path: str | os.PathLike[str], *inputs: object, is_folder: bool) -> Path:
     """An empty folder may stand where a folder is to go. Those `inputs` that are paths are named if in the way."""
@@ -39,9 +41,9 @@ def vacant(path: str | os.PathLike[str], *inputs: object, is_folder: bool) -> Pa
     return destination
 
 
-def check_room(destination: Path, size: int) -> None:
+def check_room(destination: Path, size: int, what: str = "the export") -> None:
     if size > (free := shutil.disk_usage(destination.parent).free):
-        cause = f"the export needs {size_in_words(size)}, and the disk has {size_in_words(free)} free"
+        cause = f"{what} needs {size_in_words(size)}, and the disk has {size_in_words(free)} free"
         raise OSError(errno.ENOSPC, cause, str(destination))
 
 
@@ -75,12 +77,25 @@ def bytes_in_folder(folder: Path) -> int:
 
 def clear_leftovers(destination: Path) -> list[str]:
     """Remove what a killed run had written of this export, and return a note on it."""
-    if not (holder := _holder(destination)).is_dir():
-        return []
-    with locked(holder, destination):
-        size = size_in_words(bytes_in_folder(holder))
-    shutil.rmtree(holder)
-    return [f"An earlier run was killed before it finished. Removed the {size} that it left in {holder.name}."]
+    notes = []
+    for folder in (_holder(destination), folder_beside(destination, _CONVERSION)):
+        if folder.is_dir():
+            with locked(folder, destination):
+                size = size_in_words(bytes_in_folder(folder))
+            shutil.rmtree(folder)
+            notes.append(
+                f"An earlier run was killed before it finished. Removed the {size} that it left in {folder.name}."
+            )
+    return notes
+
+
+@contextmanager
+def conversion_folder(destination: Path) -> Iterator[Path]:
+    """A folder for the converter's files. The system's temporary one is often too small for a model."""
+    folder = folder_beside(destination, _CONVERSION)
+    with ExitStack() as afterwards, locked(folder, destination):
+        afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
 
 
 @contextmanager

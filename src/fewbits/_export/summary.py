@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +41,8 @@ class Exported:
     #: Of a split GGUF, the first file. `nbytes` counts them all.
     path: Path
     nbytes: int
+    #: The file beside a GGUF that holds its vision or audio tower. `nbytes` does not count it.
+    projector: Path | None = None
     #: How many tensors were quantized, and their mean bits a value.
     tensors: int
     bits: float
@@ -121,15 +123,21 @@ class Exported:
         yield f"  perplexity {score.perplexity:.2f}; the original's is {score.original_perplexity:.2f}"
 
     def _serve_lines(self, command: str) -> Iterator[str]:
-        def line(path: Path) -> _Command:
-            spelled = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
-            return _Command(f"  {command} {shlex.quote(spelled)}")
+        def line(spell: Callable[[Path], Path]) -> _Command:
+            words = f"  {command} {_as_argument(spell(self.path))}"
+            if self.projector is not None:
+                words += f" --mmproj {_as_argument(spell(self.projector))}"
+            return _Command(words)
 
-        whole = line(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
+        whole = line(lambda path: path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
         if len(whole) <= 80:
             yield from ("Serve it with:", whole)
         else:
-            yield from ("Serve it, from the folder that holds it, with:", line(Path(self.path.name)))
+            yield from ("Serve it, from the folder that holds it, with:", line(lambda path: Path(path.name)))
+
+
+def _as_argument(path: Path) -> str:
+    return shlex.quote(os.path.join(os.curdir, path) if str(path).startswith("-") else str(path))
 
 
 def _wrapped(line: str) -> str:

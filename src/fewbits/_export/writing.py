@@ -20,6 +20,7 @@ from fewbits._planning.choosing import Choice
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents
 from fewbits._targets.contents import Slot, VerificationError
+from fewbits._targets.copying import copy_file
 from fewbits._targets.layout import Layout
 
 
@@ -30,9 +31,13 @@ def write(
     encodings: Mapping[str, Encoding],
     engine: OnText | None,
     recipe: str,
+    projector: Path | None,
     options: ExportOptions,
 ) -> Exported:
-    """`tensors` are the layout's, or what calibration made of them. With an `engine`, the result is scored."""
+    """`tensors` are the layout's, or what calibration made of them. With an `engine`, the result is scored.
+
+    The `projector` is copied beside the export, and both get their names or neither does.
+    """
     weights = layout.quantized(encodings, tensors)
     nbytes = sum(layout.file_sizes(weights).values())
     if options.size_limit is not None and nbytes > options.size_limit:
@@ -49,8 +54,12 @@ def write(
         figures["adapters"] = "do not fit: channel scales were folded"
 
     files = None if options.kind.is_folder else list(layout.files)
+    if files and projector:
+        files.append(options.projector_path.name)
     with staging.staged(options.destination, files) as stage:
         begin(Stage.WRITE)
+        if projector:
+            copy_file(projector, stage / options.projector_path.name)
         slots, notes = layout.start_files(weights, stage)
         checksums = _write_tensors(tensors, weights, slots, options.workers)
 
@@ -75,6 +84,7 @@ def write(
     return Exported(
         path=options.destination.with_name(files[0]) if files else options.destination,
         nbytes=nbytes,
+        projector=options.projector_path if projector else None,
         tensors=len(quantized),
         bits=8 * sum(map(_quantized_bytes, quantized)) / quantized_values if quantized else overall_bits,
         share=quantized_values / all_values,

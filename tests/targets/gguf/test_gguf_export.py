@@ -118,7 +118,7 @@ def test_without_llama_cpp_the_printed_kl_is_that_of_the_decoded_file(tmp_path, 
     [
         (
             lambda folder: random_model(folder, "olmo"),
-            "is olmo, a family .* convert_hf_to_gguf.py .*; fewbits quantize",
+            "is olmo, a family .* --llama-cpp .*, after: ",
         ),
         (lambda folder: random_model(folder, hidden_size=96, intermediate_size=96), "multiple of 64 values for nvfp4"),
         (lambda folder: edited_llama(folder, rope_parameters={"rope_type": "longrope"}), "rope scaling 'longrope'"),

@@ -114,7 +114,7 @@ def test_a_tied_head_is_what_transformers_makes_of_it(tmp_path, change, has_head
     ("name", "settings", "cause"),
     [
         ("qwen3_moe", {}, "norm_topk_prob=False"),
-        ("granite-4", {"layer_types": ["mamba", "attention"]}, "Mamba layers.*convert_hf_to_gguf.py"),
+        ("granite-4", {"layer_types": ["mamba", "attention"]}, "Mamba layers.*--llama-cpp"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
         ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, "irregular layer_types"),
         ("qwen3", {"attention_bias": True}, "attention_bias=True"),

@@ -4,13 +4,12 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 
-from fewbits._architectures import Architecture, InGguf, Role, in_layer, layer_of
+from fewbits._architectures import Architecture, InGguf, in_layer, layer_of
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.files.gguf.header import read_header
 from fewbits._checkpoints.files.gguf.hyperparameters import Hyperparameters
@@ -23,9 +22,9 @@ from fewbits._checkpoints.files.gguf.placement import (
 )
 from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.matrices import as_matrices
-from fewbits._checkpoints.model_card import hub_id_of
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._targets.gguf.header import packed_keys
+from fewbits._targets.gguf.needs_converter import check_family_is_ours
 from fewbits._targets.gguf.origin import describe_origin
 from fewbits._targets.gguf.side_settings import describe_sampling, pooling_of
 from fewbits._targets.gguf.tokenizer import describe_tokenizer
@@ -94,8 +93,6 @@ def from_transformers(source: Checkpoint, architecture: Architecture) -> Convers
     notes += tokenizer_notes
     notes += describe_origin(writer, source, safe_name, shapes, model.experts)
     describe_sampling(writer, source)
-    if any(architecture.role(name) is Role.VISION for name in source):
-        notes.append("The vision tower is left out: llama.cpp reads it from a file of its own, an mmproj.")
     written = matrices.view(_only, frozenset(found))
     shapes = {name: values.shape for name, values in computed.items()} | shapes
     metadata = {key: each.value for key, each in writer.kv_data[0].items()}
@@ -103,34 +100,9 @@ def from_transformers(source: Checkpoint, architecture: Architecture) -> Convers
 
 
 def _family_of(source: Checkpoint, architecture: Architecture) -> InGguf:
-    if architecture.gguf is None:
-        raise _unsupported(source, _why_no_family(source))
-    layer_types = source.config.get("layer_types")
-    states_mamba = isinstance(layer_types, list) and ("mamba" in layer_types or "linear_attention" in layer_types)
-    if states_mamba or any(".mamba." in name for name in source):
-        raise _unsupported(source, f"{source.label} has Mamba layers, which fewbits does not convert to GGUF")
+    check_family_is_ours(source)
+    assert architecture.gguf is not None
     return architecture.gguf
-
-
-def _why_no_family(source: Checkpoint) -> str:
-    if not source.config:
-        return f"{source.label} has no config.json to tell its family"
-    model_type = source.config.get("model_type")
-    if not model_type or not isinstance(model_type, str):
-        return f"the config.json of {source.label} has no model_type to tell its family"
-    return f"{source.label} is {model_type}, a family that fewbits does not convert to GGUF"
-
-
-def _unsupported(source: Checkpoint, cause: str) -> ValueError:
-    model = str(source.folder or source.label)
-    if hub_id := hub_id_of(source):
-        model = f'"$(hf download {hub_id} --revision {source.revision} --quiet)"'
-    name = Path(source.label).absolute().name
-    return ValueError(
-        f"{cause}. Convert it with llama.cpp, and quantize that file: "
-        f"python convert_hf_to_gguf.py {model} --outtype bf16 --outfile {name}-bf16.gguf; "
-        f"fewbits quantize {name}-bf16.gguf -f q4_k_m -o {name}.gguf"
-    )
 
 
 def _is_base_model(source: Checkpoint) -> bool:

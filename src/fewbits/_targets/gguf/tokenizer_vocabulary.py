@@ -8,6 +8,7 @@ from typing import NamedTuple
 import gguf
 from gguf import TokenType
 
+from fewbits._targets.gguf.needs_converter import NeedsConverterError
 from fewbits._targets.gguf.pre_tokenizers import PreTokenizer, known_like
 from fewbits._targets.gguf.tokenizer_files import ModelTokenizer
 from fewbits._targets.gguf.tokenizer_pieces import SPACE
@@ -107,10 +108,9 @@ def _splitting(tokenizer: ModelTokenizer) -> PreTokenizer:
     assert tokenizer.byte_level is not None
     splitting = known_like(tokenizer.byte_level.pre_tokenizer, tokenizer.byte_level.model.ignore_merges)
     if splitting is None:
-        raise ValueError(
+        raise NeedsConverterError(
             f"the tokenizer's {tokenizer.steps} is a pre-tokenizer that splits text in no way that fewbits knows "
-            "llama.cpp to have a name for. If llama.cpp's convert_hf_to_gguf.py knows it, quantize the file that it "
-            "writes; otherwise use --target compressed-tensors."
+            "llama.cpp to have a name for"
         )
     return splitting
 
