@@ -40,6 +40,8 @@ class Checkpoint(Mapping[str, Tensor]):
     unknown_methods: tuple[str, ...] = ()
     #: A GGUF file's metadata, without its long arrays.
     gguf: dict[str, Any] | None = None
+    #: The type in which a GGUF stores each tensor, such as Q4_K.
+    gguf_types: dict[str, str] = field(default_factory=dict)
     #: A function and its arguments, with which another process gets the same tensors.
     reopen: tuple[Any, ...] | None = None
 

@@ -39,6 +39,10 @@ class RunOptions(NamedTuple):
     schemes: int = 1
     #: The text on which a calibrated model is scored, in place of held-back samples.
     evaluation: Text | None = None
+    #: The GGUFs that are scored against this one, for the time that it takes.
+    scored_files: int = 1
+    #: Whether a GGUF's text is cut into the chunks that llama-perplexity makes of it.
+    cuts_as_llama_perplexity: bool = False
     #: Where activations spill, what else will be written there, and where the model's own text is kept.
     spill: Path | None = None
     more_disk: float = 0

@@ -1,5 +1,6 @@
 """How far a model's predictions on some text are from the original's."""
 
+import math
 from typing import NamedTuple
 
 
@@ -15,6 +16,10 @@ class Score(NamedTuple):
     #: The 99th percentile of the tokens' KLs, and the largest.
     kl_p99: float
     kl_max: float
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.kl)
 
     def __str__(self) -> str:
         return (
@@ -34,6 +39,10 @@ class EmbeddingScore(NamedTuple):
     tokens: int
     #: Whether the model has a head above the embeddings, which the score leaves out: a reranker or a diffusion model.
     leaves_out_head: bool
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.cosine)
 
     def __str__(self) -> str:
         head = ", below the model's head" if self.leaves_out_head else ""

@@ -89,6 +89,8 @@ class Sampler:
         start = 0
         while True:
             added = [] if ids[start : start + len(opening)] == opening else opening
+            if self._packer.overwrites:
+                start += len(added)
             stop = start + self._length - len(added) - len(closing)
             if stop > len(ids):
                 return samples

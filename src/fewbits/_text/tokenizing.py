@@ -36,8 +36,12 @@ def _special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 class Packer:
-    def __init__(self, tokenizer: Tokenizer, *, encloses_samples: bool = False) -> None:
-        """With `encloses_samples`, special tokens stand only around a whole sample, as an embedding model expects."""
+    def __init__(self, tokenizer: Tokenizer, *, encloses_samples: bool = False, overwrites: bool = False) -> None:
+        """With `encloses_samples`, special tokens stand only around a whole sample, as an embedding model expects.
+
+        If it `overwrites`, a sample's opening takes the place of its first tokens, as BOS does in llama-perplexity.
+        """
+        self.overwrites = overwrites
         self._tokenizer = tokenizer
         before, after = _special_tokens_around(tokenizer)
         #: What each sample starts and ends with.

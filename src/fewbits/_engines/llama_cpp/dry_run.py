@@ -81,9 +81,9 @@ def _seconds_by_stage(pace: _Pace, graph: Graph, products: list[Product], work: 
     seconds = {
         # Each weight's fork runs through half the layers, on average.
         Stage.PREDICT: probed * (pace.layers * (1 + len(products) / 2) + pace.head),
-        # Calibration and the score each run two models: the original and the quantized one.
+        # Calibration and the score each run the original beside what is quantized.
         Stage.CALIBRATE: observed * 2 * pace.layers,
-        Stage.SCORE: work.scored_samples * work.length * 2 * (pace.layers + pace.head),
+        Stage.SCORE: work.scored_samples * work.length * (1 + work.scored_files) * (pace.layers + pace.head),
     }
     if Stage.CALIBRATE in work.stages and work.times_solver:
         seconds[Stage.CALIBRATE] += _seconds_in_solver(graph, products, observed, work)

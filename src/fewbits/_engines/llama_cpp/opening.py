@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION
-from fewbits._checkpoints.files.gguf.kinds import has_tokenizer, is_draft_model, is_projector, needs_rotation
+from fewbits._checkpoints.files.gguf.kinds import (
+    has_tokenizer,
+    is_draft_model,
+    is_encoder_decoder,
+    is_projector,
+    needs_rotation,
+)
 from fewbits._engines.llama_cpp.gguf_file import GgufFile, gguf_file_of
 from fewbits._engines.llama_cpp.lanes import scratch_folder
 from fewbits._engines.llama_cpp.own_text import GgufWriter
@@ -56,11 +62,11 @@ def open_gguf_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOpti
     assert metadata is not None
     check_gguf_runnable(checkpoint, calibrates=run.calibrates)
     file = gguf_file_of(checkpoint)
-    if isinstance(text, OwnText) and (file.embeds or _has_encoder_and_decoder(metadata)):
+    if isinstance(text, OwnText) and (file.embeds or is_encoder_decoder(metadata)):
         raise ValueError(f"{file.label} does not continue a text, so it cannot write its own. Give --text a file.")
 
     tokenizer = GgufTokenizer(file, metadata)
-    packer = Packer(tokenizer, encloses_samples=file.embeds)
+    packer = Packer(tokenizer, encloses_samples=file.embeds, overwrites=run.cuts_as_llama_perplexity)
     limits = TokenLimits(tokenizer.vocabulary.size, _context_length(metadata))
     samples = samples_from_files(text, packer, limits, run)
     notes = [*samples.notes]
@@ -111,7 +117,3 @@ def _why_not_runnable(metadata: Mapping[str, Any]) -> str | None:
 def _context_length(metadata: Mapping[str, Any]) -> int | None:
     stated = metadata.get(f"{metadata['general.architecture']}.context_length")
     return stated if isinstance(stated, int) and stated > 0 else None
-
-
-def _has_encoder_and_decoder(metadata: Mapping[str, Any]) -> bool:
-    return bool(metadata["general.architecture"] == "t5")

@@ -16,6 +16,8 @@ class Workload(NamedTuple):
     probed_samples: int
     scored_samples: int
     length: int
+    #: The files that are scored against the original.
+    scored_files: int
     #: GPTQ's first sweep and its refinements, and where they run.
     sweeps: int
     device: str | None
@@ -40,6 +42,7 @@ def workload_of(run: RunOptions, from_files: TokenSamples[Tokens], own_samples: 
         probed_samples=min(samples, run.most_observed or samples),
         scored_samples=scored if run.evaluation is None else run.evaluation.samples,
         length=length,
+        scored_files=run.scored_files,
         sweeps=run.sweeps,
         device=run.device,
         times_solver=is_watched(),

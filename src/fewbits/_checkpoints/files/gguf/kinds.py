@@ -17,6 +17,10 @@ def is_draft_model(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("general.architecture") in _DRAFT_MODELS
 
 
+def is_encoder_decoder(metadata: Mapping[str, Any]) -> bool:
+    return metadata.get("general.architecture") == "t5"
+
+
 def has_tokenizer(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
 

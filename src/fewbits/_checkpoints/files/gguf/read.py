@@ -41,6 +41,7 @@ def read_gguf(path: Path, label: str, as_matrices: bool = False) -> Checkpoint:
         label,
         tensors,
         gguf=metadata,
+        gguf_types={name: place.type_name for name, place in places.items()},
         files=[path.with_name(name) for name in split_names(path.name)],
         is_quantized=any(place.type_name not in PLAIN_TYPES for place in places.values()),
         reopen=(read_gguf, path.absolute(), label, as_matrices),
