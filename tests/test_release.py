@@ -64,6 +64,17 @@ def test_version_1_reports_open_whole(tmp_path, name):
     assert "suffer most" in shown and ("For llama.cpp, ship" in shown) == (name == "advice")
 
 
+def test_a_version_1_comparison_opens_whole(tmp_path):
+    stored = json.loads((STORED / "comparison-1.json").read_text())
+    comparison = fewbits.Comparison.load(STORED / "comparison-1.json")
+    for suffix in ("json", "html", "csv"):
+        comparison.save(tmp_path / f"again.{suffix}")
+    again = json.loads((tmp_path / "again.json").read_text())
+    for key in ("files", "reports"):
+        assert all(old.items() <= new.items() for old, new in zip(stored[key], again[key], strict=True))
+    assert "mean KL" in str(comparison)
+
+
 def test_a_version_1_plan_opens_whole(tmp_path):
     plan, stored = fewbits.Plan.load(STORED / "plan-1.json"), json.loads((STORED / "plan-1.json").read_text())
     assert plan.schemes == {entry["name"]: entry["scheme"] for entry in stored["tensors"]}

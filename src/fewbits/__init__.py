@@ -25,10 +25,11 @@ if _TYPE_CHECKING:
         smooth_l1_loss,
     )
     from fewbits._planning import Plan
-    from fewbits._report import Report
+    from fewbits._report import Comparison, Report
     from fewbits._stats import ErrorStats
 
 __all__ = [
+    "Comparison",
     "ErrorStats",
     "Exported",
     "Format",
@@ -62,6 +63,7 @@ _HOMES = {
     "Format": "_formats",
     "Scheme": "_formats",
     "Report": "_report",
+    "Comparison": "_report",
     "analyze": "_analysis",
     "diff": "_analysis",
     "plan": "_export",

@@ -19,7 +19,7 @@ from fewbits._engines.llama_cpp.gguf_file import gguf_file_of
 from fewbits._engines.llama_cpp.process import in_llama_cpp
 from tests.support import TINY_LLAMA, gaussian
 from tests.support.converted_families import converted, folder_of
-from tests.support.gguf_files import edited_gguf, save_gguf, weights_in
+from tests.support.gguf_files import edited_gguf, save_t5, weights_in, with_nan, with_noise
 from tests.support.llama_cpp import fields_of, llama
 from tests.support.llama_logits import mean_kl, read_logits
 
@@ -30,15 +30,6 @@ TOKENS = np.random.default_rng(0).integers(10, 200, (2, 48))
 def scores(reference, *actuals, tokens=TOKENS, progress=lambda done, total: None, **options):
     first, *others = (gguf_file_of(open_source(path)) for path in (reference, *actuals))
     return score(first, others, tokens, options.pop("spill", None), progress, **options)
-
-
-def with_noise(source, path, name, share=0.3):
-    weight = weights_in(source)[name]
-    return edited_gguf(source, path, {name: weight + share * weight.std() * gaussian(*weight.shape)})
-
-
-def with_nan(source, path, name):
-    return edited_gguf(source, path, {name: weights_in(source)[name] * np.float32("nan")})
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +133,16 @@ def test_a_disk_without_room_is_refused(tiny, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_abort_names_the_file_that_was_running(tiny, monkeypatch):
+    def aborting_at_the_first_actual(label, work, progress):
+        program = "import os, fewbits._engines.llama_cpp.logit_scores as m; m.compare = lambda *_: os.abort(); work()"
+        return in_llama_cpp(label, partial(exec, program, {"work": work}))
+
+    monkeypatch.setattr("fewbits._engines.llama_cpp.divergence.in_llama_cpp", aborting_at_the_first_actual)
+    with pytest.raises(ValueError, match=r"aborted on \S+q8_0\.gguf"):
+        scores(*tiny.values())
+
+
 def test_the_cosine_is_that_of_transformers_pooled_embeddings(tmp_path):
     bert = converted("bert")
     noisy = with_noise(bert, tmp_path / "noisy.gguf", "blk.1.ffn_down.weight")
@@ -168,27 +169,6 @@ def test_without_a_pooled_vector_each_token_counts(pooling, tmp_path):
     assert found.leaves_out_head == (pooling == gguf.PoolingType.RANK)
     with pytest.raises(ValueError, match="pooling or width"):
         scores(source, converted("bert"))
-
-
-def save_t5(path, architecture, tokenizer_from):
-    stems = {"enc": ["attn"], "dec": ["attn", "cross_attn"]} if architecture == "t5" else {"enc": ["attn"]}
-    shapes = {"token_embd": (512, 64)}
-    for side, attentions in stems.items():
-        matrices = ["ffn_up", "ffn_down", *(f"{stem}_{part}" for stem in attentions for part in "qkvo")]
-        shapes |= {f"{side}.blk.0.{name}": (64, 64) for name in matrices}
-        shapes |= {f"{side}.blk.0.{stem}_norm": (64,) for stem in ("ffn", *attentions)}
-        shapes |= {f"{side}.output_norm": (64,), f"{side}.blk.0.attn_rel_b": (32, 2)}
-    tensors = {
-        f"{name}.weight": gaussian(*shape, seed=seed) / 8 + (len(shape) == 1)
-        for seed, (name, shape) in enumerate(shapes.items())
-    }
-    sizes = {"context_length": 512, "embedding_length": 64, "feed_forward_length": 64, "block_count": 1}
-    sizes |= {"attention.head_count": 2, "attention.relative_buckets_count": 32}
-    keys = {f"{architecture}.{name}": (size, Value.UINT32) for name, size in sizes.items()}
-    keys[f"{architecture}.attention.layer_norm_rms_epsilon"] = 1e-6
-    fields = gguf.GGUFReader(tokenizer_from).fields
-    keys |= {name: (field.contents(), *field.types) for name, field in fields.items() if name.startswith("tokenizer.")}
-    return save_gguf(path, tensors, keys, architecture)
 
 
 @pytest.mark.parametrize("architecture", ["t5", "t5encoder"])

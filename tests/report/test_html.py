@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 from torch import nn
 
-from fewbits import Report, analyze, diff
+from fewbits import Comparison, Report, analyze, diff
 from tests.support import ROOT, TINY_LLAMA, gaussian
 
 
@@ -36,7 +36,7 @@ def opened(browser, tmp_path):
         page.on("pageerror", complaints.append)
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
-        page.wait_for_selector("#depth .main-svg")
+        page.wait_for_selector("#depth .main-svg, #sizes .main-svg")
         yield page
         page.close()
         assert complaints == []
@@ -52,6 +52,20 @@ def column(page, heading):
 
 def trace(page, chart, key):
     return page.evaluate(f"document.getElementById('{chart}').data.map(trace => trace.{key})")
+
+
+def test_a_comparison_draws_kl_against_size(opened):
+    comparison = Comparison.load(ROOT / "tests" / "stored" / "comparison-1.json")
+    hostile = replace(comparison.reports[0], actual="</script><b>.gguf")
+    comparison = replace(comparison, reports=[hostile, *comparison.reports[1:]])
+    drawn = sorted((each.actual_bytes / 1e6, each.kl) for each in comparison.reports if each.kl)
+    with opened(comparison) as page:
+        assert list(zip(trace(page, "sizes", "x")[1], trace(page, "sizes", "y")[1], strict=True)) == drawn
+        assert page.locator("#files tbody tr").count() == 3 and "</script><b>.gguf" in page.inner_text("#files")
+        assert "Not drawn, for lack of an error or a figure: f16.gguf" in page.inner_text("main")
+    with opened(comparison.reports[1]) as page:
+        page.fill("#filter", "q4_0")
+        assert set(column(page, "type")) == {"Q4_0"}
 
 
 def with_experts(layers, experts, schemes):

@@ -57,3 +57,33 @@ def decibels(exact, actual):
     exact = exact.astype(np.float64)
     with np.errstate(divide="ignore"):
         return 10 * np.log10(np.sum(exact**2) / np.sum((actual - exact) ** 2))
+
+
+def with_noise(source, path, name, share=0.3):
+    weight = weights_in(source)[name]
+    return edited_gguf(source, path, {name: weight + share * weight.std() * gaussian(*weight.shape)})
+
+
+def with_nan(source, path, name):
+    return edited_gguf(source, path, {name: weights_in(source)[name] * np.float32("nan")})
+
+
+def save_t5(path, architecture, tokenizer_from):
+    stems = {"enc": ["attn"], "dec": ["attn", "cross_attn"]} if architecture == "t5" else {"enc": ["attn"]}
+    shapes = {"token_embd": (512, 64)}
+    for side, attentions in stems.items():
+        matrices = ["ffn_up", "ffn_down", *(f"{stem}_{part}" for stem in attentions for part in "qkvo")]
+        shapes |= {f"{side}.blk.0.{name}": (64, 64) for name in matrices}
+        shapes |= {f"{side}.blk.0.{stem}_norm": (64,) for stem in ("ffn", *attentions)}
+        shapes |= {f"{side}.output_norm": (64,), f"{side}.blk.0.attn_rel_b": (32, 2)}
+    tensors = {
+        f"{name}.weight": gaussian(*shape, seed=seed) / 8 + (len(shape) == 1)
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    sizes = {"context_length": 512, "embedding_length": 64, "feed_forward_length": 64, "block_count": 1}
+    sizes |= {"attention.head_count": 2, "attention.relative_buckets_count": 32}
+    keys = {f"{architecture}.{name}": (size, gguf.GGUFValueType.UINT32) for name, size in sizes.items()}
+    keys[f"{architecture}.attention.layer_norm_rms_epsilon"] = 1e-6
+    fields = gguf.GGUFReader(tokenizer_from).fields
+    keys |= {name: (field.contents(), *field.types) for name, field in fields.items() if name.startswith("tokenizer.")}
+    return save_gguf(path, tensors, keys, architecture)

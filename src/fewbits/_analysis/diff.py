@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-from fewbits._analysis.checkpoint_diff import diff_checkpoints
+from fewbits._analysis.checkpoint_diff import DiffOptions, diff_checkpoints
 from fewbits._analysis.differences import are_models
 from fewbits._analysis.dumps import diff_dumps
 from fewbits._analysis.pairing import Pairing
@@ -17,13 +18,17 @@ from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.run_options import text_named
 from fewbits._ops.backends import device_for_files
-from fewbits._report import Report
+from fewbits._report import Comparison, Report
 from fewbits._text.names import GivenText
 
 Progress = Callable[[int, int], object]
 
 
-def diff(
+@overload
+def diff(reference: Any, actual: list[Any], **options: Any) -> Comparison: ...
+@overload
+def diff(reference: Any, actual: object, **options: Any) -> Report: ...
+def diff(  # type: ignore[misc]
     reference: Any,
     actual: Any,
     *,
@@ -37,10 +42,11 @@ def diff(
     samples: int = 16,
     seq_len: int = 512,
     progress: Progress | None = None,
-) -> Report:
+) -> Report | Comparison:
     """Compare two arrays, checkpoints, visq dump folders or torch models. What only one side has is listed.
 
     Of two models' folders or GGUFs, the settings, tokenizers and chat templates are compared too.
+    A list of actuals gives a `Comparison`, with a `Report` for each.
 
     Args:
         reference, actual: arrays, anything that `analyze` reads, dump folders, or torch modules.
@@ -48,7 +54,7 @@ def diff(
             arguments or a mapping of keywords. Without it, their state dicts are compared.
         text: as for `export`, or "auto". The report's `kl` is then measured from the reference, a language model's
             folder or hub id, to that model with the actual's weights, on `samples` samples of `seq_len` tokens.
-            Each projection's row gets its own predicted `kl`.
+            GGUFs alone are run by llama.cpp. Unless `actual` is a list, each projection's row gets a predicted `kl`.
         names: pairs names that differ, from the reference's to the actual's.
         include, exclude: globs on the reference's names. `exclude` also takes "tokenizer", "chat_template",
             "activations", "settings", or a setting's name.
@@ -61,12 +67,18 @@ def diff(
     ):
         raise TypeError("names must be a mapping from the reference's names to the actual's")
     pairing = Pairing(names or {}, as_globs(include, "include"), as_globs(exclude, "exclude"))
-    sides = reference, actual
+    are_several = isinstance(actual, list)
+    actuals = actual if are_several else [actual]
+    if not actuals:
+        raise ValueError("the list of actuals is empty")
+    sides = reference, *actuals
     workers = Workers(executor, progress or (lambda done, total: None))
     corpus = text_named(text, samples, seq_len)
     are_dumps = all(isinstance(side, str | os.PathLike) for side in sides) and any(map(is_dump, sides))
     if (inputs is not None or are_dumps) and any(option is not None for option in (text, executor, device)):
         raise ValueError("text, a device and an executor are for checkpoints, not for dumps or models with inputs")
+    if (inputs is not None or are_dumps) and are_several:
+        raise ValueError("dumps, and models with inputs, are compared with one actual at a time")
     if inputs is not None:
         if not all(map(is_module, sides)):
             raise TypeError("inputs are for comparing two torch models")
@@ -78,15 +90,19 @@ def diff(
 
     device = device_for_files(device)
     first = _as_checkpoint(reference, "reference", whole_model=corpus is not None)
-    second = _as_checkpoint(actual, "actual", whole_model=False)
-    if are_models(first, second):
-        first = first if corpus is not None else _with_side_files(first)
-        second = _with_side_files(second)
+    roles = [f"actual {number}" for number in range(1, len(actuals) + 1)] if are_several else ["actual"]
+    others = [_as_checkpoint(side, role, whole_model=False) for side, role in zip(actuals, roles, strict=True)]
+    if corpus is None and any(are_models(first, other) for other in others):
+        first = _with_side_files(first)
+    others = [_with_side_files(other) if are_models(first, other) else other for other in others]
+    pairings = [pairing] * len(others)
     if all(map(_is_one_array, sides)) and not names:
-        pairing.names = {first.tensors[0].name: second.tensors[0].name}
+        pairings = [replace(pairing, names={first.tensors[0].name: other.tensors[0].name}) for other in others]
     if any(map(is_module, sides)):
         first.notes.append("These are the models' stored tensors. To compare their outputs, pass inputs.")
-    return diff_checkpoints(first, second, pairing, workers, corpus, device)
+    options = DiffOptions(workers, corpus, device, blames=not are_several)
+    reports = diff_checkpoints(first, others, pairings, options)
+    return Comparison(source=first.label, reports=reports) if are_several else reports[0]
 
 
 def _with_side_files(checkpoint: Checkpoint) -> Checkpoint:

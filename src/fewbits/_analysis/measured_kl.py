@@ -11,6 +11,7 @@ from fewbits._analysis.unfolding import with_channel_scales
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.decoders.quantized_weights import without_options
 from fewbits._checkpoints.runtime_rounding import ActivationQuantizer, is_cache
+from fewbits._engines.score import EmbeddingScore, Score
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._report import Report, Row, finite_or_none, gaps
 from fewbits._words import counted, first_few
@@ -67,19 +68,26 @@ def with_measured_kl(
         notes.append("The reference is run unrounded: fewbits cannot imitate how its runtime rounds.")
     has_same_weights = all(row["exact"] for row in report.rows)
     if has_same_weights and not rounding and not reference_rounding and config is None:
-        return replace(report, kl=0.0, totals=[report.totals[0] | {"kl": 0.0}], notes=notes)
+        return _with_figures(replace(report, notes=notes), {"kl": 0.0, "kl_p99": 0.0, "kl_max": 0.0, "same_top": 1.0})
 
     found = score(
         model.stream, weights, model.samples.tokens, model.scratch, progress, rounding, config, reference_rounding
     )
-    kl = finite_or_none(found.kl)
-    if kl is None:
-        notes.append("The KL is not finite.")
-    else:
-        counting = f", with {_sites_in_words(rounding)} rounded as its config says" if rounding else ""
-        notes.append(f"On {found.tokens:,} tokens of {label}{counting}: {found}.")
-        report = _with_blame(report, model, actual.comparable, progress)
-    return replace(report, kl=kl, totals=[report.totals[0] | {"kl": kl}], notes=notes)
+    counting = f", with {_sites_in_words(rounding)} rounded as its config says" if rounding else ""
+    notes.append(f"Scored on {found.tokens:,} tokens of {label}{counting}.")
+    return with_score(replace(report, notes=notes), found)
+
+
+def with_score(report: Report, found: Score | EmbeddingScore) -> Report:
+    figures = found._asdict()
+    figures |= {name: finite_or_none(value) for name, value in figures.items() if isinstance(value, float)}
+    return _with_figures(report, figures)
+
+
+def _with_figures(report: Report, score: Row) -> Report:
+    if "kl" not in score:
+        return replace(report, score=score)
+    return replace(report, score=score, kl=score["kl"], totals=[report.totals[0] | {"kl": score["kl"]}])
 
 
 def _why_not_rounded(report: Report, model: ModelOnText, actual: Actual) -> str | None:
@@ -137,7 +145,7 @@ def _left_out(report: Report, counted_settings: frozenset[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _with_blame(report: Report, model: ModelOnText, actual: Checkpoint, progress: Progress) -> Report:
+def with_blame(report: Report, model: ModelOnText, actual: Checkpoint, progress: Progress) -> Report:
     """Give each projection that differs the KL that its own error is predicted to cause."""
     from fewbits._engines.transformers.sensitivity import AsStored, predicted_kl
 

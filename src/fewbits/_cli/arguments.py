@@ -30,6 +30,7 @@ _INVOCATIONS = {
     "diff": (
         "diff ORIGINAL QUANTIZED -o diff.html",
         "diff ORIGINAL QUANTIZED --text FILE --max-kl 0.1  # a gate for CI",
+        "diff bf16.gguf a.gguf b.gguf --text FILE  # KL against size",
     ),
     "plan": (
         "plan report.json --size 4.5GB --target gguf -o plan.json",
@@ -124,12 +125,12 @@ def _analyze(command: ArgumentParser) -> None:
 
 def _diff(command: ArgumentParser) -> None:
     command.epilog = (
-        "Both gates also fail on a setting, tokenizer or chat template that changes the output, and on what could not "
+        "The gates also fail on a setting, tokenizer or chat template that changes the output, and on what could not "
         "be compared. --exclude also takes tokenizer, chat_template, activations, or a setting's name. "
         "Circle model files are not read: compare the dump folders that visq makes from them."
     )
     command.add_argument("reference", metavar="REFERENCE", help="anything that analyze reads, or a visq dump folder")
-    command.add_argument("actual", metavar="ACTUAL", help="what to compare with it")
+    command.add_argument("actuals", nargs="+", metavar="ACTUAL", help="what to compare with it; several give one table")
     _outputs(command)
     _selection(command)
     summary = "pair two names, and all under them; repeatable"
@@ -137,6 +138,8 @@ def _diff(command: ArgumentParser) -> None:
     command.add_argument("--min-sqnr", type=float, metavar="DB", help="exit with status 1 if any tensor is below this")
     _text(command, "measure the KL from the reference model on this text")
     command.add_argument("--max-kl", type=float, metavar="X", help="exit with status 1 if that KL is above this")
+    summary = "for an embedding model's GGUF, exit with status 1 if the mean cosine on that text is below this"
+    command.add_argument("--min-cosine", type=float, metavar="X", help=summary)
     command.add_argument("--device", metavar="NAME", help="a GPU to compare on, such as cuda or cuda:1; needs torch")
     _scheduler(command)
     for metric in VISQ_METRICS:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from fewbits._report import Report
+from fewbits._report import Comparison, Report
+from fewbits._report.comparison_table import show_comparison
 from fewbits._report.terminal import show
 from fewbits._words import printable
 
@@ -23,13 +24,16 @@ def plain_console() -> Console:
     return _Console(markup=False, emoji=False, highlight=False)
 
 
-def publish(report: Report, outputs: Sequence[str]) -> None:
+def publish(report: Report | Comparison, outputs: Sequence[str]) -> None:
     """The summary is shown even if a file cannot be written."""
     console = plain_console()
     try:
         for output in outputs:
             report.save(output)
     finally:
-        show(report, console)
+        if isinstance(report, Comparison):
+            show_comparison(report, console)
+        else:
+            show(report, console)
     if outputs:
         console.print(f"Wrote {printable(', '.join(outputs))}", soft_wrap=True)

@@ -12,6 +12,7 @@ from fewbits._report.rows import METRICS, Row
 from fewbits._version import __version__
 
 if TYPE_CHECKING:
+    from fewbits._report.comparison import Comparison
     from fewbits._report.report import Report
 
 VERSION = 1
@@ -22,14 +23,44 @@ _Check = Callable[[Any], bool]
 
 
 def render(report: Report) -> str:
-    return render_json({"version": VERSION, "fewbits": __version__, "headline": headline(report), **vars(report)})
+    return render_json({"version": VERSION, "fewbits": __version__, **_fields_of(report)})
 
 
-def read(path: Path) -> dict[str, Any]:
+def render_comparison(comparison: Comparison) -> str:
+    """`files` is the table, for other programs. It is worked out from `reports`, and so is not read back."""
+    reports = [_fields_of(report) for report in comparison.reports]
+    fields = {"source": comparison.source, "files": comparison.records(), "reports": reports}
+    return render_json({"version": VERSION, "fewbits": __version__, **fields})
+
+
+def _fields_of(report: Report) -> dict[str, Any]:
+    return {"headline": headline(report), **vars(report)}
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    return read_json_object(path, largest=_LARGEST)
+
+
+def is_comparison(document: dict[str, Any]) -> bool:
+    return "reports" in document and "rows" not in document
+
+
+def compared_fields(document: dict[str, Any], path: Path) -> list[dict[str, Any]]:
+    """Return the keyword arguments of each `Report` in a comparison."""
+    if not document["reports"] or not _list_of(_a(dict))(document["reports"]):
+        raise ValueError(f"{path} has no valid reports")
+    reports = [report_fields(each | {"version": document.get("version")}, path) for each in document["reports"]]
+    if not all(report.get("actual") is not None and report.get("totals") for report in reports):
+        raise ValueError(f"{path} holds a report that is no diff of checkpoints")
+    return reports
+
+
+def report_fields(document: dict[str, Any], path: Path) -> dict[str, Any]:
     """Return the keyword arguments of `Report`."""
-    document = read_json_object(path, largest=_LARGEST)
     if "tensors" in document and "rows" not in document:
         raise ValueError(f"{path} is a plan, not a report. Use it with: fewbits quantize MODEL --plan {path} -o OUT")
+    if is_comparison(document):
+        raise ValueError(f"{path} is a comparison of several files, which only show and Comparison.load open")
     version = document.get("version")
     if _is_count(version) and document["version"] > VERSION:
         raise ValueError(f"{path} is a version {version} report, but this fewbits reads up to {VERSION}. Upgrade it.")
@@ -41,12 +72,19 @@ def read(path: Path) -> dict[str, Any]:
         for number, entry in enumerate(fields.get(key, ()), 1):
             name = f" ({entry['name']})" if isinstance(entry, dict) and "name" in entry else ""
             _check(entry, required, optional, f"{path}: entry {number} of {key}{name}")
+    if fields.get("score") is not None:
+        _check_score(fields["score"], f"{path}: the score")
     if fields.get("advice") is not None:
         _check_advice(fields["advice"], f"{path}: the advice")
     if not fields["rows"]:
         raise ValueError(f"{path} has no rows")
     fields["rows"] = [row | {key: None for key in _IDENTITY if key not in row} for row in fields["rows"]]
     return {"source": path.stem} | fields
+
+
+def _check_score(score: Row, where: str) -> None:
+    required = ("cosine", "worst_cosine") if "cosine" in score else ("kl", "kl_p99", "kl_max", "same_top")
+    _check(score, dict.fromkeys(required, _FIGURE), _SCORE, where)
 
 
 def _check_advice(advice: Any, where: str) -> None:
@@ -125,10 +163,17 @@ _REPORT: dict[str, _Check] = {
     "activations": _TEXT,
     "seed": _or_null(_a(int)),
     "kl": _FIGURE,
+    "score": _or_null(_a(dict)),
+    "actual_bytes": _or_null(_is_count),
+    "actual_bits": _FIGURE,
     "source_bytes": _or_null(_is_count),
     "graph": _or_null(_is_graph),
     "advice": _or_null(_a(dict)),
 }
+_SCORE = dict.fromkeys(
+    ("kl", "kl_p99", "kl_max", "same_top", "standard_error", "perplexity", "original_perplexity", "worst_cosine"),
+    _FIGURE,
+)
 _ADVICE = {"rule": _a(str), "ladders": _a(list)}
 _LADDER = {
     "target": _a(str),
@@ -147,7 +192,10 @@ _ERRORS = {"count": _is_count, "nonfinite": _is_count, "exact": _a(bool), "sqnr"
 _FIGURES = dict.fromkeys((*METRICS, "bits", "bytes", "finite_sqnr", "input_sqnr", "sample_mse", "scale"), _FIGURE)
 #: For the entries of each list: the required fields, and the optional ones.
 _ENTRIES = {
-    "rows": ({"name": _a(str), "kind": _a(str), "shape": _list_of(_is_count), **_ERRORS}, _IDENTITY | _FIGURES),
+    "rows": (
+        {"name": _a(str), "kind": _a(str), "shape": _list_of(_is_count), **_ERRORS},
+        _IDENTITY | _FIGURES | {"type": _TEXT},
+    ),
     "totals": ({"scheme": _TEXT, **_ERRORS}, _FIGURES),
     "skipped": ({"name": _a(str), "reason": _a(str)}, _IDENTITY),
     "differences": ({"name": _a(str), "status": _a(str), "detail": _a(str)}, {}),

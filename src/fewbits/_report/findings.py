@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
+from fewbits._architectures import position_of
+from fewbits._report import advice
 from fewbits._report.exportable import exportable, fallbacks, fallbacks_in_words
-from fewbits._report.gaps import DIFFERS, IN_THE_KL, NOT_COMPARED, differences_with
+from fewbits._report.gaps import DIFFERS, EXCLUDED, IN_THE_KL, NOT_COMPARED, NOT_INCLUDED, differences_with, skipped_for
 from fewbits._report.headline import described, harmless, headline
-from fewbits._report.rows import DECIBELS_PER_BIT, Row, decibels, label, nats, quality, rank, worst_first
-from fewbits._words import count_in_words, counted, first_few, printable
+from fewbits._report.rows import (
+    COSINE_LOSS,
+    DECIBELS_PER_BIT,
+    Row,
+    blame,
+    decibels,
+    label,
+    nats,
+    quality,
+    rank,
+    worst_first,
+)
+from fewbits._words import count_in_words, counted, first_few, printable, size_in_words
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
 
 #: An input this much better than the model's worst output is as good as exact.
 _CLEAN_MARGIN = 30
+_SCORE_DETAILS = ("standard_error", "kl_p99", "kl_max", "same_top", "perplexity", "original_perplexity")
 
 
 def title(report: Report) -> str:
@@ -55,7 +70,9 @@ def findings(report: Report) -> list[str]:
     sentences = [
         *headline(report),
         *differences(report),
-        measured_kl(report),
+        " ".join(measured_score(report)),
+        stored_as(report),
+        layers_to_blame(report),
         _best_scheme(report) if report.advice is None else None,
         fallbacks_in_words(report),
         all_exact(report),
@@ -68,8 +85,56 @@ def findings(report: Report) -> list[str]:
     return [sentence for sentence in sentences if sentence]
 
 
-def measured_kl(report: Report) -> str | None:
-    return None if report.kl is None else f"KL from the reference on the text: {report.kl:.4g} nats per token."
+def measured_score(report: Report) -> list[str]:
+    """The first sentence has the figure that a gate judges."""
+    score = report.score or {}
+    if "cosine" in score:
+        if None in (score["cosine"], score["worst_cosine"]):
+            return ["The cosine is not finite: the embeddings hold NaN or inf."]
+        return [f"Cosine with the reference's embeddings: {score['cosine']:.6f}, at worst {score['worst_cosine']:.6f}."]
+    if report.kl is None:
+        return ["The KL is not finite: the logits hold NaN or inf."] if score else []
+    sentences = [f"KL from the reference on the text: {report.kl:.4g} nats per token."]
+    if not report.kl or not all(score.get(key) is not None for key in _SCORE_DETAILS):
+        return sentences
+    return [
+        *sentences,
+        "Standard error {standard_error:.2g}, 99th percentile {kl_p99:.3g}, largest {kl_max:.3g}.".format_map(score),
+        f"The same top token {score['same_top']:.1%} of the time; "
+        f"perplexity {score['perplexity']:.2f} against {score['original_perplexity']:.2f}.",
+    ]
+
+
+def types_in_words(report: Report) -> str:
+    """List a GGUF's types, the commonest first, with each one's share of the values."""
+    if skipped_for(report, EXCLUDED, NOT_INCLUDED):
+        return ""  # The shares of some tensors would pass for the file's.
+    counts: Counter[str] = Counter()
+    for row in report.rows:
+        if row.get("type"):
+            counts[row["type"]] += row["count"]
+    shares = {name: count / (counts.total() or 1) for name, count in counts.items()}
+    return advice.types_in_words({"types": shares})
+
+
+def stored_as(report: Report) -> str | None:
+    types = types_in_words(report)
+    if not types or report.actual_bytes is None or report.actual_bits is None:
+        return None
+    return f"{size_in_words(report.actual_bytes)}, {report.actual_bits:.2f} bits a value: {types}."
+
+
+def layers_to_blame(report: Report) -> str | None:
+    """Add up a diff's predicted losses by layer. A tensor that lies in none stands for itself."""
+    losses: dict[str, float] = defaultdict(float)
+    for row in report.rows:
+        if report.actual is not None and (loss := blame(row)) is not None and loss > 0:
+            position = position_of(row["name"])
+            losses[row["name"].removesuffix(".weight") if position is None else f"layer {position.layer}"] += loss
+    total = sum(losses.values())
+    worst = sorted(losses.items(), key=lambda item: -item[1])[:3]
+    shares = ", ".join(f"{name} ({loss / total:.0%})" for name, loss in worst)
+    return printable(f"Most to blame: {shares}.") if shares else None
 
 
 def all_exact(report: Report) -> str | None:
@@ -172,6 +237,8 @@ def _worst(report: Report) -> str | None:
     for row in (min(group, key=rank) for group in groups):
         scheme = f" with {printable(row['scheme'])}" if len(scheme_totals(report)) > 1 and row["scheme"] else ""
         figure = _with_unit(row) if row.get("kl") is None else f"KL {nats(row)}"
+        if row.get(COSINE_LOSS) is not None:
+            figure = f"1 - cosine {nats(row, COSINE_LOSS)}"
         described.append(f"{label(row)} ({figure}{scheme})")
     subject = {"alone": "Worst layers, each quantized alone", "tensor": "Worst tensors"}.get(kind, "Worst outputs")
     return f"{subject}: {first_few(described)}." if described else None

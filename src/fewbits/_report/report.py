@@ -43,6 +43,11 @@ class Report:
     activations: str | None = None
     #: For a diff on text, the measured KL from the reference to the actual, in nats per token.
     kl: float | None = None
+    #: For a diff on text, all the figures of that score, or of an embedding model's.
+    score: Row | None = None
+    #: For a diff of checkpoints: the size of the files that hold the actual's tensors, and their bits for each value.
+    actual_bytes: int | None = None
+    actual_bits: float | None = None
     #: For a live model, the `nodes` and `edges` of its data flow.
     graph: dict[str, Any] | None = None
     #: What to ship: the `ladders` of files, one for each runtime, and the `rule` by which one of each is recommended.
@@ -57,9 +62,10 @@ class Report:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a report that was saved as JSON."""
-        from fewbits._report.document import read
+        from fewbits._report.document import read_document, report_fields
 
-        return cls(**read(Path(os.path.expanduser(path))))
+        file = Path(os.path.expanduser(path))
+        return cls(**report_fields(read_document(file), file))
 
     def records(self) -> list[Row]:
         """Copies of the rows, all with the same keys: `pandas.DataFrame(report.records())`."""

@@ -11,9 +11,12 @@ Row = dict[str, Any]
 
 #: The SQNR that one more bit per value gains, in any format.
 DECIBELS_PER_BIT = 20 * math.log10(2)
+#: What an embedding model's rows have in place of a predicted KL.
+COSINE_LOSS = "cosine_loss"
 #: Each figure's heading, and what it means.
 METRICS = {
     "kl": ("KL", "Predicted divergence from the model, in nats per token, if only this is quantized. Lower is better."),
+    COSINE_LOSS: ("1 - cosine", "Predicted loss in the cosine of the embeddings, if only this is quantized."),
     "sqnr": ("SQNR dB", "Signal to quantization noise ratio. Higher is better: 6 dB halves the error."),
     "weighted_sqnr": ("weighted dB", "SQNR with each column weighted by the imatrix, on a sample of the rows."),
     "activation_kl": ("input KL", "Predicted divergence, in nats per token, if only this layer's input is rounded."),
@@ -26,7 +29,7 @@ METRICS = {
     "srmse": ("SRMSE", "Root mean squared error in quantization steps. Rounding alone gives about 0.29."),
     "zeroed": ("zeroed", "The share of non-zero values that became zero."),
 }
-_NOT_FROM_STATS = ("srmse", "kl", "weighted_sqnr", "activation_kl", "activation_sqnr")
+_NOT_FROM_STATS = ("srmse", "kl", COSINE_LOSS, "weighted_sqnr", "activation_kl", "activation_sqnr")
 KINDS = {
     "tensor": "A stored tensor.",
     "output": "A module's output in the actual model, against the reference model's.",
@@ -54,9 +57,15 @@ def quality(row: Row) -> float:
     return math.inf if row["exact"] else -math.inf if row["sqnr"] is None else float(row["sqnr"])
 
 
+def blame(row: Row) -> float | None:
+    """Return what this row's error alone is predicted to cost the model."""
+    return row.get(COSINE_LOSS) if row.get("kl") is None else row.get("kl")
+
+
 def rank(row: Row) -> tuple[float, float]:
-    """A sort key that puts the worst first: rows with a predicted KL by that, and then the others by SQNR."""
-    return math.inf if row.get("kl") is None else -row["kl"], quality(row)
+    """A sort key that puts the worst first: rows with a predicted loss by that, and then the others by SQNR."""
+    loss = blame(row)
+    return math.inf if loss is None else -loss, quality(row)
 
 
 def nats(row: Row, key: str = "kl") -> str:

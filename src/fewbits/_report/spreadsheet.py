@@ -1,4 +1,4 @@
-"""A report's rows as CSV."""
+"""A report's rows, or a comparison's files, as CSV."""
 
 from __future__ import annotations
 
@@ -9,11 +9,21 @@ from typing import TYPE_CHECKING, Any
 from fewbits._words import printable
 
 if TYPE_CHECKING:
+    from fewbits._report.comparison import Comparison
     from fewbits._report.report import Report
+    from fewbits._report.rows import Row
 
 
 def render(report: Report) -> str:
-    records, text = report.records(), io.StringIO()
+    return _table(report.records())
+
+
+def render_comparison(comparison: Comparison) -> str:
+    return _table(comparison.records())
+
+
+def _table(records: list[Row]) -> str:
+    text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, records[0]))
     writer.writerows(map(_cell, record.values()) for record in records)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -14,7 +14,7 @@ from rich.text import Text
 from fewbits._report import advice, findings
 from fewbits._report.exportable import fallbacks_in_words
 from fewbits._report.headline import harmless, headline
-from fewbits._report.rows import METRICS, Row, decibels, label, nats, quality, worst_first
+from fewbits._report.rows import COSINE_LOSS, METRICS, Row, decibels, label, nats, quality, worst_first
 from fewbits._words import counted, printable, size_in_words
 
 if TYPE_CHECKING:
@@ -64,8 +64,12 @@ def show(report: Report, console: Console) -> None:
 
 
 def as_text(report: Report) -> str:
+    return printed(lambda console: show(report, console))
+
+
+def printed(write: Callable[[Console], None]) -> str:
     text = io.StringIO()
-    show(report, Console(file=text, width=80, color_system=None, force_jupyter=False, markup=False, emoji=False))
+    write(Console(file=text, width=80, color_system=None, force_jupyter=False, markup=False, emoji=False))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -142,8 +146,10 @@ def _verdict(report: Report) -> list[Text]:
     lines += [Text(f"  {sentence}", style="red") for sentence in details[:_MOST_DIFFERENCES]]
     if len(details) > _MOST_DIFFERENCES:
         lines.append(Text(f"  And {len(details) - _MOST_DIFFERENCES:,} more, which -o writes.", style="red"))
-    figures = (_errors_in_words(report), findings.measured_kl(report))
-    return lines + [Text(sentence, style="bold") for sentence in figures if sentence]
+    score = findings.measured_score(report)
+    lines += [Text(sentence, style="bold") for sentence in (_errors_in_words(report), *score[:1])]
+    more = (*score[1:], findings.stored_as(report), findings.layers_to_blame(report))
+    return lines + [Text(sentence) for sentence in more if sentence]
 
 
 def _errors_in_words(report: Report) -> str:
@@ -196,6 +202,8 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     for name, line in zip(names, lines, strict=True):
         worst.add_row(Text(_shortened(name, width - _width_of(columns))), *line)
     measure = "predicted KL in nats per token" if has_kl else "SQNR in dB"
+    if any(row.get(COSINE_LOSS) is not None for row in report.rows):
+        measure = "predicted loss in the embeddings' cosine"
     return ["", Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
 
 
@@ -212,8 +220,13 @@ def _inputs(report: Report, rows: list[Row], width: int) -> list[RenderableType]
 
 
 def _metric_columns(rows: list[Row], room: int) -> list[list[str]]:
-    """Any predicted KL, SQNR, then as many of the others as fit."""
-    columns = [["KL", *map(nats, rows)]] * any(map(nats, rows)) + [["SQNR", *map(decibels, rows)]]
+    """Any type and predicted loss, SQNR, then as many of the others as fit."""
+    optional = [
+        ["type", *(printable(row.get("type") or "") for row in rows)],
+        *([METRICS[key][0], *(nats(row, key) for row in rows)] for key in ("kl", COSINE_LOSS)),
+    ]
+    columns = [column for column in optional if any(column[1:])]
+    columns.append(["SQNR", *map(decibels, rows)])
     for metric in (metric for metric in _DIFF_METRICS if any(row.get(metric) is not None for row in rows)):
         column = [METRICS[metric][0], *(_figure(row, metric) for row in rows)]
         if _width_of([*columns, column]) <= room:

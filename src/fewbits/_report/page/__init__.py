@@ -1,24 +1,26 @@
-"""A report as one HTML file that opens offline, and as a summary for a notebook."""
+"""A report or a comparison as one HTML file that opens offline, and a report as a summary for a notebook."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from fewbits._report import advice, findings
+from fewbits._report import advice, comparison_words, findings
 from fewbits._report.exportable import exportable, fallbacks
 from fewbits._report.headline import alarms, headline
 from fewbits._report.page.columns import packed_rows
 from fewbits._report.palette import COLOURS, DARK_COLOURS
-from fewbits._report.rows import KINDS, METRICS, decibels, label, rank
+from fewbits._report.rows import KINDS, METRICS, Row, decibels, label, rank
 from fewbits._version import __version__
 from fewbits._words import printable, size_in_words
 
 if TYPE_CHECKING:
+    from fewbits._report.comparison import Comparison
     from fewbits._report.report import Report
 
 _NOTEBOOK_ROWS = 10
@@ -29,8 +31,6 @@ _MOST_LEFT_OUT = 2000
 
 
 def render(report: Report) -> str:
-    from plotly.offline import get_plotlyjs
-
     rows = packed_rows(report.rows)
     held = exportable(report)
     metrics = {key: METRICS[key] for key in METRICS if key in rows.columns}
@@ -54,13 +54,60 @@ def render(report: Report) -> str:
         kinds={kind: KINDS.get(kind, "") for kind in dict.fromkeys(row["kind"] for row in report.rows)},
         skipped=findings.skipped_by_reason(report),
         most_left_out=_MOST_LEFT_OUT,
-        version=__version__,
-        # No "<" may reach the page, even in a string: "</script>" would end the data there.
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
-        style=_asset("report.css"),
-        script="\n".join(map(_asset, _SCRIPTS)),
-        plotly=get_plotlyjs(),
+        **_frame(data, _SCRIPTS),
     )
+
+
+def render_comparison(comparison: Comparison) -> str:
+    names = comparison_words.short_names(comparison)
+    columns = comparison_words.columns(comparison)
+    cells = list(zip(*columns.values(), strict=True))
+    records = comparison.records()
+    figure, heights = _charted(records)
+    is_decibels = figure == METRICS["sqnr"][0]
+    points = []
+    undrawn = []
+    for name, line, record, height in zip(names, cells, records, heights, strict=True):
+        # A logarithmic axis has no place for zero.
+        if record["bytes"] is None or height is None or (height <= 0 and not is_decibels):
+            undrawn.append(name)
+            continue
+        words = ", ".join(f"{heading} {cell}" for heading, cell in zip(columns, line, strict=True))
+        points.append({"name": name, "bytes": record["bytes"], "figure": height, "words": f"{name}: {words}"})
+    return _template("comparison.html").render(
+        title=comparison_words.title(comparison),
+        remarks=comparison_words.remarks(comparison),
+        headings=list(columns),
+        meanings=comparison_words.MEANINGS,
+        lines=zip(names, map(findings.types_in_words, comparison.reports), cells, strict=True),
+        figure=figure,
+        has_chart=bool(points),
+        undrawn=undrawn,
+        **_frame({"figure": figure, "isDecibels": is_decibels, "files": points}, ("charts.js", "comparison.js")),
+    )
+
+
+def _charted(records: list[Row]) -> tuple[str, list[float | None]]:
+    """Return the name of the figure that is drawn against size, and each file's."""
+    if "kl" in records[0]:
+        return "Mean KL", [record["kl"] for record in records]
+    if "cosine" in records[0]:
+        return "1 - cosine", [None if record["cosine"] is None else 1 - record["cosine"] for record in records]
+    return METRICS["sqnr"][0], [record["sqnr"] for record in records]
+
+
+def _frame(data: dict[str, Any], scripts: Sequence[str]) -> dict[str, str]:
+    """Return what every page has around its content."""
+    from plotly.offline import get_plotlyjs
+
+    return {
+        "version": __version__,
+        # No "<" may reach the page, even in a string: "</script>" would end the data there.
+        "data": json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        "style": _asset("report.css"),
+        "script": "\n".join(map(_asset, scripts)),
+        "plotly": get_plotlyjs(),
+    }
 
 
 def notebook_summary(report: Report) -> str:

@@ -131,7 +131,7 @@ function drawDepth(cells, state) {
   const [low, high] = rangeOf(state.metric, cells);
   // KLs span several powers of ten.
   const floor = least(cells.map((cell) => cell.figure).filter((figure) => figure > 0));
-  const isLog = state.metric.endsWith("kl") && floor < high / 10;
+  const isLog = isPredictedLoss(state.metric) && floor < high / 10;
   const worst = isHigherBetter(state.metric) ? low : high;
   const placed = cells.map((cell, x) => ({ ...cell, x, part: "layer" in cell.place ? partOf(cell.place) : "in no layer" }));
   const points = (chosen, y = (cell) => cell.figure) => ({

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._architectures import position_of
-from fewbits._report.rows import METRICS, Row, label
+from fewbits._report.rows import COSINE_LOSS, METRICS, Row, label
 from fewbits._words import printable
 
 #: Beyond this many rows, a figure keeps five digits, which is more than the page shows.
@@ -17,11 +17,11 @@ _MANY_ROWS = 50_000
 #: Characters for all the columns. With the charts' library, the file then stays under 15 MB.
 _ROOM = 9_500_000
 #: What the page keeps if it has no room for more.
-_NEEDED = ("kl", "sqnr")
+_NEEDED = ("kl", COSINE_LOSS, "sqnr")
 
 
 class PackedRows(NamedTuple):
-    #: JSON: for `name`, `scheme`, `kind` and `shape`, the texts that the column's numbers stand for.
+    #: JSON: for `name`, `scheme`, `kind`, `type` and `shape`, the texts that the column's numbers stand for.
     #: Under `positions`, where each name lies in the model.
     labels: str
     #: float64s, with NaN for none: the most significant bytes of all, then the next ones, and so on.
@@ -35,6 +35,7 @@ def packed_rows(rows: list[Row]) -> PackedRows:
         "name": [(row["name"], row.get("call"), row.get("output")) for row in rows],
         "scheme": [row["scheme"] for row in rows],
         "kind": [row["kind"] for row in rows],
+        "type": [row.get("type") for row in rows],
         "shape": [tuple(row["shape"]) for row in rows],
     }
     labels, columns = dict[str, list[str]](), dict[str, str]()

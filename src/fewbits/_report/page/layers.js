@@ -32,7 +32,7 @@ function cellsOf(rows, metric, { folds }) {
     if (badness(metric, row) > badness(metric, cell.worst) || Number.isNaN(badness(metric, cell.worst))) cell.worst = row;
   }
   return [...cells.values()].map(({ name, place, worst, count, sum, isExact }) => {
-    const isSum = count > 1 && metric.endsWith("kl");
+    const isSum = count > 1 && isPredictedLoss(metric);
     const figure = isSum ? sum : columns[metric][worst];
     const among = count > 1 ? `, the ${isSum ? "sum" : "worst"} of ${count} experts` : "";
     const words = `${name}: ${(isSum ? spelled(metric, sum) : shown(metric, worst)) || "no figure"}${among}`;

@@ -25,10 +25,11 @@ const columns = Object.fromEntries(await Promise.all(
   Object.entries(data.columns).map(async ([key, text]) => [key, floatsIn(await inflated(text), data.count)]),
 ));
 const allRows = Uint32Array.from({ length: data.count }, (_, row) => row);
-const rankingMetric = "kl" in columns ? "kl" : "sqnr";
+const rankingMetric = ["kl", "cosine_loss", "sqnr"].find((key) => key in columns);
 
 const textOf = (key, row) => labels[key][columns[key][row]];
 const isDecibels = (key) => key.endsWith("sqnr");
+const isPredictedLoss = (key) => key.endsWith("kl") || key === "cosine_loss";
 const isHigherBetter = (key) => isDecibels(key) || key === "cosine";
 // Only `exact` means no error: any other row without an SQNR is the worst.
 const isSpoiled = (row) => Number.isNaN(columns.sqnr[row]) && !columns.exact[row];

@@ -6,13 +6,14 @@ const tableColumns = [
   ["name", "name"],
   [rankingMetric, data.metrics[rankingMetric]],
   labels.scheme.some(Boolean) && ["scheme", "scheme"],
+  labels.type.some(Boolean) && ["type", "type"],
   labels.kind.length > 1 && ["kind", "kind"],
   ["shape", "shape"],
   columns.bits.some((bits) => !Number.isNaN(bits)) && ["bits", "bits"],
   ...Object.entries(data.metrics).filter(([key]) => key !== rankingMetric),
   columns.nonfinite.some(Boolean) && ["nonfinite", "non-finite"],
 ].filter(Boolean);
-const searched = Object.fromEntries(["name", "scheme", "kind"].map((key) => [key, labels[key].map((text) => text.toLowerCase())]));
+const searched = Object.fromEntries(["name", "scheme", "kind", "type"].map((key) => [key, labels[key].map((text) => text.toLowerCase())]));
 const table = { order: null, sorted: allRows, limit: PAGE_ROWS };
 
 // As --include reads one. The parts between stars are found one after another, so that no glob can take long.
@@ -44,8 +45,8 @@ function rowMatcher(filter) {
   const schemes = words.filter((word) => searched.scheme.includes(word));
   const tests = words.filter((word) => !schemes.includes(word)).map((word) => {
     const fitsGlob = /[*?[]/.test(word) ? globMatcher(word) : () => false;
-    const [name, scheme, kind] = Object.values(searched).map((texts) => texts.map((text) => text.includes(word) || fitsGlob(text)));
-    return (row) => name[columns.name[row]] || scheme[columns.scheme[row]] || (kind.length > 1 && kind[columns.kind[row]]);
+    const [name, scheme, kind, type] = Object.values(searched).map((texts) => texts.map((text) => text.includes(word) || fitsGlob(text)));
+    return (row) => name[columns.name[row]] || scheme[columns.scheme[row]] || type[columns.type[row]] || (kind.length > 1 && kind[columns.kind[row]]);
   });
   if (schemes.length) tests.push((row) => schemes.includes(searched.scheme[columns.scheme[row]]));
   return (row) => tests.every((test) => test(row));
