@@ -1,7 +1,7 @@
 """Turning documents and chats into a model's tokens, end to end, as training packs them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -27,10 +27,10 @@ class Tokenizer(Protocol):
         """Apply the chat template."""
 
 
-def _special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """Return what the tokenizer puts before a text, such as BOS, and after it."""
-    marked = tokenizer.encode("a", add_special=True)
-    bare = tokenizer.encode("a")
+def special_tokens_around(encode: Callable[..., list[int]]) -> tuple[list[int], list[int]]:
+    """Return what a `Tokenizer.encode` puts before a text, such as BOS, and after it."""
+    marked = encode("a", add_special=True)
+    bare = encode("a", add_special=False)
     first = next(n for n in range(len(marked) + 1) if marked[n : n + len(bare)] == bare)
     return marked[:first], marked[first + len(bare) :]
 
@@ -43,7 +43,7 @@ class Packer:
         """
         self.overwrites = overwrites
         self._tokenizer = tokenizer
-        before, after = _special_tokens_around(tokenizer)
+        before, after = special_tokens_around(tokenizer.encode)
         #: What each sample starts and ends with.
         self.opening = before
         self.closing = after if encloses_samples else []

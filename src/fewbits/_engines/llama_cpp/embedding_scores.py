@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits._engines.llama_cpp.gguf_file import GgufFile
 from fewbits._engines.llama_cpp.lineup import Lineup
 from fewbits._engines.llama_cpp.model import Context, Model, context_for, llama_cpp
 from fewbits._engines.llama_cpp.process import Progress
+from fewbits._engines.llama_cpp.vocabulary import tokenize
 from fewbits._engines.score import EmbeddingScore
 from fewbits._engines.scoring import cosines_between
+from fewbits._text.tokenizing import special_tokens_around
 
 #: The samples are cut into pieces of these lengths in turn: a query, a sentence, and up to a paragraph.
 #: Four samples of 512 tokens then give some 50 embeddings, and not four.
@@ -25,12 +28,11 @@ class _Original(NamedTuple):
 
 
 def score_embeddings(lineup: Lineup, tokens: NDArray[Any]) -> list[EmbeddingScore]:
-    original = lineup.run(lineup.reference, partial(_record, tokens))
+    original = lineup.run(lineup.reference, partial(_record, _pieces(lineup.reference, tokens)))
     return [lineup.run(actual, partial(_score, original)) for actual in lineup.actuals]
 
 
-def _record(tokens: NDArray[Any], model: Model, progress: Progress) -> _Original:
-    pieces = _pieces(model, tokens)
+def _record(pieces: list[NDArray[Any]], model: Model, progress: Progress) -> _Original:
     embeddings = list(_embed(model, pieces, progress))
     if not all(np.isfinite(each).all() for each in embeddings):
         raise ValueError(f"{model.label} gives embeddings that are not finite, so nothing can be scored against it")
@@ -53,9 +55,9 @@ def _score(original: _Original, model: Model, progress: Progress) -> EmbeddingSc
     )
 
 
-def _pieces(model: Model, samples: NDArray[Any]) -> list[NDArray[Any]]:
+def _pieces(file: GgufFile, samples: NDArray[Any]) -> list[NDArray[Any]]:
     """Each has the tokens around it that the model expects, such as [CLS] and [SEP]. None is longer than a sample."""
-    opening, closing = _special_tokens_around(model)
+    opening, closing = special_tokens_around(partial(tokenize, file))
     body = samples[~np.isin(samples, opening + closing)]
     longest = max(1, samples.shape[1] - len(opening) - len(closing))
     pieces: list[NDArray[Any]] = []
@@ -65,18 +67,6 @@ def _pieces(model: Model, samples: NDArray[Any]) -> list[NDArray[Any]]:
         pieces.append(np.array([*opening, *body[start:stop], *closing], np.int32))
         start = stop
     return pieces
-
-
-def _special_tokens_around(model: Model) -> tuple[list[int], list[int]]:
-    def tokens_of_a_letter(with_special: bool) -> list[int]:
-        room = (llama_cpp.llama_token * 16)()
-        count = llama_cpp.llama_tokenize(model.vocabulary, b"a", 1, room, len(room), with_special, False)
-        return list(room[:count])
-
-    marked = tokens_of_a_letter(True)
-    bare = tokens_of_a_letter(False)
-    first = next(n for n in range(len(marked) + 1) if marked[n : n + len(bare)] == bare)
-    return marked[:first], marked[first + len(bare) :]
 
 
 def _embed(model: Model, pieces: list[NDArray[Any]], progress: Progress) -> Iterator[NDArray[np.float32]]:
