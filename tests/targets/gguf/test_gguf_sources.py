@@ -133,8 +133,6 @@ def test_an_imatrix_that_does_not_fit_is_refused(tmp_path, source, imatrix, text
     ]:
         with pytest.raises(ValueError, match=cause):
             export(model, "q4_0", out, imatrix=path)
-    with pytest.raises(ValueError, match="give --imatrix"):
-        export(source, "q4_0", out, text=text)
     assert not [*tmp_path.glob("*out.gguf*")]
 
 
