@@ -168,6 +168,7 @@ import json, os, shutil, sys, types
 {start}
 class ModelBase:
     supports_mtp_export = False
+    filter_tensors = None
     load_hparams = staticmethod(lambda folder, _: json.loads((folder / "config.json").read_text()))
 class ModelType:
     TEXT, MMPROJ = 1, 2
