@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
 import gguf
@@ -224,6 +225,38 @@ def test_dense_modules_that_the_converter_drops_are_refused(tmp_path):
     checkout = stand_in(tmp_path / "checkout", f"shutil.copy({str(converted('bert'))!r}, out)")
     with pytest.raises(ValueError, match="without the module Dense"):
         export(source, "q8_0", tmp_path / "out.gguf", llama_cpp=checkout)
+
+
+def test_a_converted_file_that_llama_cpp_cannot_load_is_refused(tmp_path):
+    damaged = tmp_path / "damaged.gguf"
+    damaged.write_bytes(converted("lfm2").read_bytes().replace(b"blk.0.shortconv.conv.", b"blk.0.shortconv.CONV."))
+    checkout = stand_in(tmp_path / "checkout", f"shutil.copy({str(damaged)!r}, out)")
+    with pytest.raises(ValueError, match=r"the converter's file is of no use: .*blk\.0\.shortconv\.conv"):
+        export(folder_of("lfm2"), "q8_0", tmp_path / "out.gguf", llama_cpp=checkout)
+
+
+def test_a_run_on_text_goes_on_from_its_converted_file(tmp_path, text):
+    source = copy_of("lfm2", tmp_path)
+    runs = tmp_path / "runs"
+    main = f"shutil.copy({str(converted('lfm2'))!r}, out); open({str(runs)!r}, 'a').write('x')"
+    checkout = stand_in(tmp_path / "checkout", main)
+    run = partial(export, source, "q4_0", tmp_path / "out.gguf", text=text, samples=2, seq_len=32, llama_cpp=checkout)
+
+    def cut_off_after(conversions, done, total):
+        if len(list(tmp_path.glob(".out.gguf.fewbits-resume/conversion-*/*/checksums.json"))) == conversions:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(progress=partial(cut_off_after, 1))
+    edit_json(source / "tokenizer_config.json", chat_template="another")
+    with pytest.raises(KeyboardInterrupt):
+        run(progress=partial(cut_off_after, 2))
+    assert runs.read_text() == "xx"
+
+    written = run()
+    assert runs.read_text() == "xx" and any("Resuming the conversion" in note for note in written.notes)
+    assert 0 < written.kl < 0.5
+    assert sorted(os.listdir(tmp_path)) == ["Toy-Chat", "checkout", "out.gguf", "runs"]
 
 
 def test_what_can_be_known_is_refused_before_the_converter_runs(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from fewbits._engines.llama_cpp.process import in_llama_cpp
 from fewbits._export import staging
 from fewbits._export.converter.checkout import Converter, Job
 from fewbits._export.converter.view import View, view_of
+from fewbits._export.loading import why_not_loaded
 from fewbits._export.options import ExportOptions
 from fewbits._export.resuming import ResumeFolder, checksums_of
 from fewbits._file_names import SENTENCE_MODULES
@@ -227,6 +228,11 @@ def _read_converted(path: Path, source: Checkpoint, job: Job) -> Checkpoint:
     """It goes by the name and revision of the user's model."""
     checkpoint = read_gguf(path, source.label)
     _check_has_dense_modules(checkpoint, source)
+    if cause := why_not_loaded(checkpoint):
+        raise ValueError(
+            f"the converter's file is of no use: {cause.removesuffix('.')}. If it is for a newer llama.cpp, run the "
+            "converter yourself, and quantize its file."
+        )
     notes = [*source.notes, *read_card(source).notes]
     notes.append(f"llama.cpp's converter first made a GGUF of it, in {job.float_type.upper()}.")
     if source.is_quantized and not checkpoint.is_quantized:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fewbits._architectures.gguf_embedders import gives_embeddings
+from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION
 from fewbits._checkpoints.files.gguf.kinds import is_draft_model, is_projector, needs_rotation
 from fewbits._engines.llama_cpp import trial_run
@@ -51,6 +52,19 @@ def check_loading(layout: Layout, stage: Path, kind: type[Target]) -> Loading:
     if not uses_llama_cpp(kind):
         return layout.check_loading(stage)
     return _check_in_llama_cpp(as_gguf(layout), stage)
+
+
+def why_not_loaded(source: Checkpoint) -> str | None:
+    """Say what the installed llama.cpp finds wrong with a GGUF. Without one, or its architecture, nothing is known."""
+    if not is_installed():
+        return None
+    try:
+        in_llama_cpp("its own start", trial_run.installed_version)
+    except (ImportError, OSError, LlamaCppError):
+        return None
+    assert source.gguf is not None
+    failure = _failure_on(gguf_file_of(source), "tensors" if is_draft_model(source.gguf) else "graph")
+    return None if failure is None or isinstance(failure, UnknownArchitectureError) else str(failure)
 
 
 def as_gguf(layout: Layout) -> GgufLayout:
