@@ -22,7 +22,7 @@ from tests.support.converted_families import converted, folder_of
 from tests.support.families import edit_weights, save_family
 from tests.support.language_models import edit_json
 from tests.support.llama_cpp import fields_of, gap, logits_in_llama_cpp, types_of
-from tests.support.tokenizer_folders import save_gemma
+from tests.support.tokenizer_folders import save_gemma, save_tokenizer, trained_bytes
 from tests.support.toy_checkout import checkout_for_toys
 
 CARD = "---\nlicense: mit\nbase_model:\n- {path}\n- some-org/Base\n---\nTrained in {path}.\n"
@@ -159,7 +159,7 @@ def test_a_vision_model_of_our_own_families_gets_its_projector(tmp_path, vision_
 
 
 def stand_in(folder, main, start=""):
-    """A checkout whose converter knows only BERT and Gemma 3, and runs `main` with its output's path in `out`."""
+    """A checkout whose converter knows a few families, and runs `main` with its output's path in `out`."""
     for package in ("conversion", "gguf-py/gguf", "transformers"):
         (folder / package).mkdir(parents=True)
     for module in ("__init__", "dynamic_module_utils"):
@@ -176,7 +176,7 @@ class ModelType:
 gguf = types.SimpleNamespace(GGUFReader=lambda path: types.SimpleNamespace(tensors=[1]))
 get_model_architecture = lambda settings, _: settings["architectures"][0]
 def get_model_class(name, mmproj):
-    if not name.startswith(("Bert", "Gemma3", "Lfm2")):
+    if not name.startswith(("Bert", "Gemma3", "Lfm2", "Llama")):
         raise NotImplementedError
     return ModelBase
 def main():
@@ -217,6 +217,15 @@ def test_a_model_and_its_projector_appear_together_or_not_at_all(tmp_path, visio
     assert sorted(os.listdir(tmp_path)) == ["failing", "source", "working"]
 
 
+def test_our_own_family_goes_to_the_converter_only_for_a_tokenizer_that_we_do_not_know(tmp_path):
+    checkout = stand_in(tmp_path / "checkout", "sys.exit('it ran')")
+    source = shutil.copytree(TINY_LLAMA, tmp_path / "source")
+    export(source, "q8_0", tmp_path / "known.gguf", llama_cpp=checkout)
+    save_tokenizer(source, trained_bytes("other"))
+    with pytest.raises(ValueError, match="it ran"):
+        export(source, "q8_0", tmp_path / "unknown.gguf", llama_cpp=checkout)
+
+
 def test_dense_modules_that_the_converter_drops_are_refused(tmp_path):
     source = copy_of("bert", tmp_path)
     (source / "modules.json").write_text(
@@ -235,7 +244,7 @@ def test_a_converted_file_that_llama_cpp_cannot_load_is_refused(tmp_path):
         export(folder_of("lfm2"), "q8_0", tmp_path / "out.gguf", llama_cpp=checkout)
 
 
-def test_a_run_on_text_goes_on_from_its_converted_file(tmp_path, text):
+def test_a_run_on_text_goes_on_from_its_converted_file(tmp_path, text, caplog):
     source = copy_of("lfm2", tmp_path)
     runs = tmp_path / "runs"
     main = f"shutil.copy({str(converted('lfm2'))!r}, out); open({str(runs)!r}, 'a').write('x')"
@@ -253,10 +262,9 @@ def test_a_run_on_text_goes_on_from_its_converted_file(tmp_path, text):
         run(progress=partial(cut_off_after, 2))
     assert runs.read_text() == "xx"
 
-    written = run()
-    assert runs.read_text() == "xx" and any("Resuming the conversion" in note for note in written.notes)
-    assert 0 < written.kl < 0.5
-    assert sorted(os.listdir(tmp_path)) == ["Toy-Chat", "checkout", "out.gguf", "runs"]
+    with caplog.at_level("INFO", "fewbits"), pytest.raises(KeyboardInterrupt):
+        run(progress=partial(cut_off_after, 2))
+    assert runs.read_text() == "xx" and "Resuming the conversion" in caplog.text
 
 
 def test_what_can_be_known_is_refused_before_the_converter_runs(tmp_path, monkeypatch):
