@@ -53,6 +53,8 @@ def test_local_paths_in_a_sources_keys_are_cut_to_their_names(tmp_path):
     ("architecture", "keys", "advice"),
     [
         ("llama", {"tokenizer.ggml.model": "gpt2"}, "llama-server -m"),
+        ("bert", {"tokenizer.ggml.model": "bert", "bert.pooling_type": 1}, "llama-server --embeddings -m"),
+        ("qwen3", {"tokenizer.ggml.model": "gpt2", "qwen3.pooling_type": 4}, "llama-server --rerank -m"),
         ("llama", {}, "no tokenizer"),
         ("clip", {}, "--mmproj"),
         ("eagle3", {"tokenizer.ggml.model": "gpt2"}, "--model-draft"),

@@ -7,6 +7,9 @@ from fewbits._checkpoints.files.gguf.header import GGUF_ROTATION
 from fewbits._checkpoints.files.gguf.kinds import has_tokenizer, is_draft_model, is_projector, needs_rotation
 from fewbits._targets.layout import Serving
 
+#: The `pooling_type` of a reranker.
+_RANK = 4
+
 
 def serving_for(metadata: Mapping[str, Any]) -> Serving:
     if is_projector(metadata):
@@ -17,4 +20,8 @@ def serving_for(metadata: Mapping[str, Any]) -> Serving:
         return Serving(None, "Like its source it has no tokenizer, so llama.cpp cannot serve it.")
     if needs_rotation(metadata):
         return Serving(None, f"Like its source it needs a llama.cpp that reads {GGUF_ROTATION}; others give noise.")
+    pooling = metadata.get(f"{metadata['general.architecture']}.pooling_type")
+    if pooling:
+        mode = "--rerank" if pooling == _RANK else "--embeddings"
+        return Serving(f"llama-server {mode} -m", "It needs no GPU.")
     return Serving("llama-server -m", "It needs no GPU.")
