@@ -23,6 +23,8 @@ from fewbits._engines.llama_cpp.workload import Estimate, Workload
 from fewbits._engines.memory import BATCH_TOKENS, HEAD_PART, Needs
 from fewbits._progress import Stage
 
+#: Fewer leave the products short of their speed.
+_TOKENS = 64
 #: How far the replay's output may be from llama.cpp's own, for the median token. On a CPU they are equal.
 _TOLERANCE = 0.1
 #: The interpreters and their libraries, without torch and with it.
@@ -43,7 +45,7 @@ def dry_run(file: GgufFile, vocabulary_size: int, work: Workload, scratch: Path)
     source = read_gguf(file.path, file.label, as_matrices=True)
     folder = ContentFolder(scratch)
     # Different tokens reach different experts.
-    tokens = np.random.default_rng(0).integers(vocabulary_size, size=(1, min(work.length, PROBE_LENGTH)))
+    tokens = np.random.default_rng(0).integers(vocabulary_size, size=(1, min(work.length, _TOKENS)))
     with mapped_model(file) as model:
         expected = own_output(model, file.embeds, tokens[0])
         graph, lanes = captured(model, file.embeds, tokens, folder)
@@ -76,11 +78,10 @@ def _check_same(replayed: NDArray[np.float32], expected: NDArray[np.float32], la
 
 
 def _seconds_by_stage(pace: _Pace, graph: Graph, products: list[Product], work: Workload) -> dict[Stage, float]:
-    probed = probe_count(work.probed_samples, work.length) * graph.tokens
     observed = work.samples * work.length
     seconds = {
         # Each weight's fork runs through half the layers, on average.
-        Stage.PREDICT: probed * (pace.layers * (1 + len(products) / 2) + pace.head),
+        Stage.PREDICT: _probed_tokens(work) * (pace.layers * (1 + len(products) / 2) + pace.head),
         # Calibration and the score each run the original beside what is quantized.
         Stage.CALIBRATE: observed * 2 * pace.layers,
         Stage.SCORE: work.scored_samples * work.length * (1 + work.scored_files) * (pace.layers + pace.head),
@@ -88,6 +89,10 @@ def _seconds_by_stage(pace: _Pace, graph: Graph, products: list[Product], work: 
     if Stage.CALIBRATE in work.stages and work.times_solver:
         seconds[Stage.CALIBRATE] += _seconds_in_solver(graph, products, observed, work)
     return {stage: seconds[stage] for stage in work.stages if stage in seconds}
+
+
+def _probed_tokens(work: Workload) -> int:
+    return probe_count(work.probed_samples, work.length) * min(work.length, PROBE_LENGTH)
 
 
 def _seconds_in_solver(graph: Graph, products: list[Product], tokens: int, work: Workload) -> float:
@@ -126,8 +131,7 @@ def _needs(graph: Graph, products: list[Product], head: Product | None, work: Wo
         # The original's log-probabilities wait there, in two bytes each.
         disk = work.scored_samples * logits / 2
     if Stage.PREDICT in work.stages:
-        forks = len(products) * probe_count(work.probed_samples, work.length)
-        disk = max(disk, forks * graph.tokens * carried_by_token)
+        disk = max(disk, len(products) * _probed_tokens(work) * carried_by_token)
     if Stage.CALIBRATE in work.stages:
         memory += _SOLVER_MEMORY + max((_bytes_to_solve(group, head) for group in groups_of(products)), default=0)
         # Two lanes for each sample, and while a snapshot is replaced, two of those.

@@ -22,6 +22,8 @@ from fewbits._engines.llama_cpp.weight_errors import Floats, WeightErrors, read_
 
 #: The KL is taken over each position's likeliest tokens. All the logits of every fork would cost as much as its layers.
 _LIKELIEST = 64
+#: A text's first tokens hang on the early layers far more than the others do. One part in this many is left out.
+_OPENING = 8
 
 
 class _Probe:
@@ -63,12 +65,28 @@ def losses_by_weight(
             _pass(replay, probe, places, uses)
         work_left -= sum(len(range(max(place, places.start), places.stop)) for place in uses)
 
-    losses: dict[str, float] = defaultdict(float)
-    for probe in probes:
+    by_token: dict[str, NDArray[Any]] = defaultdict(lambda: np.zeros((len(probes), graph.tokens)))
+    for number, probe in enumerate(probes):
         found = _cosine_losses(graph.output, probe) if head is None else _kl_losses(replay, probe, head, source, names)
-        for name, loss in found:
-            losses[name] += loss / probe.errors.amplification(name) ** 2 / len(probes)
-    return dict(losses)
+        for name, losses in found:
+            by_token[name][number] += losses / probe.errors.amplification(name) ** 2
+    return _steady_means(by_token)
+
+
+def _steady_means(by_token: dict[str, NDArray[Any]]) -> dict[str, float]:
+    """Average over the tokens, which lie as [probes, positions].
+
+    A few tokens hang on every weight, and would decide all the means. So each counts at most as an average one.
+    """
+    if not by_token:
+        return {}
+    losses = np.stack([each[:, each.shape[1] // _OPENING :].ravel() for each in by_token.values()])
+    relative = losses / losses.mean(1, keepdims=True).clip(min=1e-300)
+    fragility = relative.mean(0)
+    weights = 1 / fragility.clip(min=fragility.mean() or 1)
+    # Weighted so, the tokens' fragility has a lower mean. This gives it back.
+    correction = fragility.mean() / ((weights @ fragility) or 1)
+    return dict(zip(by_token, (losses @ weights * correction).tolist(), strict=True))
 
 
 def _pass(replay: Replay, probe: _Probe, places: range, uses: dict[int, Product | Lookup]) -> None:
@@ -117,7 +135,7 @@ def _error_in_outputs(use: Product | Lookup, lane: Lane, errors: WeightErrors) -
     return error
 
 
-def _cosine_losses(output: Operand, probe: _Probe) -> Iterator[tuple[str, float]]:
+def _cosine_losses(output: Operand, probe: _Probe) -> Iterator[tuple[str, NDArray[Any]]]:
     def directions(lane: Lane) -> NDArray[Any]:
         rows = rows_of(output, lane).astype(np.float64)
         unit: NDArray[Any] = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-30)
@@ -125,12 +143,12 @@ def _cosine_losses(output: Operand, probe: _Probe) -> Iterator[tuple[str, float]
 
     original = directions(probe.lane)
     for name, fork in probe.forks:
-        yield name, float(np.square(directions(fork) - original).sum(1).mean() / 2)
+        yield name, np.square(directions(fork) - original).sum(1) / 2
 
 
 def _kl_losses(
     replay: Replay, probe: _Probe, head: Product, source: Checkpoint, names: Collection[str]
-) -> Iterator[tuple[str, float]]:
+) -> Iterator[tuple[str, NDArray[Any]]]:
     inputs = rows_of(head.inputs, probe.lane).astype(np.float32)
     logits, slopes = _logits_and_slopes(replay, probe.lane, head)
     likeliest = _likeliest(logits)
@@ -139,10 +157,10 @@ def _kl_losses(
     rows, places = np.unique(likeliest, return_inverse=True)
     places = places.reshape(likeliest.shape)
 
-    def kl_of(change: Floats) -> float:
+    def kl_of(change: Floats) -> NDArray[Any]:
         """`change` is that of the head's outputs, as [positions, likeliest]."""
         changed = _log_softmax(log_probabilities + slopes * change)
-        return float((np.exp(log_probabilities) * (log_probabilities - changed)).sum(1).mean())
+        return np.asarray((np.exp(log_probabilities) * (log_probabilities - changed)).sum(1).clip(min=0))
 
     weights = read_rows(source[head.name], rows.tolist())[places]
     for name, fork in probe.forks:

@@ -4,9 +4,9 @@ import numpy as np
 
 from fewbits._engines.samples import Tokens
 
-PROBE_LENGTH = 64
+PROBE_LENGTH = 128
 _FEWEST = 2
-#: With this many tokens of text to a probe, all the probes together take about as long as calibration's own passes.
+#: More text gets more probes, so that they keep their share of the time.
 _TOKENS_TO_A_PROBE = 4096
 
 
