@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fewbits._calibration.in_llama_cpp import calibrate_gguf
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.model_files import needed_files
 from fewbits._checkpoints.tensor import Encoder, Encoding
+from fewbits._engines.llama_cpp.opening import GgufOnText
+from fewbits._engines.llama_cpp.process import installed_version
 from fewbits._engines.opening import OnText, open_on_text
 from fewbits._engines.run_options import OwnText, RunOptions
-from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._export.options import ExportOptions
 from fewbits._export.resuming import ResumeFolder, checksums_of
 from fewbits._export.scoring import disk_to_score
@@ -47,7 +49,9 @@ def start_session(
 ) -> Session:
     """Read every byte of the model to tell whether kept work is for it, and then sample the text or write it."""
     effort = options.effort
-    model_key = source.config, checksums_of(source.files)
+    # Kept work names places in llama.cpp's graph, which another version may build otherwise.
+    runs_as = source.config if source.gguf is None else installed_version()
+    model_key = runs_as, checksums_of(source.files)
     share_of_own_text = effort.own_text if isinstance(text, OwnText) else effort.added_text
     own_samples = round(text.samples * share_of_own_text)
     own_text_key = own_samples, text.seq_len, options.evaluation is None, options.seed, options.device
@@ -58,7 +62,7 @@ def start_session(
         return model_key, _digest_of(file_tokens), settings
 
     stages = [Stage.CALIBRATE, Stage.SCORE]
-    if effort.feeds_rows:
+    if effort.feeds_rows and source.gguf is None:
         stages.insert(0, Stage.GRADIENTS)
     if isinstance(options.request, Budget):
         stages.insert(0, Stage.PREDICT)
@@ -99,7 +103,6 @@ def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, 
 
 def predicted_losses(session: Session, source: Checkpoint, menus: Menus, options: ExportOptions) -> Losses:
     """Predict the KL of each weight in each of its schemes, unless an earlier run has."""
-    assert isinstance(session.engine, ModelOnText)
     kept = KeptFiles(session.work.stage("analysis", session.inputs, menus, session.samples) / "predictions")
     if _PREDICTIONS not in kept.names:
         predicted = predict_kl(
@@ -121,12 +124,17 @@ def calibrate(
     session: Session, layout: Layout, encodings: Mapping[str, Encoding], encode: Encoder, options: ExportOptions
 ) -> Checkpoint:
     """Return the layout's tensors, with those that calibration has rounded or rescaled in their places."""
-    from fewbits._calibration.loop import Calibration
-
-    assert isinstance(session.engine, ModelOnText)
     outlines = [(tensor.name, tensor.shape, tensor.dtype) for tensor in layout.tensors.tensors]
     folder = session.work.stage("calibration", session.inputs, options.effort, outlines, encodings, layout.activations)
     session.work.mark(folder, session.command)
+    if isinstance(session.engine, GgufOnText):
+        progress = options.workers.progress
+        return calibrate_gguf(
+            session.engine, layout.tensors, encodings, options.effort, options.device, folder, progress
+        )
+
+    from fewbits._calibration.loop import Calibration
+
     engine = session.engine._replace(stream=session.engine.stream.of(layout.tensors))
     calibration = Calibration(engine, encodings, encode, layout.activations, options.effort, folder)
     return calibration.run(options.seed, options.workers.progress)

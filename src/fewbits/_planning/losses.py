@@ -82,9 +82,7 @@ def predict_kl(
         factors = measured_sensitivities(
             engine, menus.keys(), samples=samples, seed=seed, will_calibrate=will_calibrate, progress=progress
         )
-        reached = {name: menu for name, menu in menus.items() if name in factors}
-        noise = _noise_of(source, reached, {}, Workers(None, lambda done, total: None))
-        return {name: [factors[name] * ratio for ratio in noise[name]] for name in reached}
+        return kl_from_sensitivities(source, menus, factors)
 
     from fewbits._engines.transformers import sensitivity
 
@@ -104,6 +102,13 @@ def predict_kl(
         with_embedding_and_head=True,
         will_calibrate=will_calibrate,
     )
+
+
+def kl_from_sensitivities(source: Checkpoint, menus: Menus, factors: Mapping[str, float]) -> dict[str, list[float]]:
+    """As `predict_kl`, from each weight's KL over its relative squared error."""
+    reached = {name: menu for name, menu in menus.items() if name in factors}
+    noise = _noise_of(source, reached, {}, Workers(None, lambda done, total: None))
+    return {name: [factors[name] * ratio for ratio in noise[name]] for name in reached}
 
 
 def losses_from_kl(menus: Menus, predicted: Mapping[str, Sequence[float]]) -> Losses:

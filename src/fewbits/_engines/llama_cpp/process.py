@@ -39,6 +39,12 @@ def is_installed() -> bool:
     return find_spec("llama_cpp") is not None
 
 
+def installed_version() -> str:
+    from importlib.metadata import version
+
+    return version("llama-cpp-python")
+
+
 def check_installed(work: str) -> None:
     if not is_installed():
         raise ImportError(f"{work} needs llama.cpp. Install it with: {INSTALL}")
