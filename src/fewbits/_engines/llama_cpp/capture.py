@@ -75,7 +75,7 @@ def captured(model: Model, embeds: bool, tokens: NDArray[Any], folder: ContentFo
             reader = _GraphReader(keep)
             for run in _passes(context, sample):
                 reader.read(nodes_of(run))
-            found = reader.graph(_EMBEDDINGS if embeds else _LOGITS, len(sample), model.label)
+            found = reader.graph(embeds, len(sample), model.label)
             graph = graph or found
             if found != graph:
                 raise LlamaCppError(f"llama.cpp builds another graph of {model.label} for each text")
@@ -136,11 +136,11 @@ class _GraphReader:
                 is_in_place = node.view_src is not None
                 self._operations.append(Operation(kind, node.op, bytes(node.op_params), sources, result, is_in_place))
 
-    def graph(self, output_name: bytes, tokens: int, label: str) -> Graph:
+    def graph(self, embeds: bool, tokens: int, label: str) -> Graph:
         if not self._operations:
             raise LlamaCppError(f"llama.cpp computes nothing when it runs {label}")
-        output = self._named.get(output_name, self._operations[-1].result)
-        return Graph(self._storages, self._operations, output, tokens)
+        output = self._named.get(_EMBEDDINGS if embeds else _LOGITS, self._operations[-1].result)
+        return Graph(self._storages, self._operations, output, embeds, tokens)
 
     def _operand(self, address: int) -> Operand:
         tensor = ggml.tensor_at(address)

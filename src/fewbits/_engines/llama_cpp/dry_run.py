@@ -49,7 +49,7 @@ def dry_run(file: GgufFile, vocabulary_size: int, work: Workload, scratch: Path)
     with mapped_model(file) as model:
         expected = own_output(model, file.embeds, tokens[0])
         graph, lanes = captured(model, file.embeds, tokens, folder)
-        head = None if file.embeds else head_of(graph, source)
+        head = head_of(graph, source)
         end = len(graph.operations)
         cut = end if head is None else head.place
         with replaying(graph, folder) as replay:

@@ -5,7 +5,7 @@ Shapes and strides are in ggml's order, which is NumPy's backwards: the first ax
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -63,8 +63,9 @@ class Graph:
 
     storages: list[Storage]
     operations: list[Operation]
-    #: Each token's logits or embedding.
+    #: Each token's logits, or its embedding if the model `embeds`.
     output: Operand
+    embeds: bool
     tokens: int
 
     def is_weight(self, operand: Operand) -> bool:
@@ -86,7 +87,7 @@ class Graph:
         last = self.writer_of(self.output.storage, len(self.operations))
         assert last is not None
         kept = [each for place, each in enumerate(self.operations) if place == last or self.depends_on(last, place)]
-        return Graph(self.storages, kept, self.output, self.tokens)
+        return replace(self, operations=kept)
 
     @cached_property
     def _last_readers(self) -> dict[int, int]:

@@ -36,20 +36,14 @@ class _Probe:
 
 
 def losses_by_weight(
-    replay: Replay,
-    lanes: Sequence[Lane],
-    errors: Sequence[WeightErrors],
-    source: Checkpoint,
-    names: Collection[str],
-    *,
-    embeds: bool,
+    replay: Replay, lanes: Sequence[Lane], errors: Sequence[WeightErrors], source: Checkpoint, names: Collection[str]
 ) -> dict[str, float]:
     """Return the mean KL that each weight's error causes alone, or for embeddings one minus their cosine.
 
     Each lane has its `errors`. A weight that the graph does not use is left out.
     """
     graph = replay.graph
-    head = None if embeds else head_of(graph, source)
+    head = head_of(graph, source)
     end = len(graph.operations) if head is None else head.place
     products = [product for product in products_in(graph, source, names) if product.place < end]
     uses: dict[int, Product | Lookup] = {product.place: product for product in products}

@@ -115,7 +115,7 @@ def lookups_in(graph: Graph, names: Collection[str]) -> list[Lookup]:
 def head_of(graph: Graph, source: Checkpoint) -> Product | None:
     """Return the product that gives the logits, unless the output is something else."""
     products = products_in(graph, source, source.keys())
-    if products and products[-1].outputs.shape == graph.output.shape:
+    if products and not graph.embeds and products[-1].outputs.shape == graph.output.shape:
         return products[-1]
     return None
 

@@ -60,7 +60,7 @@ def _losses(
     with mapped_model(file) as model:
         graph, lanes = captured(model, file.embeds, probes, folder)
         with replaying(graph, folder) as replay:
-            return losses_by_weight(replay, lanes, errors_of(source, len(lanes)), source, names, embeds=file.embeds)
+            return losses_by_weight(replay, lanes, errors_of(source, len(lanes)), source, names)
 
 
 def _random_errors(seed: int, will_calibrate: bool, source: Checkpoint, probes: int) -> list[RandomErrors]:
