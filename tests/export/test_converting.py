@@ -262,9 +262,10 @@ def test_a_run_on_text_goes_on_from_its_converted_file(tmp_path, text, caplog):
         run(progress=partial(cut_off_after, 2))
     assert runs.read_text() == "xx"
 
-    with caplog.at_level("INFO", "fewbits"), pytest.raises(KeyboardInterrupt):
-        run(progress=partial(cut_off_after, 2))
+    with caplog.at_level("INFO", "fewbits"):
+        written = run()
     assert runs.read_text() == "xx" and "Resuming the conversion" in caplog.text
+    assert written.loading.is_checked and 0 < written.kl < 0.1 and not list(tmp_path.glob(".out*"))
 
 
 def test_what_can_be_known_is_refused_before_the_converter_runs(tmp_path, monkeypatch):

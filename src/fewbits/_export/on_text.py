@@ -117,7 +117,9 @@ def predicted_losses(session: Session, source: Checkpoint, menus: Menus, options
         kept.write(_PREDICTIONS, [json.dumps(predicted).encode()])
         kept.commit()
     expect({Stage.PREDICT: 0})
-    return losses_from_kl(menus, json.loads((kept.folder / _PREDICTIONS).read_bytes()))
+    losses = losses_from_kl(menus, json.loads((kept.folder / _PREDICTIONS).read_bytes()))
+    # A plan states its KL without calibration, and llama.cpp's sensitivities already allow for that.
+    return losses._replace(is_kl=not isinstance(session.engine, GgufOnText))
 
 
 def calibrate(
