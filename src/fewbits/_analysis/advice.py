@@ -20,9 +20,10 @@ from fewbits._analysis.rungs import (
 from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint
-from fewbits._engines.transformers.opening import ModelOnText, looks_runnable
-from fewbits._planning.candidates import menus_of
-from fewbits._planning.losses import Losses, losses_from_kl, losses_from_noise, predict_kl
+from fewbits._engines.llama_cpp.opening import GgufOnText
+from fewbits._engines.opening import OnText, could_write_text
+from fewbits._planning.candidates import Menus, menus_of
+from fewbits._planning.losses import Losses, kl_from_sensitivities, losses_from_kl, losses_from_noise, predict_kl
 from fewbits._planning.request import Selection
 from fewbits._report import Row
 from fewbits._targets.gguf.needs_converter import NeedsConverterError, check_family_is_ours, commands_for_converter
@@ -46,7 +47,9 @@ class Guidance(NamedTuple):
     flags: Sequence[str]
     imatrix: Imatrix | None
     #: The model on its text.
-    engine: ModelOnText | None
+    engine: OnText | None
+    #: For a GGUF on text: each weight's KL over its relative squared error.
+    sensitivities: Mapping[str, float] | None
     #: The largest magnitudes of the finite tensors that were measured.
     largest: Mapping[str, float]
 
@@ -82,19 +85,8 @@ def advise(checkpoint: Checkpoint, ladders: Sequence[Ladder], options: Options, 
         runtimes = [_opened(checkpoint, ladder, options, guidance, largest) for ladder in ladders]
 
     # One pass over the text serves all the runtimes.
-    predicted = None
     menus = menus_of(*(offer.candidates for runtime in runtimes for offer in runtime.offers))
-    if guidance.engine is not None and menus:
-        by_weight = predict_kl(
-            guidance.engine,
-            checkpoint,
-            menus,
-            samples=len(guidance.engine.samples.tokens),
-            seed=options.seed,
-            will_calibrate=True,
-            progress=options.workers.progress,
-        )
-        predicted = losses_from_kl(menus, by_weight)
+    predicted = _predicted_losses(checkpoint, menus, options, guidance)
 
     # A loader is slow to import, so it is asked only about a source that looks damaged.
     asks_loader = any(runtime.doubts_source for runtime in runtimes)
@@ -106,9 +98,33 @@ def advise(checkpoint: Checkpoint, ladders: Sequence[Ladder], options: Options, 
 
     with_rungs = [ladder for ladder, entry in zip(ladders, entries, strict=True) if entry["rungs"]]
     # --text is refused beside an imatrix.
-    could_take_text = guidance.imatrix is None and looks_runnable(checkpoint)
-    rule = rule_in_words(with_rungs, has_kl=guidance.engine is not None, could_take_text=could_take_text)
+    could_take_text = guidance.imatrix is None and could_write_text(checkpoint)
+    rule = rule_in_words(with_rungs, has_kl=_predicts_kl(guidance), could_take_text=could_take_text)
     return {"rule": rule, "ladders": entries}
+
+
+def _predicts_kl(guidance: Guidance) -> bool:
+    """The rule's limit on the KL says nothing of embeddings, so those are judged by their weights' error."""
+    if isinstance(guidance.engine, GgufOnText):
+        return not guidance.engine.file.embeds
+    return guidance.engine is not None
+
+
+def _predicted_losses(checkpoint: Checkpoint, menus: Menus, options: Options, guidance: Guidance) -> Losses | None:
+    if guidance.engine is None or not _predicts_kl(guidance) or not menus:
+        return None
+    if guidance.sensitivities is not None:
+        return losses_from_kl(menus, kl_from_sensitivities(checkpoint, menus, guidance.sensitivities))
+    by_weight = predict_kl(
+        guidance.engine,
+        checkpoint,
+        menus,
+        samples=len(guidance.engine.samples.tokens),
+        seed=options.seed,
+        will_calibrate=True,
+        progress=options.workers.progress,
+    )
+    return losses_from_kl(menus, by_weight)
 
 
 def _opened(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fewbits._analysis.advice import Guidance, advise, is_model
 from fewbits._analysis.commands import flag, selection_flags, text_flags
 from fewbits._analysis.duration import expect_pass
-from fewbits._analysis.kl import with_predicted_kl
+from fewbits._analysis.kl import with_perturbed_kl, with_predicted_kl
 from fewbits._analysis.ladders import LADDERS, is_preset, ladders_of
 from fewbits._analysis.preset_rows import schemes_of_presets
 from fewbits._analysis.weights import Options, measure_weights
@@ -20,8 +20,10 @@ from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.selection import Globs, as_globs, select
 from fewbits._checkpoints.workers import Workers
+from fewbits._engines.llama_cpp.opening import GgufOnText, check_gguf_engine
+from fewbits._engines.opening import open_on_text
 from fewbits._engines.run_options import RunOptions, text_named
-from fewbits._engines.transformers.opening import open_folder_on_text, runnable_config
+from fewbits._engines.transformers.opening import runnable_config
 from fewbits._formats import ALIASES, FORMATS, ActivationScheme, Scheme, activations_named, as_scheme
 from fewbits._ops.backends import device_for_files
 from fewbits._ops.options import checked_seed
@@ -68,8 +70,9 @@ def analyze(
         schemes: by default, six from 4.25 to 8.25 bits a value. If any are given, there is advice only on those that
             name a whole file, such as "Q4_K_M" or "W4A16". Such a name's rows are in its main scheme.
         inputs: for a model, batches on which to measure each layer's output too, as for `diff`.
-        text: for a language model's folder or hub id, text as for `export`, or "auto". Each projection's rows then
-            get `kl`, predicted from `samples` samples of `seq_len` tokens. This needs torch.
+        text: for a language model's folder, hub id or GGUF, text as for `export`, or "auto". Each projection's rows
+            then get `kl`, predicted from `samples` samples of `seq_len` tokens. A folder needs torch, and a GGUF the
+            `llama` extra.
         imatrix: in place of `text`, an importance file from llama-imatrix. It guides schemes that search, and the rows
             that it covers get `weighted_sqnr`. This needs no torch.
         activations: with `text`, what a runtime would round each projection's inputs to, as for `export`. The rows then
@@ -111,6 +114,10 @@ def analyze(
         raise TypeError(f"inputs need a torch model to run them, not {type(source).__name__}")
 
     checkpoint = _opened(source, runs_model=corpus is not None, advises=bool(ladders))
+    if input_scheme is not None and checkpoint.gguf is not None:
+        raise ValueError(
+            f"--activations is for vLLM, which does not run {checkpoint.label}. Analyze the original model."
+        )
     if presets and not is_model(checkpoint):
         raise _not_a_model(presets[0], checkpoint.label)
     tensors, skipped = select(checkpoint, options.include, options.exclude, {})
@@ -130,10 +137,13 @@ def analyze(
         run = RunOptions(
             options.workers.progress, options.seed, options.device, (Stage.PREDICT,), schemes=len(options.schemes)
         )
-        engine = open_folder_on_text(checkpoint, corpus, run)
+        engine = open_on_text(checkpoint, corpus, run)
 
     report, largest = measure_weights(checkpoint, chosen, skipped, options, {})
-    if engine is not None:
+    sensitivities = None
+    if isinstance(engine, GgufOnText):
+        report, sensitivities = with_perturbed_kl(report, engine, options)
+    elif engine is not None:
         start = time.monotonic()
         report = with_predicted_kl(report, engine, options, activations=input_scheme)
         if ladders:
@@ -154,7 +164,7 @@ def analyze(
         flags += text_flags(text, samples, seq_len, options.seed)
     if options.device is not None:
         flags += flag("--device", options.device)
-    guidance = Guidance(flags, importance, engine, largest)
+    guidance = Guidance(flags, importance, engine, sensitivities, largest)
     return replace(report, advice=advise(checkpoint, ladders, options, guidance))
 
 
@@ -170,13 +180,18 @@ def imatrix_named(name: str | os.PathLike[str] | None, text: object) -> "Imatrix
 
 def _opened(source: Any, *, runs_model: bool, advises: bool) -> Checkpoint:
     if runs_model:
-        return open_source(source, whole_model=True, check_outline=runnable_config)
+        return open_source(source, whole_model=True, check_outline=runnable_config, check_download=_check_download)
     if advises:
         # A file's size counts the tokenizer and the other side files, so the hub is asked for those too. It refuses
         # them for what is no whole model, such as an adapter, whose tensors can still be measured.
         with suppress(ValueError):
             return open_source(source, whole_model=True)
     return open_source(source)
+
+
+def _check_download(outline: Checkpoint, weight_bytes: int) -> None:
+    if outline.gguf is not None:
+        check_gguf_engine(calibrates=False)
 
 
 def _schemes_and_presets(

@@ -1,12 +1,16 @@
 """Adding the predicted KL of each tensor to an analysis."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 from fewbits._analysis.weights import Options
+from fewbits._engines.llama_cpp.opening import GgufOnText
+from fewbits._engines.llama_cpp.sensitivity import measured_sensitivities
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._formats import ActivationScheme
 from fewbits._report import Report, Row
+from fewbits._report.rows import COSINE_LOSS, quality
 from fewbits._targets.encodings import seed_for
 from fewbits._words import first_few
 
@@ -24,9 +28,7 @@ def with_predicted_kl(
     from fewbits._engines.transformers.input_errors import InputErrors
     from fewbits._engines.transformers.sensitivity import AsAnalyzed, predicted_kl
 
-    spoiled = {row["name"] for row in report.rows if row["nonfinite"]}
-    if spoiled:
-        raise ValueError(f"{first_few(sorted(spoiled), 1)} holds NaN or infinity, so no KL can be predicted")
+    _check_finite(report)
     matrices = (row for row in report.rows if len(row["shape"]) > 1 and row["axis"] is not None)
     weights = {
         row["name"]: AsAnalyzed(row["axis"], seed_for(row["name"], options.seed), options.schemes) for row in matrices
@@ -65,3 +67,39 @@ def with_predicted_kl(
         figures[name] = {"activation_kl": kl, "activation_sqnr": -10 * math.log10(noise) if noise else None}
     rows = [row | figures.get(str(row["name"]), {}) for row in rows]
     return replace(report, rows=rows, totals=totals, notes=notes, activations=activations.name if activations else None)
+
+
+def with_perturbed_kl(report: Report, model: GgufOnText, options: Options) -> tuple[Report, dict[str, float]]:
+    """Do the same for a GGUF. Also return each weight's KL over its relative squared error."""
+    _check_finite(report)
+    names = {row["name"] for row in report.rows if len(row["shape"]) > 1 and row["axis"] is not None}
+    factors = measured_sensitivities(
+        model,
+        names,
+        samples=len(model.samples.tokens),
+        seed=options.seed,
+        will_calibrate=False,
+        progress=options.workers.progress,
+    )
+    if not factors:
+        raise ValueError("no token reaches any of the chosen tensors, so no KL can be predicted; go without --text")
+    key = COSINE_LOSS if model.file.embeds else "kl"
+    rows = []
+    sums = Counter[str]()
+    for row in report.rows:
+        if row["name"] in factors:
+            row = row | {key: factors[row["name"]] * 10 ** (-quality(row) / 10)}
+            sums[row["scheme"]] += row[key]
+        rows.append(row)
+    totals = [total | {key: sums[total["scheme"]]} for total in report.totals]
+    notes = report.notes + model.notes
+    role = model.checkpoint.architecture.role
+    if others := sorted(name for name in names - factors.keys() if role(name).is_projection):
+        notes.append(f"No KL is predicted for {first_few(others, 1)}: no token reaches that.")
+    return replace(report, rows=rows, totals=totals, notes=notes), factors
+
+
+def _check_finite(report: Report) -> None:
+    spoiled = {row["name"] for row in report.rows if row["nonfinite"]}
+    if spoiled:
+        raise ValueError(f"{first_few(sorted(spoiled), 1)} holds NaN or infinity, so no KL can be predicted")

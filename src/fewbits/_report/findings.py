@@ -53,8 +53,9 @@ def primary_kind(report: Report) -> str:
     return "alone" if any(row["kind"] == "alone" for row in report.rows) else str(report.rows[0]["kind"])
 
 
-def has_kl(report: Report) -> bool:
-    return any(row.get("kl") is not None for row in report.rows)
+def predicted_loss(report: Report) -> str | None:
+    """Return the key of the loss that text has predicted for the rows, if any."""
+    return next((key for key in ("kl", COSINE_LOSS) if any(row.get(key) is not None for row in report.rows)), None)
 
 
 def scheme_totals(report: Report) -> list[Row]:

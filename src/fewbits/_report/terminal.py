@@ -163,8 +163,8 @@ def _errors_in_words(report: Report) -> str:
 def _schemes(report: Report, totals: list[Row]) -> Table:
     is_live = findings.primary_kind(report) == "alone"
     headings = ("weights dB", "output dB", "+activations") if is_live else ("SQNR dB", "median", "worst", "zeroed")
-    if has_kl := findings.has_kl(report):
-        headings = ("SQNR dB", "worst", "predicted KL")
+    if loss := findings.predicted_loss(report):
+        headings = ("SQNR dB", "worst", "predicted KL" if loss == "kl" else METRICS[loss][0])
     schemes = table("", "scheme", "bits/value", "size", *headings, left=(0, 1))
     for number, total in enumerate(totals, 1):
         pooled = f"{total['finite_sqnr']:.2f}*" if total.get("finite_sqnr") is not None else decibels(total)
@@ -174,14 +174,15 @@ def _schemes(report: Report, totals: list[Row]) -> Table:
         else:
             ranked = sorted((row for row in report.rows if row["scheme"] == total["scheme"]), key=quality) or [total]
             more = [decibels(ranked[(len(ranked) - 1) // 2]), decibels(ranked[0]), _figure(total, "zeroed")]
-            more = [more[1], nats(total)] if has_kl else more
+            more = [more[1], nats(total, loss)] if loss else more
         size = size_in_words(total.get("bytes") or 0)
         schemes.add_row(f"#{number}", Text(printable(total["scheme"])), f"{total['bits']:.2f}", size, pooled, *more)
     return schemes
 
 
 def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
-    kind, has_kl = findings.primary_kind(report), findings.has_kl(report)
+    kind = findings.primary_kind(report)
+    loss = findings.predicted_loss(report)
     groups = worst_first(findings.rows_of(report, kind))
     groups = [group for group in groups if not all(row["exact"] for row in group)][:most]
     if not groups:
@@ -190,8 +191,8 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     longest = max(map(cell_len, names))
     schemes = list(dict.fromkeys(row["scheme"] for row in report.rows if row["scheme"] is not None))
     if schemes:
-        by_scheme = [{row["scheme"]: (nats if has_kl else decibels)(row) for row in group} for group in groups]
-        schemes = schemes[: max(1, (width - _NAME_WIDTH) // (_FIGURE_WIDTH + 2 * has_kl))]
+        by_scheme = [{row["scheme"]: nats(row, loss) if loss else decibels(row) for row in group} for group in groups]
+        schemes = schemes[: max(1, (width - _NAME_WIDTH) // (_FIGURE_WIDTH + (2 if loss else 0)))]
         columns = [[printable(scheme), *(figures.get(scheme, "") for figures in by_scheme)] for scheme in schemes]
         if longest + _width_of(columns) > width and findings.scheme_totals(report):
             columns = [[f"#{number}", *column[1:]] for number, column in enumerate(columns, 1)]
@@ -201,8 +202,8 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     worst = table({"tensor": "tensor", "alone": "layer"}.get(kind, "module"), *headings)
     for name, line in zip(names, lines, strict=True):
         worst.add_row(Text(_shortened(name, width - _width_of(columns))), *line)
-    measure = "predicted KL in nats per token" if has_kl else "SQNR in dB"
-    if any(row.get(COSINE_LOSS) is not None for row in report.rows):
+    measure = "predicted KL in nats per token" if loss else "SQNR in dB"
+    if loss == COSINE_LOSS:
         measure = "predicted loss in the embeddings' cosine"
     return ["", Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
 

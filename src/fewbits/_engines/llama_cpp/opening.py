@@ -56,13 +56,20 @@ def check_gguf_runnable(checkpoint: Checkpoint, *, calibrates: bool) -> None:
     GgufTokenizer(gguf_file_of(checkpoint), checkpoint.gguf)
 
 
+def could_write(checkpoint: Checkpoint) -> bool:
+    """Tell from the header whether the model can continue a text."""
+    metadata = checkpoint.gguf
+    assert metadata is not None
+    return not (_why_not_runnable(metadata) or gguf_file_of(checkpoint).embeds or is_encoder_decoder(metadata))
+
+
 def open_gguf_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOptions) -> GgufOnText:
     """Too little text, memory or disk is refused before the long work."""
     metadata = checkpoint.gguf
     assert metadata is not None
     check_gguf_runnable(checkpoint, calibrates=run.calibrates)
     file = gguf_file_of(checkpoint)
-    if isinstance(text, OwnText) and (file.embeds or is_encoder_decoder(metadata)):
+    if isinstance(text, OwnText) and not could_write(checkpoint):
         raise ValueError(f"{file.label} does not continue a text, so it cannot write its own. Give --text a file.")
 
     tokenizer = GgufTokenizer(file, metadata)
@@ -71,8 +78,8 @@ def open_gguf_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOpti
     samples = samples_from_files(text, packer, limits, run)
     notes = [*samples.notes]
     own = text_to_write(text, run, samples.tokens.shape[1], packer.opening)
-    if own.samples and file.embeds:
-        notes.append("This model gives embeddings, so it added no text of its own.")
+    if own.samples and not could_write(checkpoint):
+        notes.append("This model does not continue a text, so it added no text of its own.")
         own = own._replace(samples=0)
     writer = GgufWriter(file, checkpoint, own) if own.samples else None
 

@@ -53,7 +53,7 @@ def check_is_folder(checkpoint: Checkpoint) -> None:
 def looks_runnable(checkpoint: Checkpoint) -> bool:
     """Tell from config.json as it stands, and so without torch, whether the model could be run on text."""
     config = checkpoint.config
-    if checkpoint.gguf is not None or checkpoint.folder is None or config.get("is_encoder_decoder"):
+    if checkpoint.folder is None or config.get("is_encoder_decoder"):
         return False
     classes = config.get("architectures")
     kind = str(classes[0]) if isinstance(classes, list) and classes else _UNSTATED_CLASS
