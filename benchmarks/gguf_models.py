@@ -27,8 +27,11 @@ class Model:
         self.name, self.options, self.folder = name, options, options.work / name.partition("/")[2]
         self.folder.mkdir(parents=True, exist_ok=True)
         self.bf16 = self.made("bf16.gguf", lambda out: (*FEWBITS, name, "-f", "bf16", "-o", out))
-        flags = "-f", options.calibration, "-c", LENGTH, "--chunks", IMATRIX_CHUNKS, "--process-output", "--no-ppl"
-        self.imatrix = self.made("imatrix.gguf", lambda out: ("llama-imatrix", "-m", self.bf16, *flags, "-o", out))
+
+    @property
+    def imatrix(self):
+        flags = "-f", self.options.calibration, "-c", LENGTH, "--chunks", IMATRIX_CHUNKS, "--process-output", "--no-ppl"
+        return self.made("imatrix.gguf", lambda out: ("llama-imatrix", "-m", self.bf16, *flags, "-o", out))
 
     def made(self, file, command):
         if not (path := self.folder / file).exists():
