@@ -6,6 +6,7 @@ import pytest
 
 from fewbits import VerificationError, export
 from fewbits._cli import run
+from fewbits._engines.llama_cpp.process import stop_idle_processes
 from fewbits._targets.gguf import files
 from fewbits._targets.gguf.header import key_writer, packed_keys
 from tests.support import TINY_LLAMA, output_of
@@ -88,6 +89,28 @@ def test_what_is_the_sources_doing_is_written_and_marked(tmp_path, tiny):
         written = export(source, "q8_0", source.with_suffix(".out.gguf"))
         assert not written.loading.is_checked and cause in written.loading.detail
         assert "Not checked in a runtime" in str(written) and written.path.read_bytes()[:4] == b"GGUF"
+
+
+OTHER_BINDING = """
+def llama_log_callback(function): return function
+def llama_log_set(*arguments): ...
+def llama_backend_init(): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("version", "more", "cause"),
+    [("0.3.9", "", "0.3.9 is too old"), ("0.9.0", "def llama_version(): return b'9'", "has no LLAMA_LOAD_MODE_MMAP")],
+)
+def test_another_programs_llama_cpp_python_does_not_stop_an_export(tmp_path, tiny, monkeypatch, version, more, cause):
+    (tmp_path / "llama_cpp.py").write_text(f"__version__ = {version!r}{OTHER_BINDING}{more}")
+    monkeypatch.syspath_prepend(tmp_path)
+    stop_idle_processes()
+    try:
+        loading = export(tiny, "q8_0", tmp_path / "out.gguf").loading
+    finally:
+        stop_idle_processes()
+    assert not loading.is_checked and cause in loading.detail and "fewbits[llama]" in loading.detail
 
 
 def test_a_source_that_llama_cpp_cannot_run_on_text_is_refused_first(tmp_path, tiny, text, monkeypatch):

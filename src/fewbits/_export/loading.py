@@ -64,7 +64,7 @@ def why_not_loaded(source: Checkpoint) -> str | None:
         return None
     assert source.gguf is not None
     failure = _failure_on(gguf_file_of(source), "tensors" if is_draft_model(source.gguf) else "graph")
-    return None if failure is None or isinstance(failure, UnknownArchitectureError) else str(failure)
+    return None if failure is None or _says_nothing_of_the_file(failure) else str(failure)
 
 
 def as_gguf(layout: Layout) -> GgufLayout:
@@ -100,7 +100,7 @@ def _check_in_llama_cpp(layout: GgufLayout, stage: Path) -> Loading:
         flushing.result()
     if failure is None:
         return Loading(True, f"{version} {_WHAT_WAS_SEEN[depth]}")
-    if isinstance(failure, UnknownArchitectureError):
+    if _says_nothing_of_the_file(failure):
         return Loading(False, str(failure))
 
     source = layout.model.source
@@ -109,9 +109,13 @@ def _check_in_llama_cpp(layout: GgufLayout, stage: Path) -> Loading:
     raise VerificationError(f"{str(failure).removesuffix('.')}. Nothing was written.")
 
 
-def _failure_on(file: GgufFile, depth: trial_run.Depth) -> LlamaCppError | None:
+def _failure_on(file: GgufFile, depth: trial_run.Depth) -> LlamaCppError | ImportError | None:
     try:
         in_llama_cpp(file.label, partial(trial_run.try_file, file, depth))
-    except LlamaCppError as error:
+    except (LlamaCppError, ImportError) as error:
         return error
     return None
+
+
+def _says_nothing_of_the_file(failure: Exception) -> bool:
+    return isinstance(failure, UnknownArchitectureError | ImportError)

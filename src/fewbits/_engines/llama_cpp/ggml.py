@@ -5,7 +5,7 @@ from ctypes import POINTER, c_bool, c_char, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any
 
 from fewbits._engines.llama_cpp.model import llama_cpp, version
-from fewbits._engines.llama_cpp.process import INSTALL
+from fewbits._engines.llama_cpp.process import INSTALL, missing_from_binding
 
 #: A tensor's flags.
 OUTPUT = 2
@@ -50,8 +50,10 @@ _LIBRARIES = [
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Any:
-    library = next(each for each in _LIBRARIES if hasattr(each, f"ggml_{name}"))
-    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", library))
+    for library in _LIBRARIES:
+        if hasattr(library, f"ggml_{name}"):
+            return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", library))
+    raise missing_from_binding(f"ggml_{name}")
 
 
 init = _function("init", c_void_p, ContextParameters)

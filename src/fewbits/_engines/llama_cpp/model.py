@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._engines.llama_cpp.process import INSTALL, LlamaCppError, UnknownArchitectureError
+from fewbits._engines.llama_cpp.process import INSTALL, LlamaCppError, UnknownArchitectureError, missing_from_binding
 from fewbits._kernels.cpu.pool import num_threads
+from fewbits._version import is_recent_llama_binding
 from fewbits._words import cause_of
 
 try:
     import llama_cpp as llama_cpp
 except (ImportError, RuntimeError, OSError, AttributeError) as error:  # It loads its library as it is imported.
     raise ImportError(f"llama.cpp cannot be loaded: {cause_of(error)}. Install it with: {INSTALL}") from None
+
+_BINDING_VERSION = getattr(llama_cpp, "__version__", "0")
+if not is_recent_llama_binding(_BINDING_VERSION):
+    raise ImportError(f"llama-cpp-python {_BINDING_VERSION} is too old for fewbits. Update it with: {INSTALL}")
 
 _ERROR_LEVEL = 4
 _UNKNOWN_ARCHITECTURE = re.compile(r"unknown model architecture: '(.*)'")
@@ -37,7 +42,7 @@ llama_cpp.llama_backend_init()
 
 
 def version() -> str:
-    return f"llama.cpp {llama_cpp.llama_version().decode()} (llama-cpp-python {llama_cpp.__version__})"
+    return f"llama.cpp {llama_cpp.llama_version().decode()} (llama-cpp-python {_BINDING_VERSION})"
 
 
 def _failure(what: str) -> LlamaCppError:
@@ -153,6 +158,7 @@ def context_for(model: Model, length: int, sequences: int = 1, **settings: Any) 
 def _with_settings(parameters: Any, settings: dict[str, Any]) -> Any:
     for name, value in settings.items():
         # A structure takes any attribute, also one that llama.cpp has since renamed.
-        assert hasattr(parameters, name), name
+        if not hasattr(parameters, name):
+            raise missing_from_binding(name)
         setattr(parameters, name, value)
     return parameters

@@ -50,6 +50,10 @@ def check_installed(work: str) -> None:
         raise ImportError(f"{work} needs llama.cpp. Install it with: {INSTALL}")
 
 
+def missing_from_binding(name: str | None) -> ImportError:
+    return ImportError(f"the installed llama-cpp-python has no {name}. Install one that fewbits knows with: {INSTALL}")
+
+
 def start_early() -> None:
     """Let a process load llama.cpp in the background, for a call that comes later. That call reports any failure."""
     with suppress(OSError):

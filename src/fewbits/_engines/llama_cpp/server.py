@@ -11,6 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import IO, Any, NoReturn
 
+from fewbits._engines.llama_cpp.process import missing_from_binding
 from fewbits._kernels.cpu.pool import set_num_threads
 from fewbits._progress import Stage
 
@@ -69,7 +70,9 @@ def _answer(pickled_function: bytes, threads: int) -> None:
     try:
         result = pickle.loads(pickled_function)()
     except Exception as error:
-        if not isinstance(error, OSError | ValueError | ImportError | MemoryError):
+        if isinstance(error, AttributeError) and getattr(error.obj, "__name__", None) == "llama_cpp":
+            error = missing_from_binding(error.name)
+        elif not isinstance(error, OSError | ValueError | ImportError | MemoryError):
             # A fault of ours. Pickling would drop the traceback.
             error = RuntimeError(f"in llama.cpp's process:\n{traceback.format_exc()}")
         _send("raised", error)

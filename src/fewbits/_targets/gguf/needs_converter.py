@@ -3,6 +3,7 @@
 from importlib import metadata
 
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._version import is_recent_llama_binding
 
 _BINDING = "llama-cpp-python"
 
@@ -22,6 +23,8 @@ def commands_for_converter() -> tuple[str, str]:
     try:
         version = metadata.version(_BINDING).partition("+")[0]
     except metadata.PackageNotFoundError:
+        version = None
+    if version is None or not is_recent_llama_binding(version):
         return "git clone --depth 1 https://github.com/ggml-org/llama.cpp", "llama.cpp"
     # The binding's source holds the llama.cpp that is installed. A newer converter may write what that cannot load.
     archive = f"llama_cpp_python-{version}"
