@@ -96,3 +96,9 @@ def test_nothing_is_imported_from_the_working_folder(tmp_path, monkeypatch):
     stop_idle_processes()
     assert in_llama_cpp("m.gguf", os.getcwd) == str(tmp_path)
     assert not (tmp_path / "imported").exists()
+
+
+def test_an_entry_of_sys_path_that_python_ignores_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    stop_idle_processes()
+    assert str(tmp_path) not in in_llama_cpp("m.gguf", partial(os.getenv, "PYTHONPATH"))

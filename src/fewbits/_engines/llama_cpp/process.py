@@ -86,7 +86,7 @@ class _Process:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         environment = os.environ | {
             # With -P, the working folder is not searched: it may be a model's, with code in it.
-            "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
+            "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry and isinstance(entry, str)),
             "GGML_NO_BACKTRACE": "1",
             # NumPy's idle threads would spin on the cores that llama.cpp needs.
             "OPENBLAS_NUM_THREADS": "1",
