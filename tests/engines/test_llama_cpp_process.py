@@ -102,3 +102,10 @@ def test_an_entry_of_sys_path_that_python_ignores_is_ignored(tmp_path, monkeypat
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
     stop_idle_processes()
     assert str(tmp_path) not in in_llama_cpp("m.gguf", partial(os.getenv, "PYTHONPATH"))
+
+
+def test_what_python_prints_as_it_starts_is_no_reply(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome to the cluster', end='', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    stop_idle_processes()
+    assert in_llama_cpp("m.gguf", partial(abs, -1)) == 1

@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 Progress = Callable[[int, int], object]
 
 INSTALL = "pip install 'fewbits[llama]'"
+#: The replies start after this line. Before it, Python's own start may print, as a sitecustomize.py can.
+GREETING = b"fewbits is listening\n"
 #: A failed assertion starts with the source file, on the machine where llama.cpp was built.
 _SOURCE_LINE = re.compile(r"^.*\.(?:c|cpp|h|cu|cuh|m):\d+: ")
 
@@ -98,6 +100,7 @@ class _Process:
             stderr=self._output,
             env=environment,
         )
+        self._has_greeted = False
 
     @property
     def is_usable(self) -> bool:
@@ -111,6 +114,8 @@ class _Process:
         with suppress(BrokenPipeError):
             pickle.dump((pickle.dumps(function), num_threads()), requests)
             requests.flush()
+        if not self._has_greeted:
+            self._has_greeted = any(line.endswith(GREETING) for line in replies)
         while True:
             try:
                 kind, content = pickle.load(replies)

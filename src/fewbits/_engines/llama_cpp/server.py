@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import IO, Any, NoReturn
 
-from fewbits._engines.llama_cpp.process import missing_from_binding
+from fewbits._engines.llama_cpp.process import GREETING, missing_from_binding
 from fewbits._kernels.cpu.pool import set_num_threads
 from fewbits._progress import Stage
 
@@ -36,6 +36,7 @@ def serve() -> NoReturn:
     # Whatever a library prints must not end up among the replies.
     _replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    _replies.write(GREETING)
     # Ctrl-C reaches the parent too, which decides.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "win32":
