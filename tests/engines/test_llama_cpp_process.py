@@ -109,3 +109,7 @@ def test_what_python_prints_as_it_starts_is_no_reply(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     stop_idle_processes()
     assert in_llama_cpp("m.gguf", partial(abs, -1)) == 1
+
+
+def test_a_library_that_reads_stdin_takes_no_request():
+    assert in_llama_cpp("m.gguf", partial(os.read, 0, 1)) == b""

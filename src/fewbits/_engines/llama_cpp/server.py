@@ -46,7 +46,7 @@ def serve() -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     requests: queue.SimpleQueue[tuple[bytes, int]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(_take_stdin(), requests), daemon=True).start()
     # The first call may be a while. It imports these again, and reports any failure.
     with suppress(ImportError):
         import_module("fewbits._engines.llama_cpp.gguf_file")
@@ -55,11 +55,19 @@ def serve() -> NoReturn:
         _answer(*requests.get())
 
 
-def _listen(requests: "queue.SimpleQueue[tuple[bytes, int]]") -> None:
+def _take_stdin() -> IO[bytes]:
+    """On Windows, loading a library may look at stdin, and then waits for as long as a thread reads that."""
+    pipe = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return pipe
+
+
+def _listen(pipe: IO[bytes], requests: "queue.SimpleQueue[tuple[bytes, int]]") -> None:
     """End the process as soon as the parent is gone, even in the middle of a call."""
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(pipe))
     os._exit(0)
 
 

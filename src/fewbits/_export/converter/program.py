@@ -25,7 +25,10 @@ _FLATTENED_NAME = re.compile(r"\bvision_tower\.(?!vision_model\.)")
 def main(job: dict[str, Any]) -> None:
     # Ctrl-C reaches the parent too, which decides.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # On Windows, loading a library may look at stdin, and then waits for as long as a thread reads that.
+    from_parent = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_end_with_parent, args=(from_parent,), daemon=True).start()
     view = Path(job["view"])
 
     with _step("start", job):
@@ -147,8 +150,8 @@ def _cause_of(error: Exception, frame: traceback.FrameSummary) -> str:
     return str(error) or f"{type(error).__name__} at `{frame.line}`"
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
+def _end_with_parent(pipe: int) -> None:
+    os.read(pipe, 1)
     os._exit(1)
 
 
