@@ -113,3 +113,10 @@ def test_what_python_prints_as_it_starts_is_no_reply(tmp_path, monkeypatch):
 
 def test_a_library_that_reads_stdin_takes_no_request():
     assert in_llama_cpp("m.gguf", partial(os.read, 0, 1)) == b""
+
+
+def test_an_idle_process_does_not_outlast_its_choice_of_gpu(monkeypatch):
+    child = in_llama_cpp("m.gguf", os.getpid)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    assert in_llama_cpp("m.gguf", partial(os.getenv, "CUDA_VISIBLE_DEVICES")) == "7"
+    assert not psutil.pid_exists(child)

@@ -27,6 +27,8 @@ INSTALL = "pip install 'fewbits[llama]'"
 GREETING = b"fewbits is listening\n"
 #: A failed assertion starts with the source file, on the machine where llama.cpp was built.
 _SOURCE_LINE = re.compile(r"^.*\.(?:c|cpp|h|cu|cuh|m):\d+: ")
+#: Variables that a process reads once, so that it is of no use after they change.
+_SETTING = re.compile(r"(GGML|LLAMA|FEWBITS|OMP)_\w+|\w+_VISIBLE_DEVICES")
 
 
 class LlamaCppError(ValueError):
@@ -85,6 +87,7 @@ def in_llama_cpp(label: str, function: Callable[[], Result], progress: Progress 
 class _Process:
     def __init__(self) -> None:
         self.parent = os.getpid()
+        self.settings = _settings()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         environment = os.environ | {
             # With -P, the working folder is not searched: it may be a model's, with code in it.
@@ -161,9 +164,16 @@ def _take_process() -> _Process:
     with suppress(IndexError):
         while True:
             process = _idle.pop()
-            if process.is_usable:
+            if not process.is_usable:
+                continue
+            if process.settings == _settings():
                 return process
+            process.stop()
     return _Process()
+
+
+def _settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _SETTING.fullmatch(name)}
 
 
 @atexit.register
