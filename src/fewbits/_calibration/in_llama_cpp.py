@@ -16,6 +16,7 @@ from fewbits._engines.llama_cpp.gguf_file import GgufFile
 from fewbits._engines.llama_cpp.lanes import ContentFolder, scratch_folder
 from fewbits._engines.llama_cpp.opening import GgufOnText
 from fewbits._engines.llama_cpp.process import Progress, in_llama_cpp
+from fewbits._engines.memory import release_freed_memory
 from fewbits._engines.samples import Tokens
 from fewbits._progress import Stage, begin
 from fewbits._words import counted, first_few
@@ -97,5 +98,8 @@ def _calibrate(job: _Job) -> _Outcome:
         with replaying(graph, folder) as replay, running(device), bfloat16(device, allowed=is_coarse):
             overlay = Overlay(KeptFiles(job.results))
             unreached = GraphCalibration(replay, lanes, source, job.encodings, job.refinements, overlay).run()
+    # This process goes on to the score, for which llama.cpp wants the GPU's memory, and then stays idle.
+    torch.cuda.empty_cache()
+    release_freed_memory()
     used = {graph.storages[storage].name for operation in graph.operations for storage in operation.storages_read()}
     return _Outcome(used, unreached)
