@@ -1,12 +1,16 @@
 """Loading every GGUF in llama.cpp before it gets its name, and scoring it there."""
 
+import shutil
+
 import gguf
 import numpy as np
 import pytest
 
 from fewbits import VerificationError, export
 from fewbits._cli import run
+from fewbits._engines.llama_cpp.lanes import scratch_folder
 from fewbits._engines.llama_cpp.process import stop_idle_processes
+from fewbits._export.resuming import resume_folder
 from fewbits._targets.gguf import files
 from fewbits._targets.gguf.header import key_writer, packed_keys
 from tests.support import TINY_LLAMA, output_of
@@ -75,6 +79,15 @@ def test_an_abort_costs_one_line_and_no_finished_work(tmp_path, text, monkeypatc
     assert error.startswith("failed: llama.cpp aborted on the export") and kept.startswith("Finished work is kept")
     assert [path.name for path in tmp_path.iterdir()] == [".out.gguf.fewbits-resume"]
     assert run(command) == 0 and "Resuming the calibration" in capsys.readouterr().out
+
+
+def test_a_killed_runs_activations_do_not_hold_the_disk_during_the_next(tmp_path):
+    with resume_folder(tmp_path / "out.gguf") as work, scratch_folder(work.folder) as scratch:
+        (scratch / "0").write_bytes(b"activations")
+        shutil.copytree(work.folder, tmp_path / "killed")
+    (tmp_path / "killed").rename(work.folder)
+    with resume_folder(tmp_path / "out.gguf"):
+        assert not scratch.exists()
 
 
 def test_what_is_the_sources_doing_is_written_and_marked(tmp_path, tiny):

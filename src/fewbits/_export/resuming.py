@@ -14,6 +14,7 @@ from fewbits._checkpoints.kept_files import (
     discard_unsound,
     has_finished_work,
 )
+from fewbits._engines.llama_cpp.lanes import remove_scratch_folders
 from fewbits._export.staging import bytes_in_folder, folder_beside, locked
 from fewbits._progress import LOG
 from fewbits._version import __version__
@@ -88,6 +89,7 @@ def resume_folder(destination: Path) -> Iterator[ResumeFolder]:
         folder.chmod(PRIVATE_FOLDER)
     with ExitStack() as afterwards, locked(folder, destination):
         afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+        remove_scratch_folders(folder)
         try:
             yield ResumeFolder(folder)
         except BaseException as error:

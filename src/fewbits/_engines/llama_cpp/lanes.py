@@ -1,6 +1,7 @@
 """Samples on their way through a graph. Their activations wait in files, so the system decides what stays in memory."""
 
 import itertools
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from fewbits._files import writing_to
 
 #: By ggml's number for the type.
 DTYPES = {0: np.float32, 1: np.float16, 26: np.int32}
+_SCRATCH_PREFIX = "fewbits-"
 
 
 class Content:
@@ -32,8 +34,14 @@ class Content:
 @contextmanager
 def scratch_folder(spill: Path | None) -> Iterator[Path]:
     """Make it outside llama.cpp's process, which may be killed."""
-    with tempfile.TemporaryDirectory(prefix="fewbits-", dir=spill, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=spill, ignore_cleanup_errors=True) as folder:
         yield Path(folder).absolute()
+
+
+def remove_scratch_folders(spill: Path) -> None:
+    """Remove those that a killed run has left. No other run may be using `spill`."""
+    for folder in spill.glob(f"{_SCRATCH_PREFIX}*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 #: One sample at one cut: the content of each storage that is still needed, weights aside.
