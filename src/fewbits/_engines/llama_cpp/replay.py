@@ -131,7 +131,8 @@ class _Subgraph:
 
     def load(self, lane: Lane) -> None:
         for storage, memory in self._inputs.items():
-            with lane[storage].path.open("rb", buffering=0) as file:
+            # Unbuffered, a read would stop at 2 GB.
+            with lane[storage].path.open("rb") as file:
                 file.readinto(memory.data)
 
     def results(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
