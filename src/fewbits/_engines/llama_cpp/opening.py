@@ -85,7 +85,7 @@ def open_gguf_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOpti
 
     work = workload_of(run, samples, own.samples)
     with scratch_folder(run.spill) as scratch:
-        seconds, needs = in_llama_cpp(file.label, partial(_dry_run, file, limits.vocabulary, work, scratch))
+        seconds, needs = in_llama_cpp(file.label, partial(_dry_run, file, tokenizer.size, work, scratch))
     activation_budget(needs, scratch.parent)
     memory = needs.memory
     if writer is not None:
