@@ -200,7 +200,7 @@ def _quantize(command: ArgumentParser) -> None:
     summary = "how long calibration may take; max adds text of the model's own"
     calibration.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
     _imatrix(calibration)
-    summary = "score the result on this text, which is never calibrated on; needs torch, but no --text; repeatable"
+    summary = "score the result on this text, which is never calibrated on; works without --text; repeatable"
     calibration.add_argument("--eval-text", action="append", type=TypedName, metavar="FILE", help=summary)
 
     at_run_time = command.add_argument_group("activations and cache, for vLLM")
@@ -228,7 +228,7 @@ def _outputs(command: ArgumentParser) -> None:
 
 def _text(command: _ActionsContainer, purpose: str) -> None:
     kinds = "plain text, JSON, CSV, Parquet, a folder, a hub data set, or auto for the model's own"
-    summary = f"{purpose}: {kinds}; repeatable; needs torch"
+    summary = f"{purpose}: {kinds}; repeatable; needs the extra torch, or for a GGUF llama"
     command.add_argument("--text", action="append", type=TypedName, metavar="FILE", help=summary)
     for flag, summary in (
         ("--samples", "samples of the text (default: 16)"),

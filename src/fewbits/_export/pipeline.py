@@ -98,12 +98,12 @@ def export(
             the `bits` that give this size.
         pure: for GGUF, give every projection one type. "Q4_K" is then that type, and not the size of a mix.
         text: what to calibrate on, in `samples` samples of `seq_len` tokens: a file, a folder, a data set on the hub, a
-            list of those, or an iterable of strings or rows. With "auto" the model writes its own. This needs torch.
-            A run that is cut off goes on when it is called again.
+            list of those, or an iterable of strings or rows. With "auto" the model writes its own. A folder needs
+            the `torch` extra, and a GGUF the `llama` extra. A run that is cut off goes on when it is called again.
         imatrix: in place of `text`, an importance file from llama-imatrix. This needs no torch.
         effort: how long calibration may take: "fast", "default" or "max".
         eval_text: text on whose first `samples` the written model is scored. It is never calibrated on, and needs
-            torch, but no `text`.
+            the same extra, but no `text`.
         activations: what the runtime rounds each projection's inputs to: "fp8_e4m3" or "int8" by token, either with
             ":block=tensor" for a static scale, "fp8_e4m3:block=128", "nvfp4", "mxfp4" or "mxfp8".
         kv_cache: "fp8". Like static scales and nvfp4 activations, it needs `text`.
