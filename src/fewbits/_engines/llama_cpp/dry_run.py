@@ -14,13 +14,14 @@ from fewbits._engines.llama_cpp.capture import captured, mapped_model, own_outpu
 from fewbits._engines.llama_cpp.gguf_file import GgufFile
 from fewbits._engines.llama_cpp.graph import Graph
 from fewbits._engines.llama_cpp.lanes import ContentFolder, rows_of
-from fewbits._engines.llama_cpp.model import version
+from fewbits._engines.llama_cpp.model import Model, version
 from fewbits._engines.llama_cpp.probes import PROBE_LENGTH, probe_count
 from fewbits._engines.llama_cpp.process import LlamaCppError
 from fewbits._engines.llama_cpp.products import Product, groups_of, head_of, products_in
 from fewbits._engines.llama_cpp.replay import replaying
 from fewbits._engines.llama_cpp.workload import Estimate, Workload
 from fewbits._engines.memory import BATCH_TOKENS, HEAD_PART, Needs
+from fewbits._engines.samples import Tokens
 from fewbits._progress import Stage
 
 #: Fewer leave the products short of their speed.
@@ -47,6 +48,8 @@ def dry_run(file: GgufFile, vocabulary_size: int, work: Workload, scratch: Path)
     # Different tokens reach different experts.
     tokens = np.random.default_rng(0).integers(vocabulary_size, size=(1, min(work.length, _TOKENS)))
     with mapped_model(file) as model:
+        if Stage.PREDICT not in work.stages and Stage.CALIBRATE not in work.stages:
+            return _estimate_of_score(model, file.embeds, tokens[0], work)
         expected = own_output(model, file.embeds, tokens[0])
         graph, lanes = captured(model, file.embeds, tokens, folder)
         head = head_of(graph, source)
@@ -58,11 +61,29 @@ def dry_run(file: GgufFile, vocabulary_size: int, work: Workload, scratch: Path)
                 start = time.perf_counter()
                 replay.advance(lanes, places)
                 seconds.append((time.perf_counter() - start) / graph.tokens)
-    if Stage.PREDICT in work.stages or Stage.CALIBRATE in work.stages:
-        _check_same(rows_of(graph.output, lanes[0]), expected, file.label)
+    _check_same(rows_of(graph.output, lanes[0]), expected, file.label)
 
     products = products_in(graph, source, source.keys())
     return Estimate(_seconds_by_stage(_Pace(*seconds), graph, products, work), _needs(graph, products, head, work))
+
+
+def _estimate_of_score(model: Model, embeds: bool, sample: Tokens, work: Workload) -> Estimate:
+    """A score replays nothing, so it must not depend on whether that works."""
+    start = time.perf_counter()
+    outputs = own_output(model, embeds, sample)
+    seconds = _tokens_to_score(work) * (time.perf_counter() - start) / len(sample)
+    width = outputs.shape[1]
+    needs = Needs(_IDLE_MEMORY + 4 * width * work.length, 0, _disk_to_score(width, work) + work.more_disk)
+    return Estimate({Stage.SCORE: seconds}, needs)
+
+
+def _tokens_to_score(work: Workload) -> int:
+    return work.scored_samples * work.length * (1 + work.scored_files)
+
+
+def _disk_to_score(vocabulary_size: int, work: Workload) -> float:
+    """The original's log-probabilities wait on disk, in two bytes each."""
+    return 2 * vocabulary_size * work.scored_samples * work.length
 
 
 def _check_same(replayed: NDArray[np.float32], expected: NDArray[np.float32], label: str) -> None:
@@ -84,7 +105,7 @@ def _seconds_by_stage(pace: _Pace, graph: Graph, products: list[Product], work: 
         Stage.PREDICT: _probed_tokens(work) * (pace.layers * (1 + len(products) / 2) + pace.head),
         # Calibration and the score each run the original beside what is quantized.
         Stage.CALIBRATE: observed * 2 * pace.layers,
-        Stage.SCORE: work.scored_samples * work.length * (1 + work.scored_files) * (pace.layers + pace.head),
+        Stage.SCORE: _tokens_to_score(work) * (pace.layers + pace.head),
     }
     if Stage.CALIBRATE in work.stages and work.times_solver:
         seconds[Stage.CALIBRATE] += _seconds_in_solver(graph, products, observed, work)
@@ -126,10 +147,7 @@ def _needs(graph: Graph, products: list[Product], head: Product | None, work: Wo
     # llama.cpp clears room for a sample's logits, though they are never computed.
     logits = 4 * graph.output.shape[0] * work.length
     memory = _IDLE_MEMORY + max(logits, by_token * work.length)
-    disk = 0.0
-    if Stage.SCORE in work.stages:
-        # The original's log-probabilities wait there, in two bytes each.
-        disk = work.scored_samples * logits / 2
+    disk = _disk_to_score(graph.output.shape[0], work) if Stage.SCORE in work.stages else 0.0
     if Stage.PREDICT in work.stages:
         disk = max(disk, len(products) * _probed_tokens(work) * carried_by_token)
     if Stage.CALIBRATE in work.stages:
