@@ -15,6 +15,7 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._engines.llama_cpp.branches import stretches_of
 from fewbits._engines.llama_cpp.graph import Operand
 from fewbits._engines.llama_cpp.lanes import DTYPES, Lane, rows_of, values_of
+from fewbits._engines.llama_cpp.process import LlamaCppError
 from fewbits._engines.llama_cpp.products import Lookup, Product, head_of, lookups_in, products_in
 from fewbits._engines.llama_cpp.replay import Replay
 from fewbits._engines.llama_cpp.server import report_progress
@@ -44,6 +45,8 @@ def losses_by_weight(
     """
     graph = replay.graph
     head = head_of(graph, source)
+    if head is None and not graph.embeds:
+        raise LlamaCppError(f"fewbits cannot find the head of {source.label} in llama.cpp's graph. Go without --text.")
     end = len(graph.operations) if head is None else head.place
     products = [product for product in products_in(graph, source, names) if product.place < end]
     uses: dict[int, Product | Lookup] = {product.place: product for product in products}
