@@ -29,6 +29,7 @@ class GraphObserver:
         self._graph = graph
         self._stretch = stretch
         self._samples = samples
+        self._scores = {product.place: routing_scores(graph, product) for product in stretch.products}
         self._token_weights = [self._weights_of_tokens(sample) for sample in samples]
 
     def observe(self, group: Sequence[Product], matrix: int, *, repairs: bool) -> Iterator[Observation]:
@@ -69,7 +70,7 @@ class GraphObserver:
         weights = None if token_weights is None else product.by_input(token_weights)
         if weights is None:
             weights = np.ones(product.matrices_in(lane).shape, np.float32)
-        if (scores := routing_scores(self._graph, product)) is not None:
+        if (scores := self._scores[product.place]) is not None:
             # An expert's error reaches the stream times its score.
             weights = weights * values_of(scores, lane)[..., 0]
         return weights
