@@ -61,6 +61,17 @@ def test_wherever_it_is_cut_the_replay_gives_what_llama_cpp_gives(tmp_path, fami
             assert lane.keys() == {replay.graph.output.storage}
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "lfm2", "deepseek-v3", "nemotron-h"])
+def test_it_goes_on_from_the_cache_of_a_prompt(tmp_path, family):
+    folder = ContentFolder(tmp_path)
+    with mapped_model(gguf_file_of(read_gguf(converted(family), "toy"))) as model:
+        graph, lanes = captured(model, False, TOKENS, folder, prompt_length=16)
+        with replaying(graph, folder) as replay:
+            replay.advance(lanes, range(len(graph.operations)))
+        for lane, sample in zip(lanes, TOKENS, strict=True):
+            assert gap(rows_of(graph.output, lane), own_output(model, False, sample)[16:]) < 0.05
+
+
 def test_a_decoder_is_joined_to_its_encoder(tmp_path):
     path = save_t5(tmp_path / "t5.gguf", "t5", export(TINY_LLAMA, "f16", tmp_path / "tiny.gguf").path)
     with opened(path, tmp_path) as (replay, lane, source, expected):

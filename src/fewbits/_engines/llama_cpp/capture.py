@@ -38,21 +38,30 @@ def mapped_model(file: GgufFile) -> AbstractContextManager[Model]:
     )
 
 
-def captured(model: Model, embeds: bool, tokens: NDArray[Any], folder: ContentFolder) -> tuple[Graph, list[Lane]]:
-    """Return the graph for samples of this length, and each sample's lane before its first operation."""
+def captured(
+    model: Model, embeds: bool, tokens: NDArray[Any], folder: ContentFolder, prompt_length: int = 0
+) -> tuple[Graph, list[Lane]]:
+    """Return the graph for samples of this length, and each sample's lane before its first operation.
+
+    llama.cpp itself runs each sample's first `prompt_length` tokens. The graph goes on from the cache that they leave.
+    """
     nodes: list[int] = []
+    is_capturing = False
 
     def on_node(address: int, is_asking: bool, _: object) -> bool:
         node = ggml.tensor_at(address)
         # A graph may hold branches that this batch does not take.
-        if node.flags & ggml.COMPUTE:
+        if is_capturing and node.flags & ggml.COMPUTE:
             node.flags &= ~ggml.COMPUTE
             nodes.append(address)
         return False
 
     def nodes_of(run: Callable[[], None]) -> list[int]:
+        nonlocal is_capturing
         nodes.clear()
+        is_capturing = True
         run()
+        is_capturing = False
         # llama.cpp uses the graph again for the next sample.
         for address in nodes:
             ggml.tensor_at(address).flags |= ggml.COMPUTE
@@ -73,9 +82,9 @@ def captured(model: Model, embeds: bool, tokens: NDArray[Any], folder: ContentFo
     with _context(model, embeds, tokens.shape[1], cb_eval=callback) as context:
         for sample in tokens:
             reader = _GraphReader(keep)
-            for run in _passes(context, sample):
+            for run in _passes(context, sample, prompt_length):
                 reader.read(nodes_of(run))
-            found = reader.graph(embeds, len(sample), model.label)
+            found = reader.graph(embeds, len(sample) - prompt_length, model.label)
             graph = graph or found
             if found != graph:
                 raise LlamaCppError(f"llama.cpp builds another graph of {model.label} for each text")
@@ -101,7 +110,7 @@ def _context(model: Model, embeds: bool, length: int, **settings: Any) -> Iterat
         yield context
 
 
-def _passes(context: Context, sample: NDArray[Any]) -> Iterator[Callable[[], None]]:
+def _passes(context: Context, sample: NDArray[Any], prompt_length: int = 0) -> Iterator[Callable[[], None]]:
     """A model with an encoder and a decoder reads the sample, and then writes it again."""
     model = context.model.pointer
     tokens = sample[None]
@@ -109,7 +118,9 @@ def _passes(context: Context, sample: NDArray[Any]) -> Iterator[Callable[[], Non
     if llama_cpp.llama_model_has_encoder(model):
         yield lambda: context.encode(tokens)
     if llama_cpp.llama_model_has_decoder(model):
-        yield lambda: context.decode(tokens)
+        if prompt_length:
+            context.decode(tokens[:, :prompt_length], outputs=np.arange(prompt_length) == prompt_length - 1)
+        yield lambda: context.decode(tokens[:, prompt_length:], prompt_length)
 
 
 class _GraphReader:

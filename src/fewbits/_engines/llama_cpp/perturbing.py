@@ -23,7 +23,7 @@ from fewbits._engines.llama_cpp.weight_errors import Floats, WeightErrors, read_
 
 #: The KL is taken over each position's likeliest tokens. All the logits of every fork would cost as much as its layers.
 _LIKELIEST = 64
-#: A text's first tokens hang on the early layers far more than the others do. One part in this many is left out.
+#: A probe's first tokens have little before them to attend to. One part in this many is left out.
 _OPENING = 8
 
 

@@ -8,11 +8,10 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._engines.llama_cpp.gguf_file import GgufFile, gguf_file_of
 from fewbits._engines.llama_cpp.lanes import ContentFolder, scratch_folder
-from fewbits._engines.llama_cpp.opening import GgufOnText
-from fewbits._engines.llama_cpp.probes import probes_of
+from fewbits._engines.llama_cpp.opening import GgufOnText, could_write
+from fewbits._engines.llama_cpp.probes import Probes, probes_of
 from fewbits._engines.llama_cpp.process import Progress, in_llama_cpp
 from fewbits._engines.llama_cpp.weight_errors import RandomErrors, StoredErrors, WeightErrors
-from fewbits._engines.samples import Tokens
 from fewbits._progress import Stage, begin
 
 #: From the source as matrices, the errors for each probe.
@@ -26,18 +25,20 @@ def measured_sensitivities(
 
     For an embedding model, one minus the cosine stands for the KL. A weight that no token reaches is left out.
     """
-    probes = probes_of(model.samples.tokens[:samples], model.file.embeds)
+    # A prompt's tokens get no error. Only calibration spares the attention sink among them.
+    after_prompt = will_calibrate and could_write(model.checkpoint)
+    probes = probes_of(model.samples.tokens[:samples], embeds=model.file.embeds, after_prompt=after_prompt)
     return _measure(model, probes, names, partial(_random_errors, seed, will_calibrate), progress)
 
 
 def blame(model: GgufOnText, actual: Checkpoint, names: Collection[str], progress: Progress) -> dict[str, float]:
     """Return the KL that each weight would cause if it alone were as in the `actual` GGUF. Otherwise as above."""
-    probes = probes_of(model.samples.tokens, model.file.embeds)
+    probes = probes_of(model.samples.tokens, embeds=model.file.embeds, after_prompt=False)
     return _measure(model, probes, names, partial(_stored_errors, gguf_file_of(actual)), progress)
 
 
 def _measure(
-    model: GgufOnText, probes: Tokens, names: Collection[str], errors_of: _ErrorsOf, progress: Progress
+    model: GgufOnText, probes: Probes, names: Collection[str], errors_of: _ErrorsOf, progress: Progress
 ) -> dict[str, float]:
     begin(Stage.PREDICT)
     with scratch_folder(model.spill) as scratch:
@@ -49,7 +50,7 @@ def _measure(
 
 
 def _losses(
-    file: GgufFile, probes: Tokens, names: Collection[str], errors_of: _ErrorsOf, scratch: Path
+    file: GgufFile, probes: Probes, names: Collection[str], errors_of: _ErrorsOf, scratch: Path
 ) -> dict[str, float]:
     from fewbits._engines.llama_cpp.capture import captured, mapped_model
     from fewbits._engines.llama_cpp.perturbing import losses_by_weight
@@ -58,7 +59,7 @@ def _losses(
     source = read_gguf(file.path, file.label, as_matrices=True)
     folder = ContentFolder(scratch)
     with mapped_model(file) as model:
-        graph, lanes = captured(model, file.embeds, probes, folder)
+        graph, lanes = captured(model, file.embeds, probes.tokens, folder, probes.prompt_length)
         with replaying(graph, folder) as replay:
             return losses_by_weight(replay, lanes, errors_of(source, len(lanes)), source, names)
 

@@ -13,9 +13,9 @@ Floats = NDArray[np.float32]
 
 #: The size of an error, over that of its weight. It is about what three bits leave.
 _SIZE = 0.15
-#: GPTQ feeds error out of the directions in which the inputs are strongest. What is left costs as if none were stronger
-#: than this many times the median.
-_STRONGEST_AFTER_FEEDBACK = 2
+#: GPTQ feeds error out of the directions in which the inputs are strongest. What is left is spread evenly, and has as
+#: much power as if none were stronger than this many times the median. Measured on granite-4.0-350m.
+_STRONGEST_AFTER_FEEDBACK = 16
 #: Rows that tell the size of a stored error.
 _SAMPLED_ROWS = 64
 
@@ -44,9 +44,7 @@ class RandomErrors:
         powers, directions = np.linalg.eigh(inputs.astype(np.float64) @ inputs.T)
         powers = powers.clip(min=0)
         if self._will_calibrate:
-            # Repeated inputs leave directions with no power at all.
-            spanned = powers[powers >= 1e-9 * powers.max()]
-            powers = powers.clip(max=_STRONGEST_AFTER_FEEDBACK * np.median(spanned))
+            powers = _after_feedback(powers)
         mixing = (directions * np.sqrt(powers)).astype(np.float32)
         errors: Floats = mixing @ self._noise(name, rows, (len(inputs), len(rows)))
         return errors * self._sizes(name, rows)
@@ -66,6 +64,16 @@ class RandomErrors:
         values = read_rows(self._source[name], rows)
         sizes: Floats = _SIZE * np.sqrt(np.einsum("ij,ij->i", values, values) / values.shape[1])
         return sizes
+
+
+def _after_feedback(powers: NDArray[np.float64]) -> NDArray[np.float64]:
+    # Repeated inputs leave directions with no power at all.
+    median = float(np.median(powers[powers >= 1e-9 * powers.max()]))
+    if median == 0:
+        return powers
+    even = powers.clip(max=median)
+    total = float(powers.clip(max=_STRONGEST_AFTER_FEEDBACK * median).sum())
+    return np.asarray(even * (total / float(even.sum())))
 
 
 class StoredErrors:
