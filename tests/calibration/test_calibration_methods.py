@@ -169,7 +169,7 @@ def test_the_models_own_text_is_seeded_and_follows_its_predictions():
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("duration._seconds", lambda *_: 1e4, r"about \d+ hours"),
+        ("duration.seconds_of", lambda *_: 1e4, r"about \d+ hours"),
         ("own_text.available_memory", lambda _: 1e3, "1 kB is free"),
     ],
 )

@@ -52,7 +52,7 @@ def test_a_small_piece_predicts_each_stage(tmp_path, monkeypatch):
         return taken.total()
 
     monkeypatch.setattr(torch.nn.Linear, "forward", slowly)
-    monkeypatch.setattr("fewbits._engines.transformers.duration.time", types.SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr("fewbits._engines.solver_time.time", types.SimpleNamespace(perf_counter=clock))
     monkeypatch.setattr("fewbits._engines.own_text._MOST_HOURS", 100)
     with watched() as watcher:
         fewbits.export(TINY_LLAMA, "int4", tmp_path / "out", target=CT, text="auto", samples=16, seq_len=64)

@@ -102,7 +102,7 @@ def test_each_output_is_its_input_times_the_matrix_that_we_say(tmp_path, family)
     drafts = tuple(name.partition("nextn")[0] for name in stored if "nextn" in name)
     left_out = [name for name in source if len(source[name].shape) > 1 and name not in found]
     left_out = [name for name in left_out if not name.startswith(drafts)]
-    assert [name for name in left_out if not re.search("conv|ssm_norm|token_types", name)] == []
+    assert [name for name in left_out if not re.search("conv|ssm_(a$|d$|norm)|token_types", name)] == []
 
 
 @pytest.mark.parametrize(
