@@ -37,3 +37,9 @@ def publish(report: Report | Comparison, outputs: Sequence[str]) -> None:
             show(report, console)
     if outputs:
         console.print(f"Wrote {printable(', '.join(outputs))}", soft_wrap=True)
+
+
+def described(plan: object, *, had_text: bool) -> str:
+    if had_text:
+        return str(plan)
+    return f"{plan}\nChosen by each weight's error. Running the original on --text chooses better."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fewbits._cli.output import plain_console
+from fewbits._cli.output import described, plain_console
 from fewbits._export import plan
 from fewbits._outputs import check_output
 from fewbits._report import Report
@@ -14,5 +14,7 @@ def run(report: str, output: str, **options: Any) -> int:
     check_output(output, report, loaded.source)
     chosen = plan(loaded, **options)
     chosen.save(output)
-    plain_console().print(f"{chosen}\nWrote {printable(output)}", soft_wrap=True)
+    plain_console().print(
+        f"{described(chosen, had_text=chosen.kl is not None)}\nWrote {printable(output)}", soft_wrap=True
+    )
     return 0

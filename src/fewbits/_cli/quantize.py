@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from fewbits._cli.cluster import cluster
-from fewbits._cli.output import plain_console
+from fewbits._cli.output import described, plain_console
 from fewbits._cli.progress import progress_shown
 from fewbits._export import VerificationError, export
 from fewbits._planning import Plan
@@ -23,5 +23,8 @@ def run(
     except VerificationError as error:
         print(f"failed: {printable(str(error))}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
-    plain_console().print(f"{written.plan}\n\n{written}" if written.plan else str(written), soft_wrap=True)
+    summary = str(written)
+    if written.plan:
+        summary = f"{described(written.plan, had_text=bool(options.get('text')))}\n\n{summary}"
+    plain_console().print(summary, soft_wrap=True)
     return 0

@@ -78,9 +78,9 @@ class Plan:
             lines.append(f"Bits a value, over the quantized tensors: {self.bits:.3f}")
         if self.nbytes is not None:
             lines.append(f"Predicted file size: {size_in_words(self.nbytes)}")
-        if self.kl is None:
-            return "\n".join([*lines, "Chosen by each weight's error. Running the original on --text chooses better."])
-        return "\n".join([*lines, f"Predicted KL without calibration: {self.kl:.4g} nats per token"])
+        if self.kl is not None:
+            lines.append(f"Predicted KL without calibration: {self.kl:.4g} nats per token")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"<Plan for {self.source!r}: {counted(len(self.schemes), 'tensor')}>"
