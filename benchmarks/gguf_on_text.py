@@ -67,13 +67,13 @@ def kl(options):
 def priors(options):
     """Calibrate the types that the priors choose, in place of those from measured sensitivity."""
     model = Model(GRANITE, options)
-    path = model.folder / "181-priors.gguf"
+    path = model.folder / "237-priors.gguf"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=model.folder) as folder:
-            _, size = CELLS["181"][1]
+            _, size = CELLS["237"][1]
             plan = fewbits.export(model.bf16, None, Path(folder, "plain.gguf"), size=size, imatrix=model.imatrix).plan
         fewbits.export(model.bf16, plan, path, text=options.calibration)
-    figures = [f"{model.kl(each):.4f}" for each in (calibrated("181", "gguf", options)[0], path)]
+    figures = [f"{model.kl(each):.4f}" for each in (calibrated("237", "gguf", options)[0], path)]
     print_table(["KL with measured sensitivity", "with the priors and an imatrix"], [figures])
 
 
@@ -81,8 +81,8 @@ def speed(options):
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=HERE.parent, capture_output=True, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        _, theirs = calibrated("181", RELEASE, options, ("env", f"PYTHONPATH={folder}/src", *FEWBITS))
-    _, ours = calibrated("181", "gguf", options)
+        _, theirs = calibrated("237", RELEASE, options, ("env", f"PYTHONPATH={folder}/src", *FEWBITS))
+    _, ours = calibrated("237", "gguf", options)
     row = [f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.2f}", against(ours / theirs, at_most=1)]
     print_table([f"processor seconds from the folder, at {RELEASE}", "from the GGUF", "ratio", "target"], [row])
 
