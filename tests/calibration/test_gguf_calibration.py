@@ -76,6 +76,20 @@ def test_a_size_goes_where_it_is_measured_to_matter(tmp_path, tiny, text):
         assert types[f"blk.0.{name}.weight"] not in ("MXFP4", "IQ4_NL", "Q2_K")
 
 
+def test_inputs_with_an_outlier_get_a_type_that_rounds_them_finely(tmp_path, text):
+    """The model computes what it did, but one input of its first attention is a hundred times larger."""
+    weights = weights_in(converted("glm4-moe"))
+    names = [f"blk.0.attn_{part}.weight" for part in "qkv"]
+    gains = np.ones(256, np.float32)
+    gains[0] = 100
+    changed = {name: weights[name] / gains for name in names}
+    changed["blk.0.attn_norm.weight"] = weights["blk.0.attn_norm.weight"] * gains
+    source = edited_gguf(converted("glm4-moe"), tmp_path / "source.gguf", changed)
+    types = types_of(export(source, None, tmp_path / "out.gguf", bits=5.6, text=text, **FEW).path)
+    assert {types[name] for name in names} <= {"Q5_0", "Q8_0"}
+    assert types["blk.1.attn_output.weight"].endswith("_K")
+
+
 def test_an_expert_that_no_token_chooses_is_rounded_plainly_and_listed(tmp_path, text):
     bias = np.array([0, 0, 0, -100], np.float32)
     source = edited_gguf(converted("glm4-moe"), tmp_path / "source.gguf", {"blk.1.exp_probs_b.bias": bias})

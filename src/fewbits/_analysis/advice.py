@@ -21,6 +21,7 @@ from fewbits._analysis.weights import Options
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint
 from fewbits._engines.llama_cpp.opening import GgufOnText
+from fewbits._engines.llama_cpp.sensitivity import Sensitivity
 from fewbits._engines.opening import OnText, could_write_text
 from fewbits._planning.candidates import Menus, menus_of
 from fewbits._planning.losses import Losses, kl_from_sensitivities, losses_from_kl, losses_from_noise, predict_kl
@@ -48,8 +49,8 @@ class Guidance(NamedTuple):
     imatrix: Imatrix | None
     #: The model on its text.
     engine: OnText | None
-    #: For a GGUF on text: each weight's KL over its relative squared error.
-    sensitivities: Mapping[str, float] | None
+    #: Of a GGUF on text.
+    sensitivities: Mapping[str, Sensitivity] | None
     #: The largest magnitudes of the finite tensors that were measured.
     largest: Mapping[str, float]
 

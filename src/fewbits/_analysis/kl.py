@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fewbits._analysis.weights import Options
 from fewbits._engines.llama_cpp.opening import GgufOnText
-from fewbits._engines.llama_cpp.sensitivity import measured_sensitivities
+from fewbits._engines.llama_cpp.sensitivity import Sensitivity, measured_sensitivities
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._formats import ActivationScheme
 from fewbits._report import Report, Row
@@ -69,11 +69,11 @@ def with_predicted_kl(
     return replace(report, rows=rows, totals=totals, notes=notes, activations=activations.name if activations else None)
 
 
-def with_perturbed_kl(report: Report, model: GgufOnText, options: Options) -> tuple[Report, dict[str, float]]:
-    """Do the same for a GGUF. Also return each weight's KL over its relative squared error."""
+def with_perturbed_kl(report: Report, model: GgufOnText, options: Options) -> tuple[Report, dict[str, Sensitivity]]:
+    """Do the same for a GGUF. Also return each weight's sensitivity."""
     _check_finite(report)
     names = {row["name"] for row in report.rows if len(row["shape"]) > 1 and row["axis"] is not None}
-    factors = measured_sensitivities(
+    measured = measured_sensitivities(
         model,
         names,
         samples=len(model.samples.tokens),
@@ -81,22 +81,22 @@ def with_perturbed_kl(report: Report, model: GgufOnText, options: Options) -> tu
         will_calibrate=False,
         progress=options.workers.progress,
     )
-    if not factors:
+    if not measured:
         raise ValueError("no token reaches any of the chosen tensors, so no KL can be predicted; go without --text")
     key = COSINE_LOSS if model.file.embeds else "kl"
     rows = []
     sums = Counter[str]()
     for row in report.rows:
-        if row["name"] in factors:
-            row = row | {key: factors[row["name"]] * 10 ** (-quality(row) / 10)}
+        if row["name"] in measured:
+            row = row | {key: measured[row["name"]].factor * 10 ** (-quality(row) / 10)}
             sums[row["scheme"]] += row[key]
         rows.append(row)
     totals = [total | {key: sums[total["scheme"]]} for total in report.totals]
     notes = report.notes + model.notes
     role = model.checkpoint.architecture.role
-    if others := sorted(name for name in names - factors.keys() if role(name).is_projection):
+    if others := sorted(name for name in names - measured.keys() if role(name).is_projection):
         notes.append(f"No KL is predicted for {first_few(others, 1)}: no token reaches that.")
-    return replace(report, rows=rows, totals=totals, notes=notes), factors
+    return replace(report, rows=rows, totals=totals, notes=notes), measured
 
 
 def _check_finite(report: Report) -> None:

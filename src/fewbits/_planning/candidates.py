@@ -206,6 +206,9 @@ def _can_mix(model: Outline, names: Collection[str]) -> bool:
 
 def _usual_schemes(model: Outline, tensor: Tensor, selection: Selection) -> list[Scheme]:
     schemes = [as_scheme(each) for each in model.target.usual_schemes(tensor.name, tensor.shape)]
+    if selection.calibrates and model.source.gguf is not None:
+        # Only llama.cpp's engine measures the rounding of inputs, which is where these gain.
+        schemes += [each for each in map(as_scheme, model.target.with_finer_inputs) if each not in schemes]
     is_projection = model.target.architecture.role(tensor.name).is_projection
     return selection.activations.weight_schemes(schemes) if is_projection else schemes
 

@@ -10,7 +10,7 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.axes import input_axes
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.llama_cpp.opening import GgufOnText
-from fewbits._engines.llama_cpp.sensitivity import measured_sensitivities
+from fewbits._engines.llama_cpp.sensitivity import Sensitivity, measured_sensitivities
 from fewbits._engines.opening import OnText
 from fewbits._formats import Scheme
 from fewbits._ops.slabs import Importance
@@ -22,6 +22,10 @@ from fewbits._targets.encodings import seed_for
 from fewbits._targets.model import Outline
 
 ByWeight = Mapping[str, Mapping[Scheme, float]]
+
+_SUPER_BLOCK = 256
+#: A file runs on CPUs and on GPUs, so what it loses only on a CPU counts half.
+_SHARE_ON_CPUS = 0.5
 
 
 class Losses(NamedTuple):
@@ -79,10 +83,10 @@ def predict_kl(
 ) -> dict[str, list[float]]:
     """Run the model on the first `samples`. Return the KL of each weight that the text reached, in its menu's order."""
     if isinstance(engine, GgufOnText):
-        factors = measured_sensitivities(
+        measured = measured_sensitivities(
             engine, menus.keys(), samples=samples, seed=seed, will_calibrate=will_calibrate, progress=progress
         )
-        return kl_from_sensitivities(source, menus, factors)
+        return kl_from_sensitivities(source, menus, measured)
 
     from fewbits._engines.transformers import sensitivity
 
@@ -104,11 +108,19 @@ def predict_kl(
     )
 
 
-def kl_from_sensitivities(source: Checkpoint, menus: Menus, factors: Mapping[str, float]) -> dict[str, list[float]]:
-    """As `predict_kl`, from each weight's KL over its relative squared error."""
-    reached = {name: menu for name, menu in menus.items() if name in factors}
-    noise = _noise_of(source, reached, {}, Workers(None, lambda done, total: None))
-    return {name: [factors[name] * ratio for ratio in noise[name]] for name in reached}
+def kl_from_sensitivities(
+    source: Checkpoint, menus: Menus, measured: Mapping[str, Sensitivity]
+) -> dict[str, list[float]]:
+    """As `predict_kl`, for a GGUF."""
+    reached = {name: menu for name, menu in menus.items() if name in measured}
+    predicted: dict[str, list[float]] = {}
+    for name, ratios in _noise_of(source, reached, {}, Workers(None, lambda done, total: None)).items():
+        factor, super_block_noise = measured[name]
+        predicted[name] = []
+        for scheme, ratio in zip(menus[name], ratios, strict=True):
+            of_inputs = _SHARE_ON_CPUS * super_block_noise if scheme.format.block == _SUPER_BLOCK else 0.0
+            predicted[name].append(factor * (ratio + of_inputs))
+    return predicted
 
 
 def losses_from_kl(menus: Menus, predicted: Mapping[str, Sequence[float]]) -> Losses:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.gguf.read import read_gguf
@@ -18,31 +19,44 @@ from fewbits._progress import Stage, begin
 _ErrorsOf = Callable[[Checkpoint, int], Sequence[WeightErrors]]
 
 
+class Sensitivity(NamedTuple):
+    #: The weight's KL over its relative squared error. For an embedding model, one minus the cosine stands for KL.
+    factor: float
+    #: If it will be calibrated: what a type with super-blocks adds to that error on a CPU, by rounding the inputs.
+    super_block_noise: float = 0.0
+
+
 def measured_sensitivities(
     model: GgufOnText, names: Collection[str], *, samples: int, seed: int, will_calibrate: bool, progress: Progress
-) -> dict[str, float]:
-    """Return each weight's KL over its relative squared error, from the first `samples`.
-
-    For an embedding model, one minus the cosine stands for the KL. A weight that no token reaches is left out.
-    """
+) -> dict[str, Sensitivity]:
+    """Measure them on the first `samples`. A weight that no token reaches is left out."""
     # A prompt's tokens get no error. Only calibration spares the attention sink among them.
     after_prompt = will_calibrate and could_write(model.checkpoint)
     probes = probes_of(model.samples.tokens[:samples], embeds=model.file.embeds, after_prompt=after_prompt)
-    return _measure(model, probes, names, partial(_random_errors, seed, will_calibrate), progress)
+    errors_of = partial(_random_errors, seed, will_calibrate)
+    return _measure(model, probes, names, errors_of, progress, rounds_inputs=will_calibrate)
 
 
 def blame(model: GgufOnText, actual: Checkpoint, names: Collection[str], progress: Progress) -> dict[str, float]:
-    """Return the KL that each weight would cause if it alone were as in the `actual` GGUF. Otherwise as above."""
+    """Return the KL that each weight would cause if it alone were as in the `actual` GGUF."""
     probes = probes_of(model.samples.tokens, embeds=model.file.embeds, after_prompt=False)
-    return _measure(model, probes, names, partial(_stored_errors, gguf_file_of(actual)), progress)
+    errors_of = partial(_stored_errors, gguf_file_of(actual))
+    found = _measure(model, probes, names, errors_of, progress, rounds_inputs=False)
+    return {name: each.factor for name, each in found.items()}
 
 
 def _measure(
-    model: GgufOnText, probes: Probes, names: Collection[str], errors_of: _ErrorsOf, progress: Progress
-) -> dict[str, float]:
+    model: GgufOnText,
+    probes: Probes,
+    names: Collection[str],
+    errors_of: _ErrorsOf,
+    progress: Progress,
+    *,
+    rounds_inputs: bool,
+) -> dict[str, Sensitivity]:
     begin(Stage.PREDICT)
     with scratch_folder(model.spill) as scratch:
-        work = partial(_losses, model.file, probes, frozenset(names), errors_of, scratch)
+        work = partial(_losses, model.file, probes, frozenset(names), errors_of, rounds_inputs, scratch)
         return in_llama_cpp(model.file.label, work, progress)
 
 
@@ -50,9 +64,10 @@ def _measure(
 
 
 def _losses(
-    file: GgufFile, probes: Probes, names: Collection[str], errors_of: _ErrorsOf, scratch: Path
-) -> dict[str, float]:
+    file: GgufFile, probes: Probes, names: Collection[str], errors_of: _ErrorsOf, rounds_inputs: bool, scratch: Path
+) -> dict[str, Sensitivity]:
     from fewbits._engines.llama_cpp.capture import captured, mapped_model
+    from fewbits._engines.llama_cpp.input_rounding import super_block_noise
     from fewbits._engines.llama_cpp.perturbing import losses_by_weight
     from fewbits._engines.llama_cpp.replay import replaying
 
@@ -61,7 +76,9 @@ def _losses(
     with mapped_model(file) as model:
         graph, lanes = captured(model, file.embeds, probes.tokens, folder, probes.prompt_length)
         with replaying(graph, folder) as replay:
-            return losses_by_weight(replay, lanes, errors_of(source, len(lanes)), source, names)
+            noise = super_block_noise(replay, lanes, source, names) if rounds_inputs else {}
+            losses = losses_by_weight(replay, lanes, errors_of(source, len(lanes)), source, names)
+    return {name: Sensitivity(loss, noise.get(name, 0.0)) for name, loss in losses.items()}
 
 
 def _random_errors(seed: int, will_calibrate: bool, source: Checkpoint, probes: int) -> list[RandomErrors]:

@@ -66,6 +66,13 @@ class RandomErrors:
         return sizes
 
 
+def power_after_feedback(inputs: Floats) -> float:
+    """Return the part of the inputs' sum of squares that a calibrated weight's error still meets."""
+    if not len(inputs):
+        return 0.0
+    return float(_after_feedback(np.linalg.eigvalsh(inputs.astype(np.float64) @ inputs.T).clip(min=0)).sum())
+
+
 def _after_feedback(powers: NDArray[np.float64]) -> NDArray[np.float64]:
     # Repeated inputs leave directions with no power at all.
     median = float(np.median(powers[powers >= 1e-9 * powers.max()]))

@@ -40,6 +40,8 @@ class GgufTarget(Target):
     conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
     #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. By error alone, Q4_K would hardly ever be chosen.
     speed_penalty: ClassVar[Mapping[str, float]] = {"iq4_xs": 1.3}
+    #: It is as large as Q5_K, and a little less exact. But on a CPU its inputs get a scale for every 32, not 256.
+    with_finer_inputs = ("q5_0",)
     takes_gguf = True
     applies_every_tensor_scale = False
     untransposes = True
