@@ -6,6 +6,9 @@ Below, `i` counts a block's values and `j` its sub-blocks. Every integer counts 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+#: The values in a block of the K types and IQ4_XS.
+SUPER_BLOCK = 256
+
 
 class Field(NamedTuple):
     """Some bits of each of a block's numbers of one kind."""

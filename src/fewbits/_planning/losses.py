@@ -13,6 +13,7 @@ from fewbits._engines.llama_cpp.opening import GgufOnText
 from fewbits._engines.llama_cpp.sensitivity import Sensitivity, measured_sensitivities
 from fewbits._engines.opening import OnText
 from fewbits._formats import Scheme
+from fewbits._formats.records import SUPER_BLOCK
 from fewbits._ops.slabs import Importance
 from fewbits._planning.candidates import Menus
 from fewbits._planning.noise import outlier_ratio, relative_noise
@@ -23,7 +24,6 @@ from fewbits._targets.model import Outline
 
 ByWeight = Mapping[str, Mapping[Scheme, float]]
 
-_SUPER_BLOCK = 256
 #: A file runs on CPUs and on GPUs, so what it loses only on a CPU counts half.
 _SHARE_ON_CPUS = 0.5
 
@@ -118,7 +118,7 @@ def kl_from_sensitivities(
         factor, super_block_noise = measured[name]
         predicted[name] = []
         for scheme, ratio in zip(menus[name], ratios, strict=True):
-            of_inputs = _SHARE_ON_CPUS * super_block_noise if scheme.format.block == _SUPER_BLOCK else 0.0
+            of_inputs = _SHARE_ON_CPUS * super_block_noise if scheme.format.block == SUPER_BLOCK else 0.0
             predicted[name].append(factor * (ratio + of_inputs))
     return predicted
 

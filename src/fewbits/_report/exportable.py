@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from fewbits._formats import Scheme
+from fewbits._formats.records import SUPER_BLOCK
 from fewbits._report.rows import Row
 from fewbits._targets.gguf.presets import FALLBACKS
 from fewbits._targets.registry import TARGETS
@@ -13,9 +14,6 @@ from fewbits._words import counted, printable
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
-
-#: The values in a block of the types that have a fall-back.
-_SUPER_BLOCK = 256
 
 
 def exportable(report: Report) -> set[str]:
@@ -34,7 +32,7 @@ def fallbacks_in_words(report: Report) -> str | None:
         return None
     return printable(
         f"No GGUF has these figures for {', '.join(counts)}: in {counted(max(counts.values()), 'tensor')} "
-        f"the rows are no multiple of {_SUPER_BLOCK}, so the type falls back. Without -f, analyze shows real files."
+        f"the rows are no multiple of {SUPER_BLOCK}, so the type falls back. Without -f, analyze shows real files."
     )
 
 
@@ -52,4 +50,4 @@ def _falls_back(row: Row) -> bool:
     axis = row.get("axis")
     if not isinstance(axis, int) or not 0 <= axis < len(row["shape"]):
         return False
-    return bool(row["shape"][axis] % _SUPER_BLOCK)
+    return bool(row["shape"][axis] % SUPER_BLOCK)

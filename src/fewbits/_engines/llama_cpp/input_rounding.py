@@ -13,8 +13,8 @@ from fewbits._engines.llama_cpp.lanes import Lane
 from fewbits._engines.llama_cpp.products import products_in
 from fewbits._engines.llama_cpp.replay import Replay
 from fewbits._engines.llama_cpp.weight_errors import Floats, power_after_feedback
+from fewbits._formats.records import SUPER_BLOCK
 
-_SUPER_BLOCK = 256
 _BLOCK = 32
 
 
@@ -26,7 +26,7 @@ def super_block_noise(
     found = {}
     reached = 0
     for product in products_in(replay.graph, source, names):
-        if product.columns % _SUPER_BLOCK:
+        if product.columns % SUPER_BLOCK:
             continue
         replay.advance(lanes, range(reached, product.place))
         reached = product.place
@@ -38,7 +38,7 @@ def super_block_noise(
                 inputs = product.inputs_in(lane)[matrices == matrix].astype(np.float32)
                 # The first token may be an attention sink, which is rounded by itself.
                 inputs = inputs[1:] if product.choices is None else inputs
-                added += _rounding_noise(inputs, _SUPER_BLOCK) - _rounding_noise(inputs, _BLOCK)
+                added += _rounding_noise(inputs, SUPER_BLOCK) - _rounding_noise(inputs, _BLOCK)
                 power += power_after_feedback(inputs)
         found[product.name] = added / power if power else 0.0
     return found

@@ -9,6 +9,7 @@ from typing import Any
 
 from fewbits._architectures import layer_of
 from fewbits._architectures.gguf_categories import Category, categories_of, is_quantized
+from fewbits._formats.records import SUPER_BLOCK
 from fewbits._targets.gguf.preset_recipes import RECIPES, Model, Place, Recipe, rules_for
 
 #: The names that stand for a size, about from the smallest to the largest.
@@ -30,7 +31,6 @@ FALLBACKS = {
     **{"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"},
     **dict.fromkeys(_IQ_TYPES, "iq4_nl"),
 }
-_SUPER_BLOCK = 256
 _BLOCK = 32
 
 
@@ -43,7 +43,7 @@ def fallback_for(wanted: str, row_length: int) -> str:
     """Return the type that llama-quantize gives rows of this length, where it wants that one."""
     if row_length % _BLOCK:
         return "f16"
-    return FALLBACKS.get(wanted, wanted) if row_length % _SUPER_BLOCK else wanted
+    return FALLBACKS.get(wanted, wanted) if row_length % SUPER_BLOCK else wanted
 
 
 def embedding_type(name: str, row_length: int) -> str:
@@ -54,7 +54,7 @@ def embedding_type(name: str, row_length: int) -> str:
 
 def head_type(name: str, row_length: int, architecture: str | None = None) -> str:
     """Return the type of the head. In a model without one, the embedding has it, and so do per-layer embeddings."""
-    is_narrow = row_length % _SUPER_BLOCK != 0
+    is_narrow = row_length % SUPER_BLOCK != 0
     return fallback_for("q8_0" if is_narrow else _wanted_for_head(_recipe(name), architecture), row_length)
 
 

@@ -8,6 +8,7 @@ from fewbits._architectures import Role, is_position_table, without_expert
 from fewbits._architectures.gguf_tensor_scales import scales_role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._formats import FLOAT_TYPES, FORMATS, RECORDS, ActivationScheme, FloatType, Scheme
+from fewbits._formats.records import SUPER_BLOCK
 from fewbits._targets.gguf import presets as llama_quantize
 from fewbits._targets.model import Outline, TargetModel
 from fewbits._targets.presets import SizePreset
@@ -15,7 +16,6 @@ from fewbits._targets.target import Holds, Output, Target
 
 #: llama-quantize has no such names, and so no type for the rows that these do not divide.
 _WITHOUT_FALLBACK = ("mxfp4", "nvfp4")
-_SUPER_BLOCK = 256
 
 
 class GgufTarget(Target):
@@ -83,7 +83,7 @@ class GgufTarget(Target):
     def usual_schemes(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
         """Each runs on the CPU, CUDA and Metal, which NVFP4 does not."""
         # MXFP4 is the smallest type for narrow rows, and exact for the experts that were released in it.
-        if self.row_length(name, shape) % _SUPER_BLOCK:
+        if self.row_length(name, shape) % SUPER_BLOCK:
             return "mxfp4:scale=search", "iq4_nl:scale=search", "q4_1", "q5_0", "q5_1", "q8_0"
         if self.architecture.role(name) is Role.EXPERT:
             return "q2_k", "q3_k", "iq4_xs", "mxfp4:scale=search", "q4_k", "q5_k", "q6_k", "q8_0"
