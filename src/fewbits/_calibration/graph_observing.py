@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from fewbits._calibration.repair import Observation
-from fewbits._calibration.token_weights import by_stream_size, capped, with_sinks_raised
+from fewbits._calibration.token_weights import by_stream_size, cap_drift, with_sinks_raised
 from fewbits._engines.llama_cpp.branches import Stretch
 from fewbits._engines.llama_cpp.graph import Graph
 from fewbits._engines.llama_cpp.lanes import Lane, rows_of, values_of
@@ -81,8 +81,7 @@ class GraphObserver:
         assert stream is not None and writer is not None
         drift = rows_of(stream, sample.original[places.start]) - rows_of(stream, sample.quantized_at_start)
         correction = _tensor(drift).div_(writer.multiplier)
-        # An attention sink's drift is as huge as its stream, and making up for that would spoil every other token.
-        correction *= capped(token_weights, correction) / token_weights
+        cap_drift(correction, token_weights)
         outputs = rows_of(writer.product.outputs, sample.original[writer.product.place + 1])
         return correction.add_(_tensor(outputs))
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from fewbits._calibration.repair import Observation
 from fewbits._calibration.structure import Branch, Structure, is_linear
-from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, capped, with_sinks_raised
+from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, cap_drift, with_sinks_raised
 from fewbits._engines.transformers.hidden_states import HiddenStates, Layer, StopForward, first_tensor, forward_replaced
 from fewbits._engines.transformers.scratch import Activations, Scratch
 
@@ -165,8 +165,7 @@ class Observer:
         token_weights = seen.token_weights
         assert branch.writer is not None and token_weights is not None
         correction = self._drift[batch].flatten(0, -2).div_(branch.multiplier)
-        # An attention sink's drift is as huge as its stream, and making up for that would spoil every other token.
-        correction *= capped(token_weights, correction) / token_weights
+        cap_drift(correction, token_weights)
 
         if branch.gains is None:
             outputs = self._original_outputs[branch.module, batch].flatten(0, -2)

@@ -38,3 +38,8 @@ def capped(weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     size: torch.Tensor = inputs.norm(dim=1, keepdim=True).float() * weights
     largest_allowed = HEAVIEST * size.median()
     return weights * (largest_allowed / size).nan_to_num(1).clamp(min=1e-6, max=1)
+
+
+def cap_drift(drift: torch.Tensor, weights: torch.Tensor) -> None:
+    """Scale an attention sink's drift down, in place. Repairing all of it would spoil every other token."""
+    drift *= capped(weights, drift) / weights
