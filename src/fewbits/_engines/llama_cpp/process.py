@@ -17,7 +17,6 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from fewbits._kernels.cpu.pool import num_threads
-from fewbits._progress import begin
 
 Result = TypeVar("Result")
 Progress = Callable[[int, int], object]
@@ -124,9 +123,7 @@ class _Process:
                 kind, content = pickle.load(replies)
             except (EOFError, pickle.UnpicklingError):
                 raise self._why_it_ended(label) from None
-            if kind == "stage":
-                begin(content)
-            elif kind == "label":
+            if kind == "label":
                 label = content
             elif kind != "progress":
                 return kind, content

@@ -13,17 +13,12 @@ from typing import IO, Any, NoReturn
 
 from fewbits._engines.llama_cpp.process import GREETING, missing_from_binding
 from fewbits._kernels.cpu.pool import set_num_threads
-from fewbits._progress import Stage
 
 _replies: IO[bytes] | None = None
 
 
 def report_progress(done: int, total: int) -> None:
     _send("progress", (done, total))
-
-
-def report_stage(stage: Stage) -> None:
-    _send("stage", stage)
 
 
 def report_label(label: str) -> None:
