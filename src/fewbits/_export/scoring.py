@@ -1,6 +1,5 @@
 """Scoring an export against its original: a GGUF in llama.cpp where that can be done, and all else in transformers."""
 
-import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -115,7 +114,7 @@ def _score_in_llama_cpp(engine: OnText, staged: Staged, tokens: Any, options: Ex
         export = file_at(path, "the export", layout)
         progress = options.workers.progress
         (found,) = llama_cpp_divergence.score(reference, [export], np.asarray(tokens), staged.folder, progress)
-    if not math.isfinite(found.kl if isinstance(found, Score) else found.cosine):
+    if not found.is_finite:
         raise VerificationError("in llama.cpp the export gives NaN, and its source does not. Nothing was written.")
     return found
 

@@ -15,9 +15,7 @@ from fewbits._targets.opening import check_takes_gguf
 def open_for_export(source: Any, options: ExportOptions) -> Checkpoint:
     """Refuse what a hub model's name, config or side files show, before its weights are downloaded."""
     if isinstance(source, str) and _is_gguf_on_hub(source):
-        check_takes_gguf(options.kind, source)
-        if options.runs_model:
-            check_gguf_engine(calibrates=options.text is not None)
+        _check_gguf_source(source, options)
     return open_source(
         source,
         whole_model=True,
@@ -43,7 +41,11 @@ def _check_config(outline: Checkpoint, options: ExportOptions) -> None:
 def _check_download(outline: Checkpoint, weight_bytes: int, options: ExportOptions) -> None:
     if outline.gguf is None:
         check_before_download(outline, weight_bytes, options)
-        return
-    check_takes_gguf(options.kind, outline.label)
+    else:
+        _check_gguf_source(outline.label, options)
+
+
+def _check_gguf_source(label: str, options: ExportOptions) -> None:
+    check_takes_gguf(options.kind, label)
     if options.runs_model:
         check_gguf_engine(calibrates=options.text is not None)
