@@ -73,7 +73,7 @@ def losses_by_weight(
 def _steady_means(by_token: dict[str, NDArray[Any]]) -> dict[str, float]:
     """Average over the tokens, which lie as [probes, positions].
 
-    A few tokens hang on every weight, and would decide all the means. So each counts at most as an average one.
+    A few tokens are sensitive to every weight, and would dominate. So each counts at most as an average one.
     """
     if not by_token:
         return {}

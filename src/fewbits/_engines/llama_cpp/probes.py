@@ -7,7 +7,7 @@ import numpy as np
 from fewbits._engines.samples import Tokens
 
 PROBE_LENGTH = 128
-#: A text's first hundred tokens hang on the early layers several times as much as later ones do.
+#: A text's first hundred tokens are several times as sensitive to the early layers as later ones are.
 _PROMPT_LENGTH = 256
 _FEWEST = 2
 #: More text gets more probes, so that they keep their share of the time.
