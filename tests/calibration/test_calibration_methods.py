@@ -91,7 +91,7 @@ def test_the_residual_streams_drift_is_repaired(tmp_path, text, other_text, monk
     options = {"text": text, "effort": "fast", **MANY}
     kl, _ = scored(source, name, tmp_path / "out", other_text, **options)
     # With the drift capped at zero, each branch aims only at its own original output.
-    monkeypatch.setattr("fewbits._calibration.observing.capped", lambda weights, _: torch.zeros_like(weights))
+    monkeypatch.setattr("fewbits._calibration.observing.cap_drift", lambda drift, _: drift.zero_())
     drifting, _ = scored(source, name, tmp_path / "drifting", other_text, **options)
     assert kl < 0.95 * drifting
 
