@@ -29,16 +29,30 @@ _ERROR_LEVEL = 4
 _UNKNOWN_ARCHITECTURE = re.compile(r"unknown model architecture: '(.*)'")
 #: What llama.cpp has logged as errors since the last call that may fail.
 _errors: list[str] = []
+#: Lists that get all that it logs.
+_listeners: list[list[str]] = []
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
 def _log(level: int, text: bytes, _: object) -> None:
     if level == _ERROR_LEVEL:
         _errors.append(text.decode(errors="replace").strip())
+    for lines in _listeners:
+        lines.append(text.decode(errors="replace"))
 
 
 llama_cpp.llama_log_set(_log, None)
 llama_cpp.llama_backend_init()
+
+
+@contextmanager
+def logged() -> Iterator[list[str]]:
+    """Collect what llama.cpp logs meanwhile, at every level."""
+    _listeners.append([])
+    try:
+        yield _listeners[-1]
+    finally:
+        _listeners.pop()
 
 
 def version() -> str:
