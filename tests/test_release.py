@@ -91,6 +91,12 @@ def test_a_version_2_plan_opens_whole(tmp_path):
     assert fewbits.export(TINY_LLAMA, plan, tmp_path / "out").activations == {"int8": 20}
 
 
+def test_a_plan_for_a_context_opens_whole(tmp_path):
+    path = STORED / "plan-2-context.json"
+    written = fewbits.export(TINY_LLAMA, fewbits.Plan.load(path), tmp_path / "out.gguf")
+    assert vars(written.memory) == json.loads(path.read_text())["memory"]
+
+
 def test_pickles_from_release_0_1_decode_to_the_values_that_were_quantized():
     """Release 0.1.0 pickled these two NumPy arrays, whose values each format holds exactly."""
     stored = pickle.loads((STORED / "quantized-1.pickle").read_bytes())

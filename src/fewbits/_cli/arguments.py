@@ -10,6 +10,7 @@ VISQ_METRICS = ("mpeir", "mse", "tae", "srmse")
 _TARGETS = ("compressed-tensors", "gguf")
 _BITS = "the most bits a value, scales counted, as a mean over the tensors that are quantized"
 _SIZE = "the most bytes of the whole output, such as 4.5GB or 700MiB"
+_CONTEXT = "for GGUF: --size then counts memory: the file, and llama.cpp's cache and buffers for N tokens"
 _KEPT = (
     "Routers and vision towers are kept as they are. In a GGUF the embedding and the head are quantized too. A folder "
     "keeps them, except that a budget takes an untied head. To add a tensor to the rest, name it: "
@@ -155,6 +156,7 @@ def _plan(command: ArgumentParser) -> None:
     budget.add_argument("--size", metavar="SIZE", help=_SIZE)
     summary = "the smallest plan within this predicted KL; the prediction is without calibration, which lowers it"
     budget.add_argument("--max-kl", type=float, metavar="X", help=summary)
+    command.add_argument("--context", type=int, metavar="N", help=_CONTEXT)
     command.add_argument(
         "--target", choices=_TARGETS, help="by default, the one that holds most of the report's schemes"
     )
@@ -178,6 +180,7 @@ def _quantize(command: ArgumentParser) -> None:
     wanted.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
     summary = "with -f, for GGUF: every projection in one type, so that Q4_K is that type and not the size of a mix"
     choice.add_argument("--pure", action="store_true", help=summary)
+    choice.add_argument("--context", type=int, metavar="N", help=_CONTEXT)
 
     output = command.add_argument_group("output")
     output.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")

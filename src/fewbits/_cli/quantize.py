@@ -1,6 +1,7 @@
 """`fewbits quantize`."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 from fewbits._cli.cluster import cluster
@@ -25,6 +26,8 @@ def run(
         return 1
     summary = str(written)
     if written.plan:
-        summary = f"{described(written.plan, had_text=bool(options.get('text')))}\n\n{summary}"
+        # The summary divides the memory too.
+        chosen = replace(written.plan, memory=None)
+        summary = f"{described(chosen, had_text=bool(options.get('text')))}\n\n{summary}"
     plain_console().print(summary, soft_wrap=True)
     return 0

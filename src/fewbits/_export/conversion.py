@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint, timing
+from fewbits._checkpoints.files.gguf.header import read_header
 from fewbits._checkpoints.files.gguf.read import read_gguf
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.model_card import read_card
@@ -19,6 +20,7 @@ from fewbits._engines.llama_cpp.architectures import check_architecture_is_known
 from fewbits._engines.llama_cpp.opening import check_gguf_engine
 from fewbits._engines.llama_cpp.process import in_llama_cpp
 from fewbits._export import staging
+from fewbits._export.context import check_context_suits
 from fewbits._export.converter.checkout import Converter, Job
 from fewbits._export.converter.view import View, view_of
 from fewbits._export.loading import why_not_loaded
@@ -29,6 +31,7 @@ from fewbits._files import read_json
 from fewbits._formats import FloatType
 from fewbits._planning import Plan
 from fewbits._progress import LOG, LONG, Stage, begin, expect
+from fewbits._targets.gguf.memory_from_keys import ARCHITECTURES
 from fewbits._targets.gguf.needs_converter import NeedsConverterError, check_family_is_ours, commands_for_converter
 from fewbits._targets.model import TargetModel
 from fewbits._targets.opening import model_for
@@ -65,6 +68,8 @@ def converted(source: Checkpoint, work: ResumeFolder | None, options: ExportOpti
     if own_model is None:
         check_can_convert(source, options)
         _check_plan_suits(source, options)
+        if options.context is not None:
+            _try_converter(source, options)
     if wants_projector:
         _check_can_write_projector(options)
     with ExitStack() as afterwards:
@@ -105,7 +110,6 @@ def check_can_convert(source: Checkpoint, options: ExportOptions) -> None:
 
 
 def check_before_download(outline: Checkpoint, weight_bytes: int, options: ExportOptions) -> None:
-    """Have the converter write only the keys and the tokenizer, for which it needs no weights."""
     if options.converter is None:
         return
     if _wants_projector(outline, options):
@@ -113,11 +117,23 @@ def check_before_download(outline: Checkpoint, weight_bytes: int, options: Expor
     if not needs_converter(outline, options):
         return
     staging.check_room(options.destination, weight_bytes, "the converted model")
-    with view_of(outline, options.private) as view, tempfile.TemporaryDirectory() as temporary:
+    _try_converter(outline, options)
+
+
+def _try_converter(source: Checkpoint, options: ExportOptions) -> None:
+    """Have it write only the keys and the tokenizer, for which it needs no weights, and refuse what those show."""
+    with view_of(source, options.private) as view, tempfile.TemporaryDirectory() as temporary:
         vocabulary = Path(temporary, _MODEL)
-        options.converter.run(outline.label, view, Job(model=_MODEL, is_trial=True), vocabulary.parent)
-        if options.runs_model and vocabulary.exists():
-            in_llama_cpp(outline.label, partial(check_architecture_is_known, vocabulary, outline.label))
+        _converter(options).run(source.label, view, Job(model=_MODEL, is_trial=True), vocabulary.parent)
+        if not vocabulary.exists():
+            return
+        needs_llama_cpp = options.runs_model
+        if options.context is not None:
+            metadata = read_header(vocabulary, source.label).metadata
+            check_context_suits(metadata, source.label, options.context)
+            needs_llama_cpp |= metadata["general.architecture"] not in ARCHITECTURES
+        if needs_llama_cpp:
+            in_llama_cpp(source.label, partial(check_architecture_is_known, vocabulary, source.label))
 
 
 def _own_model(source: Checkpoint, options: ExportOptions) -> TargetModel | None:

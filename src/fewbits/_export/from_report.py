@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from fewbits._checkpoints import Checkpoint, Tensor, open_source
 from fewbits._checkpoints.selection import FEW_DIMENSIONS, Globs, as_globs
+from fewbits._export.context import checked_context, memory_for
 from fewbits._formats import Scheme, activations_named, as_scheme
 from fewbits._planning import Plan
 from fewbits._planning.activations import ActivationOptions
@@ -31,6 +32,7 @@ def plan(
     *,
     bits: float | None = None,
     size: int | str | None = None,
+    context: int | None = None,
     max_kl: float | None = None,
     target: str | None = None,
     tensor_types: Mapping[str, str | Scheme] | None = None,
@@ -45,6 +47,8 @@ def plan(
         bits: the most bits a value, scales counted, as a mean over the tensors that are quantized.
         size: instead, the most bytes of the whole output, such as "4.5GB". The model must still be where the report
             says, since its tokenizer counts too.
+        context: a number of tokens. `size` then counts memory: a GGUF, and the cache and buffers that llama.cpp
+            needs for them.
         max_kl: instead, the smallest plan whose predicted KL is at most this. The prediction is without calibration.
         target: "compressed-tensors" or "gguf". By default, the one that holds the most of the report's schemes.
         tensor_types: by glob, a scheme for the weights that it matches. The others' are chosen within what that leaves.
@@ -57,8 +61,11 @@ def plan(
     if report.actual is not None:
         raise ValueError("this report is a diff; a plan needs one from analyze")
     rows = [row for row in report.rows if row["kind"] == "tensor" and row.get("scheme")]
-    kind = _likeliest_target(report, rows) if target is None else target_named(target)
+    kind = _likeliest_target(report, rows, context) if target is None else target_named(target)
+    context = checked_context(context, kind, has_size=size is not None)
     model = _model_of(report, rows, kind, needs_files=isinstance(budget, SizeBudget))
+    if context is not None and isinstance(budget, SizeBudget):
+        budget = replace(budget, memory=memory_for(model, context))
 
     selection = Selection(
         as_globs(include, "include"), as_globs(exclude, "exclude"), tensor_types_from(tensor_types, kind)
@@ -102,9 +109,11 @@ def _budget_from(bits: float | None, size: int | str | None, max_kl: float | Non
     return budgets[0]
 
 
-def _likeliest_target(report: Report, rows: Sequence[Row]) -> type[Target]:
+def _likeliest_target(report: Report, rows: Sequence[Row], context: int | None) -> type[Target]:
     schemes = {as_scheme(row["scheme"]) for row in rows}
     kinds = [kind for kind in TARGETS.values() if kind.takes_gguf or not _is_of_a_gguf(report)]
+    if context is not None:
+        kinds = [kind for kind in kinds if kind.counts_context]
     return max(kinds, key=lambda kind: len([each for each in schemes if not kind.why_scheme_unsupported(each)]))
 
 

@@ -27,6 +27,8 @@ _DEFAULT_TARGET = "compressed-tensors"
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     request: Request
+    #: The tokens for which a size counts memory. The request gets that memory once the model is open.
+    context: int | None
     selection: Selection
     kind: type[Target]
     destination: Path
@@ -52,9 +54,7 @@ class ExportOptions:
     @property
     def size_limit(self) -> int | None:
         """The most bytes of the output, if they were given as a number. A preset is no promise of bytes."""
-        if isinstance(self.request, SizeBudget) and isinstance(self.request.limit, int):
-            return self.request.limit
-        return None
+        return self.request.output_limit if isinstance(self.request, SizeBudget) else None
 
     @property
     def projector_path(self) -> Path:

@@ -23,6 +23,7 @@ from fewbits._checkpoints.workers import Workers
 from fewbits._engines.opening import check_runnable
 from fewbits._engines.run_options import text_named
 from fewbits._export import on_text, staging
+from fewbits._export.context import checked_context, memory_for
 from fewbits._export.conversion import Converted, converted
 from fewbits._export.duration import expect_export
 from fewbits._export.loading import prepare_check
@@ -64,6 +65,7 @@ def export(
     target: str | None = None,
     bits: float | None = None,
     size: int | str | None = None,
+    context: int | None = None,
     pure: bool = False,
     text: GivenText | None = None,
     imatrix: str | os.PathLike[str] | None = None,
@@ -96,6 +98,8 @@ def export(
         bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
         size: or with at most these bytes of output in all, such as "4.5GB". The plan is the same as for
             the `bits` that give this size.
+        context: for GGUF, a number of tokens. `size` then counts memory: the file, and the cache and buffers that
+            llama.cpp needs for them.
         pure: for GGUF, give every projection one type. "Q4_K" is then that type, and not the size of a mix.
         text: what to calibrate on, in `samples` samples of `seq_len` tokens: a file, a folder, a data set on the hub, a
             list of those, or an iterable of strings or rows. With "auto" the model writes its own. A folder needs
@@ -125,6 +129,7 @@ def export(
     kind = target_for(target, path, scheme_or_plan)
     prepare_check(kind)
     request = request_from(scheme_or_plan, bits, size, kind, pure=pure)
+    context = checked_context(context, kind, has_size=size is not None)
     pins = tensor_types_from(tensor_types, kind)
     if activations is not None:
         inputs = activations_named(activations)
@@ -157,6 +162,7 @@ def export(
 
     options = ExportOptions(
         request=request,
+        context=context,
         selection=selection,
         kind=kind,
         destination=destination,
@@ -200,6 +206,10 @@ def _export(source: Any, options: ExportOptions, for_recipe: Mapping[str, object
     ):
         if conversion.is_by_converter:
             for_recipe = {**for_recipe, "llama_cpp": "DIR"}
+        if options.context is not None:
+            assert isinstance(options.request, SizeBudget)
+            memory = memory_for(conversion.model, options.context)
+            options = replace(options, request=replace(options.request, memory=memory))
         written = _quantize(checkpoint, conversion, work, options, for_recipe)
     notes += conversion.notes
     if work:
@@ -318,7 +328,9 @@ def _notes_on_result(
         if 0 < source_bytes < written.nbytes:
             notes.append(f"The export is larger than its source, which has {size_in_words(source_bytes)}.")
     if options.size_limit is not None and written.nbytes < 0.9 * options.size_limit:
-        notes.append(f"That is well below {size_in_words(options.size_limit)}: no better mix of types fits in between.")
+        limit = size_in_words(options.size_limit)
+        room = f"the {limit} that the context leaves" if written.memory else limit
+        notes.append(f"That is well below {room}: no better mix of types fits in between.")
     return notes
 
 

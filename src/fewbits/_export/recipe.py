@@ -40,6 +40,8 @@ def _words_for(request: Request, kind: type[Target]) -> tuple[str, ...]:
     if isinstance(request, BitBudget):
         return "--bits", str(request.bits)
     if isinstance(request, SizeBudget):
+        if request.memory is not None:
+            return "--size", str(request.limit), "--context", str(request.memory.tokens)
         is_preset = isinstance(request.limit, str)
         return "-f" if is_preset else "--size", str(request.limit)
     if isinstance(request, FloatType):

@@ -7,6 +7,7 @@ from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.files.hub import is_hub_id
 from fewbits._engines.llama_cpp.opening import check_gguf_engine
 from fewbits._engines.transformers.opening import runnable_config
+from fewbits._export.context import check_context_suits_config
 from fewbits._export.conversion import check_before_download, check_can_convert, needs_converter
 from fewbits._export.options import ExportOptions
 from fewbits._targets.opening import check_takes_gguf
@@ -34,6 +35,8 @@ def _check_config(outline: Checkpoint, options: ExportOptions) -> None:
         check_can_convert(outline, options)
         return
     options.kind.check_config(outline)
+    if options.context is not None:
+        check_context_suits_config(outline, options.context)
     if options.runs_model:
         runnable_config(outline)
 

@@ -15,6 +15,7 @@ from fewbits._engines.score import EmbeddingScore, Score
 from fewbits._formats import ACTIVATIONS
 from fewbits._planning import Plan
 from fewbits._targets.layout import Loading, Serving
+from fewbits._targets.memory import ContextMemory
 from fewbits._words import counted, first_few, printable, size_in_words
 
 #: Tensors of these roles are kept for that reason, whatever else holds of them.
@@ -41,6 +42,8 @@ class Exported:
     #: Of a split GGUF, the first file. `nbytes` counts them all.
     path: Path
     nbytes: int
+    #: With a context: the `cache` and the `buffers` that llama.cpp needs for its `tokens`, in bytes.
+    memory: ContextMemory | None = None
     #: The file beside a GGUF that holds its vision or audio tower. `nbytes` does not count it.
     projector: Path | None = None
     #: How many tensors were quantized, and their mean bits a value.
@@ -77,6 +80,8 @@ class Exported:
     def _lines(self) -> Iterator[str]:
         size = size_in_words(self.nbytes)
         yield f"Wrote {self.path.name}: {size}, {self.overall_bits:.2f} bits a value over the whole model."
+        if self.memory is not None:
+            yield f"{self.memory.describe(self.nbytes)}."
         if self.tensors:
             only = "" if self.activations or self.kv_cache else " (weights only)"
             tensors = counted(self.tensors, "tensor")
@@ -100,6 +105,8 @@ class Exported:
         if self.score is not None:
             yield from self._score_lines(self.score)
         yield from self.notes
+        if self.projector is not None and self.memory is not None:
+            yield f"That memory has no room for the projector. With more, add --mmproj {self.projector.name}"
         if self.serving is not None:
             yield from self.serving.cautions
             if self.serving.command:
@@ -125,7 +132,7 @@ class Exported:
     def _serve_lines(self, command: str) -> Iterator[str]:
         def line(spell: Callable[[Path], Path]) -> _Command:
             words = f"  {command} {_as_argument(spell(self.path))}"
-            if self.projector is not None:
+            if self.projector is not None and self.memory is None:
                 words += f" --mmproj {_as_argument(spell(self.projector))}"
             return _Command(words)
 

@@ -21,6 +21,7 @@ from fewbits._progress import Stage, begin
 from fewbits._targets import contents
 from fewbits._targets.contents import Slot, VerificationError
 from fewbits._targets.copying import copy_file
+from fewbits._targets.gguf.serving import with_context
 from fewbits._targets.layout import Layout
 
 
@@ -81,9 +82,13 @@ def write(
         layout.complete(weights, stage, recipe, figures, loading)
 
     inputs = [scheme.name for site, scheme in layout.activations.items() if not is_cache(site)]
+    serving = layout.serving
+    if serving and choice.memory:
+        serving = with_context(serving, choice.memory.tokens)
     return Exported(
         path=options.destination.with_name(files[0]) if files else options.destination,
         nbytes=nbytes,
+        memory=choice.memory,
         projector=options.projector_path if projector else None,
         tensors=len(quantized),
         bits=8 * sum(map(_quantized_bytes, quantized)) / quantized_values if quantized else overall_bits,
@@ -94,7 +99,7 @@ def write(
         kv_cache="fp8" if any(map(is_cache, layout.activations)) else None,
         adapters_fit=adapters_fit,
         loading=loading,
-        serving=layout.serving,
+        serving=serving,
         score=scored.score if scored else None,
         scored_on=scored.text if scored else None,
         scored_in=scored.engine if scored else None,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fewbits._formats import Scheme
 from fewbits._planning import knapsack
@@ -11,6 +11,7 @@ from fewbits._planning.losses import Losses
 from fewbits._planning.plan import Plan
 from fewbits._planning.request import BitBudget, KlBudget, Request, SizeBudget
 from fewbits._targets.layout import Assignment
+from fewbits._targets.memory import ContextMemory
 from fewbits._targets.model import Outline
 from fewbits._targets.spelling import spelling_in_export
 from fewbits._words import counted, size_in_words
@@ -41,6 +42,8 @@ class Choice:
     #: The reason for each weight that is not quantized, where its role is not the reason.
     kept: Mapping[str, str]
     pinned: Collection[str]
+    #: What the runtime needs beside the output, if the request counted a context.
+    memory: ContextMemory | None = None
 
     @property
     def schemes(self) -> Mapping[str, Scheme]:
@@ -60,18 +63,22 @@ class Choice:
             bits=self.bits,
             kl=self.kl,
             nbytes=self.nbytes,
+            memory=self.memory,
         )
 
 
 def choose(found: Candidates, request: Request, losses: Losses | None = None) -> Choice:
     """Only a budget needs `losses`. This reads no weights, so it may be called for many budgets."""
     if not isinstance(request, BitBudget | SizeBudget | KlBudget):
-        return _choice(found, found.smallest, found.least_bytes, losses)
+        choice = _choice(found, found.smallest, found.least_bytes, losses)
+        if isinstance(request, Plan) and found.model.target.counts_context:
+            return replace(choice, memory=request.memory)
+        return choice
     if losses is None:
         raise TypeError("a budget needs losses to choose by")
     if isinstance(request, SizeBudget):
         picks, nbytes = _within_size(found, _size_limit(found, request), losses)
-        return _choice(found, picks, nbytes, losses)
+        return replace(_choice(found, picks, nbytes, losses), memory=request.memory)
     if isinstance(request, BitBudget):
         picks = _within_bits(found, request, losses)
     else:
@@ -123,6 +130,8 @@ def _size_limit(found: Candidates, budget: SizeBudget) -> int:
     least = found.least_bytes
     if isinstance(budget.limit, str):
         return _size_of_preset(found, budget.limit)
+    if budget.memory is not None:
+        return _room_beside(budget.memory, budget.limit, found)
     if budget.limit < least:
         most = found.output_bytes(found.largest)
         raise ValueError(
@@ -131,6 +140,18 @@ def _size_limit(found: Candidates, budget: SizeBudget) -> int:
             f"{_why_narrow(found)}"
         )
     return budget.limit
+
+
+def _room_beside(memory: ContextMemory, limit: int, found: Candidates) -> int:
+    least = found.least_bytes + memory.nbytes
+    if limit < least:
+        raise ValueError(
+            f"a size of {size_in_words(limit)} cannot be reached: {counted(memory.tokens, 'token')} take "
+            f"{size_in_words(memory.cache)} of cache and {size_in_words(memory.buffers)} of buffers, and the smallest "
+            f"file of {found.model.source.label} has {size_in_words(found.least_bytes)}. Give at least --size {least}, "
+            f"or a shorter --context{_why_narrow(found)}"
+        )
+    return limit - memory.nbytes
 
 
 def _size_of_preset(found: Candidates, preset: str) -> int:

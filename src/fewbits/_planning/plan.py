@@ -2,13 +2,14 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fewbits._files import read_json_object, render_json, write_atomically
 from fewbits._formats import Scheme, activations_named
 from fewbits._outputs import check_output
+from fewbits._targets.memory import ContextMemory
 from fewbits._targets.registry import target_named
 from fewbits._targets.spelling import with_its_rule
 from fewbits._version import __version__
@@ -34,6 +35,8 @@ class Plan:
     bits: float | None = None
     kl: float | None = None
     nbytes: int | None = None
+    #: If it was made for a context: what llama.cpp needs for that, beside the file.
+    memory: ContextMemory | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON with a line for each tensor."""
@@ -46,6 +49,7 @@ class Plan:
             "source": self.source,
             "target": self.target,
             "predicted": {"bits": self.bits, "kl": self.kl, "bytes": self.nbytes},
+            **({"memory": asdict(self.memory)} if self.memory else {}),
             "tensors": [
                 {"name": name, "scheme": spelling, **inputs.get(name, {}), **shapes.get(name, {})}
                 for name, spelling in spellings.items()
@@ -78,6 +82,8 @@ class Plan:
             lines.append(f"Bits a value, over the quantized tensors: {self.bits:.3f}")
         if self.nbytes is not None:
             lines.append(f"Predicted file size: {size_in_words(self.nbytes)}")
+            if self.memory is not None:
+                lines.append(self.memory.describe(self.nbytes))
         if self.kl is not None:
             lines.append(f"Predicted KL without calibration: {self.kl:.4g} nats per token")
         return "\n".join(lines)
@@ -137,4 +143,15 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
         "bits": bits,
         "kl": kl,
         "nbytes": size,
+        "memory": _memory_in(document.get("memory")),
     }
+
+
+def _memory_in(entry: object) -> ContextMemory | None:
+    match entry:
+        case None:
+            return None
+        case {"tokens": tokens, "cache": cache, "buffers": buffers}:
+            if all(type(count) is int and 0 <= count < 2**63 for count in (tokens, cache, buffers)) and tokens:
+                return ContextMemory(tokens, cache, buffers)
+    raise ValueError("its memory needs tokens, cache and buffers, as whole numbers")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fewbits._formats import FORMATS, FloatType, Scheme
 from fewbits._planning.activations import ActivationOptions
 from fewbits._planning.plan import Plan
+from fewbits._targets.memory import ContextMemory
 from fewbits._targets.presets import SchemePreset, SizePreset
 from fewbits._targets.registry import TARGETS
 from fewbits._targets.spelling import searching_by_default, spelling_in_export
@@ -31,6 +32,15 @@ class SizeBudget:
     """The most bytes of the whole output, or the name of a preset that stands for them."""
 
     limit: int | str
+    #: What the runtime needs beside the output, if the limit counts that too.
+    memory: ContextMemory | None = None
+
+    @property
+    def output_limit(self) -> int | None:
+        """The most bytes of the output itself. A preset is no promise of bytes."""
+        if isinstance(self.limit, str):
+            return None
+        return self.limit - self.memory.nbytes if self.memory else self.limit
 
 
 @dataclass(frozen=True)

@@ -25,3 +25,15 @@ def serving_for(metadata: Mapping[str, Any]) -> Serving:
         mode = "--rerank" if pooling == _RANK else "--embeddings"
         return Serving(f"llama-server {mode} -m", "It needs no GPU.")
     return Serving("llama-server -m", "It needs no GPU.")
+
+
+def with_context(serving: Serving, tokens: int) -> Serving:
+    """Without `-c`, llama-server takes as long a context as the model and the free memory allow."""
+    if serving.command is None:
+        return serving
+    caution = (
+        "llama-server also saves earlier prompts in main memory. If that is short, add --cache-ram 0 "
+        "--ctx-checkpoints 0."
+    )
+    command = f"{serving.command.removesuffix(' -m')} -c {tokens} -m"
+    return Serving(command, f"{serving.detail} {caution}", serving.cautions)

@@ -67,8 +67,14 @@ def from_gguf(source: Checkpoint) -> Conversion:
 
 def check_convertible(source: Checkpoint) -> None:
     """Refuse what config.json alone shows. A hub model is checked so before its weights are downloaded."""
+    metadata_from_config(source)
+
+
+def metadata_from_config(source: Checkpoint) -> dict[str, Any]:
     model = Hyperparameters(source.config, _family_of(source, source.architecture))
-    model.describe(gguf.GGUFWriter(None, model.architecture))
+    writer = gguf.GGUFWriter(None, model.architecture)
+    model.describe(writer)
+    return {key: each.value for key, each in writer.kv_data[0].items()}
 
 
 def from_transformers(source: Checkpoint, architecture: Architecture) -> Conversion:

@@ -46,6 +46,7 @@ class GgufTarget(Target):
     applies_every_tensor_scale = False
     untransposes = True
     is_checked_in_llama_cpp = True
+    counts_context = True
 
     @staticmethod
     def check_config(outline: Checkpoint) -> None:
