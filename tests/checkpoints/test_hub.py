@@ -208,6 +208,12 @@ def test_an_unsupported_family_is_refused_before_it_is_downloaded(hub, options, 
     assert done.returncode == 2 and cause in done.stderr and hub.fetched == {"config.json"}
 
 
+def test_too_long_a_context_is_refused_before_the_weights_are_downloaded(hub):
+    options = "--size", "9GB", "--context", "100000", "-o", "out.gguf"
+    done = hub.python("-m", "fewbits", "quantize", "org/tiny", *options)
+    assert done.returncode == 2 and "is beyond the context" in done.stderr and hub.fetched == {"config.json"}
+
+
 def test_a_repository_of_one_gguf_is_refused_for_a_folder_before_it_is_downloaded(hub):
     done = hub.export("org/gguf")
     assert done.returncode == 2 and "org/gguf is a GGUF" in done.stderr and not hub.fetched

@@ -109,6 +109,11 @@ def test_the_file_gets_what_the_context_leaves(tmp_path):
     assert f"--size {beside + room} --context 1000" in fields_of(written.path)["fewbits.recipe"]
 
 
+def test_llama_cpp_is_also_asked_for_a_split_file(tmp_path):
+    written = export(TINY_LLAMA, path=tmp_path / "out.gguf", size="9MB", context=256, shard_size="200kB")
+    assert written.path.name != "out.gguf" and written.memory == counted(TINY_LLAMA, 256)
+
+
 def test_the_summary_divides_the_memory_and_serves_that_context(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     remove_llama_cpp(monkeypatch)
