@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.files.gguf.head_inputs import VectorReader, estimated_head_inputs, with_lookups
 from fewbits._checkpoints.files.gguf.header import MAGIC
 from fewbits._checkpoints.files.gguf.placement import Placement, placements
 from fewbits._checkpoints.files.gguf.read import read_gguf
@@ -20,6 +21,8 @@ from fewbits._words import counted, first_few, printable
 
 _SUMS = ".in_sum2"
 _COUNTS = ".counts"
+_HEAD = "output.weight"
+_EMBEDDING = "token_embd.weight"
 #: Added to each column's importance, as a share of the median. A column that one text leaves quiet is not on another.
 _FLOOR = 0.02
 _REMEDY = "Make one from this model with llama-imatrix."
@@ -47,6 +50,7 @@ class Imatrix(NamedTuple):
         # ggml calls a view of a weight "NAME (reshaped)" or the like. Its columns need not be the weight's own.
         names = [name for name in self.entries if " (" not in name]
         by_expert = {name: self._by_expert(name, stacks, source.label) for name in names}
+        by_expert = _for_the_head(by_expert, stacks, source) | by_expert
 
         found = {}
         unseen_experts = 0
@@ -79,7 +83,7 @@ class Imatrix(NamedTuple):
         other = f"{self.name} is the imatrix of another model"
         values = self.entries[name]
         if name not in stacks:
-            if name in ("output.weight", "token_embd.weight"):
+            if name in (_HEAD, _EMBEDDING):
                 return values[None]
             raise ValueError(f"{other}: {label} has no {name}. {_REMEDY}")
         experts, columns = stacks[name]
@@ -99,6 +103,37 @@ def read_imatrix(name: str | os.PathLike[str]) -> Imatrix:
         if not (np.isfinite(values).all() and (values >= 0).all()):
             raise ValueError(f"{path} is damaged: its entry for {tensor} is negative or not finite")
     return imatrix
+
+
+def _for_the_head(
+    by_expert: dict[str, NDArray[np.float32]], stacks: dict[str, tuple[int, int]], source: Checkpoint
+) -> dict[str, NDArray[np.float32]]:
+    """Return entries for the head and for a tied embedding, which an imatrix seldom has."""
+    inputs = by_expert[_HEAD][0] if _HEAD in by_expert else estimated_head_inputs(by_expert, _vector_reader(source))
+    if inputs is None:
+        return {}
+    entries = {_HEAD: inputs}
+    if _HEAD not in stacks or source.config.get("tie_word_embeddings"):
+        entries[_EMBEDDING] = with_lookups(inputs)
+    return {name: columns[None] for name, columns in entries.items() if stacks.get(name) == (1, len(columns))}
+
+
+def _vector_reader(source: Checkpoint) -> VectorReader:
+    """Read vectors by their names in a GGUF of the model, and with the values that they have there."""
+    if source.gguf is not None:
+        holders = {name: (name, 0.0) for name in source}
+    else:
+        placed = _placements(as_matrices(source, source.architecture), source)
+        holders = {each.parts[0].name: (name, each.offset) for name, each in placed.items() if name in source}
+
+    def read_vector(gguf_name: str) -> NDArray[np.float32] | None:
+        if gguf_name not in holders:
+            return None
+        name, offset = holders[gguf_name]
+        values: NDArray[np.float32] = source[name].read().converted(np.float32).ravel()
+        return values + np.float32(offset)
+
+    return read_vector
 
 
 def _importance(by_expert: NDArray[np.float32], shape: tuple[int, ...], is_transposed: bool) -> Importance:
