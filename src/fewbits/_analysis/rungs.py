@@ -10,8 +10,8 @@ from fewbits._planning.activations import activation_options
 from fewbits._planning.candidates import Candidates, candidates
 from fewbits._planning.choosing import Choice, choose
 from fewbits._planning.losses import Losses, priors_of
-from fewbits._planning.noise import outlier_ratio
-from fewbits._planning.priors import for_outliers
+from fewbits._planning.noise import sink_ratio
+from fewbits._planning.priors import for_sink
 from fewbits._planning.request import Budget, Request, Selection, request_from
 from fewbits._planning.weights import weights_to_quantize
 from fewbits._report import Row
@@ -90,7 +90,7 @@ def weight_costs(model: TargetModel, importance: Mapping[str, Importance]) -> di
     priors = priors_of(model)
     weights = weights_to_quantize(model, Selection(), embedding_and_head=True)
     names = [tensor.name for tensor in weights if model.writes(tensor.name)]
-    return {name: priors[name] * for_outliers(outlier_ratio(importance.get(name))) for name in names}
+    return {name: priors[name] * for_sink(sink_ratio(name, importance.get(name))) for name in names}
 
 
 def rung_figures(choice: Choice, costs: Mapping[str, float]) -> Row:

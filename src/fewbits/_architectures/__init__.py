@@ -19,7 +19,7 @@ from fewbits._architectures.names import (
     without_expert,
     without_numbers,
 )
-from fewbits._architectures.projections import Projection, projections_in
+from fewbits._architectures.projections import Projection, projection_of, projections_in
 
 __all__ = [
     "FAMILIES",
@@ -42,6 +42,7 @@ __all__ = [
     "is_position_table",
     "layer_of",
     "position_of",
+    "projection_of",
     "projections_in",
     "split_at_layer",
     "without_expert",

@@ -16,8 +16,8 @@ from fewbits._formats import Scheme
 from fewbits._formats.records import SUPER_BLOCK
 from fewbits._ops.slabs import Importance
 from fewbits._planning.candidates import Menus
-from fewbits._planning.noise import outlier_ratio, relative_noise
-from fewbits._planning.priors import for_outliers, sensitivities
+from fewbits._planning.noise import relative_noise, sink_ratio
+from fewbits._planning.priors import for_sink, sensitivities
 from fewbits._progress import Stage, begin
 from fewbits._targets.encodings import seed_for
 from fewbits._targets.model import Outline
@@ -50,7 +50,7 @@ def losses_from_noise(model: Outline, menus: Menus, importance: Mapping[str, Imp
     noise = {}
     losses = {}
     for name, found in results.items():
-        factor = priors[name] * for_outliers(outlier_ratio(importance.get(name)))
+        factor = priors[name] * for_sink(sink_ratio(name, importance.get(name)))
         noise[name] = dict(zip(menus[name], found, strict=True))
         losses[name] = {scheme: factor * ratio for scheme, ratio in noise[name].items()}
     return Losses(losses, is_kl=False, noise=noise)

@@ -1,4 +1,4 @@
-"""A weight's squared error over its own power, as its layer's output would see it, from a sample of its rows."""
+"""A weight's mean squared error over its mean square, from a sample of its rows. An imatrix weighs the errors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fewbits._architectures import Projection, projection_of
 from fewbits._arrays import Array
 from fewbits._checkpoints import Tensor
 from fewbits._formats import Scheme
@@ -17,27 +18,32 @@ SAMPLE = 1 << 17
 _PLACES = 16
 #: Without an imatrix, the share of a small matrix's rows that is sampled.
 _ONE_ROW_IN = 64
-#: The most that a column counts for, in medians. An attention sink's input can outweigh all others a thousandfold. The
-#: search then fits that column almost exactly, which would hide the error that every other token gets.
+#: A column is an outlier with what it has above this many medians.
 _HEAVIEST = 30
+#: Outliers in these projections' inputs come from one token, the attention sink, and can outweigh all others a
+#: thousandfold. The search fits them almost exactly, which would hide the error that every other token gets.
+_MAY_MAKE_SINKS = (Projection.DOWN, Projection.OUT_OF_EXPERTS, Projection.UNKNOWN)
+#: Elsewhere every token has them, and they count up to this many times all other columns. No more was measured.
+_MOST_IN_OUTLIERS = 8
 
 
 def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importance: Importance | None) -> list[float]:
-    """For each scheme, with blocks along `axis`. Columns count by their `importance`, which also guides a search."""
+    """For each scheme, with blocks along `axis`. Errors count by their column's `importance`, which guides a search.
+
+    The weight's own power is not weighted. Only so does a prior hold with and without an imatrix.
+    """
     if importance is None:
         return _unweighted_noise(tensor, schemes, axis)
     values, weights = (np.concatenate(parts) for parts in zip(*_sample(tensor.held(), axis, importance), strict=True))
-    counted = _capped(weights)
+    counted = _capped(weights) if _may_make_sinks(tensor.name) else _with_limited_outliers(weights)
+    signal = float(np.square(values, dtype=np.float64).mean() * counted.sum(dtype=np.float64)) or 1.0
 
-    def power(matrix: NDArray[Any]) -> float:
-        return float(np.einsum("ij,ij,ij", matrix, matrix, counted, dtype=np.float64))
-
-    signal = power(values) or 1.0
-    return [
-        power(fake_quantize(values, scheme, importance=weights if scheme.scale == "search" else None, seed=0) - values)
-        / signal
-        for scheme in (each._untiled for each in schemes)
-    ]
+    noises = []
+    for scheme in schemes:
+        guide = weights if scheme.scale == "search" else None
+        error = fake_quantize(values, scheme._untiled, importance=guide, seed=0) - values
+        noises.append(float(np.einsum("ij,ij,ij", error, error, counted, dtype=np.float64)) / signal)
+    return noises
 
 
 def _unweighted_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int) -> list[float]:
@@ -57,12 +63,25 @@ def _spread_rows(tensor: Tensor, axis: int) -> Array:
     return whole._replace(data=np.ascontiguousarray(whole.data[:: max(1, count // rows)]))
 
 
-def outlier_ratio(importance: Importance | None) -> float:
-    """The inputs' power over what is left of it without their outliers."""
-    if importance is None:
+def sink_ratio(name: str, importance: Importance | None) -> float:
+    """Return the power of a weight's inputs over what is left of it without an attention sink's outliers."""
+    if importance is None or not _may_make_sinks(name):
         return 1.0
     columns = importance.by_column.reshape(1, -1)
     return float(columns.mean(dtype=np.float64) / _capped(columns).mean(dtype=np.float64))
+
+
+def _may_make_sinks(name: str) -> bool:
+    return projection_of(name) in _MAY_MAKE_SINKS
+
+
+def _with_limited_outliers(weights: NDArray[Any]) -> NDArray[Any]:
+    capped = _capped(weights)
+    excess = weights - capped
+    room = _MOST_IN_OUTLIERS * capped.sum(dtype=np.float64)
+    total = excess.sum(dtype=np.float64)
+    limited: NDArray[Any] = weights if total <= room else capped + excess * (room / total)
+    return limited
 
 
 def _capped(weights: NDArray[Any]) -> NDArray[Any]:

@@ -83,9 +83,9 @@ def sensitivities(shapes: Mapping[str, Sequence[int]], architecture: Architectur
     return found
 
 
-def for_outliers(ratio: float) -> float:
-    """A further factor, for a projection whose inputs have this many times their usual power in a few columns.
+def for_sink(ratio: float) -> float:
+    """Return a further factor for a projection that makes or removes an attention sink, from its `sink_ratio`.
 
-    Such a one makes an attention sink, or takes it away again.
+    It is small, since the search fits the sink's columns almost exactly: a ratio of a thousand gives 2.
     """
-    return min(30, math.cbrt(ratio))
+    return math.pow(ratio, 0.1)

@@ -18,7 +18,7 @@ METRICS = {
     "kl": ("KL", "Predicted divergence from the model, in nats per token, if only this is quantized. Lower is better."),
     COSINE_LOSS: ("1 - cosine", "Predicted loss in the cosine of the embeddings, if only this is quantized."),
     "sqnr": ("SQNR dB", "Signal to quantization noise ratio. Higher is better: 6 dB halves the error."),
-    "weighted_sqnr": ("weighted dB", "SQNR with each column weighted by the imatrix, on a sample of the rows."),
+    "weighted_sqnr": ("weighted dB", "SQNR with each error weighted by the imatrix, on a sample of the rows."),
     "activation_kl": ("input KL", "Predicted divergence, in nats per token, if only this layer's input is rounded."),
     "activation_sqnr": ("input dB", "SQNR of this layer's rounded input, with every token counting alike."),
     "cosine": ("cosine", "How well the two point the same way. 1 is perfect."),
