@@ -14,38 +14,45 @@ def costs_in(layers, modules, ends=()):
     return sensitivities(shapes, GGUF_FILE if layers == "blk" else architecture_of(None, shapes))
 
 
+ANYWHERE = [1, 1, 1, 1]
+EARLY = [4, 2.5, 2, 1.75]
+AT_BOTH_ENDS = [4 + 5 / 16, 2.5 + 5 / 9, 2 + 5 / 4, 1.75 + 5]
+
+
 @pytest.mark.parametrize(
-    ("layers", "module", "usual", "in_last_layer"),
+    ("layers", "module", "usual", "by_layer"),
     [
-        ("model.layers", "self_attn.q_proj", 0.6, 0.6),
-        ("model.layers", "self_attn.k_proj", 0.5, 0.5),
-        ("model.layers", "self_attn.v_proj", 2.3, 2.3),
-        ("model.layers", "self_attn.o_proj", 0.4, 0.4),
-        ("model.layers", "mlp.gate_proj", 0.8, 8),
-        ("model.layers", "mlp.up_proj", 1, 10),
-        ("model.layers", "mlp.down_proj", 1, 10),
-        ("model.layers", "self_attn.q_b_proj", 0.6, 0.6),
-        ("model.layers", "self_attn.kv_b_proj", 2.8, 2.8),
-        ("model.layers", "self_attn.gate_proj", 0.8, 0.8),
-        ("model.layers", "mlp.shared_experts.gate_proj", 0.8, 8),
-        ("model.layers", "mamba.in_proj", 3.4, 3.4),
-        ("model.layers", "never_seen", 2.3, 2.3),
-        ("gpt_neox.layers", "attention.dense", 0.4, 0.4),
-        ("blk", "attn_k_b", 0.5, 0.5),
-        ("blk", "attn_v_b", 2.3, 2.3),
-        ("blk", "ssm_out", 0.4, 0.4),
-        ("blk", "attn_gate", 0.8, 0.8),
-        ("blk", "ffn_gate_up_exps", 1.8, 18),
+        ("model.layers", "self_attn.q_proj", 0.6, ANYWHERE),
+        ("model.layers", "self_attn.k_proj", 0.5, ANYWHERE),
+        ("model.layers", "self_attn.v_proj", 2.3, ANYWHERE),
+        ("model.layers", "self_attn.o_proj", 0.35, EARLY),
+        ("model.layers", "mlp.gate_proj", 0.45, AT_BOTH_ENDS),
+        ("model.layers", "mlp.up_proj", 0.75, AT_BOTH_ENDS),
+        ("model.layers", "mlp.down_proj", 0.8, AT_BOTH_ENDS),
+        ("model.layers", "self_attn.q_b_proj", 0.6, ANYWHERE),
+        ("model.layers", "self_attn.kv_b_proj", 2.8, ANYWHERE),
+        ("model.layers", "self_attn.gate_proj", 0.45, ANYWHERE),
+        ("model.layers", "mlp.shared_experts.gate_proj", 0.45, AT_BOTH_ENDS),
+        ("model.layers", "mamba.in_proj", 3.4, ANYWHERE),
+        ("model.layers", "never_seen", 2.3, ANYWHERE),
+        ("gpt_neox.layers", "attention.dense", 0.35, EARLY),
+        ("blk", "attn_k_b", 0.5, ANYWHERE),
+        ("blk", "attn_v_b", 2.3, ANYWHERE),
+        ("blk", "ssm_out", 0.35, EARLY),
+        ("blk", "attn_gate", 0.45, ANYWHERE),
+        ("blk", "ffn_up_shexp", 0.75, AT_BOTH_ENDS),
+        ("blk", "ffn_gate_up_exps", 0.6, AT_BOTH_ENDS),
     ],
 )
-def test_only_an_mlp_costs_more_in_the_last_layer(layers, module, usual, in_last_layer):
-    assert list(costs_in(layers, [module]).values()) == pytest.approx([usual] * (LAYERS - 1) + [in_last_layer])
+def test_what_writes_to_the_stream_costs_more_near_the_ends(layers, module, usual, by_layer):
+    assert list(costs_in(layers, [module]).values()) == pytest.approx([usual * factor for factor in by_layer])
 
 
 @pytest.mark.parametrize("parts", [("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj")])
-def test_a_layers_experts_together_cost_what_an_mlp_does(parts):
+def test_a_layers_experts_together_cost_half_of_what_an_mlp_does(parts):
     costs = costs_in("model.layers", [f"mlp.experts.{expert}.{part}" for expert in range(8) for part in parts])
-    assert costs["model.layers.0.mlp.experts.5.up_proj.weight"] == 1 / 8
+    of_mlp = costs_in("model.layers", ["mlp.up_proj"])["model.layers.0.mlp.up_proj.weight"]
+    assert costs["model.layers.0.mlp.experts.5.up_proj.weight"] == pytest.approx(of_mlp / 2 / 8)
 
 
 @pytest.mark.parametrize(
@@ -58,4 +65,4 @@ def test_a_layers_experts_together_cost_what_an_mlp_does(parts):
 )
 def test_only_the_embedding_of_tokens_is_also_the_head(layers, embedding, other):
     costs = costs_in(layers, ["attn_q"], [embedding, other])
-    assert [costs[embedding], costs[other]] == pytest.approx([1.5 * LAYERS, 0.15 * LAYERS])
+    assert [costs[embedding], costs[other]] == pytest.approx([2 * LAYERS, 0.25 * LAYERS])

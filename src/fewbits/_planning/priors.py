@@ -16,38 +16,42 @@ from fewbits._architectures import (
 )
 from fewbits._architectures.gguf_draft_layers import gguf_draft_layers
 
-#: KL over relative squared error, as a multiple of that of a layer's up projection. docs/plans.md gives the method.
+#: KL over relative squared error, far from both ends of the model. docs/plans.md gives the method.
 _OF_PROJECTION = {
     # These were measured.
     Projection.Q: 0.6,
     Projection.K: 0.5,
     Projection.V: 2.3,
-    Projection.OUTPUT: 0.4,
-    Projection.GATE: 0.8,
-    Projection.UP: 1,
-    Projection.DOWN: 1,
+    Projection.OUTPUT: 0.35,
+    Projection.GATE: 0.45,
+    Projection.UP: 0.75,
+    Projection.DOWN: 0.8,
     # A matrix that holds several of those, or feeds them, costs their sum.
     Projection.QKV: 3.4,
     Projection.KV: 2.8,
     Projection.Q_LATENT: 0.6,
     Projection.KV_LATENT: 2.8,
-    Projection.GATE_UP: 1.8,
-    Projection.INTO_EXPERTS: 1.8,
+    Projection.GATE_UP: 1.2,
+    Projection.INTO_EXPERTS: 1.2,
     # These cost what their nearest kin does: an MLP's down, its gate, and q and k together, which also weigh tokens.
-    Projection.OUT_OF_EXPERTS: 1,
-    Projection.OUTPUT_GATE: 0.8,
+    Projection.OUT_OF_EXPERTS: 0.8,
+    Projection.OUTPUT_GATE: 0.45,
     Projection.STATE_CONTROL: 1.1,
     Projection.INDEXER: 1.1,
     # Too few bits lose more than too many waste, so this costs what the most sensitive single projection does.
     Projection.UNKNOWN: 2.3,
 }
 #: What only a draft layer has cannot change the model's output, so it needs no such caution.
-_OF_DRAFT_ONLY = 1
-#: The last layer's MLP writes straight to the head, and costs this many times more.
-_LAST_MLP = 10
+_OF_DRAFT_ONLY = 0.75
+#: What the first layer adds to the factor of its MLP and its attention's output: they write most of a young stream.
+_IN_FIRST_LAYER = 3
+#: What the last layer adds to that of its MLP, which writes straight to the head.
+_IN_LAST_LAYER = 5
+#: A layer's routed experts together, as a share of an MLP.
+_OF_EXPERTS = 0.5
 #: For each layer of the model: a layer's share of the KL falls with their number, and these two's does not.
-_OF_EMBEDDING = 0.15
-_OF_HEAD = 1.35
+_OF_EMBEDDING = 0.25
+_OF_HEAD = 1.75
 
 
 def sensitivities(shapes: Mapping[str, Sequence[int]], architecture: Architecture) -> dict[str, float]:
@@ -73,14 +77,24 @@ def sensitivities(shapes: Mapping[str, Sequence[int]], architecture: Architectur
             factor = (_OF_EMBEDDING + _OF_HEAD if is_also_head else _OF_EMBEDDING) * depth
         elif projection is Projection.UNKNOWN and name not in roles:
             factor = _OF_DRAFT_ONLY
-        elif projection.is_in_mlp and layers.get(name) == last_layer:
-            factor = _OF_PROJECTION[projection] * _LAST_MLP
         else:
-            factor = _OF_PROJECTION[projection]
-        # A layer's experts together cost what one MLP does.
-        share = 1 / expert_counts[without_expert(name)]
-        found[name] = factor * share
+            factor = _OF_PROJECTION[projection] * _for_place(projection, layers.get(name), depth)
+        if architecture.role(name) is Role.EXPERT:
+            factor *= _OF_EXPERTS
+        found[name] = factor / expert_counts[without_expert(name)]
     return found
+
+
+def _for_place(projection: Projection, layer: int | None, depth: int) -> float:
+    """Return the factor for being near an end of the model."""
+    factor = 1.0
+    if layer is None:
+        return factor
+    if projection.is_in_mlp or projection is Projection.OUTPUT:
+        factor += _IN_FIRST_LAYER / (layer + 1)
+    if projection.is_in_mlp:
+        factor += _IN_LAST_LAYER / (depth - layer) ** 2
+    return factor
 
 
 def for_sink(ratio: float) -> float:

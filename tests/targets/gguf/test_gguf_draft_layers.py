@@ -35,4 +35,4 @@ def test_nor_does_a_folders_draft_change_what_the_other_layers_cost():
 
     model = ["model.embed_tokens.weight", *(f"model.layers.{layer}.mlp.up_proj.weight" for layer in range(3))]
     draft = [f"model.layers.3.{module}.weight" for module in ("mlp.up_proj", "eh_proj", "shared_head.head")]
-    assert costs(model + draft) == costs(model) | dict.fromkeys(draft, costs(model)[model[1]])
+    assert costs(model + draft) == costs(model) | dict.fromkeys(draft, 0.75)
