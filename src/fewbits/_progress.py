@@ -54,6 +54,8 @@ class Forecast:
         #: The expected seconds of the stages to come, and of the current one.
         self._ahead: dict[Stage, float] = {}
         self._expected = 0.0
+        #: How many more times a stage will begin, where that is more than once.
+        self._turns: dict[Stage, int] = {}
         #: The current stage's first and latest reports. A resumed stage does not start from zero.
         self._first: _Reading | None = None
         self._latest = _Reading(clock(), 0.0)
@@ -65,13 +67,20 @@ class Forecast:
     def expect(self, seconds: Mapping[Stage, float]) -> None:
         self._ahead = {**self._ahead, **seconds}
 
+    def expect_turns(self, turns: Mapping[Stage, int]) -> None:
+        """Say how often these stages will begin. Each turn gets an equal share of the stage's expected time."""
+        self._turns = dict(turns)
+
     def begin(self, stage: Stage) -> None:
         taken, share = self._timed()
         self._taken_before += taken
         self._expected_before += share * self._expected
         self.stage = stage
-        self._expected = self._ahead.get(stage, 0.0)
-        self._ahead = {other: seconds for other, seconds in self._ahead.items() if other is not stage}
+        turns = max(1, self._turns.get(stage, 1))
+        self._turns[stage] = turns - 1
+        seconds = self._ahead.get(stage, 0.0)
+        self._expected = seconds / turns
+        self._ahead = {**self._ahead, stage: seconds - self._expected}
         self._first = None
         self._latest = _Reading(self._clock(), 0.0)
 
@@ -119,6 +128,11 @@ def is_watched() -> bool:
 def expect(seconds: Mapping[Stage, float]) -> None:
     if (shown := forecast.get()) is not None:
         shown.expect(seconds)
+
+
+def expect_turns(turns: Mapping[Stage, int]) -> None:
+    if (shown := forecast.get()) is not None:
+        shown.expect_turns(turns)
 
 
 def begin(stage: Stage) -> None:
