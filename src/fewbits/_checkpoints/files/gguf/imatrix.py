@@ -19,10 +19,10 @@ from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._ops.slabs import Importance
 from fewbits._words import counted, first_few, printable
 
-_SUMS = ".in_sum2"
-_COUNTS = ".counts"
 _HEAD = "output.weight"
 _EMBEDDING = "token_embd.weight"
+SUMS_SUFFIX = ".in_sum2"
+COUNTS_SUFFIX = ".counts"
 #: Added to each column's importance, as a share of the median. A column that one text leaves quiet is not on another.
 _FLOOR = 0.02
 _REMEDY = "Make one from this model with llama-imatrix."
@@ -38,8 +38,12 @@ class Imatrix(NamedTuple):
     name: str
     #: By GGUF name: the columns of each expert in turn. Those of an expert that saw no token are zero.
     entries: dict[str, NDArray[np.float32]]
+    #: What each entry's sums were divided by: one number, or one for each expert.
+    counts: dict[str, NDArray[np.float32]]
     dataset: str
+    #: The samples, and the tokens in each. Zero if the file does not say.
     chunks: int
+    chunk_size: int
 
     def for_tensors(self, checkpoint: Checkpoint, source: Checkpoint) -> tuple[dict[str, Importance], list[str]]:
         """Return the importance of each tensor of `checkpoint`, which is `source` or its matrices, and notes.
@@ -148,24 +152,28 @@ def _importance(by_expert: NDArray[np.float32], shape: tuple[int, ...], is_trans
 
 def _read_gguf_form(path: Path) -> Imatrix:
     stored = read_gguf(path, str(path))
-    names = [name.removesuffix(_SUMS) for name in stored if name.endswith(_SUMS)]
+    names = [name.removesuffix(SUMS_SUFFIX) for name in stored if name.endswith(SUMS_SUFFIX)]
     entries = {}
+    all_counts = {}
     for name in names:
-        if name + _COUNTS not in stored:
+        if name + COUNTS_SUFFIX not in stored:
             raise ValueError(f"{path} is damaged: it has no counts for {name}")
-        for end in (_SUMS, _COUNTS):
+        for end in (SUMS_SUFFIX, COUNTS_SUFFIX):
             _check_claim(path, math.prod(stored[name + end].shape), _MOST_COLUMNS, "values in an entry")
-        sums = stored[name + _SUMS].read().converted(np.float32).ravel()
-        counts = stored[name + _COUNTS].read().converted(np.float32).ravel()
+        sums = stored[name + SUMS_SUFFIX].read().converted(np.float32).ravel()
+        counts = stored[name + COUNTS_SUFFIX].read().converted(np.float32).ravel()
         if sums.size % counts.size or not (counts >= 0).all():
             raise ValueError(f"{path} is damaged: the counts for {name} do not fit its sums")
         with np.errstate(over="ignore", invalid="ignore"):  # The caller refuses what is not finite.
             divisors = np.where(counts > 0, counts, np.inf)
             entries[name] = (sums.reshape(len(counts), -1) / divisors[:, None]).ravel()
+        all_counts[name] = np.where(np.isfinite(counts), counts, 0).astype(np.float32)
     metadata = stored.gguf or {}
     datasets = metadata.get("imatrix.datasets")
     dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else ""
-    return _imatrix(path, entries, dataset, metadata.get("imatrix.chunk_count"))
+    chunks = _as_count(metadata.get("imatrix.chunk_count"))
+    chunk_size = _as_count(metadata.get("imatrix.chunk_size"))
+    return Imatrix(name_of(path), entries, all_counts, _public(dataset), chunks, chunk_size)
 
 
 def _read_older_form(path: Path) -> Imatrix:
@@ -187,6 +195,7 @@ def _read_older_form(path: Path) -> Imatrix:
             return claimed
 
         entries = {}
+        all_counts = {}
         for _ in range(count(MOST_TENSORS, "entries")):
             name = take(count(_LONGEST_NAME, "bytes in a tensor's name")).decode(errors="replace")
             if name in entries:
@@ -194,12 +203,13 @@ def _read_older_form(path: Path) -> Imatrix:
             calls = number()
             sums = np.frombuffer(take(4 * count(_MOST_COLUMNS, "values in an entry")), "<f4")
             entries[name] = sums / np.float32(max(calls, 1))
+            all_counts[name] = np.array([max(calls, 1)], np.float32)
         chunks = number() if file.tell() < size else 0
         dataset = ""
         if file.tell() < size and (length := number()):
             _check_claim(path, length, _LONGEST_PATH, "bytes in its data set's name")
             dataset = take(length).decode(errors="replace")
-    return _imatrix(path, entries, dataset, chunks)
+    return Imatrix(name_of(path), entries, all_counts, _public(dataset), _as_count(chunks), 0)
 
 
 def _check_claim(path: Path, claimed: int, most: int, what: str) -> None:
@@ -211,10 +221,12 @@ def _not_an_imatrix(path: Path, cause: str) -> ValueError:
     return ValueError(f"{path} is not an imatrix: {cause}. Make one with llama-imatrix.")
 
 
-def _imatrix(path: Path, entries: dict[str, NDArray[np.float32]], dataset: str, chunks: object) -> Imatrix:
-    dataset = cut_to(printable(public_name(dataset)), _LONGEST_NAME)
-    chunk_count = chunks if type(chunks) is int and 0 < chunks < 1 << 32 else 0
-    return Imatrix(name_of(path), entries, dataset, chunk_count)
+def _public(dataset: str) -> str:
+    return cut_to(printable(public_name(dataset)), _LONGEST_NAME)
+
+
+def _as_count(stated: object) -> int:
+    return stated if type(stated) is int and 0 < stated < 1 << 32 else 0
 
 
 def _gguf_tensors(source: Checkpoint) -> dict[str, tuple[int, int]]:
