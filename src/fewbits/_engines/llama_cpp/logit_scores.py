@@ -38,45 +38,53 @@ class _Task(NamedTuple):
     encoder_tokens: NDArray[Any] | None = None
 
 
-class _Original(NamedTuple):
-    task: _Task
-    #: For each batch.
-    top_tokens: list[NDArray[np.intp]]
-
-
 def score_logits(lineup: Lineup, tokens: NDArray[Any], positions: slice, spill: Path) -> list[Score]:
     with writing_to(spill):
         # It has no name, so no other user can open it, and not even a kill leaves it behind.
         codes = tempfile.TemporaryFile(dir=spill)  # noqa: SIM115
     with writing_to(spill), codes:
-        original = lineup.run(lineup.reference, partial(_record, tokens, positions, codes, spill))
-        return [lineup.run(actual, partial(_score, original, codes)) for actual in lineup.actuals]
+        task = lineup.run(lineup.reference, partial(_record, tokens, positions, codes, spill))
+        return [lineup.run(actual, partial(_score, task, codes)) for actual in lineup.actuals]
+
+
+def record_logits(lineup: Lineup, tokens: NDArray[Any], codes: IO[bytes], spill: Path) -> None:
+    """Write the reference's predictions at every position."""
+    lineup.run(lineup.reference, partial(_record, tokens, slice(None), codes, spill))
+
+
+def score_on_record(lineup: Lineup, tokens: NDArray[Any], codes: IO[bytes]) -> Score:
+    """Score the lineup's one file against what `record_logits` wrote for the model that it was made from."""
+
+    def score(model: Model, progress: Progress) -> Score:
+        return _score(_task_for(model, tokens, slice(None)), codes, model, progress)
+
+    return lineup.run(lineup.reference, score)
 
 
 def _record(
     tokens: NDArray[Any], positions: slice, codes: IO[bytes], spill: Path, model: Model, progress: Progress
-) -> _Original:
+) -> _Task:
     task = _task_for(model, tokens, positions)
     codes.seek(0)
     codes.truncate()
     _check_room(spill, 2 * len(task.tokens) * len(task.scored) * model.vocabulary_size)
-    top_tokens = []
     for logits, _ in _batches(model, task, progress):
         predictions = predictions_from(logits)
         if not predictions.is_finite.all():
             raise ValueError(f"{model.label} gives logits that are not finite, so nothing can be scored against it")
         codes.write(predictions.codes.data)
-        top_tokens.append(predictions.top_tokens)
-    return _Original(task, top_tokens)
+        codes.write(predictions.top_tokens.data)
+    return task
 
 
-def _score(original: _Original, codes: IO[bytes], model: Model, progress: Progress) -> Score:
-    task = original.task
+def _score(task: _Task, codes: IO[bytes], model: Model, progress: Progress) -> Score:
     codes.seek(0)
     found = []
-    for (logits, labels), top_tokens in zip(_batches(model, task, progress), original.top_tokens, strict=True):
+    for logits, labels in _batches(model, task, progress):
         original_codes = np.empty(logits.shape, np.uint16)
-        codes.readinto(original_codes.data)  # type: ignore[attr-defined]
+        top_tokens = np.empty(len(logits), np.intp)
+        for array in (original_codes, top_tokens):
+            codes.readinto(array.data)  # type: ignore[attr-defined]
         found.append(compare(original_codes, top_tokens, predictions_from(logits), labels))
 
     kl, same_top, original_likelihoods, likelihoods = np.concatenate(found, axis=1).reshape(4, len(task.tokens), -1)
