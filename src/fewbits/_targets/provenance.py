@@ -1,5 +1,6 @@
 """What an export says of itself: the command that made it, and what was measured."""
 
+import re
 from collections.abc import Mapping
 
 #: By key, a heading and a format. In a GGUF, a key follows "fewbits.".
@@ -26,3 +27,11 @@ Figures = Mapping[str, float | str]
 #: An export's size is promised before anything is measured, so all this gets a fixed number of bytes.
 ROOM = 1450
 LONGEST_RECIPE = 550
+
+#: A card's metadata that is true of the original only.
+NOT_INHERITED = ("base_model", "base_model_relation", "model-index", "new_version", "quantized_by")
+
+
+def as_code(text: str) -> str:
+    """Quote a name for Markdown, where it may stand in a table."""
+    return "`{}`".format(re.sub(r"[`|]", "_", text))

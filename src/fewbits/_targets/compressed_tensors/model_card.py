@@ -1,17 +1,12 @@
 """An export's README.md."""
 
-import re
 from collections.abc import Mapping
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.local_paths import name_of
 from fewbits._checkpoints.model_card import Card, hub_id_of
-from fewbits._targets.provenance import CAVEAT, FIGURES, ROOM, Figures
+from fewbits._targets.provenance import CAVEAT, FIGURES, NOT_INHERITED, ROOM, Figures, as_code
 from fewbits._version import __version__
-
-#: Metadata that is true of the original only.
-_NOT_INHERITED = ("base_model", "base_model_relation", "model-index", "new_version", "quantized_by")
-
 
 _TAGS = ("compressed-tensors", "fewbits")
 
@@ -23,8 +18,8 @@ def card_for(source: Checkpoint, original: Card, recipe: str, figures: Figures) 
     hub_id = hub_id_of(source)
     added = {"base_model": hub_id} if hub_id else {}
     added["base_model_relation"] = "quantized"
-    front = f"---\n{(original.front_matter or FrontMatter()).edited(_NOT_INHERITED, added, _TAGS)}---\n"
-    title = f"\n# {_as_code(hub_id or name_of(source.label))}, quantized\n\n"
+    front = f"---\n{(original.front_matter or FrontMatter()).edited(NOT_INHERITED, added, _TAGS)}---\n"
+    title = f"\n# {as_code(hub_id or name_of(source.label))}, quantized\n\n"
     ours = _our_part(recipe, figures).encode()
     below = f"\n## The original model's card\n\n{original.text.lstrip(chr(10))}" if original.text.strip() else ""
     blank = b" " * (2 * ROOM - len(ours)) + b"\n"
@@ -36,11 +31,7 @@ def _our_part(recipe: str, figures: Mapping[str, float | str]) -> str:
     for key, value in figures.items():
         if key != CAVEAT:
             heading, spec = FIGURES[key]
-            lines.append(f"| {heading} | {_as_code(value) if isinstance(value, str) else format(value, spec)} |")
+            lines.append(f"| {heading} | {as_code(value) if isinstance(value, str) else format(value, spec)} |")
     if CAVEAT in figures:
         lines += ["", str(figures[CAVEAT])]
     return "\n".join([*lines, ""])
-
-
-def _as_code(text: str) -> str:
-    return "`{}`".format(re.sub(r"[`|]", "_", text))
