@@ -80,11 +80,15 @@ class Layout(ABC):
 
     def with_files(self, exponents: Mapping[str, int]) -> Self:
         """Fill in `files`. Their sizes depend on which scales there are, and not on the values of those."""
+        return replace(self, files=self.file_sizes(self.outlined(exponents)))
+
+    def outlined(self, exponents: Mapping[str, int]) -> Checkpoint:
+        """Return weights that have the right schemes and sizes, but are not to be read."""
         encodings = {}
         for name, scheme in self.schemes.items():
             tensor_scale = 1.0 if scheme.format.has_tensor_scale else None
             encodings[name] = Encoding(scheme, tensor_scale, exponents.get(name, 0))
-        return replace(self, files=self.file_sizes(self.quantized(encodings)))
+        return self.quantized(encodings)
 
     @abstractmethod
     def tensor_bytes(self, tensor: Tensor) -> int:

@@ -14,7 +14,7 @@ from fewbits._formats import FloatType, Scheme
 from fewbits._targets.layout import Assignment, Layout
 
 if TYPE_CHECKING:
-    from fewbits._targets.target import Target
+    from fewbits._targets.target import Output, Target
 
 
 class ConfigMismatchError(ValueError):
@@ -76,6 +76,14 @@ class Outline:
 
 class TargetModel(Outline, ABC):
     """A model that can be written. Making one refuses a source that the target cannot hold, and it never changes."""
+
+    output: Output
+
+    def with_output(self, output: Output) -> Self:
+        """Return this model for another file of a ladder."""
+        other = copy.copy(self)
+        other.output = output
+        return other
 
     @abstractmethod
     def layout(self, assignment: Assignment) -> Layout:

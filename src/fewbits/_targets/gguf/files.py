@@ -71,6 +71,12 @@ def files_for(
     ]
 
 
+def nearest_label(shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, str]) -> str:
+    """Return the name of llama-quantize's that is closest to these types."""
+    label = _label_of({name: Place(Path(), 0, shape, types[name]) for name, shape in shapes.items()})
+    return _FILE_TYPES.get(label, label)
+
+
 def _quantization_keys(output: Output, places: Mapping[str, Place]) -> dict[str, bytes]:
     writer = key_writer()
     label = (output.label or _label_of(places)).upper()

@@ -23,7 +23,7 @@ from fewbits._checkpoints.tensor import Tensor
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import stored_bytes
 from fewbits._targets.contents import Run, Slot, VerificationError
-from fewbits._targets.gguf.files import File
+from fewbits._targets.gguf.files import File, nearest_label
 from fewbits._targets.layout import Layout, Loading, Started
 from fewbits._targets.provenance import Figures
 from fewbits._words import counted
@@ -47,6 +47,11 @@ class GgufLayout(Layout):
         if tensor.encoding is not None:
             return copies * stored_bytes(tensor.shape, 1, tensor.encoding.scheme)
         return copies * type_bytes(tensor.shape, self.model.type_of(tensor))
+
+    def label(self, weights: Checkpoint) -> str:
+        """Return the name of llama-quantize's that is closest to the weights' types."""
+        tensors = self.model.file_tensors(weights)
+        return nearest_label(tensors.shapes, tensors.types)
 
     def file_sizes(self, weights: Checkpoint) -> dict[str, int]:
         files = self.model.files(self.model.file_tensors(weights), "", {})
