@@ -8,7 +8,7 @@ from fewbits._version import __version__ as __version__
 if _TYPE_CHECKING:
     from fewbits._analysis import analyze, diff
     from fewbits._checkpoints.files.dumps import MissingScale, SampleMismatch
-    from fewbits._export import Exported, VerificationError, export, plan
+    from fewbits._export import Exported, Ladder, VerificationError, export, plan
     from fewbits._formats import Format, Scheme
     from fewbits._ops import (
         Quantized,
@@ -33,6 +33,7 @@ __all__ = [
     "ErrorStats",
     "Exported",
     "Format",
+    "Ladder",
     "MissingScale",
     "Plan",
     "Quantized",
@@ -70,6 +71,7 @@ _HOMES = {
     "Plan": "_planning",
     "export": "_export",
     "Exported": "_export",
+    "Ladder": "_export",
     "MissingScale": "_checkpoints.files.dumps",
     "SampleMismatch": "_checkpoints.files.dumps",
     "VerificationError": "_export",

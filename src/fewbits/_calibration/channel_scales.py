@@ -71,7 +71,7 @@ class ChannelScales:
             channel_of_column = fold.channel_of_column(len(source), self._stored.config)
             # A further reader, such as the indexer of sparse attention, may show only on more tokens than the probe's.
             group = next((group for group in groups if set(group) == set(readers)), None)
-            if channel_of_column is None or readers[0] not in observer.powers or group is None:
+            if channel_of_column is None or readers[0] not in observer.original.powers or group is None:
                 continue
             # `diff` looks for scales between two projections only in a layer whose norms have changed.
             if not is_norm and not self.vectors:
@@ -98,9 +98,10 @@ class ChannelScales:
         scheme = self._activation_schemes.get(first)
         if scheme and scheme.is_integer:
             rows, costs = self._rows_and_costs(fold.consumers)
-            return smoothing_scales(observer.samples(group), rows, costs, channels, is_static=scheme.is_static)
+            samples = observer.original.samples(group)
+            return smoothing_scales(samples, rows, costs, channels, is_static=scheme.is_static)
         weights = [self._loaded[name] for name in fold.consumers]
-        return _awq_scales(observer.powers[self._modules[first]], weights, channels)
+        return _awq_scales(observer.original.powers[self._modules[first]], weights, channels)
 
     def _rows_and_costs(self, consumers: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the consumers' rows, each times what it counts for, and what an error in each input costs."""

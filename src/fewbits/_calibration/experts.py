@@ -31,7 +31,7 @@ class RoutedTokens:
             self._batches.append(batch)
             if quantize_input is not None:
                 seen = seen._replace(inputs=quantize_input(seen.inputs))
-            for expert, routed in enumerate(_by_expert(experts, arguments[1:], seen)):
+            for expert, routed in enumerate(by_expert(experts, arguments[1:], seen)):
                 for field, rows in routed._asdict().items():
                     if rows is not None and len(rows):
                         self._rows[expert, batch, field] = rows
@@ -58,7 +58,8 @@ class RoutedTokens:
             yield Observation(inputs, seen.token_weights, original_inputs)
 
 
-def _by_expert(experts: int, routing: tuple[Any, ...], seen: Observation) -> Iterator[Observation]:
+def by_expert(experts: int, routing: tuple[Any, ...], seen: Observation) -> Iterator[Observation]:
+    """Yield the tokens that each expert gets."""
     if not routing:  # Llama 4 gives every expert every token, times a score that is zero unless it was chosen.
         for rows in seen.inputs.unflatten(0, (experts, -1)):
             yield Observation(rows[rows.any(1)])

@@ -16,12 +16,10 @@ from fewbits._calibration.hessian import HessianSum
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import file_name_for
 from fewbits._engines.memory import GRADIENT_BLOCK
-from fewbits._engines.snapshot import snapshots_in
+from fewbits._engines.snapshot import final_progress, finish
 from fewbits._engines.transformers.backward import backward_through
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._engines.transformers.samples import in_batches
-
-_DONE = "done"
 
 
 class GradientMoments:
@@ -34,7 +32,7 @@ class GradientMoments:
         self, model: ModelOnText, names: Collection[str], seed: int, progress: Callable[[int, int], object]
     ) -> None:
         """Take them for those named weights that are linear layers'. What an earlier run finished is not redone."""
-        if _DONE in self._kept.names:
+        if final_progress(self._kept) is not None:
             return
 
         stream = model.stream
@@ -50,8 +48,7 @@ class GradientMoments:
                 run_backward()
             for name, blocks in sums.items():
                 self._save(name, blocks)
-        self._kept.write(_DONE, [])
-        self._kept.commit(obsolete=snapshots_in(self._kept))
+        finish(self._kept, {})
 
     def blocks(self, name: str, row_scales: torch.Tensor | None) -> list[torch.Tensor] | None:
         """Return a weight's blocks, if it has any.

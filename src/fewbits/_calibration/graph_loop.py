@@ -1,9 +1,9 @@
 """Quantizing a GGUF's weights in the order that llama.cpp's graph uses them, on the inputs that they will really get.
 
-Every sample has two lanes: one through the original weights, and one through those that are already quantized.
+Every sample has a lane through the original weights, and for each rung one through those that are already quantized.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gguf
@@ -11,94 +11,165 @@ import numpy as np
 import torch
 
 from fewbits._calibration.graph_observing import GraphObserver, SampleInStretch
+from fewbits._calibration.input_squares import InputSquares, keep_squares
+from fewbits._calibration.rungs import GraphRung, Shared, is_coarse
 from fewbits._calibration.solving import Projection, solve, solve_in_parts
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.files.gguf import blocks
+from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._engines.llama_cpp.branches import Stretch, stretches_of
+from fewbits._engines.llama_cpp.graph import Graph
 from fewbits._engines.llama_cpp.lanes import Lane
 from fewbits._engines.llama_cpp.products import Product, groups_of, head_of, lookups_in, products_in
 from fewbits._engines.llama_cpp.replay import Replacement, Replay
 from fewbits._engines.llama_cpp.server import report_progress
 from fewbits._engines.memory import HEAD_PART, release_freed_memory
-from fewbits._engines.snapshot import read_snapshot, save_snapshot
+from fewbits._engines.precision import bfloat16
+from fewbits._engines.snapshot import final_progress, finish, read_snapshot, save_snapshot
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import matrix_from
 
 
 class GraphCalibration:
-    """Its results, and all that a later run needs to go on from the last finished branch, are kept in `overlay`."""
+    """Takes the original through the graph once, and each rung through every stretch while that is at hand."""
 
     def __init__(
         self,
         replay: Replay,
         lanes: Sequence[Lane],
         source: Checkpoint,
-        encodings: Mapping[str, Encoding],
+        rungs: Sequence[GraphRung],
+        shared: Shared,
         refinements: int,
-        overlay: Overlay,
     ) -> None:
         self._replay = replay
         self._graph = replay.graph
-        self._source = source
-        self._encodings = encodings
-        self._refinements = refinements
-        self._overlay = overlay
+        self._kept = KeptFiles(shared.original_folder)
         self._original = [dict(lane) for lane in lanes]
-        self._quantized = [dict(lane) for lane in lanes]
-        self._products = products_in(self._graph, source, encodings)
-        self._head = head_of(self._graph, source)
-        #: By stack, how many of its experts no token chose.
-        self._unreached: dict[str, int] = {}
+        self._rungs = [_RungCalibration(replay, lanes, source, rung, refinements) for rung in rungs]
+        self._products = products_in(self._graph, source, {*shared.names, *shared.imatrix_names})
+        #: The groups whose inputs are still to be summed for the imatrix.
+        self._summed: list[list[Product]] = []
+        if final_progress(self._kept) is None:
+            self._summed = groups_of(products_in(self._graph, source, set(shared.imatrix_names)))
 
-    def run(self) -> dict[str, int]:
-        """Return, by stack, how many experts were rounded plainly because no token chose them."""
-        groups = groups_of(self._products)
+    def run(self) -> list[dict[str, int]]:
+        """Return, for each rung and by stack, how many experts were rounded plainly because no token chose them."""
+        unfinished = [rung for rung in self._rungs if rung.has_work_from(rung.cut)]
+        groups = self._summed + [group for rung in unfinished for group in rung.groups]
         sizes = {group[0].place: sum(product.weight.size for product in group) for group in groups}
-        reached = self._restore()
+
+        # The original's snapshot is saved last, so only a rung that is new, or was damaged, can be behind it.
+        reached = read_snapshot(self._kept)[0].get("cut", 0)
+        if any(rung.cut < reached for rung in unfinished):
+            reached = 0
+        else:
+            _restore_lanes(self._kept, self._original, self._replay)
+
         for stretch in stretches_of(self._graph, self._products):
             places = stretch.places
             if places.start < reached or not any(place >= places.start for place in sizes):
                 continue
             report_progress(sum(sizes[place] for place in sizes if place < places.start), sum(sizes.values()))
-            own_groups = [group for group in groups if group[0].place in places]
+            cuts = {place for place in sizes if place in places}
             is_last = not any(place >= places.stop for place in sizes)
-            self._stretch(stretch, own_groups, is_last=is_last)
-            if own_groups:
-                self._save(places.stop, with_lanes=not is_last)
-                release_freed_memory()
-        return self._unreached
+            original = self._run_original(stretch, cuts, is_last=is_last)
+            self._sum_squares(stretch, original)
+            for rung in unfinished:
+                if rung.cut <= places.start and rung.has_work_from(places.start):
+                    rung.advance(stretch, original, saves=bool(cuts))
+            if cuts and not is_last:
+                _save_lanes(self._kept, self._original, self._graph, {"cut": places.stop})
+        finish(self._kept, {})
+        return [rung.unreached for rung in self._rungs]
 
-    def _stretch(self, stretch: Stretch, groups: list[list[Product]], *, is_last: bool) -> None:
-        """Observe, solve and replace each group of products that share an input."""
+    def _run_original(self, stretch: Stretch, group_places: set[int], *, is_last: bool) -> list[dict[int, Lane]]:
+        """Return each sample's lane at every cut in the stretch that a rung may look at."""
         places = stretch.places
-        cuts = {places.start, *(group[0].place for group in groups)}
+        cuts = {places.start, *group_places}
         if stretch.writer is not None:
             cuts.add(stretch.writer.product.place + 1)
         # After the last weight come the logits, which nothing needs.
         if stretch.stream_after is not None or not is_last:
             cuts.add(places.stop)
 
-        samples = [SampleInStretch({}, dict(lane), lane) for lane in self._quantized]
+        samples: list[dict[int, Lane]] = [{} for _ in self._original]
         reached = places.start
         for cut in sorted(cuts):
             self._replay.advance(self._original, range(reached, cut))
             reached = cut
             for sample, lane in zip(samples, self._original, strict=True):
-                sample.original[cut] = dict(lane)
+                sample[cut] = dict(lane)
+        return samples
 
+    def _sum_squares(self, stretch: Stretch, original: list[dict[int, Lane]]) -> None:
+        squares: dict[str, InputSquares] = {}
+        for group in self._summed:
+            first = group[0]
+            if first.place not in stretch.places:
+                continue
+            of_group = InputSquares.zeros(first.matrices, first.columns)
+            for sample in original:
+                inputs = first.inputs_in(sample[first.place])
+                matrices = first.matrices_in(sample[first.place])
+                for matrix in np.unique(matrices):
+                    of_group.add(matrix, inputs[matrices == matrix].astype(np.float32, copy=False))
+            squares |= {product.name: of_group for product in group}
+        keep_squares(self._kept, stretch.places.start, squares)
+
+
+class _RungCalibration:
+    """One quantized model on its way through the graph. It starts where an earlier run left it."""
+
+    def __init__(
+        self, replay: Replay, lanes: Sequence[Lane], source: Checkpoint, rung: GraphRung, refinements: int
+    ) -> None:
+        self._replay = replay
+        self._graph = replay.graph
+        self._source = source
+        self._encodings = rung.encodings
+        self._refinements = refinements
+        self._overlay = Overlay(KeptFiles(rung.results))
+        self._quantized = [dict(lane) for lane in lanes]
+        self._products = products_in(self._graph, source, rung.encodings)
+        self._head = head_of(self._graph, source)
+        self.groups = groups_of(self._products)
+
+        saved = final_progress(self._overlay.kept) or _restore_lanes(self._overlay.kept, self._quantized, replay)
+        #: The place of the next operation.
+        self.cut: int = saved.get("cut", 0)
+        #: By stack, how many of its experts no token chose.
+        self.unreached: dict[str, int] = saved.get("unreached", {})
+
+    def has_work_from(self, place: int) -> bool:
+        return any(group[0].place >= place for group in self.groups)
+
+    def advance(self, stretch: Stretch, original: list[dict[int, Lane]], *, saves: bool) -> None:
+        """Observe, solve and replace each group of products that share an input."""
+        places = stretch.places
+        lanes = zip(original, self._quantized, strict=True)
+        samples = [SampleInStretch(at_cuts, dict(lane), lane) for at_cuts, lane in lanes]
         observer = GraphObserver(self._graph, stretch, samples)
-        reached = places.start
-        for group in groups:
-            self._advance_quantized(range(reached, group[0].place))
-            reached = group[0].place
-            if group == [self._head]:
-                self._quantize_head(group[0], observer)
-            else:
-                self._quantize(group, observer)
-        if not is_last:
-            self._advance_quantized(range(reached, places.stop))
+        with bfloat16(torch.get_default_device(), allowed=is_coarse(self._encodings)):
+            for group in self.groups:
+                if group[0].place not in places:
+                    continue
+                self._advance_to(group[0].place)
+                if group == [self._head]:
+                    self._quantize_head(group[0], observer)
+                else:
+                    self._quantize(group, observer)
+
+        progress = {"cut": places.stop, "unreached": self.unreached}
+        if not self.has_work_from(places.stop):
+            finish(self._overlay.kept, progress)
+        else:
+            self._advance_to(places.stop)
+            if saves:
+                _save_lanes(self._overlay.kept, self._quantized, self._graph, progress)
+        release_freed_memory()
 
     def _quantize(self, group: list[Product], observer: GraphObserver) -> None:
         first = group[0]
@@ -111,7 +182,7 @@ class GraphCalibration:
         if first.choices is not None:
             chosen = np.unique(np.concatenate([np.unique(first.matrices_in(lane)) for lane in self._quantized]))
             if len(chosen) < first.matrices:
-                self._unreached |= dict.fromkeys(results, first.matrices - len(chosen))
+                self.unreached |= dict.fromkeys(results, first.matrices - len(chosen))
         for name, rows in results.items():
             self._overlay.put(name, rows.whole(), self._encodings[name])
 
@@ -130,9 +201,11 @@ class GraphCalibration:
         values = self._source[product.name].rows(rows.start, rows.stop).converted(np.float32)
         return Projection(product.name, torch.tensor(values), self._encodings[product.name])
 
-    def _advance_quantized(self, places: range) -> None:
+    def _advance_to(self, cut: int) -> None:
+        places = range(self.cut, cut)
         replaced = {each.weight: self._replacement(each.name) for each in self._products if each.place in places}
         self._replay.advance(self._quantized, places, replaced)
+        self.cut = cut
 
     def _replacement(self, name: str) -> Replacement:
         """Give ggml the very blocks that the file will hold, so that it rounds their inputs as it will there."""
@@ -150,25 +223,21 @@ class GraphCalibration:
             arrays = (tensor.rows(*each).converted(np.float32) for each in bounds)
         return Replacement(gguf.GGMLQuantizationType[type_name].value, self._replay.folder.put_all(arrays))
 
-    def _save(self, cut: int, *, with_lanes: bool) -> None:
-        # The samples' own inputs are captured again.
-        written = [each for each in self._original[0] if self._graph.writer_of(each, cut) is not None]
-        storages = written if with_lanes else []
-        arrays = (lane[storage].mapped() for lane, storage in self._entries(storages))
-        save_snapshot(self._overlay.kept, {"cut": cut, "storages": storages, "unreached": self._unreached}, arrays)
 
-    def _restore(self) -> int:
-        """Put the lanes where an earlier run left them, and return that cut."""
-        saved, arrays = read_snapshot(self._overlay.kept)
-        if not saved:
-            return 0
-        for array, (lane, storage) in zip(arrays, self._entries(saved["storages"]), strict=True):
-            lane[storage] = self._replay.folder.put(array)
-        self._unreached = saved["unreached"]
-        return int(saved["cut"])
+def _save_lanes(kept: KeptFiles, lanes: Sequence[Lane], graph: Graph, progress: dict[str, Any]) -> None:
+    # The samples' own inputs are captured again.
+    storages = [each for each in lanes[0] if graph.writer_of(each, progress["cut"]) is not None]
+    arrays = (lane[storage].mapped() for lane in lanes for storage in storages)
+    save_snapshot(kept, progress | {"storages": storages}, arrays)
 
-    def _entries(self, storages: Sequence[int]) -> Iterator[tuple[Lane, int]]:
-        return ((lane, storage) for lane in (*self._original, *self._quantized) for storage in storages)
+
+def _restore_lanes(kept: KeptFiles, lanes: Sequence[Lane], replay: Replay) -> dict[str, Any]:
+    """Put the lanes where an earlier run left them, if one did, and return its progress."""
+    saved, arrays = read_snapshot(kept)
+    entries = ((lane, storage) for lane in lanes for storage in saved.get("storages", ()))
+    for array, (lane, storage) in zip(arrays, entries, strict=True):
+        lane[storage] = replay.folder.put(array)
+    return saved
 
 
 class _Rows:

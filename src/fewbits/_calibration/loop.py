@@ -1,9 +1,10 @@
 """Quantizing a language model's projections in the order that they run, on the inputs that they will really get."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -14,17 +15,20 @@ from fewbits._calibration.channel_scales import ChannelScales
 from fewbits._calibration.effort import Effort
 from fewbits._calibration.experts import RoutedTokens
 from fewbits._calibration.gradients import GradientMoments
+from fewbits._calibration.input_squares import keep_squares
 from fewbits._calibration.observing import Observer
+from fewbits._calibration.original_pass import OriginalPass
 from fewbits._calibration.repair import Observation
+from fewbits._calibration.rungs import Calibrated, RungToCalibrate, Shared, is_coarse
 from fewbits._calibration.solving import Projection, solve
+from fewbits._calibration.square_hooks import summing_squares
 from fewbits._calibration.static_scales import StaticScales
 from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
-from fewbits._checkpoints.runtime_rounding import ActivationSchemes
-from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._engines.precision import float32, running
+from fewbits._engines.snapshot import final_progress, finish
 from fewbits._engines.transformers.attention import bf16_autocast
 from fewbits._engines.transformers.experts import first_stack
 from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
@@ -42,99 +46,152 @@ _PROBE_TOKENS = 32
 
 
 class Calibration:
-    """Its results, and all that a later run needs to go on from the last finished layer, are kept in `folder`."""
+    """Takes the original through the layers once, and each rung through every layer while that is loaded."""
 
-    def __init__(
-        self,
-        model: ModelOnText,
-        encodings: Mapping[str, Encoding],
-        encode: Encoder,
-        rounding: ActivationSchemes,
-        effort: Effort,
-        folder: Path,
-    ) -> None:
+    def __init__(self, model: ModelOnText, rungs: Sequence[RungToCalibrate], shared: Shared, effort: Effort) -> None:
         self.model = model
         self.stream = model.stream
-        self.encodings = encodings
-        self.encode = encode
-        self.activation_schemes = rounding
+        self.shared = shared
         self.effort = effort
-        self.overlay = Overlay(KeptFiles(folder / "layers"))
+        self.gradients = GradientMoments(shared.folder / "gradients")
+        self.kept = KeptFiles(shared.original_folder)
+        self.rungs = [_RungCalibration(model, rung, effort, self.gradients) for rung in rungs]
+
+    def run(self, seed: int, progress: Callable[[int, int], object]) -> list[Calibrated]:
+        """What an earlier run finished is not done again."""
+        device = self.stream.device
+        unfinished = [rung for rung in self.rungs if not rung.is_finished]
+        lacks_imatrix = bool(self.shared.imatrix_names) and final_progress(self.kept) is None
+        with running(device):
+            if unfinished and self.effort.feeds_rows:
+                begin(Stage.GRADIENTS)
+                with bf16_autocast(device):
+                    self.gradients.collect(self.model, self.shared.names, seed, progress)
+            begin(Stage.CALIBRATE)
+            if unfinished or lacks_imatrix:
+                self._layers_and_head(unfinished, progress)
+        return [rung.result() for rung in self.rungs]
+
+    def _layers_and_head(self, rungs: list[_RungCalibration], progress: Callable[[int, int], object]) -> None:
+        stream = self.stream
+        tokens = self.model.samples.tokens
+        original = stream.start(in_batches(tokens), self.model.scratch)
+        probe = stream.start([tokens[:1, :_PROBE_TOKENS]], self.model.scratch)
+        for rung in rungs:
+            rung.start()
+
+        # The original's snapshot is saved last, so only a rung that is new, or was damaged, can be behind it.
+        snapshot = Snapshot(self.kept, [original, probe])
+        first_layer = snapshot.progress().get("layers", 0)
+        if any(rung.finished_layers < first_layer for rung in rungs):
+            first_layer = 0
+        else:
+            snapshot.restore(stream.device)
+
+        for layer in stream.layers(range(first_layer, len(stream))):
+            progress(layer.number, len(stream))
+            self._layer(layer, [rung for rung in rungs if rung.finished_layers == layer.number], original, probe)
+            snapshot.save({"layers": layer.number + 1})
+        for rung in rungs:
+            rung.finish(original)
+        finish(self.kept, {})
+
+    def _layer(self, layer: Layer, rungs: list[_RungCalibration], original: HiddenStates, probe: HiddenStates) -> None:
+        stream = self.stream
+        with float32(stream.device):
+            structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
+            probe_after = probe.run(layer, 0)
+
+        smooths = any(scheme.is_integer for rung in rungs for scheme in rung.activation_schemes.values())
+        with (
+            bf16_autocast(stream.device, allowed=self.shared.is_coarse),
+            summing_squares(stream, stream.locations(layer, self.shared.imatrix_names)) as squares,
+        ):
+            original_pass = OriginalPass(layer, structure, original, self.model.scratch, keeps_samples=smooths)
+        keep_squares(self.kept, layer.number, squares)
+
+        for rung in rungs:
+            if rung is not rungs[0]:
+                stream.reload(layer)
+            rung.advance(original_pass, probe)
+        probe.hidden[0] = probe_after
+
+
+class _RungCalibration:
+    """One quantized model on its way through the layers."""
+
+    def __init__(self, model: ModelOnText, rung: RungToCalibrate, effort: Effort, gradients: GradientMoments) -> None:
+        self.model = model
+        self.stream = model.stream
+        self.tensors = rung.tensors
+        self.encodings = rung.encodings
+        self.encode = rung.encode
+        self.activation_schemes = rung.activations
+        self.effort = effort
+        self.gradients = gradients
+        self.overlay = Overlay(KeptFiles(rung.folder / "layers"))
         self.static_scales = StaticScales(self.stream, self.activation_schemes, self.overlay)
-        self.gradients = GradientMoments(folder / "gradients")
         self.folds: list[Fold] = []
         if effort.folds_scales:
             for folds in self.stream.architecture.folds_by_layer(self.stream.checkpoint.shapes).values():
                 self.folds += folds
 
-    def run(self, seed: int, progress: Callable[[int, int], object]) -> Checkpoint:
-        """Return the model's checkpoint with the results over it. What was left out goes in the model's notes."""
-        stream = self.stream
-        with running(stream.device):
-            if self.effort.feeds_rows:
-                begin(Stage.GRADIENTS)
-                with bf16_autocast(stream.device):
-                    self.gradients.collect(self.model, self.encodings, seed, progress)
-            begin(Stage.CALIBRATE)
-            unrepaired_layers = self._layers_and_head(progress)
+        final = final_progress(self.overlay.kept)
+        self.is_finished = final is not None
+        self.finished_layers = 0
+        self.unrepaired_layers: int = final["unrepaired"] if final else 0
 
-        notes = self.model.notes
-        unreached = self.static_scales.fill_unreached(self.overlay.over(stream.checkpoint))
+    def start(self) -> None:
+        """Embed the samples, or take them from where an earlier run left them."""
+        self.states = self.stream.start(in_batches(self.model.samples.tokens), self.model.scratch)
+        self.snapshot = Snapshot(self.overlay.kept, [self.states])
+        saved = self.snapshot.restore(self.stream.device)
+        self.finished_layers = saved.get("layers", 0)
+        self.unrepaired_layers = saved.get("unrepaired", 0)
+
+    def advance(self, original: OriginalPass, probe: HiddenStates) -> None:
+        """Calibrate the loaded layer, which leaves the quantized weights in it."""
+        with bf16_autocast(self.stream.device, allowed=is_coarse(self.encodings)):
+            is_repaired = self._layer(original, probe)
+        if not is_repaired:
+            self.unrepaired_layers += 1
+        self.finished_layers += 1
+        self.snapshot.save({"layers": self.finished_layers, "unrepaired": self.unrepaired_layers})
+
+    def finish(self, original: HiddenStates) -> None:
+        with bf16_autocast(self.stream.device, allowed=is_coarse(self.encodings)):
+            self._head(original, self.states)
+        finish(self.overlay.kept, {"unrepaired": self.unrepaired_layers})
+
+    def result(self) -> Calibrated:
+        notes = []
+        unreached = self.static_scales.fill_unreached(self.overlay.over(self.stream.checkpoint))
         if unreached:
             notes.append(f"Given the widest static scale, as no text reaches them: {first_few(unreached, 2)}.")
-        if unrepaired_layers:
+        if self.unrepaired_layers:
             notes.append(
-                f"Calibration did not repair the residual stream in {counted(unrepaired_layers, 'layer')}: this "
+                f"Calibration did not repair the residual stream in {counted(self.unrepaired_layers, 'layer')}: this "
                 "model does not simply add its branches to it. Expect a slightly higher KL."
             )
-        calibrated = self.overlay.over(stream.checkpoint)
-        notes.extend(self._notes_on_uncalibrated(calibrated))
-        return calibrated
+        calibrated = self.overlay.over(self.tensors)
+        return Calibrated(calibrated, notes + self._notes_on_uncalibrated(calibrated))
 
-    def _layers_and_head(self, progress: Callable[[int, int], object]) -> int:
-        """Calibrate the layers that no earlier run finished, and the head. Count the layers that were not repaired."""
-        stream = self.stream
-        tokens = self.model.samples.tokens
-        scratch = self.model.scratch
-        original = stream.start(in_batches(tokens), scratch)
-        quantized = stream.start(in_batches(tokens), scratch)
-        probe = stream.start([tokens[:1, :_PROBE_TOKENS]], scratch)
-
-        snapshot = Snapshot(self.overlay.kept, [original, quantized, probe])
-        saved = snapshot.restore(stream.device)
-        finished = saved.get("layers", 0)
-        unrepaired: int = saved.get("unrepaired", 0)
-
-        # bfloat16 products would add about as much noise as rounding to 8 bits does.
-        is_coarse = any(encoding.scheme.format.element.bits < 8 for encoding in self.encodings.values())
-        with bf16_autocast(stream.device, allowed=is_coarse):
-            for layer in stream.layers(range(finished, len(stream))):
-                progress(layer.number, len(stream))
-                is_repaired = self._layer(layer, original, quantized, probe)
-                if not is_repaired:
-                    unrepaired += 1
-                snapshot.save({"layers": layer.number + 1, "unrepaired": unrepaired})
-            self._head(original, quantized)
-        return unrepaired
-
-    def _layer(self, layer: Layer, original: HiddenStates, quantized: HiddenStates, probe: HiddenStates) -> bool:
+    def _layer(self, original: OriginalPass, probe: HiddenStates) -> bool:
         """Observe, solve and replace each group of projections that share an input.
 
         Return False if the residual stream needed repair, and the layer has no branches that could give it.
         """
         stream = self.stream
         scratch = self.model.scratch
+        layer = original.layer
+        structure = original.structure
         locations = stream.locations(layer, self.encodings)
-        with float32(stream.device):
-            structure = structure_of(layer.module, partial(probe.run, layer, 0), probe.hidden[0])
-        smooths = any(scheme.is_integer for scheme in self.activation_schemes.values())
-        observer = Observer(layer, structure, original, quantized, scratch, keeps_samples=smooths)
+        observer = Observer(original, self.states, scratch)
 
-        folds = self._folds_into(locations, shares_state=original.shares_state)
+        folds = self._folds_into(locations, shares_state=self.states.shares_state)
         channel_scales = ChannelScales(stream, layer, folds, locations, self.activation_schemes, self.gradients)
         with float32(stream.device):
             channel_scales.apply(observer, structure.groups, lambda: probe.run(layer, 0) - probe.hidden[0])
-            probe.advance(layer)
         for name, values in channel_scales.vectors.items():
             self.overlay.put_values(name, as_array(values.cpu(), name))
 
@@ -152,7 +209,7 @@ class Calibration:
             return Projection(name, weight, encodings[name], is_transposed, moments)
 
         # From here on the layer gets quantized inputs, so that its weights can make up for them.
-        quantizers = self.static_scales.quantizers_for(layer, quantized)
+        quantizers = self.static_scales.quantizers_for(layer, self.states)
         with hooked(stream, quantizers):
             for group in structure.groups:
                 names = [name for module in group for name in names_by_module.get(module, ())]
@@ -211,7 +268,10 @@ class Calibration:
 
         with stream.head():
             weight = stream.model.get_output_embeddings().weight
-            self._quantize([Projection(name, weight, self.encodings[name])], observations())
+            # Nothing runs after the head, and the next rung needs it as it was.
+            head = Projection(name, weight, self.encodings[name])
+            ((_, codes),) = solve([head], observations(), self.effort.refinements)
+            self.overlay.put(name, codes, head.encoding)
 
     def _quantize(self, projections: Sequence[Projection], observations: Iterable[Observation]) -> None:
         """Keep the solver's codes, and put what they decode to in the loaded model."""

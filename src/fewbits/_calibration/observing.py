@@ -1,5 +1,4 @@
-"""Running one layer on both the original model's hidden states and the quantized model's, to see what its
-projections get, and what they should give."""
+"""Running one layer on a quantized model's hidden states, to see what its projections get and should give."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,14 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewbits._calibration.original_pass import OriginalPass
 from fewbits._calibration.repair import Observation
-from fewbits._calibration.structure import Branch, Structure, is_linear
-from fewbits._calibration.token_weights import HEAVIEST, by_stream_size, cap_drift, with_sinks_raised
-from fewbits._engines.transformers.hidden_states import HiddenStates, Layer, StopForward, first_tensor, forward_replaced
+from fewbits._calibration.structure import Branch
+from fewbits._calibration.token_weights import HEAVIEST, cap_drift
+from fewbits._engines.transformers.hidden_states import HiddenStates, StopForward, first_tensor, forward_replaced
 from fewbits._engines.transformers.scratch import Activations, Scratch
-
-#: Channel scales take a high root of the powers, so these need few tokens.
-_BATCHES_FOR_POWERS = 2
 
 
 class Observer:
@@ -25,28 +22,14 @@ class Observer:
     A part of the layer that has run to its end is final, so its output is kept, and stands in for it from then on.
     """
 
-    def __init__(
-        self,
-        layer: Layer,
-        structure: Structure,
-        original: HiddenStates,
-        quantized: HiddenStates,
-        scratch: Scratch,
-        *,
-        keeps_samples: bool,
-    ) -> None:
-        """Run the layer as it is, which moves the `original` hidden states past it."""
-        self._layer = layer
-        self._structure = structure
+    def __init__(self, original: OriginalPass, quantized: HiddenStates, scratch: Scratch) -> None:
+        self.original = original
+        self._layer = original.layer
+        self._structure = original.structure
+        self._branches = original.branches
         self._quantized = quantized
         self._scratch = scratch
-        self._groups = {group[0]: group for group in structure.groups}
-        self._branches = {branch.module: branch for branch in structure.branches}
-        self._writers = {branch.writer: branch for branch in structure.branches if branch.writer is not None}
 
-        #: By module and batch, in the original model: each group's input, and each branch's and writer's output.
-        self._original_inputs = Activations(scratch)
-        self._original_outputs = Activations(scratch)
         #: By part and batch, in the quantized model.
         self._finished_outputs = Activations(scratch)
         #: The projection that is being observed, if it ends a part, and its inputs by batch.
@@ -55,22 +38,18 @@ class Observer:
         self._drift = Activations(scratch)
         #: The branches, each with a batch, whose own error is in the drift already.
         self._in_drift: set[tuple[nn.Module, int]] = set()
-        self._token_weights = Activations(scratch)
-        self._samples = Activations(scratch) if keeps_samples else None
-
-        #: For each linear layer, the weighted sum of squares of each input column, on the first few batches.
-        self.powers: dict[nn.Module, torch.Tensor] = {}
         #: What a linear layer's inputs have been divided by since the original ran.
         self.input_scales: dict[nn.Module, torch.Tensor] = {}
-        for batch in original.batches:
-            self._run_original(original, batch)
+        if self._branches:
+            for batch in quantized.batches:
+                self._drift[batch] = original.stream_before[batch].sub_(quantized.hidden[batch])
 
     def observe(self, group: list[nn.Module]) -> Iterator[Observation]:
         """Yield what a group gets. Observe groups in their order, each once all before it have their final weights."""
         module = group[0]
         for batch, arguments, seen in self.calls(module):
-            if self._is_lone_writer(module) and seen.token_weights is not None:
-                seen = self._with_wanted_outputs(seen, self._writers[module], batch)
+            if self.original.is_lone_writer(module) and seen.token_weights is not None:
+                seen = self._with_wanted_outputs(seen, self.original.writers[module], batch)
             if self._part_end is not None:
                 _, inputs = self._part_end
                 inputs[batch] = arguments[0]
@@ -86,15 +65,6 @@ class Observer:
             if arguments and arguments[0].numel():
                 yield batch, arguments, self._observation(module, batch, arguments[0].flatten(0, -2))
 
-    def samples(self, group: list[nn.Module]) -> Observation:
-        """Return the original inputs that gave the group's `powers`."""
-        kept = self._samples
-        assert kept is not None
-        batches = [batch for batch in range(_BATCHES_FOR_POWERS) if (group[0], batch) in kept]
-        inputs = torch.cat([kept[group[0], batch] for batch in batches])
-        token_weights = torch.cat([kept["token_weights", batch] for batch in batches])
-        return Observation(inputs, token_weights)
-
     def finish(self) -> None:
         """Move the quantized model's hidden states past the layer."""
         self._finish_part()
@@ -102,58 +72,14 @@ class Observer:
             with self._reusing_finished_parts(batch):
                 self._quantized.hidden[batch] = self._quantized.run(self._layer, batch)
 
-    def _is_lone_writer(self, module: nn.Module) -> bool:
-        """Tell whether a group is one projection that ends a branch. That is repaired toward its outputs."""
-        return module in self._writers and len(self._groups[module]) == 1
-
-    def _run_original(self, original: HiddenStates, batch: int) -> None:
-        inputs_for_powers: dict[nn.Module, torch.Tensor] = {}
-
-        def keep_input(module: nn.Module, arguments: tuple[Any, ...]) -> None:
-            if batch < _BATCHES_FOR_POWERS and is_linear(module):
-                inputs_for_powers[module] = arguments[0].flatten(0, -2)
-            if (module, batch) not in self._original_inputs and not self._is_lone_writer(module):
-                self._original_inputs[module, batch] = arguments[0]
-
-        def keep_output(module: nn.Module, _: Any, output: Any) -> None:
-            self._original_outputs[module, batch] = first_tensor(output)
-
-        writers_before_norms = [writer for writer, branch in self._writers.items() if branch.gains is not None]
-        with ExitStack() as hooks:
-            for module in self._groups:
-                hooks.enter_context(module.register_forward_pre_hook(keep_input))
-            for module in {*self._branches, *writers_before_norms}:
-                hooks.enter_context(module.register_forward_hook(keep_output))
-            before = original.hidden[batch]
-            after = original.run(self._layer, batch)
-        original.hidden[batch] = after
-
-        token_weights = by_stream_size(before, after)
-        if self._branches:
-            self._token_weights[batch] = with_sinks_raised(token_weights, before)
-            self._drift[batch] = before.sub_(self._quantized.hidden[batch])
-        # A sample's first token can be huge.
-        sample_length = original.tokens[batch].shape[1]
-        token_weights[::sample_length] = 0
-        for module, inputs in inputs_for_powers.items():
-            if len(inputs) == len(token_weights):
-                self._add_to_powers(module, batch, inputs, token_weights)
-
-    def _add_to_powers(self, module: nn.Module, batch: int, inputs: torch.Tensor, token_weights: torch.Tensor) -> None:
-        if self._samples is not None:
-            self._samples[module, batch] = inputs
-            self._samples["token_weights", batch] = token_weights
-        power = (inputs * token_weights).square_().sum(0) + self.powers.get(module, 0)
-        self.powers |= dict.fromkeys(self._groups[module], power)
-
     def _observation(self, module: nn.Module, batch: int, inputs: torch.Tensor) -> Observation:
         # An expert of its own module gets only some of the tokens, and others than it got in the original.
         if len(inputs) != self._quantized.tokens[batch].numel():
             return Observation(inputs)
-        token_weights = self._token_weights[batch] if self._branches else torch.ones(len(inputs), 1)
-        if (module, batch) not in self._original_inputs:
+        token_weights = self.original.token_weights[batch] if self._branches else torch.ones(len(inputs), 1)
+        if (module, batch) not in self.original.inputs:
             return Observation(inputs, token_weights)
-        original_inputs = self._original_inputs[module, batch].flatten(0, -2)
+        original_inputs = self.original.inputs[module, batch].flatten(0, -2)
         if original_inputs.shape != inputs.shape:
             return Observation(inputs, token_weights)
         if module in self.input_scales:
@@ -168,10 +94,10 @@ class Observer:
         cap_drift(correction, token_weights)
 
         if branch.gains is None:
-            outputs = self._original_outputs[branch.module, batch].flatten(0, -2)
+            outputs = self.original.outputs[branch.module, batch].flatten(0, -2)
         else:
             # Go back through the norm. A channel that it all but shuts cannot make up for anything.
-            outputs = self._original_outputs[branch.writer, batch].flatten(0, -2)
+            outputs = self.original.outputs[branch.writer, batch].flatten(0, -2)
             size = outputs.float().square().mean(1, keepdim=True).sqrt()
             squared_gains = branch.gains.square()
             inverse_gains = branch.gains / (squared_gains + 0.1 * squared_gains.median()).clamp(min=1e-30)
@@ -215,7 +141,7 @@ class Observer:
             return
         self._in_drift.add((module, batch))
         drift = self._drift[batch]
-        error = self._original_outputs[module, batch].float().sub_(first_tensor(output))
+        error = self.original.outputs[module, batch].float().sub_(first_tensor(output))
         self._drift[batch] = drift.add_(error.view_as(drift), alpha=self._branches[module].multiplier)
 
     @contextmanager

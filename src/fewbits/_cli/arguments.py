@@ -40,6 +40,7 @@ _INVOCATIONS = {
     "quantize": (
         "quantize MODEL -f Q4_K_M -o out.gguf  # llama.cpp",
         "quantize MODEL --size 4.5GB --text auto -o out.gguf  # calibrated",
+        "quantize MODEL -f Q3_K_M -f Q4_K_M --text auto -o out  # a ladder",
         "quantize MODEL -f FP8_DYNAMIC -o out  # vLLM",
     ),
     "show": ("show report.json", "show report.json -o report.html"),
@@ -60,11 +61,22 @@ def parsed(arguments: list[str]) -> dict[str, Any]:
         if option in options and not (options["text"] or options.get("eval_text")):
             way_out = "give --text or --eval-text" if "eval_text" in options else "give --text a file, or auto"
             raise ValueError(f"{flag} says how much of a text to run on: {way_out}")
+    if options["command"] == "quantize":
+        _check_what_to_make(options)
     if pins := options.get("tensor_types"):
         options["tensor_types"] = dict(pins)
         if len(options["tensor_types"]) < len(pins):
             raise ValueError("--tensor-type gives one glob twice")
     return options
+
+
+def _check_what_to_make(options: dict[str, Any]) -> None:
+    flags = {"-f": "schemes", "--size": "sizes", "--bits": "bits", "--plan": "plan"}
+    given = [flag for flag, option in flags.items() if options[option] is not None]
+    if not given:
+        raise ValueError("one of -f, --size, --bits and --plan is required. See 'fewbits quantize --help'.")
+    if len(given) > 1 and given != ["-f", "--size"]:
+        raise ValueError(f"{given[-1]} is not allowed with {given[0]}. See 'fewbits quantize --help'.")
 
 
 def parser() -> ArgumentParser:
@@ -168,16 +180,16 @@ def _plan(command: ArgumentParser) -> None:
 def _quantize(command: ArgumentParser) -> None:
     command.add_argument("source", metavar="SOURCE", help="a model's folder or hub id, or a GGUF")
 
-    choice = command.add_argument_group("what to make", "Give one of -f, --size, --bits and --plan.")
-    wanted = choice.add_mutually_exclusive_group(required=True)
+    ladder = "Several -f or --size, mixed too, make OUT a folder with a GGUF for each, a card and an imatrix."
+    choice = command.add_argument_group("what to make", f"Give -f, --size, --bits or --plan. {ladder}")
     summary = (
         "a name of llama-quantize's (Q4_K_M, Q8_0, BF16), one of llm-compressor's (W4A16, FP8_DYNAMIC), or a scheme "
         "for every projection (nvfp4, int4:block=64); see 'fewbits formats'"
     )
-    wanted.add_argument("-f", "--format", dest="schemes", action="append", metavar="NAME", help=summary)
-    wanted.add_argument("--size", metavar="SIZE", help=_SIZE)
-    wanted.add_argument("--bits", type=float, metavar="N", help=_BITS)
-    wanted.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
+    choice.add_argument("-f", "--format", dest="schemes", action="append", metavar="NAME", help=summary)
+    choice.add_argument("--size", dest="sizes", action="append", metavar="SIZE", help=_SIZE)
+    choice.add_argument("--bits", type=float, metavar="N", help=_BITS)
+    choice.add_argument("--plan", metavar="FILE", help="a scheme for each tensor, from 'fewbits plan'")
     summary = "with -f, for GGUF: every projection in one type, so that Q4_K is that type and not the size of a mix"
     choice.add_argument("--pure", action="store_true", help=summary)
     choice.add_argument("--context", type=int, metavar="N", help=_CONTEXT)

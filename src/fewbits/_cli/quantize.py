@@ -7,17 +7,27 @@ from typing import Any
 from fewbits._cli.cluster import cluster
 from fewbits._cli.output import described, plain_console
 from fewbits._cli.progress import progress_shown
-from fewbits._export import VerificationError, export
+from fewbits._export import Exported, VerificationError, export
 from fewbits._planning import Plan
 from fewbits._words import printable
 
 
 def run(
-    source: str, schemes: list[str] | None, plan: str | None, output: str, scheduler: str | None, **options: Any
+    source: str,
+    schemes: list[str] | None,
+    sizes: list[str] | None,
+    plan: str | None,
+    output: str,
+    scheduler: str | None,
+    **options: Any,
 ) -> int:
-    if schemes and len(schemes) > 1:
-        raise ValueError("quantize takes one scheme; for a mix, use --size, --bits or --plan")
-    wanted = schemes[0] if schemes else None if plan is None else Plan.load(plan)
+    wanted: list[str] | str | Plan | None
+    if len(schemes or ()) + len(sizes or ()) > 1:
+        wanted = schemes
+        options["size"] = sizes
+    else:
+        wanted = schemes[0] if schemes else None if plan is None else Plan.load(plan)
+        options["size"] = sizes[0] if sizes else None
     try:
         with cluster(scheduler) as executor, progress_shown() as progress:
             written = export(source, wanted, output, executor=executor, progress=progress, **options)
@@ -25,7 +35,7 @@ def run(
         print(f"failed: {printable(str(error))}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     summary = str(written)
-    if written.plan:
+    if isinstance(written, Exported) and written.plan:
         # The summary divides the memory too.
         chosen = replace(written.plan, memory=None)
         summary = f"{described(chosen, had_text=bool(options.get('text')))}\n\n{summary}"

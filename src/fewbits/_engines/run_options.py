@@ -31,6 +31,8 @@ class RunOptions(NamedTuple):
     stages: tuple[Stage, ...] = ()
     #: Calibration's sweeps, for the time that it takes.
     sweeps: int = 1
+    #: The quantized models that are calibrated together.
+    rungs: int = 1
     #: The most samples that any stage but the score runs on.
     most_observed: int | None = None
     #: Samples for the model to write, beside any from a file. By default, as many as `OwnText` asks for.
@@ -39,7 +41,7 @@ class RunOptions(NamedTuple):
     schemes: int = 1
     #: The text on which a calibrated model is scored, in place of held-back samples.
     evaluation: Text | None = None
-    #: The GGUFs that are scored against this one, for the time that it takes.
+    #: The files that are scored against this one, for the time that it takes.
     scored_files: int = 1
     #: Whether a GGUF's text is cut into the chunks that llama-perplexity makes of it.
     cuts_as_llama_perplexity: bool = False

@@ -31,6 +31,7 @@ from fewbits._files import read_json
 from fewbits._formats import FloatType
 from fewbits._planning import Plan
 from fewbits._progress import LOG, LONG, Stage, begin, expect
+from fewbits._targets.gguf import hub_names
 from fewbits._targets.gguf.memory_from_keys import ARCHITECTURES
 from fewbits._targets.gguf.needs_converter import NeedsConverterError, check_family_is_ours, commands_for_converter
 from fewbits._targets.model import TargetModel
@@ -54,6 +55,8 @@ class Converted(NamedTuple):
     is_by_converter: bool
     projector: Path | None
     notes: list[str]
+    #: The name that the projector gets in the output.
+    projector_name: str = ""
 
 
 @contextmanager
@@ -82,12 +85,15 @@ def converted(source: Checkpoint, work: ResumeFolder | None, options: ExportOpti
             folder = _kept_conversion(source, job, work, options)
 
         projector = folder / _PROJECTOR if (folder / _PROJECTOR).exists() else None
-        notes = [_on_projector(projector, job, options)] if wants_projector else []
+        name = _projector_name(source, job, options)
+        notes = [_on_projector(projector, name, job)] if wants_projector else []
         if own_model is None:
-            model = model_for(_read_converted(folder / _MODEL, source, job), options.kind, options.output)
-            yield Converted(model, True, projector, notes)
+            model = model_for(
+                _read_converted(folder / _MODEL, source, job), options.kind, options.output_for(options.requests[0])
+            )
+            yield Converted(model, True, projector, notes, name)
         else:
-            yield Converted(own_model, False, projector, notes)
+            yield Converted(own_model, False, projector, notes, name)
 
 
 def needs_converter(source: Checkpoint, options: ExportOptions) -> bool:
@@ -141,7 +147,7 @@ def _own_model(source: Checkpoint, options: ExportOptions) -> TargetModel | None
     if needs_converter(source, options):
         return None
     try:
-        return model_for(source, options.kind, options.output, private=options.private)
+        return model_for(source, options.kind, options.output_for(options.requests[0]), private=options.private)
     except NeedsConverterError:  # For its tokenizer.
         if options.converter is None:
             raise
@@ -165,11 +171,19 @@ def _wants_projector(source: Checkpoint, options: ExportOptions) -> bool:
 
 def _check_can_write_projector(options: ExportOptions) -> None:
     _converter(options).check_is_there()
-    staging.vacant(options.projector_path, is_folder=False)
+    if not options.is_ladder:
+        staging.vacant(options.projector_path, is_folder=False)
+
+
+def _projector_name(source: Checkpoint, job: Job, options: ExportOptions) -> str:
+    if options.is_ladder:
+        return hub_names.projector_name(hub_names.base_name(source), job.float_type)
+    return options.projector_path.name
 
 
 def _check_plan_suits(source: Checkpoint, options: ExportOptions) -> None:
-    if isinstance(options.request, Plan) and all(name in source for name in options.request.schemes):
+    request = options.requests[0]
+    if isinstance(request, Plan) and all(name in source for name in request.schemes):
         raise ValueError(
             f"the plan names the tensors of {source.label}, and llama.cpp's converter gives them other names and "
             "shapes. Use --size or --bits, or make the plan for the file that -f BF16 writes."
@@ -236,7 +250,7 @@ def _convert(source: Checkpoint, view: View, job: Job, folder: Path, options: Ex
 
 def _least_export_bytes(values: int, options: ExportOptions) -> int:
     """Its true size is known only once the converter has run, and is checked then."""
-    bits = 16 if isinstance(options.request, FloatType) else 2
+    bits = sum(16 if isinstance(request, FloatType) else 2 for request in options.requests)
     return values * bits // 8
 
 
@@ -271,12 +285,12 @@ def _check_has_dense_modules(checkpoint: Checkpoint, source: Checkpoint) -> None
         )
 
 
-def _on_projector(projector: Path | None, job: Job, options: ExportOptions) -> str:
+def _on_projector(projector: Path | None, name: str, job: Job) -> str:
     if projector is None:
         return "The vision or audio tower is left out: llama.cpp's converter makes no projector of it."
     size = size_in_words(projector.stat().st_size)
     return (
-        f"Its projector is {options.projector_path.name}: {size} more, in {job.float_type.upper()}, as llama.cpp's "
+        f"Its projector is {name}: {size} more, in {job.float_type.upper()}, as llama.cpp's "
         "converter wrote it. It was not checked in a runtime."
     )
 

@@ -1,6 +1,7 @@
 """Saying what an export's passes over the weights will take, from the time that a small piece of each takes."""
 
 from collections import Counter
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from fewbits._analysis.duration import streaming_memory
@@ -17,37 +18,39 @@ _LOADING_SECONDS = 5
 _LOADING_MEMORY = 400e6
 
 
-def expect_export(found: Candidates, weight_bytes: int, options: ExportOptions) -> int:
-    """Return about the size of the output, if the quantized weights take `weight_bytes`.
+def expect_export(
+    all_found: Sequence[Candidates], all_weight_bytes: Sequence[int], options: ExportOptions
+) -> list[int]:
+    """Return about the size of each output, if its quantized weights take these bytes.
 
     A run on text announces itself once it has its text, and counts these stages in.
     """
-    source = found.model.source
-    weight_bytes = min(weight_bytes, found.bytes_of(found.largest))
-    nbytes = found.least_bytes + weight_bytes - found.bytes_of(found.smallest)
-    weights = [source[name] for group in found.groups for name in group.names]
+    source = all_found[0].model.source
     reading = timing.seconds_to_read(source.tensors)
-    seconds = {
-        Stage.SCAN: reading,
-        Stage.WRITE: timing.seconds_to_write(nbytes, options.destination.parent),
-        Stage.VERIFY: reading,
-    }
-    if options.text is None:
-        schemes = _typical_schemes(found, weight_bytes)
-        seconds[Stage.WRITE] += timing.seconds_to_quantize(weights, schemes, options.device)
-        if any(len(group.sizes) > 1 for group in found.groups):
-            seconds[Stage.MEASURE] = _seconds_to_sample(found, weights)
+    seconds = {Stage.SCAN: reading, Stage.WRITE: 0.0, Stage.VERIFY: reading * len(all_found)}
+    sizes = []
+    values = 0
+    for found, room in zip(all_found, all_weight_bytes, strict=True):
+        weight_bytes = min(room, found.bytes_of(found.largest))
+        sizes.append(found.least_bytes + weight_bytes - found.bytes_of(found.smallest))
+        weights = [source[name] for group in found.groups for name in group.names]
+        values += timing.values_in([*weights, *(source[name] for name in found.dtypes)])
+        if options.text is None:
+            schemes = _typical_schemes(found, weight_bytes)
+            seconds[Stage.WRITE] += timing.seconds_to_quantize(weights, schemes, options.device)
+            if Stage.MEASURE not in seconds and any(len(group.sizes) > 1 for group in found.groups):
+                seconds[Stage.MEASURE] = _seconds_to_sample(found, weights)
+    seconds[Stage.WRITE] += timing.seconds_to_write(sum(sizes), options.destination.parent)
     if options.runs_model:
         expect(seconds)
-        return nbytes
+        return sizes
 
     memory = streaming_memory()
     if options.kind.is_checked_in_transformers and find_spec("transformers"):
         seconds[Stage.LOAD] = _LOADING_SECONDS
         memory += _LOADING_MEMORY
-    values = timing.values_in([*weights, *(source[name] for name in found.dtypes)])
-    announce(f"Quantizing {count_in_words(values)} values", seconds, memory, nbytes)
-    return nbytes
+    announce(f"Quantizing {count_in_words(values)} values", seconds, memory, sum(sizes))
+    return sizes
 
 
 def _typical_schemes(found: Candidates, weight_bytes: int) -> list[Scheme]:

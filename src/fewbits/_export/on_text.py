@@ -1,31 +1,34 @@
 """The stages of an export that run the model on its calibration text: sampling, predicting KL, and calibrating."""
 
-import hashlib
 import json
-from collections.abc import Mapping
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fewbits._calibration.in_llama_cpp import calibrate_gguf
+from fewbits._calibration.input_squares import read_squares
+from fewbits._calibration.rungs import Calibrated, RungToCalibrate, Shared, is_coarse
 from fewbits._checkpoints import Checkpoint
+from fewbits._checkpoints.files.gguf.imatrix import Imatrix
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.model_files import needed_files
-from fewbits._checkpoints.tensor import Encoder, Encoding
 from fewbits._engines.llama_cpp.opening import GgufOnText
-from fewbits._engines.llama_cpp.process import installed_version
 from fewbits._engines.opening import OnText, open_on_text
 from fewbits._engines.run_options import OwnText, RunOptions
+from fewbits._export.ladder_imatrix import imatrix_of, weights_in_imatrix
+from fewbits._export.loading import as_gguf
 from fewbits._export.options import ExportOptions
-from fewbits._export.resuming import ResumeFolder, checksums_of
+from fewbits._export.resuming import ResumeFolder, checksums_of, digest_of
+from fewbits._export.rung import Rung
 from fewbits._export.scoring import disk_to_score
 from fewbits._file_names import is_loader_file
+from fewbits._formats import FloatType
 from fewbits._planning import Plan
 from fewbits._planning.candidates import Menus
 from fewbits._planning.losses import Losses, losses_from_kl, predict_kl
 from fewbits._planning.request import Budget
 from fewbits._progress import Stage, expect
-from fewbits._targets.layout import Layout
 from fewbits._text.sources import Text
 
 _PREDICTIONS = "analysis.json"
@@ -44,27 +47,37 @@ class Session(NamedTuple):
     command: object
 
 
+class CalibrationResults(NamedTuple):
+    #: By each rung's tag: what calibration made of it, and the folder that holds that.
+    rungs: dict[str, Calibrated]
+    folders: dict[str, Path]
+    imatrix: Imatrix | None
+
+    def discard(self, tag: str) -> None:
+        """Free the disk of a rung that has been written."""
+        if tag in self.folders:
+            shutil.rmtree(self.folders[tag], ignore_errors=True)
+
+
 def start_session(
-    source: Checkpoint, text: Text | OwnText, work: ResumeFolder, options: ExportOptions, expected_bytes: float
+    source: Checkpoint, text: Text | OwnText, work: ResumeFolder, options: ExportOptions, disk: float
 ) -> Session:
-    """Read every byte of the model to tell whether kept work is for it, and then sample the text or write it."""
+    """Sample the text, or write it. `disk` is what the outputs will need."""
     effort = options.effort
-    # Kept work names places in llama.cpp's graph, which another version may build otherwise.
-    runs_as = source.config if source.gguf is None else installed_version()
-    model_key = runs_as, checksums_of(source.files)
+    model_key = work.key_of_model(source)
     share_of_own_text = effort.own_text if isinstance(text, OwnText) else effort.added_text
     own_samples = round(text.samples * share_of_own_text)
     own_text_key = own_samples, text.seq_len, options.evaluation is None, options.seed, options.device
-    request = options.request.schemes if isinstance(options.request, Plan) else options.request
-    settings = request, options.kind.name, options.selection, effort, own_text_key
+    requests = [request.schemes if isinstance(request, Plan) else request for request in options.requests]
+    settings = requests, options.kind.name, options.selection, effort, own_text_key
 
     def command_for(file_tokens: Any) -> object:
-        return model_key, _digest_of(file_tokens), settings
+        return model_key, digest_of(file_tokens), settings
 
     stages = [Stage.CALIBRATE, Stage.SCORE]
     if effort.feeds_rows and source.gguf is None:
         stages.insert(0, Stage.GRADIENTS)
-    if isinstance(options.request, Budget):
+    if any(isinstance(request, Budget) for request in options.requests):
         stages.insert(0, Stage.PREDICT)
     run = RunOptions(
         options.workers.progress,
@@ -72,11 +85,12 @@ def start_session(
         options.device,
         tuple(stages),
         sweeps=1 + effort.refinements,
+        rungs=sum(not isinstance(request, FloatType) for request in options.requests),
+        scored_files=len(options.requests),
         own_samples=own_samples,
         evaluation=options.evaluation,
         spill=work.folder,
-        # The disk must hold the export, and calibration's own copy of its weights.
-        more_disk=2 * expected_bytes + disk_to_score(source, options),
+        more_disk=disk + disk_to_score(source, options),
         resumed_bytes=lambda file_tokens: work.bytes_marked_for(command_for(file_tokens)),
         own_text_folder=lambda: work.stage("own_text", model_key, _tokenizer_key(source), own_text_key),
     )
@@ -84,11 +98,11 @@ def start_session(
 
     tokens = engine.samples.tokens
     from_files = len(tokens) - engine.samples.own_count
-    inputs = model_key, _digest_of(tokens), tokens.shape, options.seed, options.device
+    inputs = model_key, digest_of(tokens), tokens.shape, options.seed, options.device
     return Session(engine, work, text.samples, inputs, command_for(tokens[:from_files]))
 
 
-def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, expected_bytes: float) -> OnText:
+def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, disk: float) -> OnText:
     """Open the model for an export that is scored, but not calibrated."""
     run = RunOptions(
         options.workers.progress,
@@ -96,7 +110,8 @@ def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, 
         options.device,
         (Stage.SCORE,),
         spill=options.destination.parent,
-        more_disk=expected_bytes + disk_to_score(source, options),
+        scored_files=len(options.requests),
+        more_disk=disk + disk_to_score(source, options),
     )
     return open_on_text(source, evaluation, run)
 
@@ -123,27 +138,48 @@ def predicted_losses(session: Session, source: Checkpoint, menus: Menus, options
 
 
 def calibrate(
-    session: Session, layout: Layout, encodings: Mapping[str, Encoding], encode: Encoder, options: ExportOptions
-) -> Checkpoint:
-    """Return the layout's tensors, with those that calibration has rounded or rescaled in their places."""
-    outlines = [(tensor.name, tensor.shape, tensor.dtype) for tensor in layout.tensors.tensors]
-    folder = session.work.stage("calibration", session.inputs, options.effort, outlines, encodings, layout.activations)
-    session.work.mark(folder, session.command)
+    session: Session, all_rungs: Sequence[Rung], unfinished: Sequence[Rung], options: ExportOptions
+) -> CalibrationResults:
+    """Calibrate the unfinished rungs together. A ladder also gets its imatrix from that pass."""
+    # The shared work goes by all the rungs, so that it still serves when some are finished.
+    quantized = [rung for rung in all_rungs if not isinstance(rung.request, FloatType)]
+    first = quantized[0].layout
+    names = sorted({name for rung in quantized for name in rung.encodings})
+    all_coarse = all(is_coarse(rung.encodings) for rung in quantized)
+    imatrix_names = weights_in_imatrix(as_gguf(first).model) if options.is_ladder else []
+    shared_key = session.inputs, options.effort, _outlines_of(first.tensors), names, all_coarse, imatrix_names
+
+    rungs = [rung for rung in unfinished if not isinstance(rung.request, FloatType)]
+    keys = [(shared_key, rung.tag, rung.encodings, rung.layout.activations) for rung in rungs]
+    shared_folder, *folders = session.work.stages("calibration", [shared_key, *keys])
+    for folder in (shared_folder, *folders):
+        session.work.mark(folder, session.command)
+    shared = Shared(shared_folder, names, all_coarse, imatrix_names)
+    jobs = [
+        RungToCalibrate(rung.layout.tensors, rung.encodings, rung.encode, rung.layout.activations, folder)
+        for rung, folder in zip(rungs, folders, strict=True)
+    ]
+
+    progress = options.workers.progress
     if isinstance(session.engine, GgufOnText):
-        progress = options.workers.progress
-        return calibrate_gguf(
-            session.engine, layout.tensors, encodings, options.effort, options.device, folder, progress
-        )
+        results = calibrate_gguf(session.engine, jobs, shared, options.effort, options.device, progress)
+    else:
+        from fewbits._calibration.loop import Calibration
 
-    from fewbits._calibration.loop import Calibration
+        engine = session.engine._replace(stream=session.engine.stream.of(first.tensors))
+        results = Calibration(engine, jobs, shared, options.effort).run(options.seed, progress)
 
-    engine = session.engine._replace(stream=session.engine.stream.of(layout.tensors))
-    calibration = Calibration(engine, encodings, encode, layout.activations, options.effort, folder)
-    return calibration.run(options.seed, options.workers.progress)
+    imatrix = None
+    if options.is_ladder and options.text:
+        squares = read_squares(KeptFiles(shared.original_folder))
+        samples, seq_len = session.engine.samples.tokens.shape
+        imatrix = imatrix_of(squares, as_gguf(first).model, options.text.public_label, samples, seq_len)
+    tags = [rung.tag for rung in rungs]
+    return CalibrationResults(dict(zip(tags, results, strict=True)), dict(zip(tags, folders, strict=True)), imatrix)
 
 
-def _digest_of(tokens: Any) -> str:
-    return hashlib.sha256(np.asarray(tokens).tobytes()).hexdigest()
+def _outlines_of(tensors: Checkpoint) -> list[object]:
+    return [(tensor.name, tensor.shape, tensor.dtype) for tensor in tensors.tensors]
 
 
 def _tokenizer_key(source: Checkpoint) -> list[str]:

@@ -9,7 +9,7 @@ from fewbits._calibration.effort import Effort
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.run_options import OwnText
 from fewbits._export.converter.checkout import Converter
-from fewbits._formats import Scheme
+from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
 from fewbits._planning.request import Request, Selection, SizeBudget
 from fewbits._targets.registry import TARGETS, target_named
@@ -26,8 +26,10 @@ _DEFAULT_TARGET = "compressed-tensors"
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    request: Request
-    #: The tokens for which a size counts memory. The request gets that memory once the model is open.
+    #: One for each output. Only a ladder has several, and its `destination` is their folder.
+    requests: tuple[Request, ...]
+    is_ladder: bool
+    #: The tokens for which a size counts memory. Each size gets that memory once the model is open.
     context: int | None
     selection: Selection
     kind: type[Target]
@@ -52,18 +54,18 @@ class ExportOptions:
         return self.text is not None or self.evaluation is not None
 
     @property
-    def size_limit(self) -> int | None:
-        """The most bytes of the output, if they were given as a number. A preset is no promise of bytes."""
-        return self.request.output_limit if isinstance(self.request, SizeBudget) else None
-
-    @property
     def projector_path(self) -> Path:
         """llama.cpp tells a projector by this word in its name, in a folder and on the hub."""
         return self.destination.with_name(f"mmproj-{self.destination.name}")
 
-    @property
-    def output(self) -> Output:
-        return Output(self.destination.name, self.shard_size, _label_of(self.request), self.imatrix)
+    def output_for(self, request: Request) -> Output:
+        imatrix = None if isinstance(request, FloatType) else self.imatrix
+        return Output(self.destination.name, self.shard_size, _label_of(request), imatrix)
+
+
+def size_limit_of(request: Request) -> int | None:
+    """Return the most bytes of the output, if they were given as a number. A preset is no promise of bytes."""
+    return request.output_limit if isinstance(request, SizeBudget) else None
 
 
 def target_for(name: str | None, path: str | os.PathLike[str], scheme_or_plan: object) -> type[Target]:

@@ -1,7 +1,7 @@
 """The command that would make an export again."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fewbits._checkpoints import Checkpoint
@@ -20,10 +20,17 @@ from fewbits._words import printable
 _DEFAULTS = {"effort": "default", "samples": 16, "seq_len": 512, "seed": 0}
 
 
-def recipe_of(source: Checkpoint, request: Request, kind: type[Target], options: Mapping[str, Any]) -> str:
+def recipe_of(source: Checkpoint, requests: Sequence[Request], kind: type[Target], options: Mapping[str, Any]) -> str:
     """`options` are those of `export` that bear on the weights or the score. Files go by their names alone."""
     model = f"{hub_id}@{source.revision}" if (hub_id := hub_id_of(source)) else name_of(source.label)
-    words = ["fewbits", "quantize", model, *_words_for(request, kind), "--target", kind.name]
+    asked = [word for request in requests for word in _words_for(request, kind)]
+    words = ["fewbits", "quantize", model, *(word for word in asked if word != "--pure")]
+    if "--pure" in asked:
+        words.append("--pure")
+    memories = [request.memory for request in requests if isinstance(request, SizeBudget) and request.memory]
+    if memories:
+        words += ["--context", str(memories[0].tokens)]
+    words += ["--target", kind.name]
     for option, value in options.items():
         if option in ("text", "eval_text") and value is not None:
             value = public_names(value)
@@ -40,8 +47,6 @@ def _words_for(request: Request, kind: type[Target]) -> tuple[str, ...]:
     if isinstance(request, BitBudget):
         return "--bits", str(request.bits)
     if isinstance(request, SizeBudget):
-        if request.memory is not None:
-            return "--size", str(request.limit), "--context", str(request.memory.tokens)
         is_preset = isinstance(request.limit, str)
         return "-f" if is_preset else "--size", str(request.limit)
     if isinstance(request, FloatType):

@@ -38,6 +38,8 @@ class Staged(NamedTuple):
     #: Its tensors that differ from the layout's.
     changed: Mapping[str, Tensor]
     loading: Loading
+    #: The folder that keeps the original's logits, if other exports are scored against them too.
+    record: Path | None
 
 
 class Scored(NamedTuple):
@@ -61,8 +63,12 @@ def disk_to_score(source: Checkpoint, options: ExportOptions) -> int:
     return source.nbytes + 2 * tokens * vocabulary
 
 
+def tokens_to_score(engine: OnText, options: ExportOptions) -> Any:
+    return engine.samples.held_back if options.text else engine.samples.tokens
+
+
 def score(engine: OnText, choice: Choice, staged: Staged, options: ExportOptions) -> Scored | None:
-    tokens = engine.samples.held_back if options.text else engine.samples.tokens
+    tokens = tokens_to_score(engine, options)
     text = options.evaluation or options.text
     if text is None or not len(tokens):
         engine.notes.append("No text was left after the calibration samples, so the KL was not measured.")
@@ -70,7 +76,7 @@ def score(engine: OnText, choice: Choice, staged: Staged, options: ExportOptions
 
     is_gguf = options.kind.is_checked_in_llama_cpp
     if isinstance(engine, GgufOnText) or (is_gguf and staged.loading.is_checked):
-        found = _score_in_llama_cpp(engine, staged, tokens, options)
+        found = _score_in_llama_cpp(engine, staged, np.asarray(tokens), options)
         ran_in = "llama.cpp"
     else:
         found = _score_in_transformers(engine, choice, staged, tokens, options)
@@ -110,10 +116,19 @@ def _score_in_transformers(
 
 def _score_in_llama_cpp(engine: OnText, staged: Staged, tokens: Any, options: ExportOptions) -> Score | EmbeddingScore:
     layout = as_gguf(staged.layout)
-    with _reference(engine, staged, options) as reference, layout.loadable(staged.folder) as path:
-        export = file_at(path, "the export", layout)
-        progress = options.workers.progress
-        (found,) = llama_cpp_divergence.score(reference, [export], np.asarray(tokens), staged.folder, progress)
+    progress = options.workers.progress
+    found: Score | EmbeddingScore
+    if staged.record is None or (isinstance(engine, GgufOnText) and engine.file.embeds):
+        with _reference(engine, staged, options) as reference, layout.loadable(staged.folder) as path:
+            export = file_at(path, "the export", layout)
+            (found,) = llama_cpp_divergence.score(reference, [export], tokens, staged.folder, progress)
+    else:
+        if not llama_cpp_divergence.is_recorded(staged.record):
+            with _reference(engine, staged, options) as reference:
+                llama_cpp_divergence.record(reference, tokens, staged.record, progress)
+        with layout.loadable(staged.folder) as path:
+            export = file_at(path, "the export", layout)
+            found = llama_cpp_divergence.score_on_record(export, tokens, staged.record, progress)
     if not found.is_finite:
         raise VerificationError("in llama.cpp the export gives NaN, and its source does not. Nothing was written.")
     return found

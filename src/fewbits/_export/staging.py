@@ -53,6 +53,14 @@ def flush(stage: Path) -> None:
             os.fsync(file.fileno())
 
 
+def link_or_move(kept: Path, place: Path) -> None:
+    """Give a file its place without a copy. Where the file system has links, a failure then does not lose it."""
+    try:
+        place.hardlink_to(kept)
+    except OSError:
+        kept.rename(place)
+
+
 def folder_beside(destination: Path, purpose: str) -> Path:
     return destination.with_name(f".{destination.name[:200]}.fewbits-{purpose}")
 

@@ -5,9 +5,9 @@ import os
 import shlex
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits._architectures import Architecture, Role
 from fewbits._checkpoints import Checkpoint
@@ -20,6 +20,8 @@ from fewbits._words import counted, first_few, printable, size_in_words
 
 #: Tensors of these roles are kept for that reason, whatever else holds of them.
 _KEPT_BY_ROLE = (Role.EMBEDDING, Role.HEAD, Role.ROUTER, Role.VISION, Role.DRAFT, Role.OTHER)
+ADAPTERS_DO_NOT_FIT = "Channel scales were folded into the weights, so the original's adapters (LoRA) will not fit."
+READ_BACK = "Read back: every tensor decodes to what was meant."
 
 
 class _Command(str):
@@ -75,7 +77,7 @@ class Exported:
         return self.score.kl if isinstance(self.score, Score) else None
 
     def __str__(self) -> str:
-        return "\n".join(map(_wrapped, self._lines()))
+        return "\n".join(map(wrapped, self._lines()))
 
     def _lines(self) -> Iterator[str]:
         size = size_in_words(self.nbytes)
@@ -96,12 +98,9 @@ class Exported:
             for reason, names, share in self.kept:
                 yield f"{_percent(share):>7}  {reason}: {first_few(names, 1)}"
         if not self.adapters_fit:
-            yield "Channel scales were folded into the weights, so the original's adapters (LoRA) will not fit."
-        yield "Read back: every tensor decodes to what was meant."
-        if self.loading.is_checked:
-            yield f"Loads: {self.loading.detail}."
-        else:
-            yield f"Not checked in a runtime: {self.loading.detail}."
+            yield ADAPTERS_DO_NOT_FIT
+        yield READ_BACK
+        yield loading_line(self.loading)
         if self.score is not None:
             yield from self._score_lines(self.score)
         yield from self.notes
@@ -143,11 +142,39 @@ class Exported:
             yield from ("Serve it, from the folder that holds it, with:", line(lambda path: Path(path.name)))
 
 
+def loading_line(loading: Loading) -> str:
+    if loading.is_checked:
+        return f"Loads: {loading.detail}."
+    return f"Not checked in a runtime: {loading.detail}."
+
+
+def fields_of(exported: Exported) -> dict[str, Any]:
+    """Return what JSON can hold of it, which is all but its paths and its plan."""
+    fields = {name: value for name, value in vars(exported).items() if name not in ("path", "projector", "plan")}
+    fields["score"] = exported.score._asdict() if exported.score else None
+    fields["memory"] = asdict(exported.memory) if exported.memory else None
+    return fields
+
+
+def exported_from(fields: Mapping[str, Any], path: Path) -> Exported:
+    """Undo `fields_of`, after JSON has made lists of the tuples."""
+    rebuilt = dict(fields)
+    rebuilt["kept"] = [Kept(*each) for each in fields["kept"]]
+    rebuilt["loading"] = Loading(*fields["loading"])
+    command, detail, cautions = fields["serving"]
+    rebuilt["serving"] = Serving(command, detail, tuple(cautions))
+    if fields["memory"]:
+        rebuilt["memory"] = ContextMemory(**fields["memory"])
+    if score := fields["score"]:
+        rebuilt["score"] = Score(**score) if "kl" in score else EmbeddingScore(**score)
+    return Exported(path=path, **rebuilt)
+
+
 def _as_argument(path: Path) -> str:
     return shlex.quote(os.path.join(os.curdir, path) if str(path).startswith("-") else str(path))
 
 
-def _wrapped(line: str) -> str:
+def wrapped(line: str) -> str:
     if isinstance(line, _Command):
         return printable(line)
     indent = " " * 9 if line.startswith(" ") else ""

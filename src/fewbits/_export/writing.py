@@ -4,16 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.runtime_rounding import is_cache
-from fewbits._checkpoints.tensor import Encoding
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.opening import OnText
 from fewbits._export import scoring, staging
 from fewbits._export.loading import check_loading
-from fewbits._export.options import ExportOptions
+from fewbits._export.options import ExportOptions, size_limit_of
+from fewbits._export.rung import Rung
 from fewbits._export.summary import Exported, count_values, kept_weights
 from fewbits._ops.quantized import stored_bytes
 from fewbits._planning.choosing import Choice
@@ -23,25 +24,34 @@ from fewbits._targets.contents import Slot, VerificationError
 from fewbits._targets.copying import copy_file
 from fewbits._targets.gguf.serving import with_context
 from fewbits._targets.layout import Layout
+from fewbits._targets.provenance import Figures
 
 
-def write(
-    choice: Choice,
-    layout: Layout,
-    tensors: Checkpoint,
-    encodings: Mapping[str, Encoding],
-    engine: OnText | None,
-    recipe: str,
-    projector: Path | None,
-    options: ExportOptions,
-) -> Exported:
-    """`tensors` are the layout's, or what calibration made of them. With an `engine`, the result is scored.
+class Place(NamedTuple):
+    """Where one rung goes."""
 
-    The `projector` is copied beside the export, and both get their names or neither does.
-    """
-    weights = layout.quantized(encodings, tensors)
+    destination: Path
+    #: A file to copy beside it. Both get their names, or neither does.
+    projector: Path | None = None
+    #: The folder that keeps the original's logits from one rung's score to the next.
+    record: Path | None = None
+
+
+class Written(NamedTuple):
+    exported: Exported
+    #: As the export states them.
+    figures: Figures
+
+
+def write(rung: Rung, tensors: Checkpoint, engine: OnText | None, place: Place, options: ExportOptions) -> Written:
+    """`tensors` are the layout's, or what calibration made of them. With an `engine`, the result is scored."""
+    choice = rung.choice
+    layout = rung.layout
+    projector = place.projector
+    weights = layout.quantized(rung.encodings, tensors)
     nbytes = sum(layout.file_sizes(weights).values())
-    if options.size_limit is not None and nbytes > options.size_limit:
+    size_limit = size_limit_of(rung.request)
+    if size_limit is not None and nbytes > size_limit:
         raise VerificationError(f"calibration widened some scales, to {nbytes:,} bytes in all; give a larger size")
 
     architecture = choice.model.target.architecture
@@ -57,7 +67,7 @@ def write(
     files = None if options.kind.is_folder else list(layout.files)
     if files and projector:
         files.append(options.projector_path.name)
-    with staging.staged(options.destination, files) as stage:
+    with staging.staged(place.destination, files) as stage:
         begin(Stage.WRITE)
         if projector:
             copy_file(projector, stage / options.projector_path.name)
@@ -73,20 +83,21 @@ def write(
         scored = None
         if engine is not None:
             changed = {name: written[name] for name in weights if weights[name] is not layout.tensors[name]}
-            scored = scoring.score(engine, choice, scoring.Staged(layout, stage, changed, loading), options)
+            staged = scoring.Staged(layout, stage, changed, loading, place.record)
+            scored = scoring.score(engine, choice, staged, options)
         if scored is not None:
             figures.update(scored.figures)
 
         # What is slow to reach the disk must be there before anything looks complete.
         staging.flush(stage)
-        layout.complete(weights, stage, recipe, figures, loading)
+        layout.complete(weights, stage, rung.recipe, figures, loading)
 
     inputs = [scheme.name for site, scheme in layout.activations.items() if not is_cache(site)]
     serving = layout.serving
     if serving and choice.memory:
         serving = with_context(serving, choice.memory.tokens)
-    return Exported(
-        path=options.destination.with_name(files[0]) if files else options.destination,
+    exported = Exported(
+        path=place.destination.with_name(files[0]) if files else place.destination,
         nbytes=nbytes,
         memory=choice.memory,
         projector=options.projector_path if projector else None,
@@ -105,6 +116,7 @@ def write(
         scored_in=scored.engine if scored else None,
         notes=notes,
     )
+    return Written(exported, figures)
 
 
 def _write_tensors(

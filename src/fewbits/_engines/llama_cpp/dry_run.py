@@ -104,11 +104,11 @@ def _seconds_by_stage(pace: _Pace, graph: Graph, products: list[Product], work: 
         # Each weight's fork runs through half the layers, on average.
         Stage.PREDICT: _probed_tokens(work) * (pace.layers * (1 + len(products) / 2) + pace.head),
         # Calibration and the score each run the original beside what is quantized.
-        Stage.CALIBRATE: observed * 2 * pace.layers,
+        Stage.CALIBRATE: observed * (1 + work.rungs) * pace.layers,
         Stage.SCORE: _tokens_to_score(work) * (pace.layers + pace.head),
     }
     if Stage.CALIBRATE in work.stages and work.times_solver:
-        seconds[Stage.CALIBRATE] += _seconds_in_solver(graph, products, observed, work)
+        seconds[Stage.CALIBRATE] += work.rungs * _seconds_in_solver(graph, products, observed, work)
     return {stage: seconds[stage] for stage in work.stages if stage in seconds}
 
 
@@ -152,8 +152,9 @@ def _needs(graph: Graph, products: list[Product], head: Product | None, work: Wo
         disk = max(disk, len(products) * _probed_tokens(work) * carried_by_token)
     if Stage.CALIBRATE in work.stages:
         memory += _SOLVER_MEMORY + max((_bytes_to_solve(group, head) for group in groups_of(products)), default=0)
-        # Two lanes for each sample, and while a snapshot is replaced, two of those.
-        disk = max(disk, work.samples * work.length * (by_token + 2 * 3 * carried_by_token))
+        # The original and each rung have a lane for each sample, and while a snapshot is replaced, two of those.
+        carried = (1 + work.rungs) * 3 * carried_by_token
+        disk = max(disk, work.samples * work.length * (by_token + carried))
     return Needs(memory, 0, disk + work.more_disk)
 
 

@@ -18,6 +18,8 @@ class Workload(NamedTuple):
     length: int
     #: The files that are scored against the original.
     scored_files: int
+    #: The quantized models that are calibrated together.
+    rungs: int
     #: GPTQ's first sweep and its refinements, and where they run.
     sweeps: int
     device: str | None
@@ -43,6 +45,7 @@ def workload_of(run: RunOptions, from_files: TokenSamples[Tokens], own_samples: 
         scored_samples=scored if run.evaluation is None else run.evaluation.samples,
         length=length,
         scored_files=run.scored_files,
+        rungs=run.rungs,
         sweeps=run.sweeps,
         device=run.device,
         times_solver=is_watched(),

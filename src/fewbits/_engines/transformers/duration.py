@@ -34,6 +34,9 @@ class Workload(NamedTuple):
     sample_length: int
     #: GPTQ's first sweep and its refinements.
     sweeps: int
+    #: The quantized models that are calibrated together, and those that are scored.
+    rungs: int
+    scored_files: int
 
 
 class _ModelPace(NamedTuple):
@@ -70,16 +73,16 @@ def seconds_by_stage(
     taking_gradients = (
         model.bf16_forward + 2 * model.head + model.bf16_backward + counts.gradient_moments * solver.bf16_product
     )
-    # Calibration and the score each run two models: the original and the quantized one.
-    observing = 2 * model.bf16_forward
-    scoring = 2 * (model.forward + model.head)
+    # Calibration and the score each run the original once, and every quantized model.
+    observing = (1 + work.rungs) * model.bf16_forward
+    scoring = (1 + work.scored_files) * (model.forward + model.head)
 
     seconds = {
         Stage.OWN_TEXT: model.loading + work.written * writing,
         Stage.PREDICT: 2 * model.loading + work.observed * predicting,
         Stage.GRADIENTS: 2 * model.loading + work.observed * taking_gradients,
-        Stage.CALIBRATE: model.loading + work.observed * observing + solving,
-        Stage.SCORE: 2 * model.loading + work.scored * scoring,
+        Stage.CALIBRATE: work.rungs * (model.loading + solving) + work.observed * observing,
+        Stage.SCORE: (1 + work.scored_files) * model.loading + work.scored * scoring,
     }
     return {stage: seconds[stage] for stage in stages}
 

@@ -25,6 +25,8 @@ class Work(NamedTuple):
     samples: int
     length: int
     calibrates: bool = False
+    #: The quantized models that are calibrated together. Each has its own hidden states.
+    rungs: int = 1
     #: Whether a backward pass gives the gradients of the weights, or those of the projections' outputs.
     predicts: bool = False
     feeds_rows: bool = False
@@ -53,8 +55,8 @@ def needs_of(sizes: ModelSizes, config: Any, work: Work) -> Needs:
     activations = 4 * tokens * 2 * sizes.hidden
     disk = work.more_disk
     if work.calibrates:
-        activations = 4 * tokens * ((11 + 2 * sizes.routed) * sizes.hidden + sizes.widest)
-        disk += 4 * tokens * 4 * sizes.hidden
+        activations = 4 * tokens * ((11 + work.rungs + 2 * sizes.routed) * sizes.hidden + sizes.widest)
+        disk += 4 * tokens * (3 + work.rungs) * sizes.hidden
     elif work.predicts:
         activations += 2 * work.schemes * sizes.layer
     if work.goes_backward:

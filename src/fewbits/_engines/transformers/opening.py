@@ -145,6 +145,7 @@ def _work_of(run: RunOptions, from_files: TokenSamples[Tokens], own_count: int, 
         samples=file_count + own_count,
         length=length,
         calibrates=run.calibrates,
+        rungs=run.rungs,
         predicts=Stage.PREDICT in run.stages,
         feeds_rows=Stage.GRADIENTS in run.stages,
         schemes=run.schemes,
@@ -172,6 +173,8 @@ def _seconds_by_stage(
         scored=scored_count * work.length,
         sample_length=work.length,
         sweeps=run.sweeps,
+        rungs=run.rungs,
+        scored_files=run.scored_files,
     )
     return seconds_by_stage(stream, sizes, stages, workload)
 

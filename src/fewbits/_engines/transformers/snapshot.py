@@ -21,6 +21,10 @@ class Snapshot:
         if self._kept is not None:
             save_snapshot(self._kept, progress, (store[batch].cpu().numpy() for store, batch in self._entries))
 
+    def progress(self) -> dict[str, Any]:
+        """Return what `restore` would, and leave the hidden states as they are."""
+        return {} if self._kept is None else read_snapshot(self._kept)[0]
+
     def restore(self, device: torch.device) -> dict[str, Any]:
         """Put back any saved hidden states, and return the progress that was saved with them."""
         if self._kept is None:

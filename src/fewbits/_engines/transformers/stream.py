@@ -84,6 +84,11 @@ class LayerStream:
             with self.weights.loaded(layer.keys):
                 yield layer
 
+    def reload(self, layer: Layer) -> None:
+        """Undo whatever was done to a loaded layer's weights."""
+        self.weights.unload(layer.keys)
+        self.weights.load(layer.keys)
+
     def start(self, batches: Sequence[torch.Tensor], scratch: Scratch) -> HiddenStates:
         """Embed the tokens."""
         hidden = Activations(scratch)
