@@ -131,6 +131,12 @@ def test_the_serve_line_has_no_projector_since_that_was_not_counted(tmp_path):
     assert not any("llama-server -c" in line and "mmproj" in line for line in lines)
 
 
+def test_a_ladders_serve_line_turns_the_projector_off(tmp_path):
+    ladder = export(TINY_LLAMA, path=tmp_path / "out", size=["10MB"], context=256)
+    assert "llama-server -c 256 -hf" in str(ladder) and "--no-mmproj" not in str(ladder)
+    assert str(replace(ladder, projector=tmp_path / "mmproj.gguf")).endswith("--no-mmproj")
+
+
 def test_a_plan_keeps_its_context(tmp_path):
     report = analyze(TINY_LLAMA, ["mxfp4", "int8"])
     size = counted(TINY_LLAMA, 256).nbytes + 350_000

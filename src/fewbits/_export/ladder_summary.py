@@ -54,7 +54,8 @@ class Ladder:
         yield f"The files are named like {first.path.name}. Beside them: {', '.join(others)}."
         if first.serving is not None and first.serving.command:
             yield "Once the folder is on the hub, serve a file by its tag:"
-            yield f"  {command_from_hub(first.serving.command, tag)}"
+            skips_projector = self.projector is not None and first.memory is not None
+            yield f"  {command_from_hub(first.serving.command, tag, skips_projector=skips_projector)}"
 
 
 def _cells_of(file: Exported) -> dict[str, str]:

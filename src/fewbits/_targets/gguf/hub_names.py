@@ -54,9 +54,10 @@ def tag_of_mix(label: str, size_tag: str) -> str:
     return f"{label}_{size_tag}"
 
 
-def command_from_hub(command: str, tag: str) -> str:
-    """`command` serves a local file, and ends in the option that names it."""
-    return f"{command.removesuffix(' -m')} -hf OWNER/REPOSITORY:{tag}"
+def command_from_hub(command: str, tag: str, *, skips_projector: bool) -> str:
+    """`command` serves a local file, and ends in the option that names it. `-hf` also loads any projector."""
+    from_hub = f"{command.removesuffix(' -m')} -hf OWNER/REPOSITORY:{tag}"
+    return f"{from_hub} --no-mmproj" if skips_projector else from_hub
 
 
 def rung_name(base: str, tag: str) -> str:

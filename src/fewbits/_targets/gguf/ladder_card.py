@@ -155,10 +155,13 @@ def _on_use(rows: Sequence[Row], contents: Contents) -> list[str]:
         )
     example = rows[len(rows) // 2]
     if example.command:
-        from_hub = command_from_hub(example.command, example.tag)
+        skips_projector = contents.projector is not None and example.memory is not None
+        from_hub = command_from_hub(example.command, example.tag, skips_projector=skips_projector)
         sections += ["To serve one, give llama.cpp this repository and the end of the file's name:", _block(from_hub)]
     if contents.projector:
-        sections.append(f"{as_code(contents.projector)} is the projector for every file. `-hf` fetches it too.")
+        sections.append(
+            f"{as_code(contents.projector)} is the projector for every file. `-hf` loads it, unless told not to."
+        )
     if contents.imatrix:
         sections.append(f"{as_code(contents.imatrix)} is for `llama-quantize --imatrix`, to make other sizes.")
     if any("adapters" in row.figures for row in rows):
