@@ -207,6 +207,14 @@ def test_a_failure_costs_one_line_and_leaves_nothing(tmp_path, name, start, main
     assert "\n" not in str(caught.value) and os.listdir(tmp_path) == ["checkout"]
 
 
+def test_a_ladder_has_one_projector_for_all_its_files(tmp_path, vision_model):
+    checkout = stand_in(tmp_path / "checkout", "open(out, 'w').write('tower')")
+    ladder = export(vision_model, ["q4_0", "q8_0"], tmp_path / "out", llama_cpp=checkout)
+    assert list(ladder.path.glob("*mmproj*")) == [ladder.projector] and ladder.projector.read_text() == "tower"
+    assert ladder.projector.name == "mmproj-source-BF16.gguf" and ladder.files["Q8_0"].projector == ladder.projector
+    assert ladder.projector.name in (ladder.path / "README.md").read_text()
+
+
 def test_a_model_and_its_projector_appear_together_or_not_at_all(tmp_path, vision_model):
     with pytest.raises(ValueError, match=r"on the projector .* add --no-mmproj"):
         export(vision_model, "q8_0", tmp_path / "out.gguf", llama_cpp=stand_in(tmp_path / "failing", "{}['mean']"))

@@ -255,6 +255,11 @@ def test_a_name_says_nothing_that_would_mislead_llama_cpp(label, name, expected)
     assert hub_names.base_name(source) == expected
 
 
+def test_a_folder_of_the_hubs_cache_goes_by_its_models_name():
+    folder = Path("/cache/models--owner--Toy-1M/snapshots/0123abcd")
+    assert hub_names.base_name(Checkpoint(str(folder), [], folder=folder)) == "Toy-1M"
+
+
 def test_a_size_in_a_name_is_a_true_limit():
     tags = [hub_names.tag_of_size(size) for size in (8 * 10**9, 4_500_000_000, 700 << 20, 1_234_567)]
     assert tags == ["8GB", "4500MB", "735MB", "1235kB"]

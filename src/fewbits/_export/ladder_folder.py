@@ -1,6 +1,7 @@
 """A ladder's output. Each finished rung waits in the resume folder, and together they become a folder to upload."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -125,7 +126,7 @@ class LadderFolder:
 
         with staging.staged(destination, None) as stage:
             # The user's texts are never copied, whatever their names.
-            private_paths = tuple(Path(name).expanduser().absolute() for name in self._options.private)
+            private_paths = tuple(Path(os.path.expanduser(name)).absolute() for name in self._options.private)
             notes = write_card(replace(self._source, private_paths=private_paths), contents, stage)
             if imatrix and imatrix_path:
                 write_imatrix(imatrix, stage / imatrix_path.name)

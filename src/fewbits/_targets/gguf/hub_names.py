@@ -8,7 +8,8 @@ import math
 import re
 
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.local_paths import name_of
+from fewbits._checkpoints.local_paths import hub_id_in, name_of
+from fewbits._checkpoints.model_card import hub_id_of
 from fewbits._targets.gguf import presets
 
 _TYPE_WORDS = (*presets.MIXES, *presets.SINGLE_TYPES, *presets.SHORT_NAMES, "f32", "f16", "bf16", "fp32", "fp16")
@@ -26,7 +27,7 @@ _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
 
 def base_name(source: Checkpoint) -> str:
     """Return what all the names start with."""
-    names = [name_of(source.label.partition("@")[0] if source.revision else source.label)]
+    names = [name_of(hub_id_of(source) or hub_id_in(str(source.folder)) or source.label)]
     if source.gguf is not None:
         names.append(name_of(str(source.gguf.get("general.name") or "model")))
     for name in names:

@@ -8,6 +8,7 @@ import yaml
 
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.front_matter import FrontMatter
+from fewbits._checkpoints.local_paths import hub_id_in
 from fewbits._checkpoints.model_card import Card, files_named_by, hub_id_of, read_card
 from fewbits._checkpoints.model_files import side_files
 from fewbits._checkpoints.side_files import is_licence
@@ -91,7 +92,7 @@ def write_card(source: Checkpoint, contents: Contents, folder: Path) -> list[str
 
 def _front_matter(source: Checkpoint, card: Card) -> str:
     added = {}
-    if hub_id := hub_id_of(source):
+    if hub_id := hub_id_of(source) or hub_id_in(str(source.folder)):
         # The id of a GGUF goes on with the file's name.
         added["base_model"] = "/".join(hub_id.split("/")[:2])
     added["base_model_relation"] = "quantized"
