@@ -40,7 +40,6 @@ _INVOCATIONS = {
     "quantize": (
         "quantize MODEL -f Q4_K_M -o out.gguf  # llama.cpp",
         "quantize MODEL --size 4.5GB --text auto -o out.gguf  # calibrated",
-        "quantize MODEL -f Q3_K_M -f Q4_K_M --text auto -o out  # a ladder",
         "quantize MODEL -f FP8_DYNAMIC -o out  # vLLM",
     ),
     "show": ("show report.json", "show report.json -o report.html"),
