@@ -57,9 +57,11 @@ def _add_routed(
     keywords: Any,
 ) -> None:
     """Each expert counts only the tokens that chose it."""
-    hidden, *routing = [*arguments, *keywords.values()]
+    given = [*arguments, *keywords.values()]
+    tokens = Observation(given[0].flatten(0, -2))
+    routing = tuple(given[1:])
     stack = module.get_parameter(first_stack(module))
-    routed = [each.inputs for each in by_expert(len(stack), tuple(routing), Observation(hidden.flatten(0, -2)))]
+    routed = [each.inputs for each in by_expert(len(stack), routing, tokens)]
     for name, location in locations.items():
         assert location.expert is not None
         inputs = routed[location.expert]
