@@ -9,9 +9,9 @@ import torch
 
 import fewbits
 from tests.support import DTYPES, assert_statistics, gaussian
-from tests.support.ggml_encoder import TYPES, ggml_round_trip, kind_of
+from tests.support.ggml_encoder import LATTICES, TYPES, ggml_round_trip, kind_of
 
-each_type = pytest.mark.parametrize("name", TYPES)
+each_type = pytest.mark.parametrize("name", TYPES + LATTICES)
 
 
 def rows_of_many_kinds():
@@ -41,12 +41,14 @@ def test_the_error_is_at_most_ggmls(name, is_weighted):
     random = np.random.default_rng(0)
     x = random.standard_t(5, (64, 1024)).astype(np.float32) / 50
     importance = random.lognormal(0, 1.5, 1024).astype(np.float32) if is_weighted else None
-    decoded = fewbits.fake_quantize(x, name, importance=importance), ggml_round_trip(x, name, importance)
+    # Given no importance, ggml aborts on some of these.
+    for_ggml = np.ones(1024) if name in LATTICES and not is_weighted else importance
+    decoded = fewbits.fake_quantize(x, name, importance=importance), ggml_round_trip(x, name, for_ggml)
     ours, theirs = (np.sum(np.square(each - x) * (importance if is_weighted else 1)) for each in decoded)
     assert ours < theirs
 
 
-@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", *LATTICES])
 @pytest.mark.parametrize("size", [0.03, 1])
 def test_the_error_is_below_ggmls_when_one_column_has_nearly_all_the_importance(name, size):
     random = np.random.default_rng(0)
@@ -55,6 +57,41 @@ def test_the_error_is_below_ggmls_when_one_column_has_nearly_all_the_importance(
     decoded = fewbits.fake_quantize(x, name, importance=importance), ggml_round_trip(x, name, importance)
     ours, theirs = (np.sum(np.square(each - x, dtype=float) * importance) for each in decoded)
     assert ours < theirs
+
+
+@pytest.mark.parametrize("name", LATTICES)
+def test_any_bytes_of_a_lattice_decode_as_in_gguf_py(name):
+    record_bytes = gguf.GGML_QUANT_SIZES[kind_of(name)][1]
+    records = np.random.default_rng(0).integers(0, 256, (500, record_bytes), np.uint8)
+    with np.errstate(invalid="ignore"):
+        expected = gguf.dequantize(records, kind_of(name))
+    is_finite = np.isfinite(expected).all(axis=1)
+    q = fewbits.Quantized(records, np.empty((500, 0), np.float16), shape=(500, 256), scheme=name)
+    np.testing.assert_array_equal(fewbits.dequantize(q)[is_finite], expected[is_finite])
+
+
+@pytest.mark.parametrize("name", ["iq3_s", "iq2_s"])
+def test_no_entry_of_the_grid_is_much_nearer_than_the_chosen_one(name):
+    """The float16 is refitted after the entries are chosen, which moves the scale a little."""
+    random = np.random.default_rng(0)
+    x = gaussian(16, 256)
+    importance = random.lognormal(0, 1, 256).astype(np.float32)
+    decoder = getattr(gguf.quants, name.upper())
+    decoder.init_grid()
+    grid = decoder.grid[0, 0]
+    q = fewbits.quantize(x, name, importance=importance)
+    decoded = gguf.dequantize(q.codes, kind_of(name))
+
+    # With every entry set to the first, whose levels are all the lowest, the values show their scales.
+    flattened = q.codes.copy()
+    flattened[:, 2 : 34 if name == "iq2_s" else 66] = 0
+    flattened[:, 66:74] = 0
+    scales = abs(gguf.dequantize(flattened, kind_of(name))) / grid[0, 0]
+
+    shape = 16, -1, 1, grid.shape[1]
+    errors = np.square(abs(x).reshape(shape) - scales.reshape(shape) * grid) * importance.reshape(shape[1:])
+    least = errors.sum(axis=-1).min(axis=-1).sum()
+    assert least <= np.sum(np.square(decoded - x) * importance) * 1.00001 < least * 1.003
 
 
 @each_type
@@ -69,7 +106,7 @@ def test_a_block_that_is_not_finite_decodes_to_nan_and_overflow_saturates(name):
     np.testing.assert_array_equal(decoded[:, block:], clean[:, block:])
 
 
-@pytest.mark.parametrize("name", ["q5_1", "q3_k", "iq4_xs"])
+@pytest.mark.parametrize("name", ["q5_1", "q3_k", "iq4_xs", "iq2_xs"])
 def test_the_result_depends_on_neither_layout_nor_threads(name, monkeypatch):
     x = gaussian(300, 1000)
     expected = fewbits.fake_quantize(x, name)

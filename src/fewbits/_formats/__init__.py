@@ -2,7 +2,7 @@
 
 from fewbits._formats.activations import ACTIVATIONS, FP8_CACHE, ActivationScheme, activations_named, check_pair
 from fewbits._formats.float_types import FLOAT_TYPES, FloatType
-from fewbits._formats.numbers import E4M3, E8M0, FLOAT16, FLOAT32, Codebook, Integer, Minifloat, PowerOfTwo
+from fewbits._formats.numbers import E4M3, E8M0, FLOAT16, FLOAT32, Codebook, Integer, Lattice, Minifloat, PowerOfTwo
 from fewbits._formats.records import RECORDS
 from fewbits._formats.scheme import (
     ROUNDINGS,
@@ -33,6 +33,7 @@ __all__ = [
     "FloatType",
     "Format",
     "Integer",
+    "Lattice",
     "Minifloat",
     "PowerOfTwo",
     "Scheme",

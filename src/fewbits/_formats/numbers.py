@@ -66,6 +66,39 @@ class Codebook:
 
 
 @dataclass(frozen=True)
+class Lattice:
+    """A `group` of values is stored as one entry of a grid, which gives each of them one of `levels`.
+
+    Flags finish the value. A flag is a minus sign; or, if there is a `shift`, it subtracts that instead of adding it.
+    """
+
+    #: That of ggml's type, under which gguf-py has the grid.
+    name: str
+    levels: tuple[float, ...]
+    group: int
+    entry_bits: int
+    #: Whether eight values must have an even number of minus signs. The last one's is then not stored.
+    has_even_signs: bool = False
+    shift: float = 0.0
+    values_per_flag: int = 1
+
+    @property
+    def bits(self) -> int:
+        """Those of a value's level and flag, before its group is packed."""
+        return (len(self.levels) - 1).bit_length() + 1
+
+    @property
+    def stored_bits(self) -> float:
+        """Per value."""
+        flags = 7 / 8 if self.has_even_signs else 1 / self.values_per_flag
+        return self.entry_bits / self.group + flags
+
+    @property
+    def max(self) -> float:
+        return self.levels[-1] + self.shift
+
+
+@dataclass(frozen=True)
 class PowerOfTwo:
     """Byte b stands for 2^(b - 127), and 255 for NaN."""
 
@@ -94,3 +127,13 @@ NF4 = Codebook("nf4", (
 # fmt: on
 #: ggml's.
 IQ4_NL = Codebook("iq4_nl", (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+
+_IQ1_LEVELS = (-1.0, 0.0, 1.0)
+_IQ2_LEVELS = (1.0, 3.125, 5.375)
+IQ1_S = Lattice("iq1_s", _IQ1_LEVELS, group=8, entry_bits=11, shift=0.125, values_per_flag=32)
+IQ1_M = Lattice("iq1_m", _IQ1_LEVELS, group=8, entry_bits=11, shift=0.125, values_per_flag=8)
+IQ2_XXS = Lattice("iq2_xxs", _IQ2_LEVELS, group=8, entry_bits=8, has_even_signs=True)
+IQ2_XS = Lattice("iq2_xs", _IQ2_LEVELS, group=8, entry_bits=9, has_even_signs=True)
+IQ2_S = Lattice("iq2_s", _IQ2_LEVELS, group=8, entry_bits=10)
+IQ3_XXS = Lattice("iq3_xxs", (1.0, 3.0, 5.0, 7.0, 9.0, 11.0, 13.0, 15.5), group=4, entry_bits=8, has_even_signs=True)
+IQ3_S = Lattice("iq3_s", (1.0, 3.0, 5.0, 7.0, 9.0, 11.0, 13.0, 15.0), group=4, entry_bits=9)

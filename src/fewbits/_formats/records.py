@@ -1,12 +1,13 @@
 """Where ggml's block types keep each bit. A record is the bytes of one block, as a GGUF file holds them.
 
-Below, `i` counts a block's values and `j` its sub-blocks. Every integer counts up from its type's lowest value.
+Below, `i` counts a block's values, `j` its sub-blocks and `k` a lattice's groups. Every integer counts up from its
+type's lowest value.
 """
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-#: The values in a block of the K types and IQ4_XS.
+#: The values in a block of the K types, IQ4_XS and the lattices.
 SUPER_BLOCK = 256
 
 
@@ -14,7 +15,8 @@ class Field(NamedTuple):
     """Some bits of each of a block's numbers of one kind."""
 
     #: An element's code; a sub-block's integer scale or minimum; or the float16 that multiplies the one or the other.
-    kind: Literal["code", "scale", "minimum", "d", "dmin"]
+    #: In place of codes, a lattice has each group's entry in its grid, and flags.
+    kind: Literal["code", "scale", "minimum", "d", "dmin", "entry", "flag"]
     low_bit: int
     bits: int
     #: From a number's index to its byte and lowest bit in the record.
@@ -42,6 +44,32 @@ def _bit_planes(start: int, bit: int) -> Field:
 
 def _fifth_bits(start: int) -> Field:
     return Field("code", 4, 1, lambda i: (start + i // 8, i % 8))
+
+
+def _entry_bytes(start: int) -> Field:
+    return Field("entry", 0, 8, lambda k: (start + k, 0))
+
+
+def _sign_bits(start: int) -> Field:
+    return Field("flag", 0, 1, lambda i: (start + i // 8, i % 8))
+
+
+def _scale_nibbles(start: int) -> Field:
+    return Field("scale", 0, 4, lambda j: (start + j // 2, 4 * (j % 2)))
+
+
+def _signs_and_scale(start: int, stride: int) -> tuple[Field, Field]:
+    """A sub-block's word of 32 bits: four times seven signs, and then its scale."""
+
+    def sign_place(i: int) -> tuple[int, int]:
+        byte, bit = divmod(7 * (i // 8 % 4) + i % 8, 8)
+        return start + stride * (i // 32) + byte, bit
+
+    return Field("flag", 0, 1, sign_place), Field("scale", 0, 4, lambda j: (start + stride * j + 3, 4))
+
+
+def _nibble_of_d(nibble: int, byte: int) -> Field:
+    return Field("d", 4 * nibble, 4, lambda _: (byte, 4))
 
 
 #: How Q4_K and Q5_K begin: sixteen numbers of six bits in twelve bytes.
@@ -85,7 +113,47 @@ RECORDS = {
     "iq4_xs": (
         _float16("d", 0),
         Field("scale", 4, 2, lambda j: (2 + j // 4, 2 * (j % 4))),
-        Field("scale", 0, 4, lambda j: (4 + j // 2, 4 * (j % 2))),
+        _scale_nibbles(4),
         _nibbles(8, 16),
+    ),
+    "iq3_s": (
+        _float16("d", 0),
+        _entry_bytes(2),
+        Field("entry", 8, 1, lambda k: (66 + k // 8, k % 8)),
+        _sign_bits(74),
+        _scale_nibbles(106),
+    ),
+    "iq3_xxs": (_float16("d", 0), _entry_bytes(2), *_signs_and_scale(66, stride=4)),
+    "iq2_s": (
+        _float16("d", 0),
+        _entry_bytes(2),
+        _sign_bits(34),
+        Field("entry", 8, 2, lambda k: (66 + k // 4, 2 * (k % 4))),
+        _scale_nibbles(74),
+    ),
+    "iq2_xs": (
+        _float16("d", 0),
+        Field("entry", 0, 9, lambda k: (2 + 2 * k, 0)),
+        Field("flag", 0, 1, lambda i: (3 + 2 * (i // 8), 1 + i % 8)),
+        _scale_nibbles(66),
+    ),
+    "iq2_xxs": (
+        _float16("d", 0),
+        Field("entry", 0, 8, lambda k: (2 + 8 * (k // 4) + k % 4, 0)),
+        *_signs_and_scale(6, stride=8),
+    ),
+    "iq1_m": (
+        _entry_bytes(0),
+        Field("entry", 8, 3, lambda k: (32 + k // 2, 4 * (k % 2))),
+        Field("flag", 0, 1, lambda i: (32 + i // 16, 4 * (i // 8 % 2) + 3)),
+        Field("scale", 0, 3, lambda j: (48 + 2 * (j // 4), 3 * (j % 4))),
+        *(_nibble_of_d(nibble, 49 + 2 * nibble) for nibble in range(4)),
+    ),
+    "iq1_s": (
+        _float16("d", 0),
+        _entry_bytes(2),
+        Field("entry", 8, 3, lambda k: (34 + 2 * (k // 4), 3 * (k % 4))),
+        Field("scale", 0, 3, lambda j: (35 + 2 * j, 4)),
+        Field("flag", 0, 1, lambda i: (35 + 2 * (i // 32), 7)),
     ),
 }

@@ -13,10 +13,18 @@ from fewbits._formats.numbers import (
     E8M0,
     FLOAT16,
     FLOAT32,
+    IQ1_M,
+    IQ1_S,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ3_S,
+    IQ3_XXS,
     IQ4_NL,
     NF4,
     Codebook,
     Integer,
+    Lattice,
     Minifloat,
     PowerOfTwo,
 )
@@ -33,7 +41,7 @@ class Format:
     """
 
     name: str
-    element: Minifloat | Integer | Codebook
+    element: Minifloat | Integer | Codebook | Lattice
     #: A number of values, "row", "tensor" or "128x128".
     block: int | str
     scale_type: Minifloat | PowerOfTwo
@@ -43,7 +51,7 @@ class Format:
     #: FBGEMM's conventions: its default scale rule and ties, and a negative zero that decodes to +0.
     follows_fbgemm: bool = False
     #: For one of ggml's types: how many values share a scale. In a super-block that is fewer than `block`, and each
-    #: such scale is a `sub_scale_type` times the block's float16.
+    #: such scale is a `sub_scale_type` times the block's float16. With a lattice, a stored s stands for 2s + 1.
     sub_block: int | None = None
     sub_scale_type: Integer | None = None
     #: For integers: whether scales are chosen among those that a bfloat16 holds too. They keep their own type.
@@ -56,7 +64,8 @@ class Format:
     @property
     def bits(self) -> float:
         """Bits per value with each block's scale and zero point, but without padding or any wider scale."""
-        return self.element.bits + (0 if isinstance(self.block, str) else self._scale_bits / self.block)
+        element_bits = self.element.stored_bits if isinstance(self.element, Lattice) else self.element.bits
+        return element_bits + (0 if isinstance(self.block, str) else self._scale_bits / self.block)
 
     @property
     def _scale_bits(self) -> int:
@@ -69,6 +78,10 @@ class Format:
     def _is_ggml(self) -> bool:
         """Its blocks are stored as ggml's records. With unsigned elements, each sub-block also has a minimum."""
         return self.sub_block is not None
+
+    @property
+    def _is_lattice(self) -> bool:
+        return isinstance(self.element, Lattice)
 
     @property
     def _is_unsigned(self) -> bool:
@@ -99,7 +112,9 @@ def _unsigned(bits: int) -> Integer:
     return Integer(f"uint{bits}", bits, is_signed=False)
 
 
-def _ggml(name: str, element: Integer | Codebook, sub_block: int = 32, sub_scale: Integer | None = None) -> Format:
+def _ggml(
+    name: str, element: Integer | Codebook | Lattice, sub_block: int = 32, sub_scale: Integer | None = None
+) -> Format:
     block = 256 if sub_scale else sub_block
     return Format(name, element, block, FLOAT16, default_scale="search", sub_block=sub_block, sub_scale_type=sub_scale)
 
@@ -136,6 +151,13 @@ FORMATS = {
         _ggml("q5_k", _unsigned(5), 32, _unsigned(6)),
         _ggml("q6_k", _signed(6), 16, _signed(8)),
         _ggml("iq4_xs", IQ4_NL, 32, _signed(6)),
+        _ggml("iq3_s", IQ3_S, 32, _unsigned(4)),
+        _ggml("iq3_xxs", IQ3_XXS, 32, _unsigned(4)),
+        _ggml("iq2_s", IQ2_S, 16, _unsigned(4)),
+        _ggml("iq2_xs", IQ2_XS, 16, _unsigned(4)),
+        _ggml("iq2_xxs", IQ2_XXS, 32, _unsigned(4)),
+        _ggml("iq1_m", IQ1_M, 16, _unsigned(3)),
+        _ggml("iq1_s", IQ1_S, 32, _unsigned(3)),
     )
 }
 ALIASES = {"mxfp8": "mxfp8_e4m3"}

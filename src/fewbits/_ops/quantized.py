@@ -51,7 +51,7 @@ def layout_of(shape: tuple[int, ...], axis: int, scheme: Scheme) -> PackedLayout
     block = format._block_in(length)
     blocks, block_bytes = -(-length // block), block * format.element.bits // 8
     if format._is_ggml:  # The codes are whole records, which hold their scales.
-        block_bytes += format._scale_bits // 8
+        block_bytes = round(format.bits * block) // 8
         return PackedLayout((*rows, blocks * block_bytes), (*rows, 0), "float16", block_bytes, False)
     scales_shape = (1,) * (len(rows) + 1) if format.block == "tensor" else (*rows, blocks)
     scales_dtype = "uint8" if format.scale_type.bits == 8 else format.scale_type.name

@@ -212,7 +212,7 @@ def _top(value: float) -> int:
 
 def _carry(format: Format, rule: str) -> float:
     """With the maximum written m * 2^k: what makes m carry exactly where the rule rounds up."""
-    if isinstance(format.element, Codebook):
+    if not isinstance(format.element, Minifloat | Integer):
         return 0
     half_step = _MANTISSA >> (format.element.mantissa_bits + 1)
     largest_mantissa = int(format.element.max / 2.0 ** _top(format.element.max) * _MANTISSA) - _MANTISSA

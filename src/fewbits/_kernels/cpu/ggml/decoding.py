@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from fewbits._formats import Format
+from fewbits._formats import Format, Lattice
 from fewbits._kernels.arithmetic.control import counting
 from fewbits._kernels.arithmetic.vector import Vector
+from fewbits._kernels.cpu.ggml.lattice.codes import element_of
 from fewbits._kernels.cpu.ggml.levels import decoded
 from fewbits._kernels.cpu.ggml.numbers import (
     SUB_BLOCK_NUMBERS,
@@ -31,4 +32,8 @@ def _decode_tile(format: Format, tile: Vector, all_numbers: Pointer, all_values:
     with counting(0, sub_blocks(format)) as index:
         line = read_stored(format, numbers.after(block + len(SUB_BLOCK_NUMBERS) * index)).line
         with counting(index * size, (index + 1) * size) as place:
-            values.write(place, decoded(format, numbers.read(place), line))
+            code = numbers.read(place)
+            if isinstance(format.element, Lattice):
+                values.write(place, element_of(format.element, code) * line.scale)
+            else:
+                values.write(place, decoded(format, code, line))

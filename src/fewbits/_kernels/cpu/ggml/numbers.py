@@ -29,11 +29,13 @@ def read_stored(format: Format, numbers: Rows) -> Stored:
     d, dmin = (from_float16_code(numbers.read(index)) for index in (0, 1))
     if (integers := format.sub_scale_type) is None:
         return Stored(d, dmin, full(LANES, 1, np.float32), full(LANES, -1, np.float32))
-    return Stored(d, dmin, *(numbers.read(index).astype(np.float32) + integers.min for index in (2, 3)))
+    scale, minimum = (numbers.read(index).astype(np.float32) + integers.min for index in (2, 3))
+    return Stored(d, dmin, 2 * scale + 1 if format._is_lattice else scale, minimum)
 
 
 def write_stored(format: Format, numbers: Rows, stored: Stored) -> None:
     lowest = format.sub_scale_type.min if format.sub_scale_type else 0
-    integers = ((each - lowest).astype(np.int32) for each in (stored.scale, stored.minimum))
+    scale = (stored.scale - 1) * 0.5 if format._is_lattice else stored.scale
+    integers = ((each - lowest).astype(np.int32) for each in (scale, stored.minimum))
     for index, number in enumerate((float16_code(stored.d), float16_code(stored.dmin), *integers)):
         numbers.write(index, number)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from fewbits._formats import RECORDS, Format
 from fewbits._kernels.arithmetic.control import counting
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full
+from fewbits._kernels.cpu.ggml.lattice.codes import lattice_of
+from fewbits._kernels.cpu.ggml.lattice.entries import ENTRY_SHIFT, codes_to_entries, entries_to_codes, is_flag_stored
 from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS, numbers_in_block, sub_blocks
 from fewbits._kernels.cpu.rows import Rows
 from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
@@ -33,7 +35,9 @@ def record_bytes(format: Format) -> int:
 
 
 def pack(format: Format, numbers: NDArray[np.int32], records: NDArray[np.uint8]) -> None:
-    """`records` has a row for each block, and may skip bytes between them."""
+    """`records` has a row for each block, and may skip bytes between them. This uses up the numbers."""
+    if format._is_lattice:
+        codes_to_entries(format, numbers)
     _move["pack"](*_arguments(format, records), numbers)
 
 
@@ -41,6 +45,8 @@ def unpack(format: Format, records: NDArray[np.uint8]) -> NDArray[np.int32]:
     """[tiles, numbers, LANES]."""
     numbers = np.zeros((-(-len(records) // LANES), numbers_in_block(format), LANES), np.int32)
     _move["unpack"](*_arguments(format, records), numbers)
+    if format._is_lattice:
+        entries_to_codes(format, numbers)
     return numbers
 
 
@@ -68,14 +74,27 @@ def _arguments(format: Format, records: NDArray[np.uint8]) -> tuple[Any, ...]:
 
 @cache
 def _moves(format: Format) -> NDArray[np.int32]:
-    block, moves = int(format.block), []
+    moves = []
     for field in RECORDS[format.name]:
-        for index in range(block if field.kind == "code" else sub_blocks(format)):
-            is_code, (byte, bit) = field.kind == "code", field.place(index)
-            number = index if is_code else block + len(SUB_BLOCK_NUMBERS) * index + SUB_BLOCK_NUMBERS.index(field.kind)
+        low_bit = field.low_bit + (ENTRY_SHIFT if field.kind == "entry" else 0)
+        for index, number in _numbers_of_kind(format, field.kind).items():
+            byte, bit = field.place(index)
             place = byte // 2, 8 * (byte % 2) + bit
-            moves.append(_Move(number, field.low_bit, (1 << field.bits) - 1, field.flipped, *place))
+            moves.append(_Move(number, low_bit, (1 << field.bits) - 1, field.flipped, *place))
     return np.array(moves, np.int32)
+
+
+def _numbers_of_kind(format: Format, kind: str) -> dict[int, int]:
+    """From each index that a field's `place` takes, to where that number is among its block's."""
+    block = int(format.block)
+    if kind == "code":
+        return {index: index for index in range(block)}
+    if kind == "entry":
+        return dict(enumerate(range(0, block, lattice_of(format).group)))
+    if kind == "flag":
+        return {index: index for index in range(block) if is_flag_stored(lattice_of(format), index)}
+    first = block + SUB_BLOCK_NUMBERS.index(kind)
+    return {index: first + len(SUB_BLOCK_NUMBERS) * index for index in range(sub_blocks(format))}
 
 
 @kernel

@@ -11,6 +11,9 @@ from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu import comparing, pool
 from fewbits._kernels.cpu.ggml import packing
 from fewbits._kernels.cpu.ggml.decoding import decode
+from fewbits._kernels.cpu.ggml.lattice.codes import lattice_of
+from fewbits._kernels.cpu.ggml.lattice.grid import grid_table
+from fewbits._kernels.cpu.ggml.lattice.search import search_lattice
 from fewbits._kernels.cpu.ggml.numbers import numbers_in_block
 from fewbits._kernels.cpu.ggml.search import search
 from fewbits._kernels.cpu.ggml.tiles import from_tiles, to_tiles
@@ -33,7 +36,10 @@ class _Source:
         values = to_tiles(self.blocks.read(piece), self.dtype, self.block)
         weights = to_tiles(self.weights.read(piece), "float32", self.block) if self.weights else np.ones_like(values)
         numbers = np.empty((len(values), numbers_in_block(self.format), LANES), np.int32)
-        search[self.format](len(values), values, weights, numbers)
+        if self.format._is_lattice:
+            search_lattice[self.format](len(values), values, weights, numbers, grid_table(lattice_of(self.format)))
+        else:
+            search[self.format](len(values), values, weights, numbers)
         return numbers
 
 

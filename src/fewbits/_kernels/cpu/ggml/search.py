@@ -41,7 +41,7 @@ def _search_tile(format: Format, tile: Vector, *arrays: Pointer) -> None:
     block, size, count = int(format.block), sub_block_size(format), sub_blocks(format)
     values, weights = (Rows(array.of(np.float32)).after(tile * block) for array in arrays[:2])
     numbers = Rows(arrays[2].of(np.int32)).after(tile * numbers_in_block(format))
-    is_finite = _bring_into_range(values, weights, block)
+    is_finite = bring_into_range(values, weights, block)
 
     def sub_block(index: Vector) -> SubBlock:
         return SubBlock(format, values.after(index * size), weights.after(index * size))
@@ -74,7 +74,7 @@ def _search_tile(format: Format, tile: Vector, *arrays: Pointer) -> None:
         write_stored(format, numbers.after(block + len(SUB_BLOCK_NUMBERS) * index), marked)
 
 
-def _bring_into_range(values: Rows, weights: Rows, block: int) -> Vector:
+def bring_into_range(values: Rows, weights: Rows, block: int) -> Vector:
     """Returns whether all of a block's values were finite."""
     zero, heaviest = (Variable(full(LANES, 0, np.float32)) for _ in range(2))
     with counting(0, block) as index:
@@ -92,13 +92,15 @@ def _super_block(format: Format, extremes: Line) -> Stored:
     ones = full(LANES, 1, np.float32)
     if (integers := format.sub_scale_type) is None:
         return Stored(ones, ones, ones, -ones)
+    d = float16_unit(extremes.scale, integers.min or integers.max)
+    return Stored(d, float16_unit(-extremes.offset, integers.max), ones, ones)
 
-    def unit(extreme: Vector, integer: float) -> Vector:
-        # Subnormal float16s are so coarse that rounding down would clip.
-        wanted = extreme / integer
-        return as_float16(where(abs(as_float16(wanted)) < abs(wanted) * 0.99, _next_subnormal(wanted), wanted))
 
-    return Stored(unit(extremes.scale, integers.min or integers.max), unit(-extremes.offset, integers.max), ones, ones)
+def float16_unit(extreme: Vector, integer: float) -> Vector:
+    """The float16 of which `extreme` is `integer` times as much."""
+    wanted = extreme / integer
+    # Subnormal float16s are so coarse that rounding down would clip.
+    return as_float16(where(abs(as_float16(wanted)) < abs(wanted) * 0.99, _next_subnormal(wanted), wanted))
 
 
 def _next_subnormal(values: Vector) -> Vector:
