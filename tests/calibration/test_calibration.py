@@ -1,14 +1,16 @@
 """What needs text: calibrated exports, and predicted KL."""
 
+import gguf
 import pytest
 import torch
 from scipy.stats import spearmanr
 
 import fewbits
 from fewbits import analyze, export
-from fewbits._calibration.gptq import GptqOptions, round_weight, rounding_block
-from fewbits._calibration.hessian import HessianCholesky
+from fewbits._calibration.gptq import GptqOptions, blocking_for, round_weight
+from fewbits._calibration.hessian import Blocking, HessianCholesky
 from tests.support import TINY_LLAMA, gaussian
+from tests.support.ggml_encoder import LATTICES, kind_of
 from tests.support.language_models import (
     CT,
     SHORT,
@@ -48,7 +50,9 @@ def test_rounding_beats_plain_gptq():
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
     peer = plain_gptq(weight, moments, scales.repeat_interleave(32, 1), torch.cat([grid, -grid]))
     ours = fewbits.dequantize(
-        round_weight(weight, HessianCholesky(moments.clone(), 32), GptqOptions(fewbits.Scheme("mxfp4"), None, 2))
+        round_weight(
+            weight, HessianCholesky(moments.clone(), Blocking(32)), GptqOptions(fewbits.Scheme("mxfp4"), None, 2)
+        )
     )
     assert loss(weight, ours, moments) < 0.9 * loss(weight, peer, moments)
 
@@ -63,19 +67,33 @@ def test_rounding_in_every_format(scheme):
     # Without correlation there is nothing to feed back.
     for moments, (least, most) in ((torch.eye(384), (0.999, 1.001)), (correlated(384), (0.08, 0.12))):
         rounded = round_weight(
-            weight, HessianCholesky(moments.clone(), rounding_block(scheme, 384)), GptqOptions(scheme, scale, 2)
+            weight, HessianCholesky(moments.clone(), blocking_for(scheme, 384)), GptqOptions(scheme, scale, 2)
         )
         assert least < loss(weight, fewbits.dequantize(rounded), moments) / loss(weight, nearest, moments) < most
 
 
-@pytest.mark.parametrize("scheme", ["q2_k", "q4_k"])
+@pytest.mark.parametrize("name", LATTICES)
+def test_feedback_lowers_a_lattices_loss_and_so_does_each_further_sweep(name):
+    weight = torch.from_numpy(gaussian(21, 512))
+    scheme = fewbits.Scheme(name)
+    moments = correlated(512)
+    hessian = HessianCholesky(moments.clone(), blocking_for(scheme, 512))
+    losses = []
+    for refinements in (0, 1):
+        records = round_weight(weight, hessian, GptqOptions(scheme, None, refinements)).codes
+        losses.append(loss(weight, gguf.dequantize(records, kind_of(name)), moments))
+    weighted = fewbits.fake_quantize(weight, scheme, importance=moments.diagonal().clone())
+    assert losses[1] < losses[0] < 0.3 * loss(weight, weighted, moments)
+
+
+@pytest.mark.parametrize("scheme", ["q2_k", "q4_k", "iq3_s", "iq2_xs"])
 def test_feedback_beats_importance_alone_when_one_input_is_huge(scheme):
     weight, scheme = torch.from_numpy(gaussian(128, 256)), fewbits.Scheme(scheme)
     moments = torch.eye(256)
     moments[77, 77] = 1e6
     weighted = fewbits.fake_quantize(weight, scheme, importance=moments.diagonal().clone())
     rounded = round_weight(
-        weight, HessianCholesky(moments.clone(), rounding_block(scheme, 256)), GptqOptions(scheme, None, 0)
+        weight, HessianCholesky(moments.clone(), blocking_for(scheme, 256)), GptqOptions(scheme, None, 0)
     )
     assert loss(weight, fewbits.dequantize(rounded), moments) <= loss(weight, weighted, moments)
 

@@ -12,7 +12,7 @@ from scipy.stats import chisquare
 import fewbits
 from fewbits import analyze, diff, export
 from fewbits._calibration.gptq import GptqOptions, round_weight
-from fewbits._calibration.hessian import HessianCholesky
+from fewbits._calibration.hessian import Blocking, HessianCholesky
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._checkpoints import open_source
 from fewbits._engines.run_options import OwnText, RunOptions
@@ -38,7 +38,10 @@ def test_feedback_across_rows_lowers_the_loss_that_it_is_for():
 
     def loss(across):
         rounded = round_weight(
-            weight, HessianCholesky(hessian.clone(), 32), GptqOptions(fewbits.Scheme("mxfp4"), None, 2), across
+            weight,
+            HessianCholesky(hessian.clone(), Blocking(32)),
+            GptqOptions(fewbits.Scheme("mxfp4"), None, 2),
+            across,
         )
         error = weight - torch.from_numpy(fewbits.dequantize(rounded))
         return torch.trace(error.T @ outputs @ error @ hessian).item()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fewbits._calibration.hessian import HessianCholesky
+from fewbits._calibration.hessian import Blocking, HessianCholesky
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._formats import Scheme
 from fewbits._kernels.cpu import packed_codes, sub_block_numbers, to_records
@@ -43,15 +43,15 @@ class _RoundedRows(NamedTuple):
     errors: torch.Tensor
 
 
-def rounding_block(scheme: Scheme, columns: int) -> int:
-    """Return how many columns are rounded together.
+def blocking_for(scheme: Scheme, columns: int) -> Blocking:
+    """Return which columns are rounded together.
 
     That is the scheme's own block if a panel holds it. Otherwise scales are chosen beforehand, and this divides it.
     """
     length = scheme.format.sub_block or scheme._by_rows.format._block_in(columns)
     if length <= PANEL and scheme._by_rows == scheme:
-        return length
-    return next(size for size in range(32, 0, -1) if length % size == 0)
+        return Blocking(length, keeps_order=scheme.format._is_lattice)
+    return Blocking(next(size for size in range(32, 0, -1) if length % size == 0))
 
 
 def round_weight(

@@ -59,15 +59,24 @@ class Sweep(NamedTuple):
     factors: torch.Tensor
 
 
+class Blocking(NamedTuple):
+    """How a weight's columns are rounded."""
+
+    #: How many go together.
+    size: int
+    #: Whether a block's columns must stay in their order, as a lattice's groups need.
+    keeps_order: bool = False
+
+
 class HessianCholesky:
-    """Factors a damped Hessian H, in the order in which blocks of `block` columns are rounded.
+    """Factors a damped Hessian H, in the order in which its columns are rounded.
 
     It uses up the given matrix.
     """
 
-    def __init__(self, hessian: torch.Tensor, block: int) -> None:
-        self.block = block
-        self.block_order, self.order = _activation_order(hessian, block)
+    def __init__(self, hessian: torch.Tensor, blocking: Blocking) -> None:
+        self.block = blocking.size
+        self.block_order, self.order = _activation_order(hessian, blocking)
 
         backwards = self.order.flip(0)
         self._ordered = torch.empty_like(hessian)
@@ -125,15 +134,19 @@ class HessianCholesky:
         return tiles.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
 
 
-def _activation_order(hessian: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _activation_order(hessian: torch.Tensor, blocking: Blocking) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the order of the blocks, and that of the columns. This is GPTQ's act-order, with blocks kept whole.
 
     Columns that matter most go first, while there are still others to make up for their error.
     """
+    block = blocking.size
     diagonal = hessian.diagonal().view(-1, block)
     activity = diagonal.log().mean(1) + diagonal.mean(1).log()
     block_order = activity.argsort(descending=True, stable=True)
-    within_blocks = diagonal.argsort(dim=1, descending=True, stable=True)
+    if blocking.keeps_order:
+        within_blocks = torch.arange(block)
+    else:
+        within_blocks = diagonal.argsort(dim=1, descending=True, stable=True)
     first_columns = torch.arange(0, len(hessian), block)[:, None]
     return block_order, (within_blocks + first_columns)[block_order].flatten()
 

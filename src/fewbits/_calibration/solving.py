@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from fewbits._arrays import as_array
-from fewbits._calibration.gptq import GptqOptions, round_transposed, round_weight, rounding_block
-from fewbits._calibration.hessian import HessianCholesky, HessianSum, damping
+from fewbits._calibration.gptq import GptqOptions, blocking_for, round_transposed, round_weight
+from fewbits._calibration.hessian import Blocking, HessianCholesky, HessianSum, damping
 from fewbits._calibration.repair import Observation, Repair
 from fewbits._calibration.row_feedback import RowFeedback
 from fewbits._calibration.token_weights import capped
@@ -46,12 +46,12 @@ def solve(
     stacks_by_block = _stacks_by_block(projections, width)
     results = []
     with float32(device):
-        for block in sorted(stacks_by_block):
-            # Factoring uses the matrix up, so all but the last block size take a copy.
-            is_last = block == max(stacks_by_block)
-            cholesky = HessianCholesky(hessian if is_last else hessian.clone(), block)
+        for blocking in sorted(stacks_by_block):
+            # Factoring uses the matrix up, so all but the last blocking take a copy.
+            is_last = blocking == max(stacks_by_block)
+            cholesky = HessianCholesky(hessian if is_last else hessian.clone(), blocking)
             repaired = dict(zip(names, repair.applied(weights, cholesky, mean_diagonal), strict=True))
-            for stack in stacks_by_block[block]:
+            for stack in stacks_by_block[blocking]:
                 results += _round_stack(stack, [repaired.pop(each.name) for each in stack], cholesky, refinements)
     return results
 
@@ -66,7 +66,7 @@ def solve_in_parts(
     repair = Repair([first.weight], may_be_of_outputs=False)
     hessian, mean_diagonal = _damped_hessian(observations, repair, width, device)
     with float32(device):
-        cholesky = HessianCholesky(hessian, rounding_block(first.encoding.scheme, width))
+        cholesky = HessianCholesky(hessian, blocking_for(first.encoding.scheme, width))
         step = repair.step(cholesky, mean_diagonal)
     for part in chain([first], parts):
         with float32(device):
@@ -95,7 +95,7 @@ def _damped_hessian(
     return hessian, mean_diagonal
 
 
-def _stacks_by_block(projections: Sequence[Projection], width: int) -> dict[int, list[list[Projection]]]:
+def _stacks_by_block(projections: Sequence[Projection], width: int) -> dict[Blocking, list[list[Projection]]]:
     """Sort the projections into stacks that are rounded as one matrix, by how many columns go together in them.
 
     Feedback across rows leaves few rows to round at a time, so projections that have it, and one encoding, are stacked.
@@ -110,10 +110,10 @@ def _stacks_by_block(projections: Sequence[Projection], width: int) -> dict[int,
             key = (encoding.scheme, encoding.tensor_scale, encoding.exponent)
         stacks.setdefault(key, []).append(projection)
 
-    by_block: dict[int, list[list[Projection]]] = {}
+    by_block: dict[Blocking, list[list[Projection]]] = {}
     for stack in stacks.values():
-        block = 1 if stack[0].is_transposed else rounding_block(stack[0].encoding.scheme, width)
-        by_block.setdefault(block, []).append(stack)
+        blocking = Blocking(1) if stack[0].is_transposed else blocking_for(stack[0].encoding.scheme, width)
+        by_block.setdefault(blocking, []).append(stack)
     return by_block
 
 

@@ -6,12 +6,12 @@ Arrays are transposed, with a row for each column of the weight, so a vector's l
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._formats import Format, Scheme
+from fewbits._formats import Format, Lattice, Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting, when
 from fewbits._kernels.arithmetic.feedback import PANEL, candidate, float32_scale, round_column
 from fewbits._kernels.arithmetic.recipe import Rules, Variant, recipe_for
@@ -20,6 +20,8 @@ from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, multiply_add, where
 from fewbits._kernels.cpu import pool
 from fewbits._kernels.cpu.ggml.fitting import Best, SubBlock, offer_neighbours
+from fewbits._kernels.cpu.ggml.lattice.feedback import search_entries
+from fewbits._kernels.cpu.ggml.lattice.grid import Grid, grid_table
 from fewbits._kernels.cpu.ggml.levels import Line, Stored, code_for, decoded, nearest_level
 from fewbits._kernels.cpu.ggml.numbers import SUB_BLOCK_NUMBERS, read_stored, write_stored
 from fewbits._kernels.cpu.rows import Rows
@@ -28,8 +30,8 @@ from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
 from fewbits._kernels.jobs import Panel
 
 _MOST_ROWS_PER_TASK = 8 * LANES
-#: Rounds a column's targets under the chosen scales: the decoded values, and their codes.
-_Rounder = Callable[[Vector], tuple[Vector, Vector]]
+#: Rounds a block's column, given its targets, under the chosen scales: the decoded values, and their codes.
+_Rounder = Callable[[Vector, Vector], tuple[Vector, Vector]]
 
 
 def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: bool) -> None:
@@ -38,7 +40,10 @@ def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: 
     After the first sweep, a block changes only if that lowers its loss.
     """
     (columns, rows), block = panel.weights.shape, panel.factors.shape[-1]
-    if scheme.format._is_ggml:
+    numbers: NDArray[Any]
+    if isinstance(scheme.format.element, Lattice):
+        round_rows, numbers = _round[scheme.format], grid_table(scheme.format.element)
+    elif scheme.format._is_ggml:
         round_rows, numbers = _round[scheme.format], np.empty(0)
     else:
         recipe = recipe_for(scheme, "float32", rows)
@@ -98,10 +103,12 @@ def _round_rows(
     weights, given_targets, errors, codes, scales = (
         Rows(array + row, rows) for array in (panel.weights, panel.targets, panel.errors, panel.codes, panel.scales)
     )
-    if isinstance(variant := scheme[0], Format):
-        search = partial(_search_lines, variant)
-    else:
+    if not isinstance(variant := scheme[0], Format):
         search = partial(_search_scales, load_rules(*scheme, 0, 0))
+    elif isinstance(variant.element, Lattice):
+        search = partial(_search_lattice, variant, Grid.at(variant.element, scheme[1]))
+    else:
+        search = partial(_search_lines, variant)
     targets, number = Rows.on_stack(PANEL), Variable(full(1, 0, np.int64))
     with counting(0, columns) as column:
         targets.write(column, given_targets.read(column))
@@ -114,7 +121,7 @@ def _round_rows(
         is_changed = (least.value < earlier) | full(LANES, is_first != 0, bool)
 
         def keep(column: Vector, target: Vector) -> Vector:
-            column, (decoded, code) = first + column, round_column(target)
+            column, (decoded, code) = first + column, round_column(column, target)
             old = errors.read(column)
             error = where(is_changed, weights.read(column) - decoded, old)
             errors.write(column, error)
@@ -164,7 +171,8 @@ def _search_scales(rules: Rules, block: _Block, scales: Rows, number: Vector, le
         is_better = loss < least.value
         best.value, least.value = where(is_better, codes, best.value), where(is_better, loss, least.value)
     scales.write(number, best.value)
-    return partial(round_column, rules, scale=float32_scale(rules, best.value))
+    chosen = float32_scale(rules, best.value)
+    return lambda _, target: round_column(rules, target, chosen)
 
 
 def _search_lines(format: Format, block: _Block, scales: Rows, number: Vector, least: Variable) -> _Rounder:
@@ -173,9 +181,6 @@ def _search_lines(format: Format, block: _Block, scales: Rows, number: Vector, l
     with counting(0, block.size) as column:
         own = block.factors[column * block.size + column]
         weights.write(column, full(LANES, own * own, np.float32))
-
-    def rounder(line: Line) -> _Rounder:
-        return lambda target: (decoded(format, code := code_for(format, target, line), line), code.astype(np.uint8))
 
     def loss(line: Line) -> Vector:
         level = nearest_level(format, line)
@@ -187,4 +192,18 @@ def _search_lines(format: Format, block: _Block, scales: Rows, number: Vector, l
     best.offer(given, loss(given.line))
     offer_neighbours(format, best, fitted, given, loss, 2 if format._is_unsigned else 6)
     write_stored(format, numbers, chosen := best.result(Stored))
-    return rounder(chosen.line)
+
+    def rounded(_: Vector, target: Vector) -> tuple[Vector, Vector]:
+        code = code_for(format, target, chosen.line)
+        return decoded(format, code, chosen.line), code.astype(np.uint8)
+
+    return rounded
+
+
+def _search_lattice(
+    format: Format, grid: Grid, block: _Block, scales: Rows, number: Vector, least: Variable
+) -> _Rounder:
+    """Likewise for a lattice, whose codes are found with the scale and not after it."""
+    numbers = scales.after(number * len(SUB_BLOCK_NUMBERS))
+    rounded = search_entries(format, grid, block.targets, block.factors, numbers, least)
+    return lambda column, _: rounded(column)
