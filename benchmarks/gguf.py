@@ -3,7 +3,6 @@
 import argparse
 import compileall
 import importlib
-import itertools
 import json
 import re
 import shutil
@@ -20,7 +19,7 @@ if __name__ == "gguf":
     importlib.import_module("gguf")
 
 from gguf_models import CELLS, FEWBITS, GRANITE, Model  # noqa: E402
-from timing import against, best_times, print_machine, print_table, run  # noqa: E402
+from timing import against, print_machine, print_table, run  # noqa: E402
 
 
 def cells(options):
@@ -41,7 +40,7 @@ def kl(options):
         rows.append([model.folder.name, f"{megabytes:.0f}", best.stem, f"{theirs:.4f}"])
         for found in ours:
             rows[-1] += [f"{found:.4f}", f"{found / theirs:.2f}"]
-        points.setdefault(model.name, []).append((megabytes, theirs, *ours))
+        points.setdefault(model.name, []).append((model.bits_a_value(best), theirs, *ours))
         print(rows[-1], file=sys.stderr, flush=True)
     columns = [heading for route in routes for heading in (f"ours, `--{route}`", "ratio")]
     print_table(["model", "MB", "llama-quantize's best", "its KL", *columns], rows)
@@ -53,16 +52,16 @@ def draw(points, routes, path):
     import plotly.graph_objects as go
     from playwright.sync_api import sync_playwright
 
-    megabytes, *curves = zip(*points, strict=True)
+    bits, *curves = zip(*points, strict=True)
     figure = go.Figure()
     names = "llama-quantize --imatrix, best settings", *(f"fewbits --size --{route}" for route in routes)
     for name, curve, colour in zip(names, curves, ("#7f7f7f", "#56b4e9", "#0072b2"), strict=False):
-        figure.add_scatter(x=megabytes, y=curve, name=name, line_color=colour)
+        figure.add_scatter(x=bits, y=curve, name=name, line_color=colour)
     ticks = [digit / 10**power for power in range(4) for digit in (1, 2, 5)]
     figure.update_layout(
         template="simple_white",
         title=f"{GRANITE.partition('/')[2]}: lower is better",
-        xaxis={"title": "file size, MB", "range": [min(megabytes) * 0.97, max(megabytes) * 1.03]},
+        xaxis={"title": "bits a value, over the whole file", "range": [min(bits) * 0.97, max(bits) * 1.03]},
         yaxis={"title": "KL from the original, nats per token", "type": "log", "tickvals": ticks, "showgrid": True},
         legend={"x": 1, "xanchor": "right"},
         margin={"t": 50, "r": 20},
@@ -81,11 +80,11 @@ def error(options):
     import fewbits
     from fewbits._checkpoints import open_source
     from fewbits._checkpoints.files.gguf.imatrix import read_imatrix
-    from tests.support.ggml_encoder import TYPES, ggml_round_trip
+    from tests.support.ggml_encoder import LATTICES, TYPES, ggml_round_trip
 
     model = Model(GRANITE, options)
     checkpoint, entries, rows = open_source(model.bf16), read_imatrix(model.imatrix).entries, []
-    for name in TYPES:
+    for name in options.type or TYPES + LATTICES:
         ratios = []
         for tensor in (tensor for tensor in checkpoint.tensors if tensor.name in entries):
             weight, importance = tensor.rows(0, 16).converted(np.float32), entries[tensor.name]
@@ -101,24 +100,38 @@ def error(options):
     print_table(["type", "weighted error over ggml's", "in the worst matrix", "target"], rows)
 
 
-def seconds_to_write(model, name):
-    """Ours and llama-quantize's. Each run writes a new file, so that deleting the last one is not timed."""
-    with tempfile.TemporaryDirectory(dir=model.folder) as folder:
-        outs, imatrix = (Path(folder, f"{number}.gguf") for number in itertools.count()), ("--imatrix", model.imatrix)
-        cases = {
-            "ours": lambda: run(*FEWBITS, model.bf16, *imatrix, "-f", name, "--pure", "-o", next(outs)),
-            "theirs": lambda: run("llama-quantize", "--pure", *imatrix, model.bf16, next(outs), name),
-        }
-        return best_times(cases, rounds=3).values()
+def seconds_to_write(model, name, rounds):
+    """Ours and llama-quantize's, the best of `rounds` in turn. A first run of ours compiles, and reads the source."""
+    # To llama-quantize the preset IQ2_S means the type IQ2_XS, and IQ2_M the type IQ2_S.
+    preset = "IQ2_M" if name == "IQ2_S" else name
+    flags = "--pure", "--imatrix", model.imatrix_with_embedding
+    out = model.folder / "timed.gguf"
+
+    def seconds_of(*command):
+        _, seconds = run(*command)
+        out.unlink()
+        return seconds
+
+    ours = *FEWBITS, model.bf16, *flags, "-f", name, "-o", out
+    theirs = "llama-quantize", *flags, model.bf16, out, preset
+    seconds_of(*ours)
+    pairs = [(seconds_of(*ours), seconds_of(*theirs)) for _ in range(rounds)]
+    return map(min, zip(*pairs, strict=True))
 
 
 def speed(options):
     """With bytecode, as pip installs it."""
+    from tests.support.ggml_encoder import LATTICES
+
     compileall.compile_dir(HERE.parent / "src", quiet=1)
     model, rows = Model(GRANITE, options), []
-    for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"):
-        ours, theirs = seconds_to_write(model, name)
-        rows.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", against(theirs / ours, at_least=3)])
+    for name in options.type or ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", *LATTICES]:
+        is_lattice = name in LATTICES
+        # llama-quantize takes minutes over a lattice.
+        ours, theirs = seconds_to_write(model, name.upper(), rounds=1 if is_lattice else 3)
+        target = against(theirs / ours, at_least=4 if is_lattice else 3)
+        rows.append([name.upper(), f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", target])
+        print(rows[-1], file=sys.stderr, flush=True)
     print_table(["type", "our seconds", "llama-quantize's", "times as fast", "target"], rows)
 
 
@@ -182,6 +195,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument("--model", action="append", choices=CELLS)
     parser.add_argument("--size", action="append", type=int, metavar="MB")
+    parser.add_argument("--type", action="append", type=str.lower, help="for error and speed")
     parser.add_argument("--route", action="append", choices=("imatrix", "text"))
     parser.add_argument("--effort", default="default")
     parser.add_argument(

@@ -19,10 +19,9 @@ import numpy as np  # noqa: E402
 import psutil  # noqa: E402
 
 import fewbits  # noqa: E402
-from gguf_models import FEWBITS, GRANITE, LENGTH, SCORED_CHUNKS, SMOLLM, Model  # noqa: E402
+from gguf_models import EXPERTS, FEWBITS, GRANITE, LENGTH, SCORED_CHUNKS, SMOLLM, Model  # noqa: E402
 from timing import against, print_machine, print_table, run  # noqa: E402
 
-EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 #: Each has a model, and the options that both routes get.
 CELLS = {
     "181": (GRANITE, ("--size", 181_679_072)),
