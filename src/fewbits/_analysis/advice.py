@@ -149,7 +149,9 @@ def _opened(
         return _Runtime(ladder, reason=_through_converter(error.cause, checkpoint, guidance))
     except (ValueError, OSError, ImportError) as error:
         return _Runtime(ladder, reason=str(error), doubts_source=isinstance(error, ConfigMismatchError))
-    selection = Selection(options.include, options.exclude, calibrates=has_text)
+    selection = Selection(
+        options.include, options.exclude, calibrates=has_text, in_imatrix=frozenset(options.importance)
+    )
     offers, refusals = offers_for(model, ladder.names, selection, largest)
     return _Runtime(ladder, model, None, offers, refusals)
 

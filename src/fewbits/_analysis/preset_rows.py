@@ -12,7 +12,7 @@ from fewbits._targets.registry import TARGETS
 def schemes_of_presets(names: Sequence[str], row_lengths: Sequence[int]) -> list[Scheme]:
     """Return each one's scheme for a model whose projections have such rows.
 
-    For a mix that is the type that llama-quantize gives most of them, if fewbits has it.
+    For a mix that is the type that llama-quantize gives most of them, unless that is a float.
     """
     presets = {name: preset for target in TARGETS.values() for name, preset in target.presets.items()}
     schemes = []

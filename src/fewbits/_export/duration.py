@@ -9,7 +9,7 @@ from fewbits._checkpoints import Tensor, timing
 from fewbits._export.options import ExportOptions
 from fewbits._formats import Scheme
 from fewbits._planning.candidates import Candidates, menus_of
-from fewbits._planning.noise import SAMPLE
+from fewbits._planning.noise import SAMPLE, thinning_for
 from fewbits._progress import Stage, announce, expect
 from fewbits._words import count_in_words
 
@@ -69,4 +69,5 @@ def _seconds_to_sample(found: Candidates, weights: list[Tensor]) -> float:
     menus = Counter(tuple(menu) for menu in menus_of(found).values())
     ((commonest, _),) = menus.most_common(1)
     sampled = sum(min(SAMPLE, timing.values_in([weight])) for weight in weights)
-    return timing.seconds_to_measure(weights, commonest) * sampled / timing.values_in(weights)
+    seconds = sum(timing.seconds_to_measure(weights, [scheme]) / thinning_for(scheme, SAMPLE) for scheme in commonest)
+    return seconds * sampled / timing.values_in(weights)

@@ -11,6 +11,7 @@ from fewbits._engines.run_options import OwnText
 from fewbits._export.converter.checkout import Converter
 from fewbits._formats import FloatType, Scheme
 from fewbits._planning import Plan
+from fewbits._planning.importance import REMEDY, useless_without_importance
 from fewbits._planning.request import Request, Selection, SizeBudget
 from fewbits._targets.registry import TARGETS, target_named
 from fewbits._targets.spelling import searching_by_default
@@ -91,13 +92,18 @@ def converter_for(llama_cpp: str | os.PathLike[str] | None, kind: type[Target]) 
     return converter
 
 
-def check_rules_apply(request: Request, selection: Selection, *, has_text: bool, has_imatrix: bool) -> None:
-    """Refuse a scale rule or a rounding that calibration, or the search under an imatrix, would set aside."""
+def check_rules_apply(
+    request: Request, selection: Selection, kind: type[Target], *, has_text: bool, has_imatrix: bool
+) -> None:
+    """Refuse a format that needs text or an imatrix and has neither, and a rule that those would set aside."""
     schemes = {each for each in selection.tensor_types.values() if isinstance(each, Scheme)}
     if isinstance(request, Plan):
         schemes |= {searching_by_default(scheme) for scheme in request.schemes.values() if scheme}
     elif isinstance(request, Scheme):
         schemes.add(request)
+    needy = {scheme.format.name for scheme in schemes} & kind.needs_importance
+    if needy and not (has_text or has_imatrix):
+        raise ValueError(f"{useless_without_importance(needy)}. {REMEDY}")
     for scheme in sorted(schemes, key=str):
         if has_text and scheme.rounding != scheme.format.default_rounding:
             raise ValueError(f"--text decides how values are rounded: leave out rounding={scheme.rounding}, or --text")

@@ -207,7 +207,7 @@ def export(  # type: ignore[misc]
         name = tag_of(requests[0]) if is_ladder else scheme_or_plan
         raise ValueError(f"{name} only converts, so it takes neither --text nor --imatrix")
     for request in requests:
-        check_rules_apply(request, selection, has_text=text is not None, has_imatrix=imatrix is not None)
+        check_rules_apply(request, selection, kind, has_text=text is not None, has_imatrix=imatrix is not None)
 
     options = ExportOptions(
         requests=requests,
@@ -288,10 +288,11 @@ def _quantize(
         model = model.with_rounded_inputs()
     source = model.source
     importance, imatrix_notes = options.imatrix.for_tensors(source, source) if options.imatrix else ({}, [])
+    selection = options.selection._replace(in_imatrix=frozenset(importance))
 
     # Candidates. Without a budget each weight has only one, so the smallest layout is the export's.
     models = [model.with_output(options.output_for(request)) for request in requests]
-    all_found = [candidates(own, request, options.selection) for own, request in zip(models, requests, strict=True)]
+    all_found = [candidates(own, request, selection) for own, request in zip(models, requests, strict=True)]
     weight_bytes = [_weight_bytes(found, request) for found, request in zip(all_found, requests, strict=True)]
     layouts = [own.layout(found.assignment(found.smallest)) for own, found in zip(models, all_found, strict=True)]
     if options.runs_model:
@@ -307,7 +308,7 @@ def _quantize(
             _check_can_write(layout, _encoder(model, layout, options)(largest), options)
         elif any(largest[name] > MOST_USUAL for name in layout.schemes):
             # The candidates came from a sample, which may have missed that value.
-            all_found[number] = candidates(models[number], request, options.selection, scanned=largest)
+            all_found[number] = candidates(models[number], request, selection, scanned=largest)
             room_for(all_found[number], request)
     disk = sum(expected_sizes)
     ladder = LadderFolder(original, conversion, work, options) if options.is_ladder and work else None

@@ -9,6 +9,7 @@ from fewbits._checkpoints import Tensor
 from fewbits._formats import FloatType, Scheme, as_scheme
 from fewbits._planning import fixed
 from fewbits._planning.globs import resolved_globs
+from fewbits._planning.importance import check_imatrix_covers, weights_with_importance
 from fewbits._planning.magnitudes import MOST_USUAL, Peaks, unusual_peaks
 from fewbits._planning.plan import Plan
 from fewbits._planning.request import Budget, Request, Selection
@@ -108,6 +109,8 @@ def candidates(
         found = _without_choice(model, selection, fixed.by_plan(model, request, selection))
     else:
         found = _without_choice(model, selection, fixed.by_scheme(model, request, selection))
+    if offered is None:
+        check_imatrix_covers(model, found.assignment(found.smallest).schemes, selection)
     return replace(found, least_bytes=found.output_bytes(found.smallest), has_usual_schemes=offered is None)
 
 
@@ -158,6 +161,7 @@ def _options_by_weight(
     weights = [tensor for tensor in weights if model.writes(tensor.name)]
     weights = [tensor for tensor in weights if selection.names(tensor.name) or target.mixes(model.source, tensor.name)]
     pins = _pins_with_their_groups(model, [tensor.name for tensor in weights], selection)
+    with_importance = weights_with_importance(model, selection)
     found = {}
     refusal = nothing_to_quantize(model)
     for tensor in weights:
@@ -168,7 +172,7 @@ def _options_by_weight(
         elif offered is not None:
             schemes = offered.get(name, ())
         else:
-            schemes = _usual_schemes(model, tensor, selection)
+            schemes = _usual_schemes(model, tensor, selection, has_importance=name in with_importance)
         options = target.options(name, tensor.shape, schemes)
         if options.sizes:
             found[name] = options
@@ -204,8 +208,10 @@ def _can_mix(model: Outline, names: Collection[str]) -> bool:
     return all(model.target.mixes(model.source, name) for name in names)
 
 
-def _usual_schemes(model: Outline, tensor: Tensor, selection: Selection) -> list[Scheme]:
+def _usual_schemes(model: Outline, tensor: Tensor, selection: Selection, *, has_importance: bool) -> list[Scheme]:
     schemes = [as_scheme(each) for each in model.target.usual_schemes(tensor.name, tensor.shape)]
+    if not has_importance:
+        schemes = [scheme for scheme in schemes if scheme.format.name not in model.target.needs_importance]
     if selection.calibrates and model.source.gguf is not None:
         # Only llama.cpp's engine measures the rounding of inputs, which is where these gain.
         schemes += [each for each in map(as_scheme, model.target.with_finer_inputs) if each not in schemes]

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from fewbits._formats import Scheme
 from fewbits._planning import knapsack
 from fewbits._planning.candidates import Candidates, Group, Picks
+from fewbits._planning.importance import REMEDY, useless_without_importance
 from fewbits._planning.losses import Losses
 from fewbits._planning.plan import Plan
 from fewbits._planning.request import BitBudget, KlBudget, Request, SizeBudget
 from fewbits._targets.layout import Assignment
 from fewbits._targets.memory import ContextMemory
 from fewbits._targets.model import Outline
+from fewbits._targets.presets import SizePreset
 from fewbits._targets.spelling import spelling_in_export
 from fewbits._words import counted, size_in_words
 
@@ -122,7 +124,20 @@ def _why_narrow(found: Candidates) -> str:
         sentences += f". --tensor-type fixes the type of {counted(len(with_groups), 'tensor')}"
     if not found.has_usual_schemes:
         sentences += ". Only the report's schemes count: analyze others with -f, or give the budget to quantize"
+    elif not _has_importance(found) and _importance_would_add_schemes(found):
+        sentences += ". With --text or --imatrix there are smaller types"
     return sentences
+
+
+def _has_importance(found: Candidates) -> bool:
+    return found.selection.calibrates or bool(found.selection.in_imatrix)
+
+
+def _importance_would_add_schemes(found: Candidates) -> bool:
+    target = found.model.target
+    names = [name for group in found.groups for name in group.names if name not in found.selection.pinned]
+    usual = {scheme for name in names for scheme in target.usual_schemes(name, found.model.source[name].shape)}
+    return bool(usual & target.needs_importance)
 
 
 def _size_limit(found: Candidates, budget: SizeBudget) -> int:
@@ -158,13 +173,13 @@ def _size_of_preset(found: Candidates, preset: str) -> int:
     least = found.least_bytes
     selection = found.selection
     size = found.model.preset_size(preset, found.weights, selection.pinned, calibrates=selection.calibrates)
-    if size.lacking_types and size.nbytes < least:
-        types = " or ".join(size.lacking_types).upper()
-        raise ValueError(
-            f"{preset.upper()} stands for {size_in_words(size.nbytes)}, which cannot be reached: fewbits does not "
-            f"write {types}. Its smallest file of {found.model.source.label} has {size_in_words(least)}: "
-            f"give --size {least}"
-        )
+    target = found.model.target
+    # Narrow rows fall back to other types. And where only a few tensors have such a type, others can take its place.
+    needy = size.types & target.needs_importance
+    mix = target.presets[preset]
+    is_built_on_them = isinstance(mix, SizePreset) and mix.pure_type in target.needs_importance
+    if needy and is_built_on_them and not _has_importance(found):
+        raise ValueError(f"in a mix of the size of {preset.upper()}, {useless_without_importance(needy)}. {REMEDY}")
     # A preset is no promise of bytes: an outlier may need a larger type than it counts on.
     return max(size.nbytes, least)
 

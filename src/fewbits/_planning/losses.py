@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fewbits._checkpoints import Checkpoint
@@ -90,13 +90,14 @@ def predict_kl(
 
     from fewbits._engines.transformers import sensitivity
 
+    quick_menus = {name: _without_lattices(menu) for name, menu in menus.items()}
     axes = input_axes(source, [source[name] for name in menus], None)
     weights = {
-        name: sensitivity.AsAnalyzed(axis or 0, seed_for(name, seed), menus[name])
+        name: sensitivity.AsAnalyzed(axis or 0, seed_for(name, seed), quick_menus[name])
         for name, axis in zip(menus, axes, strict=True)
     }
     tokens = engine.samples.tokens[:samples]
-    return sensitivity.predicted_kl(
+    predicted = sensitivity.predicted_kl(
         engine.stream,
         tokens,
         weights,
@@ -106,6 +107,37 @@ def predict_kl(
         with_embedding_and_head=True,
         will_calibrate=will_calibrate,
     )
+    known = {name: dict(zip(quick_menus[name], kls, strict=True)) for name, kls in predicted.items()}
+    return _with_lattices(source, menus, known)
+
+
+def _without_lattices(menu: Sequence[Scheme]) -> Sequence[Scheme]:
+    """Gradients need each scheme's error in the whole weight, and lattices are too slow for that."""
+    return [scheme for scheme in menu if not scheme.format._is_lattice] or menu
+
+
+def _with_lattices(source: Checkpoint, menus: Menus, known: ByWeight) -> dict[str, list[float]]:
+    """Complete each menu. A lattice's KL is that of the nearest known scheme, scaled by their errors on a sample."""
+    nearest = {}
+    for name, kls in known.items():
+        if lattices := [scheme for scheme in menus[name] if scheme not in kls]:
+            nearest[name] = {lattice: _nearest_in_bits(lattice, kls) for lattice in lattices}
+    sampled = {name: list(dict.fromkeys([*pairs, *pairs.values()])) for name, pairs in nearest.items()}
+
+    complete = {name: dict(kls) for name, kls in known.items()}
+    for name, ratios in _noise_of(source, sampled, {}, Workers(None, lambda done, total: None)).items():
+        noise = dict(zip(sampled[name], ratios, strict=True))
+        for lattice, other in nearest[name].items():
+            if noise[other]:
+                complete[name][lattice] = known[name][other] * noise[lattice] / noise[other]
+            else:
+                # The other is exact here, so only the usual 6 dB a bit are left to go by.
+                complete[name][lattice] = max(known[name].values()) * 4 ** (other.format.bits - lattice.format.bits)
+    return {name: [kls[scheme] for scheme in menus[name]] for name, kls in complete.items()}
+
+
+def _nearest_in_bits(scheme: Scheme, others: Iterable[Scheme]) -> Scheme:
+    return min(others, key=lambda other: abs(other.format.bits - scheme.format.bits))
 
 
 def kl_from_sensitivities(

@@ -16,6 +16,9 @@ from fewbits._ops.slabs import Importance, Slabs, measure_slabs
 #: Enough values for the ratio to be right to a few per cent, from this many places in the tensor.
 SAMPLE = 1 << 17
 _PLACES = 16
+#: A lattice's search is several times slower. It gets as few as one in this many of those rows, but no fewer values.
+_ONE_ROW_FOR_LATTICES_IN = 4
+_LATTICE_SAMPLE = 1 << 15
 #: Without an imatrix, the share of a small matrix's rows that is sampled.
 _ONE_ROW_IN = 64
 #: A column is an outlier with what it has above this many medians.
@@ -36,22 +39,45 @@ def relative_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int, importa
         return _unweighted_noise(tensor, schemes, axis)
     values, weights = (np.concatenate(parts) for parts in zip(*_sample(tensor.held(), axis, importance), strict=True))
     counted = _capped(weights) if _may_make_sinks(tensor.name) else _with_limited_outliers(weights)
-    signal = float(np.square(values, dtype=np.float64).mean() * counted.sum(dtype=np.float64)) or 1.0
 
     noises = []
     for scheme in schemes:
-        guide = weights if scheme.scale == "search" else None
-        error = fake_quantize(values, scheme._untiled, importance=guide, seed=0) - values
-        noises.append(float(np.einsum("ij,ij,ij", error, error, counted, dtype=np.float64)) / signal)
+        rows = _rows_for(scheme, values.size)
+        guide = weights[rows] if scheme.scale == "search" else None
+        error = fake_quantize(values[rows], scheme._untiled, importance=guide, seed=0) - values[rows]
+        noise = float(np.einsum("ij,ij,ij", error, error, counted[rows], dtype=np.float64))
+        signal = float(np.square(values[rows], dtype=np.float64).mean() * counted[rows].sum(dtype=np.float64))
+        noises.append(noise / (signal or 1.0))
     return noises
 
 
 def _unweighted_noise(tensor: Tensor, schemes: Sequence[Scheme], axis: int) -> list[float]:
     """Every value counts alike here, so far fewer of them give the ratio."""
-    rows = _spread_rows(tensor, axis)
+    sample = _spread_rows(tensor, axis)
+    noises: dict[Scheme, float] = {}
+    for are_lattices in (False, True):
+        alike = [scheme for scheme in schemes if scheme.format._is_lattice == are_lattices]
+        if alike:
+            rows = np.ascontiguousarray(sample.data[_rows_for(alike[0], sample.data.size)])
+            noises.update(zip(alike, _noise_in(sample._replace(data=rows), alike), strict=True))
+    return [noises[scheme] for scheme in schemes]
+
+
+def _noise_in(rows: Array, schemes: Sequence[Scheme]) -> list[float]:
     one_slab = Slabs(lambda start, stop: rows, [(0, len(rows.data))])
     all_stats = measure_slabs(one_slab, [scheme._untiled for scheme in schemes], axis=1, seed=0, device=None)
     return [float(stats._sums.error_squares / (stats._sums.reference_squares or 1)) for stats in all_stats]
+
+
+def _rows_for(scheme: Scheme, values_in_sample: int) -> slice:
+    return slice(None, None, thinning_for(scheme, values_in_sample))
+
+
+def thinning_for(scheme: Scheme, values_in_sample: int) -> int:
+    """Return one in how many of a sample's rows are tried in this scheme."""
+    if not scheme.format._is_lattice:
+        return 1
+    return max(1, min(_ONE_ROW_FOR_LATTICES_IN, values_in_sample // _LATTICE_SAMPLE))
 
 
 def _spread_rows(tensor: Tensor, axis: int) -> Array:

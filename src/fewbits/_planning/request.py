@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,6 +69,8 @@ class Selection(NamedTuple):
     activations: ActivationOptions = ActivationOptions()
     #: Calibration moves the weights, so their scales need some headroom.
     calibrates: bool = False
+    #: The weights that an imatrix covers.
+    in_imatrix: Collection[str] = ()
     #: `resolved_globs` fills these in: each tensor's other names, and `tensor_types` by the names of the weights.
     aliases: Mapping[str, Sequence[str]] = {}
     pinned: Mapping[str, Scheme | FloatType] = {}
@@ -99,7 +101,7 @@ def request_from(
     if isinstance(preset, SchemePreset):
         return preset
     if isinstance(preset, SizePreset):
-        return _pure_type_of(word, preset, kind) if pure else SizeBudget(word)
+        return _scheme_for(preset.pure_type, kind) if pure else SizeBudget(word)
     # A `Scheme` is spelled without its default rule, even if that was named. An alias would lose the rule.
     if isinstance(scheme_or_plan, Scheme) and scheme_or_plan._has_named_rule:
         return _type_named(scheme_or_plan, kind)
@@ -132,16 +134,6 @@ def _check_can_be_pure(scheme_or_plan: object, kind: type[Target]) -> None:
         raise ValueError(
             f"--pure is for GGUF: in {kind.name} no name is a mix. Leave it out, or give an output that ends in .gguf"
         )
-
-
-def _pure_type_of(name: str, preset: SizePreset, kind: type[Target]) -> Scheme:
-    pure_type = preset.pure_type
-    if pure_type not in kind.formats:
-        raise ValueError(
-            f"--pure with {name.upper()} means the type {pure_type.upper()}, which fewbits does not write. "
-            "Leave out --pure for a mix of that size"
-        )
-    return _scheme_for(pure_type, kind)
 
 
 def _type_named(spelling: Any, kind: type[Target]) -> Scheme | FloatType:

@@ -23,8 +23,8 @@ class ConfigMismatchError(ValueError):
 
 class PresetSize(NamedTuple):
     nbytes: int
-    #: The types that the preset counts on for this model, and that fewbits does not write.
-    lacking_types: list[str]
+    #: The types that the preset counts on for this model.
+    types: frozenset[str]
 
 
 class Outline:

@@ -72,6 +72,8 @@ class Target(ABC):
     quantizes_embedding_and_head: ClassVar[bool] = False
     #: By format: a factor on its loss, so that a budget is less ready to choose one that runs slowly.
     speed_penalty: ClassVar[Mapping[str, float]] = {}
+    #: Formats that are useless without text or an imatrix.
+    needs_importance: ClassVar[frozenset[str]] = frozenset()
     #: Further schemes to choose from, for which the runtime rounds a weight's inputs less coarsely.
     with_finer_inputs: ClassVar[tuple[str, ...]] = ()
     #: Whether the source may be a GGUF. Its tensors that have the wanted type already are then copied.

@@ -1,6 +1,5 @@
 """`-f NAME` and `--pure` for a GGUF, against the files that llama-quantize writes under the same names."""
 
-import re
 import shlex
 
 import numpy as np
@@ -68,16 +67,6 @@ def test_with_an_imatrix_a_mix_has_the_size_that_llama_quantize_reaches_with_it(
     theirs = size_of(from_llama_quantize(source, "IQ4_XS", "--imatrix", imatrix))
     ours = size_of(export(source, "IQ4_XS", tmp_path / "out.gguf", imatrix=imatrix).path)
     assert 0.98 * theirs < ours <= theirs < without
-
-
-def test_an_iq_name_that_is_out_of_reach_is_refused_with_a_size_that_is_not(tmp_path):
-    source = wide_model(tmp_path / "model", "llama")
-    with pytest.raises(ValueError, match=r"IQ2_XXS stands for .* does not write IQ2_XXS") as refusal:
-        export(source, "iq2_xxs", tmp_path / "out.gguf")
-    least = int(re.search(r"--size (\d+)", str(refusal.value))[1])
-    with pytest.raises(ValueError, match="cannot be reached"):
-        export(source, None, tmp_path / "out.gguf", size=least - 1)
-    assert export(source, None, tmp_path / "out.gguf", size=least).nbytes == least
 
 
 def test_narrow_rows_bring_every_iq_name_within_reach(tmp_path):
@@ -161,7 +150,6 @@ def test_the_recipe_in_the_file_makes_it_again(tmp_path, monkeypatch, options):
         (None, "out.gguf", {"bits": 5}, "--pure .* takes no --size, --bits"),
         (Plan(schemes={}), "out.gguf", {}, "--pure .* or plan"),
         ("int4", "out", {}, "--pure is for GGUF"),
-        ("IQ3_M", "out.gguf", {}, "means the type IQ3_S, which fewbits does not write"),
         ("Q4_K_M:block=32", "out.gguf", {}, "takes no options"),
     ],
 )

@@ -28,6 +28,18 @@ _BITS_OF_MIX = {
     "Q6_K": 6.55,
     "Q8_0": 8.5,
 }
+#: The further labels of a mix that has lattice types.
+_BITS_OF_LATTICE_MIX = {
+    "IQ1_S": 1.7,
+    "IQ1_M": 1.85,
+    "IQ2_XXS": 2.15,
+    "IQ2_XS": 2.35,
+    "IQ2_S": 2.5,
+    "IQ2_M": 2.7,
+    "IQ3_XXS": 3.05,
+    "IQ3_XS": 3.25,
+    "IQ3_M": 3.6,
+}
 #: A mix goes by the name of its commonest type if their bits a value are as close as this.
 _SAME_BITS = 0.1
 
@@ -112,7 +124,9 @@ def _label_of(places: Mapping[str, Place]) -> str:
     bits = 8 * sizes.total() / values.total()
     if abs(bits - 8 * sizes[commonest] / values[commonest]) <= _SAME_BITS:
         return commonest
-    return min(_BITS_OF_MIX, key=lambda label: abs(_BITS_OF_MIX[label] - bits))
+    has_lattices = any(type_name.startswith(("IQ1", "IQ2", "IQ3")) for type_name in values)
+    mixes = _BITS_OF_MIX | _BITS_OF_LATTICE_MIX if has_lattices else _BITS_OF_MIX
+    return min(mixes, key=lambda label: abs(mixes[label] - bits))
 
 
 def _split_keys(number: int, count: int, tensors: int) -> dict[str, bytes]:

@@ -112,8 +112,8 @@ class GgufModel(TargetModel):
         quantized = {part for name in names for part in self.names_in_target(name) if part in types}
         for name in quantized:
             tensors.types[name] = types[name].upper()
-        lacking = {types[name] for name in quantized} - {*self.target.formats, *self.target.conversions}
-        return PresetSize(sum(file.size for file in self.files(tensors, "", {})), sorted(lacking))
+        nbytes = sum(file.size for file in self.files(tensors, "", {}))
+        return PresetSize(nbytes, frozenset(types[name] for name in quantized))
 
     def type_of(self, tensor: Tensor) -> str:
         """Return the ggml type in which one of the matrices, quantized or not, is written."""

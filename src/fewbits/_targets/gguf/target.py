@@ -16,6 +16,7 @@ from fewbits._targets.target import Holds, Output, Target
 
 #: llama-quantize has no such names, and so no type for the rows that these do not divide.
 _WITHOUT_FALLBACK = ("mxfp4", "nvfp4")
+_BELOW_FOUR_BITS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "q2_k", "iq3_xxs", "q3_k", "iq3_s")
 
 
 class GgufTarget(Target):
@@ -40,6 +41,8 @@ class GgufTarget(Target):
     conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
     #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. By error alone, Q4_K would hardly ever be chosen.
     speed_penalty: ClassVar[Mapping[str, float]] = {"iq4_xs": 1.3}
+    #: llama-quantize refuses IQ3_XXS too. But unlike these, it then still does better than Q2_K, which both allow.
+    needs_importance = frozenset({"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s"})
     #: It is as large as Q5_K, and a little less exact. But on a CPU its inputs get a scale for every 32, not 256.
     with_finer_inputs = ("q5_0",)
     takes_gguf = True
@@ -87,8 +90,8 @@ class GgufTarget(Target):
         if self.row_length(name, shape) % SUPER_BLOCK:
             return "mxfp4:scale=search", "iq4_nl:scale=search", "q4_1", "q5_0", "q5_1", "q8_0"
         if self.architecture.role(name) is Role.EXPERT:
-            return "q2_k", "q3_k", "iq4_xs", "mxfp4:scale=search", "q4_k", "q5_k", "q6_k", "q8_0"
-        return "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"
+            return *_BELOW_FOUR_BITS, "iq4_xs", "mxfp4:scale=search", "q4_k", "q5_k", "q6_k", "q8_0"
+        return *_BELOW_FOUR_BITS, "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"
 
     def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         if reason := self.why_scheme_unsupported(scheme) or self._why_never_quantized(name, shape):
