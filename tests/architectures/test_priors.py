@@ -22,22 +22,22 @@ AT_BOTH_ENDS = [4 + 5 / 16, 2.5 + 5 / 9, 2 + 5 / 4, 1.75 + 5]
 @pytest.mark.parametrize(
     ("layers", "module", "usual", "by_layer"),
     [
-        ("model.layers", "self_attn.q_proj", 0.6, ANYWHERE),
-        ("model.layers", "self_attn.k_proj", 0.5, ANYWHERE),
-        ("model.layers", "self_attn.v_proj", 2.3, ANYWHERE),
+        ("model.layers", "self_attn.q_proj", 0.7, ANYWHERE),
+        ("model.layers", "self_attn.k_proj", 0.6, ANYWHERE),
+        ("model.layers", "self_attn.v_proj", 1.8, ANYWHERE),
         ("model.layers", "self_attn.o_proj", 0.35, EARLY),
         ("model.layers", "mlp.gate_proj", 0.45, AT_BOTH_ENDS),
         ("model.layers", "mlp.up_proj", 0.75, AT_BOTH_ENDS),
         ("model.layers", "mlp.down_proj", 0.8, AT_BOTH_ENDS),
-        ("model.layers", "self_attn.q_b_proj", 0.6, ANYWHERE),
-        ("model.layers", "self_attn.kv_b_proj", 2.8, ANYWHERE),
+        ("model.layers", "self_attn.q_b_proj", 0.7, ANYWHERE),
+        ("model.layers", "self_attn.kv_b_proj", 2.4, ANYWHERE),
         ("model.layers", "self_attn.gate_proj", 0.45, ANYWHERE),
         ("model.layers", "mlp.shared_experts.gate_proj", 0.45, AT_BOTH_ENDS),
-        ("model.layers", "mamba.in_proj", 3.4, ANYWHERE),
-        ("model.layers", "never_seen", 2.3, ANYWHERE),
+        ("model.layers", "mamba.in_proj", 3.1, ANYWHERE),
+        ("model.layers", "never_seen", 1.8, ANYWHERE),
         ("gpt_neox.layers", "attention.dense", 0.35, EARLY),
-        ("blk", "attn_k_b", 0.5, ANYWHERE),
-        ("blk", "attn_v_b", 2.3, ANYWHERE),
+        ("blk", "attn_k_b", 0.6, ANYWHERE),
+        ("blk", "attn_v_b", 1.8, ANYWHERE),
         ("blk", "ssm_out", 0.35, EARLY),
         ("blk", "attn_gate", 0.45, ANYWHERE),
         ("blk", "ffn_up_shexp", 0.75, AT_BOTH_ENDS),
@@ -65,4 +65,4 @@ def test_a_layers_experts_together_cost_half_of_what_an_mlp_does(parts):
 )
 def test_only_the_embedding_of_tokens_is_also_the_head(layers, embedding, other):
     costs = costs_in(layers, ["attn_q"], [embedding, other])
-    assert [costs[embedding], costs[other]] == pytest.approx([2 * LAYERS, 0.25 * LAYERS])
+    assert [costs[embedding], costs[other]] == pytest.approx([1.8 * LAYERS, 0.25 * LAYERS])

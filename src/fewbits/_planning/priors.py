@@ -19,27 +19,27 @@ from fewbits._architectures.gguf_draft_layers import gguf_draft_layers
 #: KL over relative squared error, far from both ends of the model. docs/plans.md gives the method.
 _OF_PROJECTION = {
     # These were measured.
-    Projection.Q: 0.6,
-    Projection.K: 0.5,
-    Projection.V: 2.3,
+    Projection.Q: 0.7,
+    Projection.K: 0.6,
+    Projection.V: 1.8,
     Projection.OUTPUT: 0.35,
     Projection.GATE: 0.45,
     Projection.UP: 0.75,
     Projection.DOWN: 0.8,
     # A matrix that holds several of those, or feeds them, costs their sum.
-    Projection.QKV: 3.4,
-    Projection.KV: 2.8,
-    Projection.Q_LATENT: 0.6,
-    Projection.KV_LATENT: 2.8,
+    Projection.QKV: 3.1,
+    Projection.KV: 2.4,
+    Projection.Q_LATENT: 0.7,
+    Projection.KV_LATENT: 2.4,
     Projection.GATE_UP: 1.2,
     Projection.INTO_EXPERTS: 1.2,
     # These cost what their nearest kin does: an MLP's down, its gate, and q and k together, which also weigh tokens.
     Projection.OUT_OF_EXPERTS: 0.8,
     Projection.OUTPUT_GATE: 0.45,
-    Projection.STATE_CONTROL: 1.1,
-    Projection.INDEXER: 1.1,
+    Projection.STATE_CONTROL: 1.3,
+    Projection.INDEXER: 1.3,
     # Too few bits lose more than too many waste, so this costs what the most sensitive single projection does.
-    Projection.UNKNOWN: 2.3,
+    Projection.UNKNOWN: 1.8,
 }
 #: What only a draft layer has cannot change the model's output, so it needs no such caution.
 _OF_DRAFT_ONLY = 0.75
@@ -51,7 +51,7 @@ _IN_LAST_LAYER = 5
 _OF_EXPERTS = 0.5
 #: For each layer of the model: a layer's share of the KL falls with their number, and these two's does not.
 _OF_EMBEDDING = 0.25
-_OF_HEAD = 1.75
+_OF_HEAD = 1.55
 
 
 def sensitivities(shapes: Mapping[str, Sequence[int]], architecture: Architecture) -> dict[str, float]:
