@@ -29,6 +29,9 @@ _FEW_GROUPS = 32
 _RUNG = 1 / 1024
 #: No scheme makes a matrix's part of the headers shorter, by more than this, than its smallest scheme does.
 _HEADER_BYTES = 160
+#: A speed penalty counts not at all below the first mean, and in full from the second. In a smaller file the fast
+#: types would cost a tenth to a third more KL.
+_BITS_WHERE_SPEED_COUNTS = (4.0, 4.5)
 
 
 @dataclass(frozen=True)
@@ -206,12 +209,12 @@ def _best_picks_from(room: int, found: Candidates, losses: Losses) -> Iterator[P
 
     Bits and sizes take their plans from this one series. That is why they give the same plan at equal bytes.
     """
-    priced = _priced(found, losses)
     fewest = found.bytes_of(found.smallest)
     step = 1 if len(found.groups) <= _FEW_GROUPS else math.ceil(fewest * _RUNG)
     rung = math.ceil((room - fewest) / step)
     while rung >= 0:
-        picks = _picks(found, knapsack.choose(priced, fewest + rung * step))
+        nbytes = fewest + rung * step
+        picks = _picks(found, knapsack.choose(_priced(found, losses, nbytes), nbytes))
         yield picks
         rung = (found.bytes_of(picks) - 1 - fewest) // step
 
@@ -237,8 +240,11 @@ def _within_kl(found: Candidates, budget: KlBudget, losses: Losses) -> Picks:
     return _picks(found, knapsack.choose(options, room))
 
 
-def _priced(found: Candidates, losses: Losses) -> list[list[knapsack.Option]]:
-    penalties = found.model.target.speed_penalty
+def _priced(found: Candidates, losses: Losses, nbytes: int) -> list[list[knapsack.Option]]:
+    bits = 8 * nbytes / max(1, sum(group.values for group in found.groups))
+    none, full = _BITS_WHERE_SPEED_COUNTS
+    share = min(max((bits - none) / (full - none), 0), 1)
+    penalties = {name: penalty**share for name, penalty in found.model.target.speed_penalty.items()}
 
     def priced_loss(group: Group, scheme: Scheme | None) -> float:
         return 0.0 if scheme is None else _loss(group, scheme, losses) * penalties.get(scheme.format.name, 1.0)

@@ -130,3 +130,8 @@ def test_a_mix_of_them_has_the_label_of_its_bits(tmp_path):
     plan = Plan(schemes=dict(zip(LAYERS, ["q2_k", "q2_k", "iq3_s", "iq3_s", "iq3_xxs", "iq4_xs"], strict=True)))
     path = export(save_gguf(tmp_path / "m.gguf", LAYERS), plan, tmp_path / "out.gguf").path
     assert fields_of(path)["general.file_type"] == gguf.LlamaFileType.MOSTLY_IQ3_XS
+
+
+def test_below_four_bits_only_the_error_counts(tmp_path):
+    source = save_gguf(tmp_path / "m.gguf", layers_of(1, ("attn_q",)))
+    assert set(types_of(export(source, path=tmp_path / "out.gguf", bits=3.5).path).values()) == {"IQ3_S"}

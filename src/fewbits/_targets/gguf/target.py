@@ -39,8 +39,9 @@ class GgufTarget(Target):
     aliases = llama_quantize.INTEGER_TYPES
     quantizes_embedding_and_head = True
     conversions: ClassVar[Mapping[str, FloatType]] = {"f16": FLOAT_TYPES["float16"], "bf16": FLOAT_TYPES["bfloat16"]}
-    #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. Lattices look their values up too. So K types win near ties.
-    speed_penalty: ClassVar[Mapping[str, float]] = {name: 1.1 for name in RECORDS if name.startswith("iq")}
+    #: On a CPU, llama.cpp runs Q4_K faster than IQ4_XS. By error alone, Q4_K would hardly ever be chosen. The lattices
+    #: look their values up too, and would otherwise take IQ4_XS's place.
+    speed_penalty: ClassVar[Mapping[str, float]] = {name: 1.3 for name in RECORDS if name.startswith("iq")}
     #: llama-quantize refuses IQ3_XXS too. But unlike these, it then still does better than Q2_K, which both allow.
     needs_importance = frozenset({"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s"})
     #: It is as large as Q5_K, and a little less exact. But on a CPU its inputs get a scale for every 32, not 256.
