@@ -2,8 +2,9 @@
 
 import pytest
 
-from fewbits._architectures import GGUF_FILE, architecture_of
-from fewbits._planning.priors import sensitivities
+from fewbits import Scheme
+from fewbits._architectures import GGUF_FILE, Role, architecture_of
+from fewbits._planning.priors import for_few_bits, sensitivities
 
 LAYERS = 4
 
@@ -66,3 +67,9 @@ def test_a_layers_experts_together_cost_half_of_what_an_mlp_does(parts):
 def test_only_the_embedding_of_tokens_is_also_the_head(layers, embedding, other):
     costs = costs_in(layers, ["attn_q"], [embedding, other])
     assert [costs[embedding], costs[other]] == pytest.approx([1.8 * LAYERS, 0.25 * LAYERS])
+
+
+def test_only_projections_below_four_bits_cost_more_than_their_error():
+    assert for_few_bits(Role.EXPERT, Scheme("q2_k")) == pytest.approx(1.36, abs=0.01)
+    assert for_few_bits(Role.EXPERT, Scheme("iq1_s")) > 2
+    assert for_few_bits(Role.EXPERT, Scheme("iq4_xs")) == for_few_bits(Role.HEAD, Scheme("q2_k")) == 1

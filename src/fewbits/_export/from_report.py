@@ -17,6 +17,7 @@ from fewbits._planning.choosing import choose
 from fewbits._planning.globs import resolved_globs
 from fewbits._planning.inputs import planned_inputs, with_typical_kl
 from fewbits._planning.losses import Losses, priors_of
+from fewbits._planning.priors import for_few_bits
 from fewbits._planning.request import BitBudget, Budget, KlBudget, Selection, SizeBudget, tensor_types_from
 from fewbits._planning.weights import left_out_by_globs
 from fewbits._report import Report, Row
@@ -202,7 +203,8 @@ def _losses_in(rows: list[Row], model: Outline) -> Losses:
     priors = priors_of(model)
 
     def by_prior(row: Row) -> float:
-        return priors[row["name"]] * _noise_in(row)
+        role = model.target.architecture.role(row["name"])
+        return priors[row["name"]] * for_few_bits(role, as_scheme(row["scheme"])) * _noise_in(row)
 
     # A tensor without a predicted KL, as the embedding may be, gets its usual share beside the others.
     predicted = [row for row in rows if row.get("kl") is not None]

@@ -17,7 +17,7 @@ from fewbits._formats.records import SUPER_BLOCK
 from fewbits._ops.slabs import Importance
 from fewbits._planning.candidates import Menus
 from fewbits._planning.noise import relative_noise, sink_ratio
-from fewbits._planning.priors import for_sink, sensitivities
+from fewbits._planning.priors import for_few_bits, for_sink, sensitivities
 from fewbits._progress import Stage, begin
 from fewbits._targets.encodings import seed_for
 from fewbits._targets.model import Outline
@@ -52,7 +52,8 @@ def losses_from_noise(model: Outline, menus: Menus, importance: Mapping[str, Imp
     for name, found in results.items():
         factor = priors[name] * for_sink(sink_ratio(name, importance.get(name)))
         noise[name] = dict(zip(menus[name], found, strict=True))
-        losses[name] = {scheme: factor * ratio for scheme, ratio in noise[name].items()}
+        role = model.target.architecture.role(name)
+        losses[name] = {scheme: factor * for_few_bits(role, scheme) * ratio for scheme, ratio in noise[name].items()}
     return Losses(losses, is_kl=False, noise=noise)
 
 

@@ -15,6 +15,7 @@ from fewbits._architectures import (
     without_expert,
 )
 from fewbits._architectures.gguf_draft_layers import gguf_draft_layers
+from fewbits._formats import Scheme
 
 #: KL over relative squared error, far from both ends of the model. docs/plans.md gives the method.
 _OF_PROJECTION = {
@@ -95,6 +96,16 @@ def _for_place(projection: Projection, layer: int | None, depth: int) -> float:
     if projection.is_in_mlp:
         factor += _IN_LAST_LAYER / (depth - layer) ** 2
     return factor
+
+
+def for_few_bits(role: Role, scheme: Scheme) -> float:
+    """Return a further factor for a projection below four bits, where the KL grows faster than the squared error.
+
+    It is 1.36 for Q2_K, as was measured on granite-4.0-350m's q, and follows the scheme's usual error.
+    """
+    if not role.is_projection:
+        return 1.0
+    return 1 + max(0, math.pow(4, 2 - scheme.format.bits) - 1 / 16)
 
 
 def for_sink(ratio: float) -> float:
