@@ -9,7 +9,7 @@ from fewbits._formats import ActivationScheme, Scheme
 class SizePreset(NamedTuple):
     """A name that stands for the size of a mix of types."""
 
-    #: The one type that it means with `--pure`. It may be a type that fewbits does not write.
+    #: The one type that it means with `--pure`.
     pure_type: str
 
 

@@ -43,7 +43,7 @@ def estimated_head_inputs(by_expert: Mapping[str, Floats], read_vector: VectorRe
 
 def with_lookups(head_inputs: Floats) -> Floats:
     """Return the importance of an embedding that is also the head."""
-    return head_inputs + _OF_LOOKUPS * head_inputs.mean(dtype=np.float64).astype(np.float32)
+    return head_inputs + np.float32(_OF_LOOKUPS * head_inputs.mean(dtype=np.float64))
 
 
 def _gain(norm: str, read_vector: VectorReader) -> NDArray[np.float64] | None:
@@ -67,4 +67,4 @@ def _through_other_norm(
     powers = stream.clip(max=len(stream)) * other_gain
     if not powers.any():
         return None
-    return (powers / powers.mean()).astype(np.float32)
+    return np.asarray(powers / powers.mean(), np.float32)
