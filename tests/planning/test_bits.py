@@ -35,6 +35,7 @@ def test_a_gguf_reaches_three_bits(tmp_path, wide, bits):
     written = assert_a_size_gives_the_same(wide, tmp_path, "out.gguf", bits)
     # ggml's bytes for 256 values.
     block_bytes = {"Q2_K": 84, "Q3_K": 110, "IQ4_XS": 136, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "Q8_0": 272}
+    block_bytes |= {"IQ3_XXS": 98, "IQ3_S": 110}
     sizes = [block_bytes[kind] for kind in types_of(written.path).values()]
     assert {math.prod(weight.shape) for weight in weights_in(written.path).values()} == {16 * 256}
     assert len(sizes) > 32 and bits - 0.1 < sum(sizes) / len(sizes) / 32 <= bits
