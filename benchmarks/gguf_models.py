@@ -16,7 +16,7 @@ CELLS = {
         237: ("Q5_K_M+Q4_K", "Q4_K_M+Q5_K", "Q4_K_M"),
     },
     SMOLLM: {105: ("Q5_K_M+Q5_1", "Q4_K_M")},
-    EXPERTS: {462: ("IQ2_M+Q5_K",), 556: ("IQ3_XXS+Q5_K",), 822: ("Q4_K_M",)},
+    EXPERTS: {462: ("IQ2_M+Q5_K",), 530: ("IQ3_XXS+Q5_K",), 822: ("Q4_K_M",)},
 }
 LENGTH, SCORED_CHUNKS, IMATRIX_CHUNKS = 512, 6, 16
 FEWBITS = sys.executable, "-m", "fewbits", "quantize"
