@@ -22,25 +22,26 @@ from gguf_models import CELLS, FEWBITS, GRANITE, Model  # noqa: E402
 from timing import against, print_machine, print_table, run  # noqa: E402
 
 
-def cells(options):
+def cells(options, routes):
+    """Yield each cell's model, the figures of the peer's best file, and our file by each route."""
     for name in options.model or CELLS:
+        sizes = [size for size in CELLS[name] if size in (options.size or CELLS[name])]
+        if not sizes:
+            continue
         model = Model(name, options)
-        yield from ((model, size) for size in CELLS[name] if size in (options.size or CELLS[name]))
+        ladders = [model.ours(sizes, route) for route in routes]
+        for size, *files in zip(sizes, *ladders, strict=True):
+            yield model, model.their_best(size), files
 
 
 def kl(options):
     rows, points, routes = [], {}, options.route or ("imatrix", "text")
-    for model, size in cells(options):
-        for file in map(model.theirs, CELLS[model.name][size]):
-            print(f"{file.stem}: {file.stat().st_size:,} bytes, KL {model.kl(file):.4f}", file=sys.stderr, flush=True)
-        best = model.their_best(size)
-        megabytes = best.stat().st_size / 1e6
-        theirs = model.kl(best)
-        ours = [model.kl(model.ours(size, route)) for route in routes]
-        rows.append([model.folder.name, f"{megabytes:.0f}", best.stem, f"{theirs:.4f}"])
+    for model, theirs, files in cells(options, routes):
+        ours = [model.kl(path) for path in files]
+        rows.append([model.folder.name, f"{theirs.nbytes / 1e6:.0f}", theirs.recipe, f"{theirs.kl:.4f}"])
         for found in ours:
-            rows[-1] += [f"{found:.4f}", f"{found / theirs:.2f}"]
-        points.setdefault(model.name, []).append((model.bits_a_value(best), theirs, *ours))
+            rows[-1] += [f"{found:.4f}", f"{found / theirs.kl:.2f}"]
+        points.setdefault(model.name, []).append((model.bits_a_value(theirs.nbytes), theirs.kl, *ours))
         print(rows[-1], file=sys.stderr, flush=True)
     columns = [heading for route in routes for heading in (f"ours, `--{route}`", "ratio")]
     print_table(["model", "MB", "llama-quantize's best", "its KL", *columns], rows)
@@ -178,12 +179,13 @@ def inference(options):
         return [max(result["samples_ts"]) for result in results]
 
     rows = []
-    for model, size in cells(options):
-        files = model.their_best(size), model.ours(size, (options.route or ["text"])[-1])
+    for model, best, (our_file,) in cells(options, (options.route or ["text"])[-1:]):
+        files = model.their_file(best.recipe), our_file
         rounds = [[*map(tokens_per_second, files)] for _ in range(4)]
         rates = [[*map(max, *of_file)] for of_file in zip(*rounds, strict=True)]
         ratios = [ours / theirs for theirs, ours in zip(*rates, strict=True)]
-        rows.append([model.folder.name, str(size), *(f"{r:.2f}" for r in ratios), against(min(ratios), at_least=0.9)])
+        figures = [f"{best.nbytes / 1e6:.0f}", *(f"{ratio:.2f}" for ratio in ratios)]
+        rows.append([model.folder.name, *figures, against(min(ratios), at_least=0.9)])
     print_table(["model", "MB", "prompt", "generation", "target"], rows)
 
 
@@ -198,6 +200,7 @@ if __name__ == "__main__":
     parser.add_argument("--type", action="append", type=str.lower, help="for error and speed")
     parser.add_argument("--route", action="append", choices=("imatrix", "text"))
     parser.add_argument("--effort", default="default")
+    parser.add_argument("--samples", type=int, default=16, help="for the route with text")
     parser.add_argument(
         "--work", type=Path, help="a folder that keeps the files, so that a later run goes on from them"
     )

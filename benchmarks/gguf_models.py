@@ -1,6 +1,8 @@
 """The real models of the GGUF benchmarks, with llama.cpp's files and scores of them."""
 
+import json
 import sys
+from typing import NamedTuple
 
 from timing import run
 
@@ -20,6 +22,12 @@ CELLS = {
 }
 LENGTH, SCORED_CHUNKS, IMATRIX_CHUNKS = 512, 6, 16
 FEWBITS = sys.executable, "-m", "fewbits", "quantize"
+
+
+class Figures(NamedTuple):
+    recipe: str
+    nbytes: int
+    kl: float
 
 
 class Model:
@@ -64,7 +72,7 @@ class Model:
             run(*command(path))
         return path
 
-    def theirs(self, recipe):
+    def their_file(self, recipe):
         preset, _, embedding = recipe.partition("+")
         flags = ["--imatrix", self.imatrix]
         if embedding:
@@ -72,21 +80,37 @@ class Model:
         return self.made(f"{recipe}.gguf", lambda out: ("llama-quantize", *flags, self.bf16, out, preset))
 
     def their_best(self, megabytes):
-        return min(map(self.theirs, CELLS[self.name][megabytes]), key=self.kl)
+        return min(map(self.their_figures, CELLS[self.name][megabytes]), key=lambda figures: figures.kl)
 
-    def ours(self, megabytes, route):
-        size = "--size", self.their_best(megabytes).stat().st_size
-        inputs = {
-            "imatrix": (self.bf16, "--imatrix", self.imatrix),
-            "text": (self.name, "--text", self.options.calibration, "--effort", self.options.effort),
-        }
-        return self.made(f"{megabytes}-{route}.gguf", lambda out: (*FEWBITS, *inputs[route], *size, "-o", out))
+    def their_figures(self, recipe):
+        """They take minutes, and are kept apart from the file, which can then be deleted."""
+        if not (record := self.folder / f"{recipe}.json").exists():
+            path = self.their_file(recipe)
+            record.write_text(json.dumps([path.stat().st_size, self.kl(path)]))
+        return Figures(recipe, *json.loads(record.read_text()))
 
-    def bits_a_value(self, path):
+    def ours(self, cells, route):
+        """Return a file for each cell, within the bytes of the peer's best. They are made as one ladder."""
+        limits = [self.their_best(megabytes).nbytes for megabytes in cells]
+        if route == "imatrix":
+            flags = [self.bf16, "--imatrix", self.imatrix]
+        else:
+            flags = [self.name, "--text", self.options.calibration]
+            flags += ["--effort", self.options.effort, "--samples", self.options.samples]
+        for limit in limits:
+            flags += ["--size", limit]
+        name = "-".join(map(str, [route, *cells]))
+        if len(cells) == 1:
+            return [self.made(f"{name}.gguf", lambda out: (*FEWBITS, *flags, "-o", out))]
+        ladder = self.made(name, lambda out: (*FEWBITS, *flags, "-o", out))
+        rungs = [path for path in ladder.glob("*.gguf") if "imatrix" not in path.name]
+        return sorted(rungs, key=lambda path: path.stat().st_size)
+
+    def bits_a_value(self, nbytes):
         import gguf
 
         values = sum(int(tensor.n_elements) for tensor in gguf.GGUFReader(self.bf16).tensors)
-        return 8 * path.stat().st_size / values
+        return 8 * nbytes / values
 
     def kl(self, path):
         from tests.support.llama_logits import mean_kl
