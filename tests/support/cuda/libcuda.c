@@ -7,6 +7,8 @@ void (*on_launch)(const unsigned *grid_and_block, const char *name, void **param
 SUCCEEDS(cuGetErrorString) SUCCEEDS(cuDeviceGet) SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuCtxSetCurrent)
 SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuFuncSetCacheConfig) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuCtxGetLimit)
 SUCCEEDS(cuCtxSetLimit)
+/* Triton 3.9 links to these too, though a launch calls none of them. */
+SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuDriverGetVersion) SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamIsCapturing)
 
 int cuCtxGetCurrent(void **context) { *context = context; return 0; }
 int cuModuleGetFunction(char **function, void *module, const char *name) { *function = strdup(name); return 0; }
