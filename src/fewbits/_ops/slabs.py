@@ -11,7 +11,7 @@ from fewbits._arrays import Array, as_floats_or_widened, is_tensor
 from fewbits._formats import TILED, Scheme
 from fewbits._kernels import cpu
 from fewbits._kernels.jobs import Shared
-from fewbits._ops.backends import CPU, Backend, able_to_run, backend_on, checked_device
+from fewbits._ops.backends import CPU, Backend, backend_on, checked_device, rounds_on
 from fewbits._ops.jobs import checked_job
 from fewbits._ops.options import axis_last, tensor_scale_for
 from fewbits._ops.quantized import Quantized, layout_of, matrix_from
@@ -132,8 +132,11 @@ def quantize_slab(
 
 
 def _backend_named(device: str | None, *schemes: Scheme) -> Backend:
-    """`device` is what `device_for_files` returned."""
-    return able_to_run(backend_on(None if device is None else checked_device(device)), *schemes)
+    """`device` is what `device_for_files` returned. A slab goes there only if the device can round it."""
+    if device is None:
+        return CPU
+    found = checked_device(device)
+    return backend_on(found) if rounds_on(found, *schemes) else CPU
 
 
 def _job(

@@ -13,6 +13,7 @@ from fewbits._environment import getenv
 from fewbits._formats import Scheme, one_of
 from fewbits._ops.backends.cpu import CpuBackend
 from fewbits._ops.backends.protocol import Backend
+from fewbits._progress import LOG
 from fewbits._words import cause_of
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "device_for_files",
     "forces_triton",
     "needs_device_backend",
+    "rounds_on",
     "uses_triton",
 ]
 
@@ -33,6 +35,8 @@ CPU: Backend = CpuBackend()
 
 _VARIABLE = "FEWBITS_BACKEND"
 _KEY = _VARIABLE.encode()
+#: The type of torch's devices for CUDA, and for ROCm too.
+_GPU = "cuda"
 
 
 def backend_for(x: Any, *others: Any) -> Backend:
@@ -72,6 +76,11 @@ def able_to_run(backend: Backend, *schemes: Scheme) -> Backend:
     return CopyingBackend(backend.device)
 
 
+def rounds_on(device: Any, *schemes: Scheme) -> bool:
+    """Whether these schemes are rounded on the torch device itself, and not on copies."""
+    return bool(device.type == "cpu") or able_to_run(backend_on(device), *schemes).kernel_device is not None
+
+
 def needs_device_backend(x: Any) -> bool:
     """Whether `x` is a tensor that is not on the CPU, or any tensor while Triton is forced."""
     torch = sys.modules.get("torch")
@@ -94,9 +103,13 @@ def common_device(operands: Iterable[Any]) -> Any:
 def uses_triton(device: Any) -> bool:
     if (kind := device.type) == "meta":
         raise ValueError("a tensor on meta has no values to work on: load it onto a real device")
-    if (chosen := _chosen()) != "triton" or kind == "cuda":
-        return kind == "cuda" and chosen != "cpu"
-    if not _triton_kernels().IS_INTERPRETED or device.type != "cpu":
+    chosen = _chosen()
+    if chosen is None:
+        return kind == _GPU and _has_triton()
+    if chosen == "cpu":
+        return False
+    is_interpreted = _triton_kernels().IS_INTERPRETED
+    if kind != _GPU and not (is_interpreted and kind == "cpu"):
         raise ValueError(
             f"{_VARIABLE}=triton needs CUDA or ROCm tensors, not {device}. Move them, or unset it; for CPU tensors, "
             "set TRITON_INTERPRET=1 before starting Python."
@@ -120,15 +133,29 @@ def checked_device(device: Any) -> Any:
 
 
 def device_for_files(device: Any) -> str | None:
-    """Return the name of the device on which Triton should work on a checkpoint, or None for the CPU's kernels."""
+    """Return the name of the device that runs a model and, if it has Triton, rounds. None stands for the CPU."""
     if device is None or (str(device) == "cpu" and not forces_triton()):
         return None
-    if not uses_triton(found := checked_device(device)):
-        if found.type != "cpu" and not _chosen():
-            raise ValueError(f"fewbits quantizes on CUDA and ROCm devices, not on {device}; leave the device out")
-        return None
-    _triton_kernels()
-    return str(found)
+    found = checked_device(device)
+    if found.type == _GPU or uses_triton(found):
+        return str(found)
+    if found.type != "cpu":
+        raise ValueError(f"fewbits quantizes on CUDA and ROCm devices, not on {device}; leave the device out")
+    return None
+
+
+@cache
+def _has_triton() -> bool:
+    """torch's builds for Windows come without it."""
+    try:
+        import triton  # noqa: F401
+    except ImportError as error:
+        LOG.warning(
+            f"The GPU kernels need Triton ({cause_of(error)}), so fewbits rounds on the CPU. "
+            f"A model still runs on the GPU. Set {_VARIABLE}=cpu to hide this note."
+        )
+        return False
+    return True
 
 
 @cache
@@ -144,7 +171,7 @@ def _triton_kernels() -> Any:
         from fewbits._kernels import triton
     except ImportError as error:
         raise ImportError(
-            f"the GPU kernels need Triton ({error}): pip install triton, or set {_VARIABLE}=cpu to go through the CPU"
+            f"the GPU kernels need Triton ({error}): pip install triton, or set {_VARIABLE}=cpu to round on the CPU"
         ) from None
     return triton
 
