@@ -99,8 +99,7 @@ def _calibrate(job: _Job) -> _Outcome:
         graph, lanes = captured(model, job.file.embeds, job.tokens, folder)
         with replaying(graph, folder) as replay, running(device):
             unreached = GraphCalibration(replay, lanes, source, job.rungs, job.shared, job.refinements).run()
-    # This process goes on to the score, for which llama.cpp wants the GPU's memory, and then stays idle.
-    torch.cuda.empty_cache()
+    # This process goes on to the score, and then stays idle.
     release_freed_memory()
     used = {graph.storages[storage].name for operation in graph.operations for storage in operation.storages_read()}
     return _Outcome(used, unreached)

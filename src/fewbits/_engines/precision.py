@@ -11,6 +11,9 @@ from fewbits._engines.memory import says_out_of_memory
 from fewbits._ops.torch_threads import torchs_threads
 from fewbits._words import cause_of
 
+#: Its settings have no types.
+_BACKENDS: Any = torch.backends
+
 
 @contextmanager
 def running(device: torch.device) -> Iterator[None]:
@@ -20,13 +23,47 @@ def running(device: torch.device) -> Iterator[None]:
             stack.enter_context(context)
         if device != torch.get_default_device():
             stack.enter_context(device)
+        if device.type != "cpu":
+            stack.enter_context(_without_tf32())
+            # torch keeps the memory of freed tensors, and llama.cpp may need it next.
+            stack.callback(torch.cuda.empty_cache)
         # If bfloat16 is allowed, torch hands float32 products to oneDNN. Without AMX, that keeps all their bits.
         if _has_avx512_bfloat16() and not torch.cpu._is_amx_tile_supported():
-            settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-            stack.callback(setattr, settings, "fp32_precision", settings.fp32_precision)
-            settings.fp32_precision = "bf16"
+            stack.enter_context(_fp32_precision(_BACKENDS.mkldnn.matmul, "bf16"))
         with memory_errors():
             yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 keeps 10 of float32's 23 bits: too few for a Hessian, or for the KL of an 8-bit model.
+
+    torch has it on for convolutions, and a caller or a container may have it on for products.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(_fp32_precision(_BACKENDS.cudnn.conv, "ieee"))
+        if _BACKENDS.cuda.matmul.fp32_precision == "tf32":
+            # torch has an older and a newer setting, and raises if they disagree. So use the one that the caller did.
+            try:
+                older_setting = torch.get_float32_matmul_precision()
+            except RuntimeError:
+                stack.enter_context(_fp32_precision(_BACKENDS.cuda.matmul, "ieee"))
+            else:
+                # The older one also sets the CPU's.
+                stack.enter_context(_fp32_precision(_BACKENDS.mkldnn.matmul, "ieee"))
+                stack.callback(torch.set_float32_matmul_precision, older_setting)
+                torch.set_float32_matmul_precision("highest")
+        yield
+
+
+@contextmanager
+def _fp32_precision(settings: Any, precision: str) -> Iterator[None]:
+    earlier = settings.fp32_precision
+    settings.fp32_precision = precision
+    try:
+        yield
+    finally:
+        settings.fp32_precision = earlier
 
 
 @contextmanager
