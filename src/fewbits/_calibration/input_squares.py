@@ -23,8 +23,11 @@ class InputSquares(NamedTuple):
 
     def add(self, matrix: int, inputs: NDArray[np.float32]) -> None:
         """`inputs` is [tokens, columns]."""
-        self.sums[matrix] += np.einsum("ij,ij->j", inputs, inputs)
-        self.counts[matrix] += len(inputs)
+        self.add_sums(matrix, np.einsum("ij,ij->j", inputs, inputs), len(inputs))
+
+    def add_sums(self, matrix: int, sums: NDArray[np.float32], count: int) -> None:
+        self.sums[matrix] += sums
+        self.counts[matrix] += count
 
 
 def keep_squares(kept: KeptFiles, step: int, squares: Mapping[str, InputSquares]) -> None:

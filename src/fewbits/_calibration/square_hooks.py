@@ -72,4 +72,8 @@ def _add_routed(
 
 
 def _add(squares: InputSquares, inputs: torch.Tensor) -> None:
-    squares.add(0, inputs.flatten(0, -2).float().cpu().numpy())
+    rows = inputs.flatten(0, -2).float()
+    if rows.is_cpu:
+        squares.add(0, rows.numpy())
+    else:
+        squares.add_sums(0, rows.square().sum(0).cpu().numpy(), len(rows))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fewbits._words import size_in_words
 
-#: Activations beyond this go to disk, where the system still caches them if it has the room.
+#: On a CPU, activations beyond this go to disk, where the system still caches them if it has the room.
 _MOST_ACTIVATIONS = 300e6
 #: Fewer leave the matrix products short of their speed, and more only take memory.
 BATCH_TOKENS = 2048
@@ -24,6 +24,13 @@ GRADIENT_BLOCK = 2048
 _OUT_OF_MEMORY = re.compile(r"out of memory|not enough memory|can(no|')t allocate|bad_alloc|MemoryError", re.IGNORECASE)
 
 
+class ActivationBudget(NamedTuple):
+    """The bytes that may stay in memory, of the `Needs` of the same names."""
+
+    activations: float
+    layer_inputs: float
+
+
 class Needs(NamedTuple):
     """What a run needs, in bytes."""
 
@@ -31,19 +38,30 @@ class Needs(NamedTuple):
     memory: float
     #: Activations that wait for their turn, in memory or on disk.
     activations: float
-    #: What always goes to disk: each layer's inputs for a backward pass, and what a resumed run starts from.
+    #: What always goes to disk, such as what a resumed run starts from.
     disk: float
+    #: Each layer's inputs, which wait for a backward pass. They grow with the model's depth.
+    layer_inputs: float = 0
 
-    def disk_with(self, budget: float) -> float:
-        """Return the disk, with the activations that spill if `budget` bytes of them may stay in memory."""
-        spilled = max(0, self.activations - budget)
+    def memory_with(self, budget: ActivationBudget) -> float:
+        return self.memory + min(self.activations, budget.activations) + min(self.layer_inputs, budget.layer_inputs)
+
+    def disk_with(self, budget: ActivationBudget) -> float:
+        """Return the disk, with what spills from the budget."""
+        spilled = max(0, self.activations - budget.activations) + max(0, self.layer_inputs - budget.layer_inputs)
         return max(0, self.disk + spilled)
 
 
-def activation_budget(needs: Needs, spill: Path, device: Any = None) -> float:
-    """Return the bytes of activations that may stay in memory. Refuse a run for which memory or disk is too small."""
+def activation_budget(needs: Needs, spill: Path, device: Any = None) -> ActivationBudget:
+    """Decide what may stay in the device's memory. Refuse a run for which memory or disk is too small."""
     check_memory(needs.memory, device)
-    budget = min(_MOST_ACTIVATIONS, (available_memory(device) - needs.memory) / 2)
+    spare = (available_memory(device) - needs.memory) / 2
+    if device is None or device.type == "cpu":
+        budget = ActivationBudget(min(_MOST_ACTIVATIONS, spare), layer_inputs=0)
+    else:
+        # From a GPU the way to disk is long. Layers' inputs are read only once, so they get what the others leave.
+        layer_inputs = min(needs.layer_inputs, max(0, spare - needs.activations))
+        budget = ActivationBudget(spare - layer_inputs, layer_inputs)
     disk = needs.disk_with(budget)
     free = shutil.disk_usage(spill).free
     if disk > free:

@@ -35,8 +35,7 @@ def backward_through(
     """
     steps = (1 + _BACKWARD_STEPS) * len(stream)
     states = stream.start(batches, scratch)
-    # These grow with the model's depth, so they all go to disk.
-    layer_inputs = Activations(Scratch(0, scratch.folder))
+    layer_inputs = Activations(scratch.for_layer_inputs())
     for layer in stream.layers():
         progress(layer.number, steps)
         for batch in states.batches:

@@ -59,11 +59,10 @@ def needs_of(sizes: ModelSizes, config: Any, work: Work) -> Needs:
         disk += 4 * tokens * (3 + work.rungs) * sizes.hidden
     elif work.predicts:
         activations += 2 * work.schemes * sizes.layer
-    if work.goes_backward:
-        disk += 4 * tokens * sizes.hidden * sizes.layers
     if work.feeds_rows:
         disk += 2 * sizes.all_moments
-    return Needs(memory, activations, disk)
+    layer_inputs = 4 * tokens * sizes.hidden * sizes.layers if work.goes_backward else 0
+    return Needs(memory, activations, disk, layer_inputs)
 
 
 def as_one_layer(sizes: ModelSizes) -> ModelSizes:

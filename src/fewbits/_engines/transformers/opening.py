@@ -114,7 +114,7 @@ def open_folder_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOp
         check_memory(needs.memory - 4 * sizes.whole, device)  # Its weights are loaded by now.
         notes.append("This model's layers cannot be run one at a time, so all of it was held in memory.")
 
-    memory = needs.memory + min(budget, needs.activations)
+    memory = needs.memory_with(budget)
     if own.samples:
         itemsize = 2 if gains_from_bfloat16(device) else 4
         memory = max(memory, memory_to_write(sizes, decoder, itemsize))
@@ -124,7 +124,8 @@ def open_folder_on_text(checkpoint: Checkpoint, text: Text | OwnText, run: RunOp
     if own.samples:
         with writer(stream, seconds[Stage.OWN_TEXT]) as write:
             samples = with_own_text(samples, own, min(tokenizer.size, limits.vocabulary), write, run)
-    return ModelOnText(stream, as_tensors(samples), Scratch(budget, spill), notes)
+    scratch = Scratch(budget.activations, spill, budget.layer_inputs)
+    return ModelOnText(stream, as_tensors(samples), scratch, notes)
 
 
 def _tokenizer_of(checkpoint: Checkpoint, config: Any) -> FolderTokenizer:

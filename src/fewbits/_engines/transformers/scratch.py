@@ -16,10 +16,15 @@ from fewbits._files import writing_to
 class Scratch:
     """The memory that all of a run's `Activations` share, and the folder for those that do not fit in it."""
 
-    def __init__(self, budget: float, folder: Path | None = None) -> None:
+    def __init__(self, budget: float, folder: Path | None = None, layer_inputs_budget: float = 0) -> None:
         self.budget = budget
         self.folder = folder
         self.stores = weakref.WeakSet["Activations"]()
+        self._layer_inputs_budget = layer_inputs_budget
+
+    def for_layer_inputs(self) -> "Scratch":
+        """A backward pass keeps every layer's. With a budget of their own, they do not crowd out the others."""
+        return Scratch(self._layer_inputs_budget, self.folder)
 
     def has_room(self, size: int) -> bool:
         return sum(store.bytes_in_memory for store in self.stores) + size <= self.budget
