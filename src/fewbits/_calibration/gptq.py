@@ -93,14 +93,17 @@ def round_weight(
 
 
 def round_transposed(stored: torch.Tensor, hessian: HessianCholesky, options: GptqOptions) -> Quantized:
-    """Quantize a weight that is stored [in, out]. Each input's row has its own blocks, so it takes one step."""
+    """Quantize a weight that is stored [in, out], from tensors on the CPU.
+
+    Each input's row has its own blocks, so it takes one step.
+    """
     scheme = Scheme(options.scheme.format, scale="search")
     feedback = hessian.sweep(0).feedback
     errors = torch.zeros_like(stored)
     rounded = {}
     for place, row in enumerate(hessian.order.tolist()):
         target = stored[row : row + 1] + feedback[place : place + 1, :place] @ errors[:place]
-        rounded[row] = quantize(target.cpu().numpy(), scheme, tensor_scale=options.tensor_scale)
+        rounded[row] = quantize(target.numpy(), scheme, tensor_scale=options.tensor_scale)
         errors[place] = stored[row] - torch.tensor(dequantize(rounded[row])[0])
     parts_by_row = [rounded[row]._parts for row in sorted(rounded)]
     parts = [np.concatenate(part) for part in zip(*parts_by_row, strict=True)]
@@ -152,7 +155,7 @@ def _first_scales(weight: torch.Tensor, hessian: HessianCholesky, options: GptqO
     searching = Scheme(format, scale="search")
     chosen = quantize(weight, searching, importance=hessian.importance, tensor_scale=options.tensor_scale)
     if format._is_ggml:
-        numbers = torch.tensor(sub_block_numbers(format, chosen.codes.cpu().numpy()))
+        numbers = torch.tensor(sub_block_numbers(format, chosen.codes.numpy()))
         return numbers.movedim(0, -1)[hessian.block_order]
     bits = format.scale_type.bits
     words = chosen.scales.view(getattr(torch, f"int{bits}")).long() % (1 << bits)

@@ -3,6 +3,7 @@
 A 70B model's widest Hessian has 3.3 GB, so everything here works in place, and no more than two are ever held.
 """
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,9 @@ class Sweep(NamedTuple):
     feedback: torch.Tensor
     factors: torch.Tensor
 
+    def cpu(self) -> "Sweep":
+        return Sweep(self.feedback.cpu(), self.factors.cpu())
+
 
 class Blocking(NamedTuple):
     """How a weight's columns are rounded."""
@@ -92,6 +96,7 @@ class HessianCholesky:
         self.importance = self._lower.diagonal().square()[self.order.argsort()]
         self._first_sweep: Sweep | None = None
         self._later_sweep: Sweep | None = None
+        self._on_cpu: HessianCholesky | None = None
 
     def solve(self, right: torch.Tensor) -> torch.Tensor:
         """Return H^-1 right. Call it before any `sweep`, which overwrites the factor."""
@@ -112,6 +117,18 @@ class HessianCholesky:
             upper = torch.linalg.cholesky(backwards).flip(1, 2)
             self._later_sweep = self._into_sweep(self._ordered, upper)
         return self._later_sweep
+
+    def on_cpu(self, refinements: int) -> "HessianCholesky":
+        """Return a copy with which the CPU can sweep. It is made once, for all the weights that share this Hessian."""
+        if self._on_cpu is None:
+            moved = copy.copy(self)
+            moved.block_order = self.block_order.cpu()
+            moved.order = self.order.cpu()
+            moved.importance = self.importance.cpu()
+            moved._first_sweep = self.sweep(0).cpu()
+            moved._later_sweep = self.sweep(1).cpu() if refinements else None
+            self._on_cpu = moved
+        return self._on_cpu
 
     def _into_sweep(self, matrix: torch.Tensor, upper: torch.Tensor) -> Sweep:
         """Divide each block's rows by its diagonal block, in place. `upper` has the factors of those blocks."""

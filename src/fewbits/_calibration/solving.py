@@ -18,6 +18,7 @@ from fewbits._calibration.token_weights import capped
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._engines.precision import float32
 from fewbits._ops import Quantized
+from fewbits._ops.backends import rounds_on
 from fewbits._ops.slabs import quantize_slab
 
 
@@ -121,6 +122,21 @@ def _round_stack(
     projections: list[Projection], weights: list[torch.Tensor], hessian: HessianCholesky, refinements: int
 ) -> list[tuple[Projection, Quantized]]:
     first = projections[0]
+    device = first.weight.device
+    # A transposed weight is rounded a row at a time, which only the CPU does.
+    if device.type != "cpu" and (first.is_transposed or not rounds_on(device, first.encoding.scheme)):
+        # All of it moves at once. Otherwise every panel would go there and back, and the device would wait for each.
+        hessian = hessian.on_cpu(refinements)
+        weights = [weight.cpu() for weight in weights]
+        with torch.device("cpu"):
+            return _round_where_they_are(projections, weights, hessian, refinements)
+    return _round_where_they_are(projections, weights, hessian, refinements)
+
+
+def _round_where_they_are(
+    projections: list[Projection], weights: list[torch.Tensor], hessian: HessianCholesky, refinements: int
+) -> list[tuple[Projection, Quantized]]:
+    first = projections[0]
     encoding = first.encoding
     stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
     options = GptqOptions(encoding.scheme._by_rows, encoding.tensor_scale, refinements)
@@ -132,7 +148,7 @@ def _round_stack(
     if first.is_transposed:
         return [(first, round_transposed(stacked.T.contiguous(), hessian, options))]
 
-    moments = [block for projection in projections for block in projection.gradient_moments or ()]
+    moments = [block.to(stacked.device) for projection in projections for block in projection.gradient_moments or ()]
     row_feedback = RowFeedback(moments, stacked.shape[1]) if moments else None
     quantized = round_weight(stacked, hessian, options, row_feedback)
     bounds = pairwise(accumulate(map(len, weights), initial=0))
