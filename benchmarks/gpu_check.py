@@ -1,4 +1,4 @@
-"""Compares every GPU kernel and a tiny calibration with the CPU, then times the kernels. `make gpu-check` runs it.
+"""Compares every GPU kernel, and each command on a tiny model, with the CPU, then times the kernels: `make gpu-check`.
 
 Without a GPU it rehearses in Triton's interpreter. The results are saved after each step, and each worker is a process
 of its own, so that neither a fault on the device nor a hang loses the rest.
@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -27,7 +28,7 @@ import fewbits
 from gpu_cases import CASES, ROW
 from timing import against, best_times
 
-CALIBRATION, LARGE = "calibration", "offsets past 2^31"
+LARGE = "offsets past 2^31"
 TINY_LLAMA = Path(__file__).parents[1] / "examples" / "tiny-llama"
 
 
@@ -68,18 +69,59 @@ def check_large(device):
     return {"check": "agrees"}
 
 
-def check_calibration(device):
-    """Torch's arithmetic differs between devices, so the codes may. The KL must not, by much."""
+def calibrated_folder(work, **options):
+    return fewbits.export(TINY_LLAMA, "nvfp4", work / "out", target="compressed-tensors", **options).kl
+
+
+def calibrated_gguf(work, **options):
+    """The model runs on the device, and ggml's types are rounded on the CPU."""
+    return fewbits.export(TINY_LLAMA, "q4_0", work / "out.gguf", **options).kl
+
+
+def calibrated_in_llama_cpp(work, **options):
+    """Only the solver is on the device, in llama.cpp's process."""
+    source = fewbits.export(TINY_LLAMA, "bf16", work / "source.gguf").path
+    return fewbits.export(source, "mxfp4", work / "out.gguf", **options).kl
+
+
+def analyzed(work, **options):
+    report = fewbits.analyze(TINY_LLAMA, ["nvfp4", "q4_0"], **options)
+    return sum(row.get("kl") or 0 for row in report.rows)
+
+
+def compared(work, **options):
+    quantized = fewbits.export(TINY_LLAMA, "nvfp4", work / "out", target="compressed-tensors").path
+    return fewbits.diff(TINY_LLAMA, quantized, **options).kl
+
+
+#: Each command gives a KL, which may differ from the CPU's by this factor. Torch's arithmetic differs between devices,
+#: so calibration's codes may.
+COMMANDS = {
+    "command: quantize to a folder": (calibrated_folder, 1.4),
+    "command: quantize to a GGUF": (calibrated_gguf, 1.4),
+    "command: analyze": (analyzed, 1.05),
+    "command: diff": (compared, 1.01),
+}
+if find_spec("llama_cpp"):
+    COMMANDS["command: quantize from a GGUF"] = (calibrated_in_llama_cpp, 1.4)
+
+
+def check_command(name, device):
+    command, factor = COMMANDS[name]
+    options = {"samples": 8, "seq_len": 64}
+    if device == "cpu":  # The interpreter is slow.
+        options["include"] = "*.0.attn_output*" if command is calibrated_in_llama_cpp else "*.0.self_attn.o_proj*"
+        if command not in (analyzed, compared):
+            options["effort"] = "fast"
 
     def kl(where):
         with tempfile.TemporaryDirectory() as work:
-            (text := Path(work, "text.txt")).write_text(topics["specialnames"], encoding="utf-8")
-            some = {"include": "*.0.self_attn.o_proj*", "effort": "fast"} if device == "cpu" else {}
-            options = {"text": text, "samples": 8, "seq_len": 64, "device": where, **some}
-            return fewbits.export(TINY_LLAMA, "nvfp4", Path(work, "out.gguf"), **options).kl
+            text = Path(work, "text.txt")
+            text.write_text(topics["specialnames"], encoding="utf-8")
+            return command(Path(work), text=text, device=where, **options)
 
     found, expected = on(device, kl), on(None, kl)
-    assert 0.7 < found / expected < 1.4, f"the KL is {found:.4g}, and {expected:.4g} on the CPU"
+    assert 1 / factor < found / expected < factor, f"the KL is {found:.4g}, and {expected:.4g} on the CPU"
     return {"check": f"agrees: KL {found:.3g}, and {expected:.3g} on the CPU"}
 
 
@@ -113,8 +155,12 @@ def serve(device):
         try:
             if step == "time":
                 found = on(device, partial(timed, name))
+            elif name in COMMANDS:
+                found = check_command(name, device)
+            elif name == LARGE:
+                found = check_large(device)
             else:
-                found = {CALIBRATION: check_calibration, LARGE: check_large}.get(name, partial(check, name))(device)
+                found = check(name, device)
         except Exception as error:
             found = {"error": f"{step}: {type(error).__name__}: {error}", "traceback": traceback.format_exc()}
         print(json.dumps(found), file=answers, flush=True)
@@ -187,7 +233,7 @@ def main(options):
             "1",
             "none: a rehearsal in Triton's interpreter, whose times mean nothing",
         )
-    names = [name for name in (CALIBRATION, *CASES, *[LARGE] * device.startswith("cuda")) if options.only in name]
+    names = [name for name in (*COMMANDS, *CASES, *[LARGE] * device.startswith("cuda")) if options.only in name]
     versions = {"fewbits": fewbits.__version__, "torch": torch.__version__}
     versions |= {"triton": import_module("triton").__version__} if device != "mps" else {}
     results = Results(names, {"device": label, **versions}, options.out)
