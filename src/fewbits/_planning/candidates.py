@@ -161,7 +161,7 @@ def _options_by_weight(
     weights = [tensor for tensor in weights if model.writes(tensor.name)]
     weights = [tensor for tensor in weights if selection.names(tensor.name) or target.mixes(model.source, tensor.name)]
     pins = _pins_with_their_groups(model, [tensor.name for tensor in weights], selection)
-    with_importance = weights_with_importance(model, selection)
+    with_importance = weights_with_importance(model, selection, is_for_later=offered is not None)
     found = {}
     refusal = nothing_to_quantize(model)
     for tensor in weights:
@@ -169,10 +169,10 @@ def _options_by_weight(
         schemes: Sequence[Scheme]
         if name in pins:
             schemes = [pins[name]]
-        elif offered is not None:
-            schemes = offered.get(name, ())
         else:
-            schemes = _usual_schemes(model, tensor, selection, has_importance=name in with_importance)
+            schemes = _usual_schemes(model, tensor, selection) if offered is None else offered.get(name, ())
+            if name not in with_importance:
+                schemes = [scheme for scheme in schemes if scheme.format.name not in target.needs_importance]
         options = target.options(name, tensor.shape, schemes)
         if options.sizes:
             found[name] = options
@@ -208,10 +208,8 @@ def _can_mix(model: Outline, names: Collection[str]) -> bool:
     return all(model.target.mixes(model.source, name) for name in names)
 
 
-def _usual_schemes(model: Outline, tensor: Tensor, selection: Selection, *, has_importance: bool) -> list[Scheme]:
+def _usual_schemes(model: Outline, tensor: Tensor, selection: Selection) -> list[Scheme]:
     schemes = [as_scheme(each) for each in model.target.usual_schemes(tensor.name, tensor.shape)]
-    if not has_importance:
-        schemes = [scheme for scheme in schemes if scheme.format.name not in model.target.needs_importance]
     if selection.calibrates and model.source.gguf is not None:
         # Only llama.cpp's engine measures the rounding of inputs, which is where these gain.
         schemes += [each for each in map(as_scheme, model.target.with_finer_inputs) if each not in schemes]

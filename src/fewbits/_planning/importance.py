@@ -12,13 +12,14 @@ from fewbits._words import first_few
 REMEDY = "Give --text a file or auto, or give --imatrix"
 
 
-def weights_with_importance(model: Outline, selection: Selection) -> set[str]:
+def weights_with_importance(model: Outline, selection: Selection, *, is_for_later: bool) -> set[str]:
     """Return the weights for which a budget may choose such a format.
 
+    A plan `is_for_later`: its export may still get text or an imatrix, and is refused if it does not.
     No text reaches a draft layer. And an embedding's rows are looked up whole, so there no column can be spared.
     """
     role = model.target.architecture.role
-    covered = model.source if selection.calibrates else selection.in_imatrix
+    covered = model.source if selection.calibrates or is_for_later else selection.in_imatrix
     return {name for name in covered if role(name) is not Role.EMBEDDING} - _in_drafts(model)
 
 

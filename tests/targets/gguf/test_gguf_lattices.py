@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from fewbits import Plan, analyze, export
+from fewbits import Plan, analyze, export, plan
 from tests.support import gaussian
 from tests.support.gguf_files import layers_of, save_gguf
 from tests.support.llama_cpp import fields_of, imatrix_of, llama, logits_in_llama_cpp, types_of, wide_model
@@ -111,6 +111,15 @@ def test_nor_where_the_imatrix_does_not_reach(tmp_path):
     export(source, "IQ1_M", tmp_path / "pure.gguf", pure=True, imatrix=imatrix, tensor_types={UNCOVERED: "q2_k"})
 
 
+def test_a_plan_from_a_report_spares_the_embedding_too(tmp_path):
+    source = save_gguf(tmp_path / "m.gguf", LAYERS | {"token_embd.weight": gaussian(16, 256)})
+    report = analyze(source, ["iq1_s", "q2_k"])
+    with pytest.raises(ValueError, match="is impossible"):
+        plan(report, bits=1.6)
+    chosen = {name: str(scheme) for name, scheme in plan(report, bits=1.72).schemes.items()}
+    assert chosen == dict.fromkeys(LAYERS, "iq1_s") | {"token_embd.weight": "q2_k"}
+
+
 def test_a_draft_layer_needs_no_importance_for_a_named_type(tmp_path):
     tensors = LAYERS | {"blk.1.nextn.eh_proj.weight": gaussian(16, 256)}
     source = save_gguf(tmp_path / "m.gguf", tensors, {"glm4moe.nextn_predict_layers": 1}, "glm4moe")
@@ -127,8 +136,8 @@ def test_gradients_choose_among_them_too(tmp_path, folder, text):
 
 
 def test_a_mix_of_them_has_the_label_of_its_bits(tmp_path):
-    plan = Plan(schemes=dict(zip(LAYERS, ["q2_k", "q2_k", "iq3_s", "iq3_s", "iq3_xxs", "iq4_xs"], strict=True)))
-    path = export(save_gguf(tmp_path / "m.gguf", LAYERS), plan, tmp_path / "out.gguf").path
+    mix = Plan(schemes=dict(zip(LAYERS, ["q2_k", "q2_k", "iq3_s", "iq3_s", "iq3_xxs", "iq4_xs"], strict=True)))
+    path = export(save_gguf(tmp_path / "m.gguf", LAYERS), mix, tmp_path / "out.gguf").path
     assert fields_of(path)["general.file_type"] == gguf.LlamaFileType.MOSTLY_IQ3_XS
 
 
