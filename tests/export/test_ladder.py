@@ -17,7 +17,7 @@ from fewbits._cli import run
 from fewbits._export import pipeline
 from fewbits._targets.gguf import hub_names
 from tests.support import TINY_LLAMA
-from tests.support.llama_cpp import fields_of, imatrix_of, llama, wide_model
+from tests.support.llama_cpp import fields_of, imatrix_of, llama, types_of, wide_model
 
 FEW = {"samples": 2, "seq_len": 32}
 CARD = "---\nlicense: mit\nlibrary_name: transformers\n---\nTrained in {folder}.\n\n![logo](logo.png)\n"
@@ -232,6 +232,15 @@ def test_with_a_context_the_sizes_count_memory_and_a_preset_keeps_its_own(tmp_pa
     assert preset.memory is None and fitted.nbytes + alone.memory.nbytes <= limit
     assert largest.path.read_bytes() == alone.path.read_bytes() and largest.memory == alone.memory
     assert "limit on memory" in (ladder.path / "README.md").read_text()
+
+
+def test_a_pin_leaves_the_rung_that_only_converts_whole(tmp_path):
+    pins = {"*ffn_up*": "q4_0"}
+    ladder = export(TINY_LLAMA, ["Q8_0", "BF16"], tmp_path / "out", tensor_types=pins)
+    assert "Q4_0" in types_of(ladder.files["Q8_0"].path).values()
+    assert ladder.files["BF16"].path.read_bytes() == export(TINY_LLAMA, "BF16", tmp_path / "a.gguf").path.read_bytes()
+    with pytest.raises(ValueError, match="--tensor-type has no rung"):
+        export(TINY_LLAMA, ["F16", "BF16"], tmp_path / "floats", tensor_types=pins)
 
 
 def test_the_disk_must_hold_all_the_rungs(tmp_path, monkeypatch):

@@ -206,6 +206,8 @@ def export(  # type: ignore[misc]
     if only_converts and (text is not None or imatrix is not None):
         name = tag_of(requests[0]) if is_ladder else scheme_or_plan
         raise ValueError(f"{name} only converts, so it takes neither --text nor --imatrix")
+    if only_converts and is_ladder and pins:
+        raise ValueError("in a ladder F16 and BF16 only convert, so --tensor-type has no rung to apply to")
     for request in requests:
         check_rules_apply(request, selection, kind, has_text=text is not None, has_imatrix=imatrix is not None)
 
@@ -292,7 +294,10 @@ def _quantize(
 
     # Candidates. Without a budget each weight has only one, so the smallest layout is the export's.
     models = [model.with_output(options.output_for(request)) for request in requests]
-    all_found = [candidates(own, request, selection) for own, request in zip(models, requests, strict=True)]
+    all_found = [
+        candidates(own, request, _selection_for(request, selection, options))
+        for own, request in zip(models, requests, strict=True)
+    ]
     weight_bytes = [_weight_bytes(found, request) for found, request in zip(all_found, requests, strict=True)]
     layouts = [own.layout(found.assignment(found.smallest)) for own, found in zip(models, all_found, strict=True)]
     if options.runs_model:
@@ -354,7 +359,8 @@ def _quantize(
         encodings = encode(all_largest[number])
         if has_budget[number]:
             _check_can_write(layout, encodings, options)
-        recipe = recipe_of(source, [request], options.kind, _of_one_rung(for_recipe, request))
+        own_options = _of_one_rung(for_recipe, request) if ladder else for_recipe
+        recipe = recipe_of(source, [request], options.kind, own_options)
         rungs.append(Rung(request, tag, all_found[number].selection, choice, layout, encodings, encode, recipe))
     unfinished = ladder.unfinished(rungs, engine, session.inputs if session else None) if ladder else rungs
 
@@ -382,6 +388,13 @@ def _quantize(
             calibration.discard(rung.tag)
     imatrix = calibration.imatrix if calibration else options.imatrix
     return ladder.publish(rungs, imatrix, recipe_of(source, requests, options.kind, for_recipe))
+
+
+def _selection_for(request: Request, selection: Selection, options: ExportOptions) -> Selection:
+    """A file that a ladder names F16 or BF16 is taken for the original, so no pin may quantize a part of it."""
+    if options.is_ladder and isinstance(request, FloatType):
+        return selection._replace(tensor_types={})
+    return selection
 
 
 def _weight_bytes(found: Candidates, request: Request) -> int:
@@ -420,9 +433,9 @@ def _kept_losses_from_noise(
 
 
 def _of_one_rung(for_recipe: Mapping[str, object], request: Request) -> Mapping[str, object]:
-    """A ladder's rung that only converts was not calibrated."""
+    """A ladder's rung that only converts was not calibrated, and has no pins."""
     if isinstance(request, FloatType):
-        unused = ["text", "imatrix", "effort"]
+        unused = ["text", "imatrix", "effort", "tensor_type"]
         if for_recipe["eval_text"] is None:
             unused += ["samples", "seq_len"]
         return {option: value for option, value in for_recipe.items() if option not in unused}
