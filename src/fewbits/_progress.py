@@ -67,6 +67,9 @@ class Forecast:
     def expect(self, seconds: Mapping[Stage, float]) -> None:
         self._ahead = {**self._ahead, **seconds}
 
+    def expect_more(self, seconds: Mapping[Stage, float]) -> None:
+        self.expect({stage: self._ahead.get(stage, 0.0) + more for stage, more in seconds.items()})
+
     def expect_turns(self, turns: Mapping[Stage, int]) -> None:
         """Say how often these stages will begin. Each turn gets an equal share of the stage's expected time."""
         self._turns = dict(turns)
@@ -141,9 +144,9 @@ def begin(stage: Stage) -> None:
 
 
 def announce(work: str, seconds: Mapping[Stage, float], memory: float, disk: float, *, always: bool = False) -> None:
-    """Expect the last of a run's stages. If the run takes long, say what it needs."""
+    """Add the last of a run's work to what is expected. If the run takes long, say what it needs."""
     shown = forecast.get() or Forecast()
-    shown.expect(seconds)
+    shown.expect_more(seconds)
     total = shown.seconds_left()
     shown.is_complete = True
     shown.is_long = total >= LONG

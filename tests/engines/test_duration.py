@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import fewbits
-from fewbits._checkpoints import open_source
+from fewbits._checkpoints import open_source, timing
 from fewbits._engines.run_options import RunOptions, text_named
 from fewbits._engines.transformers.opening import open_folder_on_text
 from fewbits._progress import Forecast, Stage, forecast
 from tests.support import TINY_LLAMA
 from tests.support.families import save_family
 from tests.support.language_models import CT
+from tests.support.llama_cpp import wide_model
 
 
 class Watcher(Forecast):
@@ -67,3 +68,20 @@ def test_every_stage_is_timed_on_unusual_layers(tmp_path, text, name):
     with watched() as watcher:
         open_folder_on_text(source, text_named(text, 2, 32), RunOptions(lambda done, total: None, stages=stages))
     assert all(watcher.expected[stage] > 0 for stage in stages)
+
+
+@pytest.mark.parametrize(("calibrates", "stage", "searches"), [(False, Stage.WRITE, 1), (True, Stage.CALIBRATE, 4)])
+def test_a_budget_that_will_take_lattices_counts_their_search(tmp_path, text, monkeypatch, calibrates, stage, searches):
+    def seconds_to_quantize(tensors, schemes, device=None):
+        return 1000 * sum(scheme.format._is_lattice for scheme in schemes)
+
+    def stop(*arguments):
+        raise InterruptedError
+
+    monkeypatch.setattr(timing, "seconds_to_quantize", seconds_to_quantize)
+    monkeypatch.setattr("fewbits._export.pipeline.menus_of", stop)
+    source = wide_model(tmp_path / "model", "llama", num_hidden_layers=1)
+    options = {"text": text, "samples": 2, "seq_len": 32} if calibrates else {}
+    with watched() as watcher, pytest.raises(InterruptedError):
+        fewbits.export(source, path=tmp_path / "out.gguf", bits=3.4, **options)
+    assert watcher.expected[stage] == pytest.approx(1000 * searches, rel=0.1)

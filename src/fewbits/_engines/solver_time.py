@@ -81,7 +81,10 @@ def time_solver(widest: int, device: torch.device) -> SolverPace:
 
 
 def _seconds_to_round(values: float, device: torch.device) -> float:
-    """Time GPTQ's kernel on one panel. A plan may not have chosen its schemes yet, so int4 stands for them all."""
+    """Time GPTQ's kernel on one panel. A plan may not have chosen its schemes yet, so int4 stands for them all.
+
+    An export adds what lattices take beyond that.
+    """
     panels = values / (PANEL * _PANEL_ROWS)
     if panels <= _FEWEST_PANELS:
         return 0.0

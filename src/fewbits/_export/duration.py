@@ -1,7 +1,7 @@
 """Saying what an export's passes over the weights will take, from the time that a small piece of each takes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 from fewbits._analysis.duration import streaming_memory
@@ -35,11 +35,13 @@ def expect_export(
         sizes.append(found.least_bytes + weight_bytes - found.bytes_of(found.smallest))
         weights = [source[name] for group in found.groups for name in group.names]
         values += timing.values_in([*weights, *(source[name] for name in found.dtypes)])
+        schemes = _typical_schemes(found, weight_bytes)
         if options.text is None:
-            schemes = _typical_schemes(found, weight_bytes)
             seconds[Stage.WRITE] += timing.seconds_to_quantize(weights, schemes, options.device)
             if Stage.MEASURE not in seconds and any(len(group.sizes) > 1 for group in found.groups):
                 seconds[Stage.MEASURE] = _seconds_to_sample(found, weights)
+        else:
+            seconds[Stage.CALIBRATE] = seconds.get(Stage.CALIBRATE, 0.0) + _seconds_in_grids(weights, schemes, options)
     seconds[Stage.WRITE] += timing.seconds_to_write(sum(sizes), options.destination.parent)
     if options.runs_model:
         expect(seconds)
@@ -60,8 +62,27 @@ def _typical_schemes(found: Candidates, weight_bytes: int) -> list[Scheme]:
     for group in found.groups:
         distances = {each: abs(size / group.values - bytes_per_value) for each, size in group.sizes.items() if each}
         if distances:
-            values[min(distances, key=distances.__getitem__)] += group.values
+            nearest = min(distances, key=distances.__getitem__)
+            values[_or_better_lattice(nearest, distances)] += group.values
     return [scheme for scheme, _ in values.most_common(1)]
+
+
+def _or_better_lattice(scheme: Scheme, offered: Iterable[Scheme]) -> Scheme:
+    """Below four bits a budget prefers a lattice of about the same size, whose search is several times slower."""
+    if scheme.format.bits >= 4:
+        return scheme
+    lattices = [each for each in offered if each.format._is_lattice and each.format.bits <= scheme.format.bits]
+    return max(lattices, key=lambda each: each.format.bits, default=scheme)
+
+
+def _seconds_in_grids(weights: list[Tensor], schemes: list[Scheme], options: ExportOptions) -> float:
+    """Estimate what lattices add to the solver's time, which the engines estimate for int4.
+
+    Their grid is searched once for the first scales, and about as long again in each sweep.
+    """
+    lattices = [scheme for scheme in schemes if scheme.format._is_lattice]
+    sweeps = 1 + options.effort.refinements
+    return (1 + sweeps) * timing.seconds_to_quantize(weights, lattices)
 
 
 def _seconds_to_sample(found: Candidates, weights: list[Tensor]) -> float:
