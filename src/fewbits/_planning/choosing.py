@@ -178,11 +178,11 @@ def _size_of_preset(found: Candidates, preset: str) -> int:
     size = found.model.preset_size(preset, found.weights, selection.pinned, calibrates=selection.calibrates)
     target = found.model.target
     # Narrow rows fall back to other types. And where only a few tensors have such a type, others can take its place.
-    needy = size.types & target.needs_importance
+    has_such_types = bool(size.types & target.needs_importance)
     mix = target.presets[preset]
     is_built_on_them = isinstance(mix, SizePreset) and mix.pure_type in target.needs_importance
-    if needy and is_built_on_them and not _has_importance(found):
-        raise ValueError(f"in a mix of the size of {preset.upper()}, {useless_without_importance(needy)}. {REMEDY}")
+    if has_such_types and is_built_on_them and not _has_importance(found):
+        raise ValueError(f"the mix {useless_without_importance([preset])}. {REMEDY}")
     # A preset is no promise of bytes: an outlier may need a larger type than it counts on.
     return max(size.nbytes, least)
 

@@ -87,10 +87,17 @@ def test_a_type_that_needs_importance_is_refused_before_the_model_is_opened(tmp_
 
 
 def test_so_is_a_mix_that_is_built_on_one(tmp_path, source):
-    with pytest.raises(ValueError, match="IQ2_S, IQ2_XS is useless without importance"):
+    with pytest.raises(ValueError, match="the mix IQ2_S is useless without importance"):
         export(source, "IQ2_S", tmp_path / "out.gguf")
     # llama-quantize gives this one's q and k IQ2_S, which a mix of that size can do without.
     assert not NEEDY & set(types_of(export(source, "IQ3_XXS", tmp_path / "out.gguf").path).values())
+
+
+def test_a_ladder_with_such_a_mix_is_refused_before_any_work(tmp_path, source, monkeypatch):
+    monkeypatch.setattr("fewbits._export.pipeline.largest_magnitudes", None)
+    with pytest.raises(ValueError, match="the mix IQ2_M is useless without importance"):
+        export(source, ["Q4_K_M", "IQ2_M"], tmp_path / "out")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_size_chooses_none_without_importance(tmp_path, source):
