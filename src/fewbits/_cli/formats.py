@@ -13,8 +13,8 @@ from fewbits._targets.target import Target
 
 _WIDTH = 80
 _ON_SIZE_PRESETS = (
-    "Each is a mix of the types above, of the size that llama-quantize gives it, and is refused if they cannot be "
-    "that small. With --pure it is one type."
+    "Each is a mix of the types above, of the size that llama-quantize gives it. With --pure it is one type. "
+    "IQ1 and IQ2 need --text or --imatrix."
 )
 
 
