@@ -105,7 +105,8 @@ def test_analyze_weighs_errors_by_an_imatrix(source, imatrix):
 
 
 def test_an_expert_that_was_never_seen_gets_equal_weights(tmp_path, source, imatrix):
-    entries, name = mean_squares(imatrix), "blk.1.ffn_up_exps.weight"
+    # The last layer's inputs would also change the head's importance.
+    entries, name = mean_squares(imatrix), "blk.0.ffn_up_exps.weight"
     written = []
     for value in (0, 1 / 1.02):
         entries[name][2] = value
