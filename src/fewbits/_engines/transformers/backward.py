@@ -3,10 +3,12 @@
 The second moments of these gradients are the Fisher information, which is the curvature of the KL.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
+from torch import nn
 
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._engines.transformers.drawing import drawn_tokens
@@ -14,6 +16,7 @@ from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.snapshot import Snapshot
 from fewbits._engines.transformers.stream import LayerStream
+from fewbits._engines.transformers.weights import Location
 
 #: For progress: going back through a layer takes this many times as long as going forward.
 _BACKWARD_STEPS = 3
@@ -68,6 +71,26 @@ def backward_through(
         with stream.embedding():
             for batch in states.batches:
                 at_embedding(batches[batch], gradients[batch])
+
+
+@contextmanager
+def taking_gradients(
+    stream: LayerStream, locations: Mapping[str, Location], add: Callable[[str, torch.Tensor], None]
+) -> Iterator[None]:
+    """Within this, each backward pass hands `add` each parameter's name and gradient, and keeps none."""
+
+    def take(key: str, parameter: nn.Parameter) -> None:
+        gradient = parameter.grad
+        assert gradient is not None
+        parameter.grad = None
+        add(key, gradient)
+
+    with ExitStack() as hooks:
+        for key in {location.parameter for location in locations.values()}:
+            parameter = stream.model.get_parameter_or_buffer(key).requires_grad_()
+            hooks.callback(parameter.requires_grad_, False)
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, key)))
+        yield
 
 
 def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
