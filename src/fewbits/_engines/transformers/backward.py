@@ -1,7 +1,4 @@
-"""A backward pass, a layer at a time, of the loss on labels that are drawn from the model's own predictions.
-
-The second moments of these gradients are the Fisher information, which is the curvature of the KL.
-"""
+"""A backward pass, a layer at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,11 +18,14 @@ from fewbits._engines.transformers.weights import Location
 #: For progress: going back through a layer takes this many times as long as going forward.
 _BACKWARD_STEPS = 3
 
+#: From a batch's last hidden states to a loss's gradient there. It is called with the head loaded.
+LossGradient = Callable[[torch.Tensor], torch.Tensor]
+
 
 def backward_through(
     stream: LayerStream,
     batches: Sequence[torch.Tensor],
-    seed: int,
+    loss_gradient: LossGradient,
     scratch: Scratch,
     progress: Callable[[int, int], object],
     kept: KeptFiles | None = None,
@@ -50,10 +50,9 @@ def backward_through(
     snapshot = Snapshot(kept, [states])
     layers_left = snapshot.restore(stream.device).get("left", len(stream))
     if layers_left == len(stream):
-        generator = torch.Generator().manual_seed(seed)
         with stream.head():
             for batch in states.batches:
-                gradients[batch] = _gradient_at_head(stream, states.hidden[batch], generator)
+                gradients[batch] = loss_gradient(states.hidden[batch])
 
     def run_backward(layer: Layer) -> None:
         for batch in states.batches:
@@ -93,7 +92,15 @@ def taking_gradients(
         yield
 
 
-def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def on_drawn_labels(stream: LayerStream, seed: int) -> LossGradient:
+    """Take the loss on labels that are drawn from the model's own predictions.
+
+    The second moments of its gradients are the Fisher information, which is the curvature of the KL.
+    """
+    return partial(_gradient_on_drawn_labels, stream, torch.Generator().manual_seed(seed))
+
+
+def _gradient_on_drawn_labels(stream: LayerStream, generator: torch.Generator, hidden: torch.Tensor) -> torch.Tensor:
     if not hidden.isfinite().all():
         raise ValueError("the model gives NaN or infinity on this text, so it has no gradients")
     gradient = torch.empty_like(hidden)

@@ -13,7 +13,7 @@ import torch
 
 from fewbits._checkpoints import Tensor
 from fewbits._engines.precision import running
-from fewbits._engines.transformers.backward import backward_through, taking_gradients
+from fewbits._engines.transformers.backward import backward_through, on_drawn_labels, taking_gradients
 from fewbits._engines.transformers.end_gradients import EmbeddingSquares, HeadSquares
 from fewbits._engines.transformers.input_errors import InputErrors
 from fewbits._engines.transformers.scratch import Activations, Scratch
@@ -89,7 +89,8 @@ def predicted_kl(
             hooks.enter_context(head.watching(stream))
         at_embedding = embedding.add if has_embedding else None
 
-        for layer, run_backward in backward_through(stream, pieces, seed, scratch, progress, None, at_embedding):
+        loss = on_drawn_labels(stream, seed)
+        for layer, run_backward in backward_through(stream, pieces, loss, scratch, progress, None, at_embedding):
             locations = stream.locations(layer, weights)
             with inputs.watching(layer) if inputs else nullcontext():
                 if will_calibrate:
