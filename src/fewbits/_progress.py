@@ -27,6 +27,7 @@ class Stage(Enum):
     PREDICT = "Predicting KL"
     GRADIENTS = "Taking gradients"
     CALIBRATE = "Calibrating"
+    DISTILL = "Distilling"
     WRITE = "Quantizing"
     VERIFY = "Reading back"
     LOAD = "Checking that it loads"
@@ -72,7 +73,7 @@ class Forecast:
 
     def expect_turns(self, turns: Mapping[Stage, int]) -> None:
         """Say how often these stages will begin. Each turn gets an equal share of the stage's expected time."""
-        self._turns = dict(turns)
+        self._turns = {**self._turns, **turns}
 
     def begin(self, stage: Stage) -> None:
         taken, share = self._timed()
