@@ -18,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from gguf_models import GRANITE, SMOLLM
 from timing import against, print_machine, print_table
 
 # An import of "gguf" gives the package, so the script of that name is loaded by its path.
@@ -26,7 +27,7 @@ gguf_benchmark = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(gguf_benchmark)
 
 ROOT = Path(__file__).resolve().parents[1]
-MODELS = gguf_benchmark.SMOLLM, gguf_benchmark.GRANITE
+MODELS = SMOLLM, GRANITE
 #: llama-quantize's presets from the least that is ever recommended without text.
 PRESETS = "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"
 
@@ -142,8 +143,8 @@ def print_times(options, temporary):
         # As pip does for an installed package.
         compileall.compile_dir(sources, quiet=1)
     report = temporary / "report.json"
-    rows = [timed("SmolLM2-135M", gguf_benchmark.SMOLLM, older, report, rounds=7)]
-    large = generate_llama(temporary / "llama", options.gigabytes * 1e9, tokenizer_of=gguf_benchmark.SMOLLM)
+    rows = [timed("SmolLM2-135M", SMOLLM, older, report, rounds=7)]
+    large = generate_llama(temporary / "llama", options.gigabytes * 1e9, tokenizer_of=SMOLLM)
     gigabytes = (large / "model.safetensors").stat().st_size / 1e9
     rows.append(timed(f"a generated Llama of {gigabytes:.1f} GB", large, older, report, rounds=3))
     print_table(["default `analyze`", "older, seconds", "now", "ratio", "target", "ratio of processor time"], rows)
