@@ -27,7 +27,6 @@ class Stage(Enum):
     PREDICT = "Predicting KL"
     GRADIENTS = "Taking gradients"
     CALIBRATE = "Calibrating"
-    DISTILL = "Distilling"
     WRITE = "Quantizing"
     VERIFY = "Reading back"
     LOAD = "Checking that it loads"
@@ -73,7 +72,7 @@ class Forecast:
 
     def expect_turns(self, turns: Mapping[Stage, int]) -> None:
         """Say how often these stages will begin. Each turn gets an equal share of the stage's expected time."""
-        self._turns = {**self._turns, **turns}
+        self._turns = dict(turns)
 
     def begin(self, stage: Stage) -> None:
         taken, share = self._timed()

@@ -174,13 +174,6 @@ def test_what_the_cpu_rounds_goes_there_whole(exported, folders, text, scheme, n
     assert copies.count((64, 256)) == 1 and copies.count((256, 256)) == 2
 
 
-def test_scales_are_distilled_on_the_device(exported, folders, text):
-    options = {"text": text, "include": "*down_proj*", "pure": True, "effort": "max"}
-    found, expected, log = exported(folders["dense"], "q2_k", "out.gguf", **options)
-    assert_about_equal(found, expected)
-    assert log.copies_within("distilling.py")
-
-
 def solved(scheme, is_transposed, device="cpu"):
     """Return what two weights that share their input decode to."""
     torch.manual_seed(0)

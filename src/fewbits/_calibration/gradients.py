@@ -17,7 +17,7 @@ from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import file_name_for
 from fewbits._engines.memory import GRADIENT_BLOCK
 from fewbits._engines.snapshot import final_progress, finish
-from fewbits._engines.transformers.backward import backward_through, on_drawn_labels
+from fewbits._engines.transformers.backward import backward_through
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._engines.transformers.samples import in_batches
 
@@ -37,8 +37,7 @@ class GradientMoments:
 
         stream = model.stream
         batches = in_batches(model.samples.tokens)
-        loss = on_drawn_labels(stream, seed)
-        for layer, run_backward in backward_through(stream, batches, loss, model.scratch, progress, self._kept):
+        for layer, run_backward in backward_through(stream, batches, seed, model.scratch, progress, self._kept):
             sums: dict[str, list[HessianSum]] = {}
             with ExitStack() as hooks:
                 for name, location in stream.locations(layer, names).items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,7 +12,6 @@ from torch import nn
 from fewbits._architectures import Fold, Role
 from fewbits._arrays import as_array
 from fewbits._calibration.channel_scales import ChannelScales
-from fewbits._calibration.distilling import Distillation, Teacher, blocks_to_distill
 from fewbits._calibration.effort import Effort
 from fewbits._calibration.experts import RoutedTokens
 from fewbits._calibration.gradients import GradientMoments
@@ -29,7 +27,6 @@ from fewbits._calibration.structure import holds_experts, structure_of
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
-from fewbits._checkpoints.rescaled import with_kept_factors
 from fewbits._engines.precision import float32, running
 from fewbits._engines.snapshot import final_progress, finish
 from fewbits._engines.transformers.attention import bf16_autocast
@@ -73,19 +70,7 @@ class Calibration:
             begin(Stage.CALIBRATE)
             if unfinished or lacks_imatrix:
                 self._layers_and_head(unfinished, progress)
-            if self.effort.distills:
-                self._distill(progress)
         return [rung.result() for rung in self.rungs]
-
-    def _distill(self, progress: Callable[[int, int], object]) -> None:
-        teacher = None
-        for rung in self.rungs:
-            quantized = rung.overlay.over(rung.tensors)
-            blocks = blocks_to_distill(quantized, self.model)
-            if blocks and final_progress(rung.factors) is None:
-                begin(Stage.DISTILL)
-                teacher = teacher or Teacher(self.model)
-                Distillation(teacher, quantized, blocks, self.model.scratch).run(rung.factors, progress)
 
     def _layers_and_head(self, rungs: list[_RungCalibration], progress: Callable[[int, int], object]) -> None:
         stream = self.stream
@@ -155,10 +140,6 @@ class _RungCalibration:
         self.is_finished = final is not None
         self.finished_layers = 0
         self.unrepaired_layers: int = final["unrepaired"] if final else 0
-        if not self.is_finished:
-            # Any that were kept belong to codes that are gone.
-            shutil.rmtree(rung.folder / "scales", ignore_errors=True)
-        self.factors = KeptFiles(rung.folder / "scales")
 
     def start(self) -> None:
         """Embed the samples, or take them from where an earlier run left them."""
@@ -192,7 +173,7 @@ class _RungCalibration:
                 f"Calibration did not repair the residual stream in {counted(self.unrepaired_layers, 'layer')}: this "
                 "model does not simply add its branches to it. Expect a slightly higher KL."
             )
-        calibrated = with_kept_factors(self.overlay.over(self.tensors), self.factors)
+        calibrated = self.overlay.over(self.tensors)
         return Calibrated(calibrated, notes + self._notes_on_uncalibrated(calibrated))
 
     def _layer(self, original: OriginalPass, probe: HiddenStates) -> bool:

@@ -211,7 +211,7 @@ def _quantize(command: ArgumentParser) -> None:
 
     calibration = command.add_argument_group("calibration and scoring")
     _text(calibration, "calibrate on this text, which is far more accurate")
-    summary = "how long calibration may take; max adds text of the model's own, and distills a small GGUF's scales"
+    summary = "how long calibration may take; max adds text of the model's own"
     calibration.add_argument("--effort", choices=("fast", "default", "max"), default="default", help=summary)
     _imatrix(calibration)
     summary = "score the result on this text, which is never calibrated on; works without --text; repeatable"

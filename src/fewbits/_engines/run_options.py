@@ -33,8 +33,6 @@ class RunOptions(NamedTuple):
     sweeps: int = 1
     #: The quantized models that are calibrated together.
     rungs: int = 1
-    #: The steps of distilling, over all of them.
-    distilling_steps: int = 0
     #: The most samples that any stage but the score runs on.
     most_observed: int | None = None
     #: Samples for the model to write, beside any from a file. By default, as many as `OwnText` asks for.

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewbits._calibration.effort import DISTILLING_STEPS, is_worth_distilling
 from fewbits._calibration.in_llama_cpp import calibrate_gguf
 from fewbits._calibration.input_squares import read_squares
 from fewbits._calibration.rungs import Calibrated, RungToCalibrate, Shared, is_coarse
@@ -14,7 +13,6 @@ from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.files.gguf.imatrix import Imatrix
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.model_files import needed_files
-from fewbits._checkpoints.timing import values_in
 from fewbits._engines.llama_cpp.opening import GgufOnText
 from fewbits._engines.opening import OnText, open_on_text
 from fewbits._engines.run_options import OwnText, RunOptions
@@ -30,8 +28,7 @@ from fewbits._planning import Plan
 from fewbits._planning.candidates import Menus
 from fewbits._planning.losses import Losses, losses_from_kl, predict_kl
 from fewbits._planning.request import Budget
-from fewbits._progress import Stage, expect, expect_turns
-from fewbits._targets.gguf.target import GgufTarget
+from fewbits._progress import Stage, expect
 from fewbits._text.sources import Text
 
 _PREDICTIONS = "analysis.json"
@@ -63,14 +60,9 @@ class CalibrationResults(NamedTuple):
 
 
 def start_session(
-    source: Checkpoint,
-    text: Text | OwnText,
-    work: ResumeFolder,
-    options: ExportOptions,
-    disk: float,
-    sizes: Sequence[int],
+    source: Checkpoint, text: Text | OwnText, work: ResumeFolder, options: ExportOptions, disk: float
 ) -> Session:
-    """Sample the text, or write it. `sizes` are about those of the outputs, and `disk` is all that they will need."""
+    """Sample the text, or write it. `disk` is what the outputs will need."""
     effort = options.effort
     model_key = work.key_of_model(source)
     share_of_own_text = effort.own_text if isinstance(text, OwnText) else effort.added_text
@@ -87,10 +79,6 @@ def start_session(
         stages.insert(0, Stage.GRADIENTS)
     if any(isinstance(request, Budget) for request in options.requests):
         stages.insert(0, Stage.PREDICT)
-    distilled = _rungs_to_distill(source, options, sizes)
-    if distilled:
-        stages.append(Stage.DISTILL)
-        expect_turns({Stage.DISTILL: distilled})
     run = RunOptions(
         options.workers.progress,
         options.seed,
@@ -98,7 +86,6 @@ def start_session(
         tuple(stages),
         sweeps=1 + effort.refinements,
         rungs=sum(not isinstance(request, FloatType) for request in options.requests),
-        distilling_steps=distilled * min(DISTILLING_STEPS, own_samples),
         scored_files=len(options.requests),
         own_samples=own_samples,
         evaluation=options.evaluation,
@@ -113,14 +100,6 @@ def start_session(
     from_files = len(tokens) - engine.samples.own_count
     inputs = model_key, digest_of(tokens), tokens.shape, options.seed, options.device
     return Session(engine, work, text.samples, inputs, command_for(tokens[:from_files]))
-
-
-def _rungs_to_distill(source: Checkpoint, options: ExportOptions, sizes: Sequence[int]) -> int:
-    """Count them by their files' sizes, for the estimate of time. Their types are not chosen yet."""
-    if not (options.effort.distills and options.kind is GgufTarget and source.gguf is None):
-        return 0
-    values = values_in(source.tensors)
-    return sum(is_worth_distilling(8 * size, values) for size in sizes)
 
 
 def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, disk: float) -> OnText:

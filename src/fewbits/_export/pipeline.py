@@ -327,7 +327,7 @@ def _quantize(
     engine = None
     if options.text and work:
         # Calibration has its own copy of each rung's weights, until that rung is written.
-        session = on_text.start_session(source, options.text, work, options, disk + max(expected_sizes), expected_sizes)
+        session = on_text.start_session(source, options.text, work, options, disk + max(expected_sizes))
         engine = session.engine
     elif options.evaluation:
         engine = on_text.open_to_score(source, options.evaluation, options, disk)

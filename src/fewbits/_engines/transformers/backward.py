@@ -1,11 +1,12 @@
-"""A backward pass, a layer at a time."""
+"""A backward pass, a layer at a time, of the loss on labels that are drawn from the model's own predictions.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+The second moments of these gradients are the Fisher information, which is the curvature of the KL.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import nn
 
 from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._engines.transformers.drawing import drawn_tokens
@@ -13,19 +14,15 @@ from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.snapshot import Snapshot
 from fewbits._engines.transformers.stream import LayerStream
-from fewbits._engines.transformers.weights import Location
 
 #: For progress: going back through a layer takes this many times as long as going forward.
 _BACKWARD_STEPS = 3
-
-#: From a batch's last hidden states to a loss's gradient there. It is called with the head loaded.
-LossGradient = Callable[[torch.Tensor], torch.Tensor]
 
 
 def backward_through(
     stream: LayerStream,
     batches: Sequence[torch.Tensor],
-    loss_gradient: LossGradient,
+    seed: int,
     scratch: Scratch,
     progress: Callable[[int, int], object],
     kept: KeptFiles | None = None,
@@ -50,9 +47,10 @@ def backward_through(
     snapshot = Snapshot(kept, [states])
     layers_left = snapshot.restore(stream.device).get("left", len(stream))
     if layers_left == len(stream):
+        generator = torch.Generator().manual_seed(seed)
         with stream.head():
             for batch in states.batches:
-                gradients[batch] = loss_gradient(states.hidden[batch])
+                gradients[batch] = _gradient_at_head(stream, states.hidden[batch], generator)
 
     def run_backward(layer: Layer) -> None:
         for batch in states.batches:
@@ -72,35 +70,7 @@ def backward_through(
                 at_embedding(batches[batch], gradients[batch])
 
 
-@contextmanager
-def taking_gradients(
-    stream: LayerStream, locations: Mapping[str, Location], add: Callable[[str, torch.Tensor], None]
-) -> Iterator[None]:
-    """Within this, each backward pass hands `add` each parameter's name and gradient, and keeps none."""
-
-    def take(key: str, parameter: nn.Parameter) -> None:
-        gradient = parameter.grad
-        assert gradient is not None
-        parameter.grad = None
-        add(key, gradient)
-
-    with ExitStack() as hooks:
-        for key in {location.parameter for location in locations.values()}:
-            parameter = stream.model.get_parameter_or_buffer(key).requires_grad_()
-            hooks.callback(parameter.requires_grad_, False)
-            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, key)))
-        yield
-
-
-def on_drawn_labels(stream: LayerStream, seed: int) -> LossGradient:
-    """Take the loss on labels that are drawn from the model's own predictions.
-
-    The second moments of its gradients are the Fisher information, which is the curvature of the KL.
-    """
-    return partial(_gradient_on_drawn_labels, stream, torch.Generator().manual_seed(seed))
-
-
-def _gradient_on_drawn_labels(stream: LayerStream, generator: torch.Generator, hidden: torch.Tensor) -> torch.Tensor:
+def _gradient_at_head(stream: LayerStream, hidden: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     if not hidden.isfinite().all():
         raise ValueError("the model gives NaN or infinity on this text, so it has no gradients")
     gradient = torch.empty_like(hidden)

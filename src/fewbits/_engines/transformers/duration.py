@@ -37,7 +37,6 @@ class Workload(NamedTuple):
     #: The quantized models that are calibrated together, and those that are scored.
     rungs: int
     scored_files: int
-    distilling_steps: int = 0
 
 
 class _ModelPace(NamedTuple):
@@ -77,15 +76,12 @@ def seconds_by_stage(
     # Calibration and the score each run the original once, and every quantized model.
     observing = (1 + work.rungs) * model.bf16_forward
     scoring = (1 + work.scored_files) * (model.forward + model.head)
-    # Each step loads the layers twice, and the original runs on its sample too.
-    distilling = 2 * model.loading + work.sample_length * (predicting + model.forward + model.head)
 
     seconds = {
         Stage.OWN_TEXT: model.loading + work.written * writing,
         Stage.PREDICT: 2 * model.loading + work.observed * predicting,
         Stage.GRADIENTS: 2 * model.loading + work.observed * taking_gradients,
         Stage.CALIBRATE: work.rungs * (model.loading + solving) + work.observed * observing,
-        Stage.DISTILL: work.distilling_steps * distilling,
         Stage.SCORE: (1 + work.scored_files) * model.loading + work.scored * scoring,
     }
     return {stage: seconds[stage] for stage in stages}
@@ -118,7 +114,7 @@ def _time_model(stream: LayerStream, sizes: ModelSizes, stages: Collection[Stage
         values = sum(parameter.numel() for parameter in layer.module.parameters())
         loading = (time.perf_counter() - start) * sizes.all_layers / max(values, 1)
         forward = time_pass(run_forward, layer, needed_by=stages)
-        backward = time_pass(run_backward, layer, needed_by=[Stage.PREDICT, Stage.DISTILL])
+        backward = time_pass(run_backward, layer, needed_by=[Stage.PREDICT])
         with bf16_autocast(device):
             bf16_forward = time_pass(run_forward, layer, needed_by=[Stage.GRADIENTS, Stage.CALIBRATE])
             bf16_backward = time_pass(run_backward, layer, needed_by=[Stage.GRADIENTS])

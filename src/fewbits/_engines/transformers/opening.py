@@ -176,7 +176,6 @@ def _seconds_by_stage(
         sweeps=run.sweeps,
         rungs=run.rungs,
         scored_files=run.scored_files,
-        distilling_steps=run.distilling_steps,
     )
     return seconds_by_stage(stream, sizes, stages, workload)
 

@@ -6,14 +6,16 @@ sum of G * D, over twice a sample's length. Taken so it is noisy, and two steadi
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from fewbits._checkpoints import Tensor
 from fewbits._engines.precision import running
-from fewbits._engines.transformers.backward import backward_through, on_drawn_labels, taking_gradients
+from fewbits._engines.transformers.backward import backward_through
 from fewbits._engines.transformers.end_gradients import EmbeddingSquares, HeadSquares
 from fewbits._engines.transformers.input_errors import InputErrors
 from fewbits._engines.transformers.scratch import Activations, Scratch
@@ -89,8 +91,7 @@ def predicted_kl(
             hooks.enter_context(head.watching(stream))
         at_embedding = embedding.add if has_embedding else None
 
-        loss = on_drawn_labels(stream, seed)
-        for layer, run_backward in backward_through(stream, pieces, loss, scratch, progress, None, at_embedding):
+        for layer, run_backward in backward_through(stream, pieces, seed, scratch, progress, None, at_embedding):
             locations = stream.locations(layer, weights)
             with inputs.watching(layer) if inputs else nullcontext():
                 if will_calibrate:
@@ -141,7 +142,7 @@ def _losses_of_this_error(
                 by_row = errors[name, case].float().mul_(weight_gradient).sum(input_axis).double()
                 both += torch.stack([by_row.sum().square(), by_row.square().sum()])
 
-    with taking_gradients(stream, locations, add):
+    with _taking_gradients(stream, locations, add):
         run_backward()
     return {name: both.prod(1).sqrt() for name, both in estimates.items()}
 
@@ -158,13 +159,33 @@ def _losses_of_any_such_error(
         else:
             squares[parameter] = gradient.square_()
 
-    with taking_gradients(stream, locations, add):
+    with _taking_gradients(stream, locations, add):
         run_backward()
     return {
         name: _losses(weights[name], stream.weight_at(location), location.within(squares[location.parameter]))
         for name, location in locations.items()
         if location.parameter in squares
     }
+
+
+@contextmanager
+def _taking_gradients(
+    stream: LayerStream, locations: Mapping[str, Location], add: Callable[[str, torch.Tensor], None]
+) -> Iterator[None]:
+    """Within this, each backward pass hands `add` each parameter's name and gradient, and keeps none."""
+
+    def take(key: str, parameter: nn.Parameter) -> None:
+        gradient = parameter.grad
+        assert gradient is not None
+        parameter.grad = None
+        add(key, gradient)
+
+    with ExitStack() as hooks:
+        for key in {location.parameter for location in locations.values()}:
+            parameter = stream.model.get_parameter_or_buffer(key).requires_grad_()
+            hooks.callback(parameter.requires_grad_, False)
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, key)))
+        yield
 
 
 def _head_losses(stream: LayerStream, quantized: AsAnalyzed | AsStored, squares: HeadSquares) -> torch.Tensor:
