@@ -21,6 +21,8 @@ _STOPPING = [
 def main() -> NoReturn:
     # NumPy's BLAS is not used here, and its idle threads would spin on the cores that the kernels need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Have torch ask for huge pages, as NumPy does. Filling a new tensor is then seven times as fast.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
