@@ -12,7 +12,15 @@ A kernel's first argument is its variant: a compile-time value that selects the 
 
 from fewbits._kernels.cpu.simd.cache import cache_folder
 from fewbits._kernels.cpu.simd.jit import kernel
-from fewbits._kernels.cpu.simd.lanes import concat, fold, fold_each, for_each_vector, trailing_zeros, transposed
+from fewbits._kernels.cpu.simd.lanes import (
+    concat,
+    fold,
+    fold_each,
+    for_each_vector,
+    pair_products,
+    trailing_zeros,
+    transposed,
+)
 from fewbits._kernels.cpu.simd.markers import inlined, routine
 from fewbits._kernels.cpu.simd.memory import Pointer, gather, load, scratch, spill, store
 from fewbits._kernels.cpu.simd.processor import processor
@@ -28,6 +36,7 @@ __all__ = [
     "inlined",
     "kernel",
     "load",
+    "pair_products",
     "processor",
     "routine",
     "scratch",

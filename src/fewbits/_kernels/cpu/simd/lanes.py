@@ -1,13 +1,16 @@
 """Work across the lanes of a vector, which only a CPU can do."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
+import numpy as np
 from llvmlite import ir
 
 from fewbits._kernels.arithmetic.control import counting
 from fewbits._kernels.arithmetic.emitter import emitter
 from fewbits._kernels.arithmetic.vector import Vector
-from fewbits._kernels.cpu.simd.llvm import builder
+from fewbits._kernels.cpu.simd.llvm import builder, call_intrinsic
+from fewbits._kernels.cpu.simd.processor import processor
 
 
 def concat(first: Vector, second: Vector) -> Vector:
@@ -65,6 +68,19 @@ def for_each_vector(count: Vector, lanes: int, body: Callable[[Vector, int], Non
         body(index, lanes)
     with counting(whole, count) as index:
         body(index, 1)
+
+
+def pair_products(first: Vector, second: Vector) -> Vector:
+    """Take each int32 lane as two int16s, and return the dot product of the two pairs. This needs AVX2."""
+    is_wide = processor().register_bytes == 64
+    name = "llvm.x86.avx512.pmaddw.d.512" if is_wide else "llvm.x86.avx2.pmadd.wd"
+    lanes = 16 if is_wide else 8
+    parts = []
+    for left, right in zip(first.split(lanes), second.split(lanes), strict=True):
+        parts.append(
+            left._with(call_intrinsic(name, left.value.type, left.view(np.int16).value, right.view(np.int16).value))
+        )
+    return reduce(concat, parts)
 
 
 def trailing_zeros(word: Vector) -> Vector:

@@ -36,6 +36,11 @@ class Processor(NamedTuple):
         """Without this, LLVM would call helpers that the process does not have."""
         return self.is_arm or (self._has("f16c") and self._has("avx"))
 
+    @property
+    def gains_from_int16(self) -> bool:
+        """Whether it multiplies matrices faster in int16 than in float32. AVX-512 without VNNI does not."""
+        return self._has("avx512vnni") if self._has("avx512f") else self._has("avx2")
+
     def machine(self) -> Any:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
