@@ -17,7 +17,7 @@ from fewbits._kernels.arithmetic.feedback import PANEL, candidate, float32_scale
 from fewbits._kernels.arithmetic.recipe import Rules, Variant, recipe_for
 from fewbits._kernels.arithmetic.scale_search import attempts
 from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
-from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, multiply_add, where
+from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, minimum, multiply_add, where
 from fewbits._kernels.cpu import pool
 from fewbits._kernels.cpu.ggml.fitting import Best, SubBlock, offer_neighbours
 from fewbits._kernels.cpu.ggml.lattice.feedback import search_entries
@@ -30,6 +30,8 @@ from fewbits._kernels.cpu.simd import Pointer, inlined, kernel
 from fewbits._kernels.jobs import Panel
 
 _MOST_ROWS_PER_TASK = 8 * LANES
+#: Columns whose errors move the rest of their block in one pass over it. They stay in AVX2's registers.
+_FED_TOGETHER = 4
 #: Rounds a block's column, given its targets, under the chosen scales: the decoded values, and their codes.
 _Rounder = Callable[[Vector, Vector], tuple[Vector, Vector]]
 
@@ -146,12 +148,25 @@ class _Block(NamedTuple):
         moved, total = Rows.on_stack(PANEL), Variable(full(LANES, 0, np.float32))
         with counting(0, self.size) as column:
             moved.write(column, self.targets.read(column))
-        with counting(0, self.size) as column:
-            factors, decoded = self.factors + column * self.size, decode(column, moved.read(column))
-            miss, error = (moved.read(column) - decoded) * factors[column], self.targets.read(column) - decoded
-            total.value = multiply_add(miss, miss, total.value)
-            with counting(column + 1, self.size) as later:
-                moved.write(later, multiply_add(error, factors[later], moved.read(later)))
+        errors = Rows.on_stack(_FED_TOGETHER)
+        with counting(0, self.size, _FED_TOGETHER) as first:
+            stop = minimum(first + _FED_TOGETHER, self.size)
+            with counting(first, stop) as column:
+                factors = self.factors + column * self.size
+                decoded = decode(column, moved.read(column))
+                miss = (moved.read(column) - decoded) * factors[column]
+                total.value = multiply_add(miss, miss, total.value)
+                error = self.targets.read(column) - decoded
+                errors.write(column - first, error)
+                with counting(column + 1, stop) as later:
+                    moved.write(later, multiply_add(error, factors[later], moved.read(later)))
+
+            fed = [(errors.read(index), self.factors + (first + index) * self.size) for index in range(_FED_TOGETHER)]
+            with counting(stop, self.size) as later:
+                target = moved.read(later)
+                for error, factors in fed:
+                    target = multiply_add(error, factors[later], target)
+                moved.write(later, target)
         return total.value
 
 
