@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from fewbits._calibration.triangular import backward_cholesky, solve_in_place
+from fewbits._ops.products import add_upper_gram
+
 #: Rows of a Hessian that are worked on at a time.
 _BAND = 256
 
@@ -22,15 +25,7 @@ class HessianSum:
 
     def add(self, rows: torch.Tensor) -> None:
         self.tokens += len(rows)
-        for start in range(0, len(self._upper), _BAND):
-            stop = start + _BAND
-            band = self._upper[start:stop, start:]
-            left = rows[:, start:stop].T
-            right = rows[:, start:]
-            if rows.dtype == band.dtype:
-                band.addmm_(left, right)
-            else:
-                band.add_(left @ right)
+        add_upper_gram(self._upper, rows)
 
     def normalized(self) -> tuple[torch.Tensor, float]:
         """Return the Hessian divided by its mean diagonal, and that mean. This uses up the sum."""
@@ -39,6 +34,8 @@ class HessianSum:
         for start in range(0, len(hessian), _BAND):
             stop = start + _BAND
             hessian[stop:, start:stop] = hessian[start:stop, stop:].T
+            square = hessian[start:stop, start:stop]
+            square.copy_(square.triu() + square.triu(1).T)
         hessian.div_(mean_diagonal)
         if not hessian.sum().isfinite():
             raise ValueError("the model gives NaN or infinity on this text, so it cannot be calibrated")
@@ -82,15 +79,11 @@ class HessianCholesky:
         self.block = blocking.size
         self.block_order, self.order = _activation_order(hessian, blocking)
 
-        backwards = self.order.flip(0)
         self._ordered = torch.empty_like(hessian)
-        for rows, band in zip(backwards.split(_BAND), self._ordered.split(_BAND), strict=True):
-            torch.index_select(hessian[rows], 1, backwards, out=band)
-        torch.linalg.cholesky(self._ordered.T, out=hessian.T)
-        #: The lower triangular L with L^T L = H, which is Cholesky's factor of the matrix read backwards.
-        self._lower = hessian
-        _reverse_in_place(self._lower)
-        _reverse_in_place(self._ordered)
+        for rows, band in zip(self.order.split(_BAND), self._ordered.split(_BAND), strict=True):
+            torch.index_select(hessian[rows], 1, self.order, out=band)
+        #: The lower triangular L with L^T L = H.
+        self._lower = backward_cholesky(self._ordered, out=hessian)
 
         #: What an error in each column costs, once the later columns have made up for it. In the weight's own order.
         self.importance = self._lower.diagonal().square()[self.order.argsort()]
@@ -101,8 +94,9 @@ class HessianCholesky:
     def solve(self, right: torch.Tensor) -> torch.Tensor:
         """Return H^-1 right. Call it before any `sweep`, which overwrites the factor."""
         assert self._first_sweep is None
-        halfway = torch.linalg.solve_triangular(self._lower.T, right[self.order], upper=True)
-        solution: torch.Tensor = torch.linalg.solve_triangular(self._lower, halfway, upper=False)
+        solution = right[self.order]
+        solve_in_place(self._lower.T, solution, is_upper=True)
+        solve_in_place(self._lower, solution, is_upper=False)
         return solution[self.order.argsort()]
 
     def sweep(self, number: int) -> Sweep:
@@ -166,17 +160,3 @@ def _activation_order(hessian: torch.Tensor, blocking: Blocking) -> tuple[torch.
         within_blocks = diagonal.argsort(dim=1, descending=True, stable=True)
     first_columns = torch.arange(0, len(hessian), block)[:, None]
     return block_order, (within_blocks + first_columns)[block_order].flatten()
-
-
-def _reverse_in_place(matrix: torch.Tensor) -> None:
-    """Reverse both its rows and its columns."""
-    flat = matrix.view(-1)
-    middle = len(flat) // 2
-    step = 1 << 18
-    for start in range(0, middle, step):
-        stop = min(start + step, middle)
-        front = flat[start:stop]
-        back = flat[len(flat) - stop : len(flat) - start]
-        reversed_front = front.flip(0)
-        front.copy_(back.flip(0))
-        back.copy_(reversed_front)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fewbits._calibration.hessian import HessianCholesky
+from fewbits._ops.products import product
 
 #: How far a weight moves toward that fit.
 _STEP = 0.5
@@ -40,7 +41,7 @@ class Repair:
         self._sum: torch.Tensor | None = None
 
     def add(self, seen: Observation, weighted_inputs: torch.Tensor) -> None:
-        # Products are in bfloat16 wherever the layer's are, so each difference is taken before them.
+        # Products are in low precision wherever the layer's are, so each difference is taken before them.
         if seen.wanted_outputs is not None:
             self._is_of_outputs = True
             shortfall = seen.wanted_outputs - seen.inputs @ self._weight.T
@@ -52,11 +53,11 @@ class Repair:
             return
         if seen.token_weights is not None:
             shortfall.mul_(seen.token_weights)
-        product = weighted_inputs.T @ shortfall
+        of_batch = weighted_inputs.T @ shortfall
         if self._sum is None:
-            self._sum = product.float()
+            self._sum = of_batch.float()
         else:
-            self._sum.add_(product)
+            self._sum.add_(of_batch)
 
     def applied(
         self, weights: list[torch.Tensor], hessian: HessianCholesky, mean_diagonal: float
@@ -67,7 +68,7 @@ class Repair:
             return weights
         if self._is_of_outputs:
             return [step.add_(weight) if weight is self._weight else weight for weight in weights]
-        return [torch.addmm(weight, weight, step) for weight in weights]
+        return [product(weight, step).add_(weight) for weight in weights]
 
     def step(self, hessian: HessianCholesky, mean_diagonal: float) -> torch.Tensor | None:
         if self._sum is None:

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 
 import torch
 
+from fewbits._ops.products import product
+
 _GROUPS = 12
 _DAMPING = 0.3
 
@@ -73,4 +75,4 @@ class _Block:
         own = self._lower[span, span]
         earlier = self._lower[span, : span.start]
         shares: torch.Tensor = torch.linalg.solve_triangular(own, earlier, upper=False)
-        return shares @ self.errors[: span.start]
+        return product(shares, self.errors[: span.start])

@@ -19,6 +19,7 @@ from fewbits._checkpoints.tensor import Encoding
 from fewbits._engines.precision import float32
 from fewbits._ops import Quantized
 from fewbits._ops.backends import rounds_on
+from fewbits._ops.products import product
 from fewbits._ops.slabs import quantize_slab
 
 
@@ -71,7 +72,7 @@ def solve_in_parts(
         step = repair.step(cholesky, mean_diagonal)
     for part in chain([first], parts):
         with float32(device):
-            repaired = part.weight if step is None else torch.addmm(part.weight, part.weight, step)
+            repaired = part.weight if step is None else product(part.weight, step).add_(part.weight)
             ((_, quantized),) = _round_stack([part], [repaired], cholesky, refinements)
         yield quantized
 
