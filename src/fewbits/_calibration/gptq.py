@@ -4,6 +4,7 @@ The loss of a row's error e is e H e. The first sweep is "GPTQ" (Frantar and oth
 sweeps choose each block again with all the others fixed, which can only lower the loss.
 """
 
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,15 @@ from fewbits._formats import Scheme
 from fewbits._kernels.cpu import packed_codes, sub_block_numbers, to_records
 from fewbits._ops import Quantized, dequantize, quantize
 from fewbits._ops.feedback import LANES, PANEL, ZERO_POINT_SHIFT, Panel, round_panel
+from fewbits._ops.products import add_product, product
 from fewbits._ops.quantized import layout_of, matrix_from
 
 #: Values rounded at a time, where rows do not depend on each other.
 _CHUNK = 1 << 24
+#: Panels whose feedback from all other columns is one product.
+_PANELS_IN_STRETCH = 4
+#: A longer block keeps the scale of its first sweep. The others have adapted to it, and a new one seldom wins.
+_LONGEST_SEARCHED_AGAIN = 32
 
 
 class GptqOptions(NamedTuple):
@@ -115,7 +121,6 @@ def _round_rows(weight: torch.Tensor, hessian: HessianCholesky, options: GptqOpt
     block = hessian.block
     format = options.scheme.format
     searches_scales = options.scales is None and (format._is_ggml or format._block_in(columns) == block)
-    scheme = Scheme(format, scale="search" if searches_scales else None)
 
     # The kernel rounds many rows side by side, so they lie along the last axis and fill whole vectors.
     padding = -rows % LANES
@@ -126,19 +131,43 @@ def _round_rows(weight: torch.Tensor, hessian: HessianCholesky, options: GptqOpt
     scales = torch.nn.functional.pad(_first_scales(weight, hessian, options), (0, padding)).contiguous()
 
     panel_width = PANEL // block * block
-    for sweep in range(1 + options.refinements):
+
+    def round_stretch(stretch: slice, targets: torch.Tensor, sweep: int) -> None:
+        """`targets` already have the feedback from outside the stretch."""
         feedback, factors = hessian.sweep(sweep)
-        is_first = sweep == 0
-        for start in range(0, columns, panel_width):
-            stop = start + panel_width
-            span = slice(start, stop)
-            blocks = slice(start // block, stop // block)
+        searches = searches_scales and (sweep == 0 or block <= _LONGEST_SEARCHED_AGAIN)
+        scheme = Scheme(format, scale="search" if searches else None)
+        for start, own in zip(count(stretch.start, panel_width), targets.split(panel_width)):
+            span = slice(start, start + panel_width)
+            blocks = slice(span.start // block, span.stop // block)
             # In the first sweep, only the columns before the panel have an error yet.
-            known = start if is_first else columns
-            targets = torch.addmm(weights[span], feedback[span, :known], errors[:known])
+            known = slice(stretch.start, start) if sweep == 0 else stretch
+            add_product(own, feedback[span, known], errors[known])
             within = feedback[span, span].contiguous()
-            panel = Panel(weights[span], targets, within, factors[blocks], errors[span], codes[span], scales[blocks])
-            round_panel(panel, scheme, options.tensor_scale or 1.0, is_first=is_first)
+            panel = Panel(weights[span], own, within, factors[blocks], errors[span], codes[span], scales[blocks])
+            round_panel(panel, scheme, options.tensor_scale or 1.0, is_first=sweep == 0)
+
+    # Later sweeps go to and fro. What lies ahead of a stretch is then as the last sweep saw it, and so is its feedback.
+    stretch_width = _PANELS_IN_STRETCH * panel_width
+    starts = range(0, columns, stretch_width)
+    from_ahead: dict[int, torch.Tensor] = {}
+    for sweep in range(1 + options.refinements):
+        feedback = hessian.sweep(sweep).feedback
+        goes_back = sweep > 0 and sweep % 2 == 0
+        for start in reversed(starts) if goes_back else starts:
+            stretch = slice(start, start + stretch_width)
+            before = slice(0, start)
+            after = slice(stretch.stop, None)
+            behind = after if goes_back else before
+            from_behind = product(feedback[stretch, behind], errors[behind])
+            targets = weights[stretch] + from_behind
+            if sweep == 1:
+                add_product(targets, feedback[stretch, after], errors[after])
+            elif sweep > 1:
+                targets += from_ahead.pop(start)
+            if 0 < sweep < options.refinements:
+                from_ahead[start] = from_behind
+            round_stretch(stretch, targets, sweep)
     return _RoundedRows(codes[..., :rows], scales[..., :rows], errors[..., :rows])
 
 
