@@ -265,3 +265,22 @@ def test_an_attention_sink_does_not_spoil_the_other_tokens(tmp_path, text, other
     written = export(source, "mxfp4", tmp_path / "out", text=text, eval_text=other_text, effort="fast", **SHORT)
     plain = export(source, "mxfp4", tmp_path / "plain").path
     assert written.kl < 0.85 * diff(source, plain, text=other_text, **SHORT).kl
+
+
+def test_a_budget_takes_its_sensitivities_and_gradients_from_one_backward_pass(tmp_path, text, monkeypatch):
+    fed = []
+
+    def feedback(blocks, columns):
+        fed.append(blocks)
+        return RowFeedback(blocks, columns)
+
+    monkeypatch.setattr("fewbits._calibration.solving.RowFeedback", feedback)
+    # Rounding would move some of the drawn labels.
+    monkeypatch.setattr("fewbits._engines.precision.has_int16_products", lambda _: False)
+    monkeypatch.setattr("fewbits._engines.precision.gains_from_bfloat16", lambda _: False)
+    options = {"target": CT, "text": text, "include": "*.1.mlp.down_proj", **SHORT}
+    export(TINY_LLAMA, "int4", tmp_path / "named", **options)
+    monkeypatch.setattr("fewbits._calibration.gradients.backward_through", None)
+    export(TINY_LLAMA, path=tmp_path / "budget", bits=5, **options)
+    (own_pass,), (shared_pass,) = fed
+    assert (own_pass - shared_pass).norm() < 0.002 * own_pass.norm()

@@ -67,7 +67,8 @@ def test_every_stage_is_timed_on_unusual_layers(tmp_path, text, name):
     source = open_source(save_family(tmp_path, name))
     with watched() as watcher:
         open_folder_on_text(source, text_named(text, 2, 32), RunOptions(lambda done, total: None, stages=stages))
-    assert all(watcher.expected[stage] > 0 for stage in stages)
+    # The gradients come from the backward pass that predicts.
+    assert [stage for stage in stages if not watcher.expected[stage]] == [Stage.GRADIENTS]
 
 
 @pytest.mark.parametrize(("calibrates", "stage", "searches"), [(False, Stage.WRITE, 1), (True, Stage.CALIBRATE, 4)])

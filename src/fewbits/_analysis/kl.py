@@ -48,7 +48,7 @@ def with_predicted_kl(
         progress,
         with_embedding_and_head=with_embedding_and_head,
         will_calibrate=will_calibrate,
-        inputs=inputs,
+        watch=inputs.watching if inputs else None,
     )
     if not predicted:
         raise ValueError("none of the chosen tensors is a projection, so no KL can be predicted; go without --text")

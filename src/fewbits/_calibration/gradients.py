@@ -2,8 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,10 @@ from fewbits._checkpoints.overlay import file_name_for
 from fewbits._engines.memory import GRADIENT_BLOCK
 from fewbits._engines.snapshot import final_progress, finish
 from fewbits._engines.transformers.backward import backward_through
+from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.opening import ModelOnText
 from fewbits._engines.transformers.samples import in_batches
+from fewbits._engines.transformers.stream import LayerStream
 
 
 class GradientMoments:
@@ -28,26 +30,39 @@ class GradientMoments:
     def __init__(self, folder: Path) -> None:
         self._kept = KeptFiles(folder)
 
+    @property
+    def is_finished(self) -> bool:
+        return final_progress(self._kept) is not None
+
     def collect(
         self, model: ModelOnText, names: Collection[str], seed: int, progress: Callable[[int, int], object]
     ) -> None:
         """Take them for those named weights that are linear layers'. What an earlier run finished is not redone."""
-        if final_progress(self._kept) is not None:
+        if self.is_finished:
             return
 
         stream = model.stream
         batches = in_batches(model.samples.tokens)
         for layer, run_backward in backward_through(stream, batches, seed, model.scratch, progress, self._kept):
-            sums: dict[str, list[HessianSum]] = {}
-            with ExitStack() as hooks:
-                for name, location in stream.locations(layer, names).items():
-                    module = stream.module_at(location)
-                    if isinstance(module, nn.Linear):
-                        sums[name] = _empty_blocks(module.out_features)
-                        hooks.enter_context(module.register_forward_hook(partial(_watch_gradient, sums[name])))
+            with self.watching(stream, names, layer):
                 run_backward()
-            for name, blocks in sums.items():
-                self._save(name, blocks)
+        self.finish()
+
+    @contextmanager
+    def watching(self, stream: LayerStream, names: Collection[str], layer: Layer) -> Iterator[None]:
+        """Take them from the layer's backward pass within this. After the last layer, call `finish`."""
+        sums: dict[str, list[HessianSum]] = {}
+        with ExitStack() as hooks:
+            for name, location in stream.locations(layer, names).items():
+                module = stream.module_at(location)
+                if isinstance(module, nn.Linear):
+                    sums[name] = _empty_blocks(module.out_features)
+                    hooks.enter_context(module.register_forward_hook(partial(_watch_gradient, sums[name])))
+            yield
+        for name, blocks in sums.items():
+            self._save(name, blocks)
+
+    def finish(self) -> None:
         finish(self._kept, {})
 
     def blocks(self, name: str, row_scales: torch.Tensor | None) -> list[torch.Tensor] | None:

@@ -26,7 +26,7 @@ from fewbits._engines.llama_cpp.products import Product, groups_of, head_of, loo
 from fewbits._engines.llama_cpp.replay import Replacement, Replay
 from fewbits._engines.llama_cpp.server import report_progress
 from fewbits._engines.memory import HEAD_PART, release_freed_memory
-from fewbits._engines.precision import bfloat16
+from fewbits._engines.precision import low_precision
 from fewbits._engines.snapshot import final_progress, finish, read_snapshot, save_snapshot
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import matrix_from
@@ -152,7 +152,7 @@ class _RungCalibration:
         lanes = zip(original, self._quantized, strict=True)
         samples = [SampleInStretch(at_cuts, dict(lane), lane) for at_cuts, lane in lanes]
         observer = GraphObserver(self._graph, stretch, samples)
-        with bfloat16(torch.get_default_device(), allowed=is_coarse(self._encodings)):
+        with low_precision(torch.get_default_device(), allowed=is_coarse(self._encodings)):
             for group in self.groups:
                 if group[0].place not in places:
                     continue

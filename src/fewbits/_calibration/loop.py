@@ -29,7 +29,7 @@ from fewbits._checkpoints.kept_files import KeptFiles
 from fewbits._checkpoints.overlay import Overlay
 from fewbits._engines.precision import float32, running
 from fewbits._engines.snapshot import final_progress, finish
-from fewbits._engines.transformers.attention import bf16_autocast
+from fewbits._engines.transformers.attention import quick_layers
 from fewbits._engines.transformers.experts import first_stack
 from fewbits._engines.transformers.hidden_states import HiddenStates, Layer
 from fewbits._engines.transformers.hook_points import hooked, largest_magnitude
@@ -53,7 +53,7 @@ class Calibration:
         self.stream = model.stream
         self.shared = shared
         self.effort = effort
-        self.gradients = GradientMoments(shared.folder / "gradients")
+        self.gradients = GradientMoments(shared.gradients_folder)
         self.kept = KeptFiles(shared.original_folder)
         self.rungs = [_RungCalibration(model, rung, effort, self.gradients) for rung in rungs]
 
@@ -65,7 +65,7 @@ class Calibration:
         with running(device):
             if unfinished and self.effort.feeds_rows:
                 begin(Stage.GRADIENTS)
-                with bf16_autocast(device):
+                with quick_layers(device):
                     self.gradients.collect(self.model, self.shared.names, seed, progress)
             begin(Stage.CALIBRATE)
             if unfinished or lacks_imatrix:
@@ -104,7 +104,7 @@ class Calibration:
 
         smooths = any(scheme.is_integer for rung in rungs for scheme in rung.activation_schemes.values())
         with (
-            bf16_autocast(stream.device, allowed=self.shared.is_coarse),
+            quick_layers(stream.device, allowed=self.shared.is_coarse),
             summing_squares(stream, stream.locations(layer, self.shared.imatrix_names)) as squares,
         ):
             original_pass = OriginalPass(layer, structure, original, self.model.scratch, keeps_samples=smooths)
@@ -151,7 +151,7 @@ class _RungCalibration:
 
     def advance(self, original: OriginalPass, probe: HiddenStates) -> None:
         """Calibrate the loaded layer, which leaves the quantized weights in it."""
-        with bf16_autocast(self.stream.device, allowed=is_coarse(self.encodings)):
+        with quick_layers(self.stream.device, allowed=is_coarse(self.encodings)):
             is_repaired = self._layer(original, probe)
         if not is_repaired:
             self.unrepaired_layers += 1
@@ -159,7 +159,7 @@ class _RungCalibration:
         self.snapshot.save({"layers": self.finished_layers, "unrepaired": self.unrepaired_layers})
 
     def finish(self, original: HiddenStates) -> None:
-        with bf16_autocast(self.stream.device, allowed=is_coarse(self.encodings)):
+        with quick_layers(self.stream.device, allowed=is_coarse(self.encodings)):
             self._head(original, self.states)
         finish(self.overlay.kept, {"unrepaired": self.unrepaired_layers})
 

@@ -33,6 +33,8 @@ class Shared(NamedTuple):
     """The work on the original model. It is the same however many rungs an earlier run has finished."""
 
     folder: Path
+    #: Keeps the gradients' moments. A budget's backward pass has taken them already.
+    gradients_folder: Path
     #: The weights that any rung quantizes, and whether every rung is coarse.
     names: list[str]
     is_coarse: bool
@@ -53,5 +55,5 @@ class Calibrated(NamedTuple):
 
 
 def is_coarse(encodings: Mapping[str, Encoding]) -> bool:
-    """Tell whether products may be in bfloat16, which adds about as much noise as rounding to 8 bits does."""
+    """Tell whether products may be in low precision, which adds up to as much noise as rounding to 8 bits does."""
     return any(encoding.scheme.format.element.bits < 8 for encoding in encodings.values())

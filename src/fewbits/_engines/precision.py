@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from fewbits._engines.int16_autocast import int16_autocast
 from fewbits._engines.memory import says_out_of_memory
+from fewbits._ops.products import has_int16_products
 from fewbits._ops.torch_threads import torchs_threads
 from fewbits._words import cause_of
 
@@ -89,9 +91,17 @@ def bfloat16(device: torch.device, *, allowed: bool = True) -> AbstractContextMa
     return torch.autocast(device.type, torch.bfloat16, enabled=is_on, cache_enabled=False)
 
 
+@contextmanager
+def low_precision(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
+    """Multiply in bfloat16 or else in int16, where either is faster."""
+    in_int16 = allowed and has_int16_products(device) and not gains_from_bfloat16(device)
+    with bfloat16(device, allowed=allowed), int16_autocast(enabled=in_int16):
+        yield
+
+
 def float32(device: torch.device) -> AbstractContextManager[Any]:
-    """Turn autocast off, so that products of float32 tensors stay in float32."""
-    return torch.autocast(device.type, enabled=False)
+    """Turn autocast off, so that torch's products of float32 tensors stay in float32."""
+    return low_precision(device, allowed=False)
 
 
 def _has_avx512_bfloat16() -> bool:

@@ -11,6 +11,7 @@ import torch
 from fewbits._engines.precision import gains_from_bfloat16
 from fewbits._formats import Scheme
 from fewbits._ops.feedback import PANEL, Panel, round_panel
+from fewbits._ops.products import product
 
 #: The size of a piece: enough that the fixed cost of a call does not pass for the rate.
 TIMED_TOKENS = 512
@@ -23,11 +24,12 @@ _SHORT = 0.25
 
 
 class SolverPace(NamedTuple):
-    #: Seconds a multiplication, in a product of matrices.
-    product: float
-    bf16_product: float
-    #: Seconds to factor a Hessian, over the cube of its width.
-    cholesky: float
+    """Seconds a multiplication, in a product of matrices."""
+
+    in_float32: float
+    #: As the solver takes most, and as the layers do.
+    in_solver: float
+    in_layers: float
 
 
 @dataclass
@@ -40,7 +42,7 @@ class SolverCounts:
     gradient_moments: float = 0
     #: The cubes of the Hessians' widths.
     cubes: float = 0
-    #: Multiplications that are done once to apply the repairs, and in each sweep to feed errors back.
+    #: Multiplications that are done once to apply the repairs, and to feed every error to every column.
     repair_steps: float = 0
     feedback: float = 0
     #: The values that are rounded in each sweep.
@@ -61,23 +63,26 @@ class SolverCounts:
 
 
 def seconds_to_solve(counts: SolverCounts, pace: SolverPace, tokens: int, sweeps: int, device: torch.device) -> float:
-    observing = counts.hessians * pace.product + counts.repairs * pace.bf16_product
-    sweep = counts.feedback * pace.product + _seconds_to_round(counts.values, device)
-    return tokens * observing + counts.cubes * pace.cholesky + counts.repair_steps * pace.product + sweeps * sweep
+    observing = counts.hessians * pace.in_solver + counts.repairs * pace.in_layers
+    factoring = counts.cubes / 6 * pace.in_float32
+    # Each sweep takes half of the feedback's products, and the second takes them all.
+    halves = sweeps + 1 if sweeps > 1 else 1
+    products = (counts.repair_steps + counts.feedback * halves / 2) * pace.in_solver
+    return tokens * observing + factoring + products + sweeps * _seconds_to_round(counts.values, device)
 
 
 def time_solver(widest: int, device: torch.device) -> SolverPace:
     width = min(widest, _HESSIAN_WIDTH)
 
-    def time_product(dtype: torch.dtype) -> float:
+    def time_product(multiply: Callable[[torch.Tensor, torch.Tensor], object], dtype: torch.dtype) -> float:
         inputs = torch.ones(TIMED_TOKENS, width, dtype=dtype)
-        return seconds_of(lambda: inputs.T @ inputs, device) / (TIMED_TOKENS * width**2)
+        multiply(inputs.T, inputs)  # This may compile a kernel.
+        return seconds_of(lambda: multiply(inputs.T, inputs), device) / (TIMED_TOKENS * width**2)
 
-    product = time_product(torch.float32)
-    bf16_product = time_product(torch.bfloat16) if gains_from_bfloat16(device) else product
-    hessian = torch.eye(width) + 1
-    cholesky = seconds_of(lambda: torch.linalg.cholesky(hessian), device) / width**3
-    return SolverPace(product, bf16_product, cholesky)
+    in_float32 = time_product(torch.matmul, torch.float32)
+    in_solver = time_product(product, torch.float32)
+    in_layers = time_product(torch.matmul, torch.bfloat16) if gains_from_bfloat16(device) else in_solver
+    return SolverPace(in_float32, in_solver, in_layers)
 
 
 def _seconds_to_round(values: float, device: torch.device) -> float:

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,12 @@ class Session(NamedTuple):
     inputs: object
     #: A key for all that decides this calibration, as the next run will know it before it loads the model.
     command: object
+
+
+class Prediction(NamedTuple):
+    losses: Losses
+    #: Has the gradients' moments for calibration, if it needs any.
+    gradients_folder: Path | None
 
 
 class CalibrationResults(NamedTuple):
@@ -116,29 +123,60 @@ def open_to_score(source: Checkpoint, evaluation: Text, options: ExportOptions, 
     return open_on_text(source, evaluation, run)
 
 
-def predicted_losses(session: Session, source: Checkpoint, menus: Menus, options: ExportOptions) -> Losses:
-    """Predict the KL of each weight in each of its schemes, unless an earlier run has."""
-    kept = KeptFiles(session.work.stage("analysis", session.inputs, menus, session.samples) / "predictions")
-    if _PREDICTIONS not in kept.names:
+def predict(
+    session: Session, source: Checkpoint, menus: Menus, quantized: Collection[str], options: ExportOptions
+) -> Prediction:
+    """Predict the KL of each weight in each of its schemes, unless an earlier run has.
+
+    If calibration needs the gradients of the `quantized` weights, the same backward pass takes them.
+    """
+    engine = session.engine
+    takes_gradients = options.effort.feeds_rows and not isinstance(engine, GgufOnText)
+    samples = len(engine.samples.tokens) if takes_gradients else session.samples
+    folder = session.work.stage("analysis", session.inputs, menus, samples, takes_gradients and sorted(quantized))
+    session.work.mark(folder, session.command)
+    kept = KeptFiles(folder / "predictions")
+
+    def run(watch: Any = None) -> None:
+        progress = options.workers.progress
         predicted = predict_kl(
-            session.engine,
+            engine,
             source,
             menus,
-            samples=session.samples,
+            samples=samples,
             seed=options.seed,
             will_calibrate=True,
-            progress=options.workers.progress,
+            progress=progress,
+            watch=watch,
         )
         kept.write(_PREDICTIONS, [json.dumps(predicted).encode()])
         kept.commit()
+
+    gradients_folder = None
+    if takes_gradients:
+        from fewbits._calibration.gradients import GradientMoments
+
+        assert not isinstance(engine, GgufOnText)
+        gradients_folder = folder / "gradients"
+        moments = GradientMoments(gradients_folder)
+        if not moments.is_finished:
+            run(partial(moments.watching, engine.stream, quantized))
+            moments.finish()
+    if _PREDICTIONS not in kept.names:
+        run()
     expect({Stage.PREDICT: 0})
+
     losses = losses_from_kl(menus, json.loads((kept.folder / _PREDICTIONS).read_bytes()))
     # A plan states its KL without calibration, and llama.cpp's sensitivities already allow for that.
-    return losses._replace(is_kl=not isinstance(session.engine, GgufOnText))
+    return Prediction(losses._replace(is_kl=not isinstance(engine, GgufOnText)), gradients_folder)
 
 
 def calibrate(
-    session: Session, all_rungs: Sequence[Rung], unfinished: Sequence[Rung], options: ExportOptions
+    session: Session,
+    all_rungs: Sequence[Rung],
+    unfinished: Sequence[Rung],
+    gradients_folder: Path | None,
+    options: ExportOptions,
 ) -> CalibrationResults:
     """Calibrate the unfinished rungs together. A ladder also gets its imatrix from that pass."""
     # The shared work goes by all the rungs, so that it still serves when some are finished.
@@ -147,14 +185,22 @@ def calibrate(
     names = sorted({name for rung in quantized for name in rung.encodings})
     all_coarse = all(is_coarse(rung.encodings) for rung in quantized)
     imatrix_names = weights_in_imatrix(as_gguf(first).model) if options.is_ladder else []
-    shared_key = session.inputs, options.effort, _outlines_of(first.tensors), names, all_coarse, imatrix_names
+    shared_key = (
+        session.inputs,
+        options.effort,
+        _outlines_of(first.tensors),
+        names,
+        all_coarse,
+        imatrix_names,
+        bool(gradients_folder),
+    )
 
     rungs = [rung for rung in unfinished if not isinstance(rung.request, FloatType)]
     keys = [(shared_key, rung.tag, rung.encodings, rung.layout.activations) for rung in rungs]
     shared_folder, *folders = session.work.stages("calibration", [shared_key, *keys])
     for folder in (shared_folder, *folders):
         session.work.mark(folder, session.command)
-    shared = Shared(shared_folder, names, all_coarse, imatrix_names)
+    shared = Shared(shared_folder, gradients_folder or shared_folder / "gradients", names, all_coarse, imatrix_names)
     jobs = [
         RungToCalibrate(rung.layout.tensors, rung.encodings, rung.encode, rung.layout.activations, folder)
         for rung, folder in zip(rungs, folders, strict=True)

@@ -335,10 +335,11 @@ def _quantize(
     # Losses.
     has_budget = [isinstance(request, BitBudget | SizeBudget) for request in requests]
     menus = menus_of(*compress(all_found, has_budget))
+    gradients_folder = None
     if not any(has_budget):
         losses = None
     elif session:
-        losses = on_text.predicted_losses(session, source, menus, options)
+        losses, gradients_folder = on_text.predict(session, source, menus, menus_of(*all_found).keys(), options)
     elif ladder and work:
         folder = work.stage("analysis", ladder.inputs, menus)
         losses = _kept_losses_from_noise(model, menus, importance, folder, options)
@@ -365,7 +366,7 @@ def _quantize(
     unfinished = ladder.unfinished(rungs, engine, session.inputs if session else None) if ladder else rungs
 
     # Calibrate.
-    calibration = on_text.calibrate(session, rungs, unfinished, options) if session else None
+    calibration = on_text.calibrate(session, rungs, unfinished, gradients_folder, options) if session else None
 
     # Write, verify, score.
     def write_rung(rung: Rung, place: Place) -> Written:

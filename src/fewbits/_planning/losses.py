@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.axes import input_axes
@@ -21,6 +21,9 @@ from fewbits._planning.priors import for_few_bits, for_sink, sensitivities
 from fewbits._progress import Stage, begin
 from fewbits._targets.encodings import seed_for
 from fewbits._targets.model import Outline
+
+if TYPE_CHECKING:
+    from fewbits._engines.transformers.backward import LayerWatcher
 
 ByWeight = Mapping[str, Mapping[Scheme, float]]
 
@@ -81,8 +84,12 @@ def predict_kl(
     seed: int,
     will_calibrate: bool,
     progress: Callable[[int, int], object],
+    watch: LayerWatcher | None = None,
 ) -> dict[str, list[float]]:
-    """Run the model on the first `samples`. Return the KL of each weight that the text reached, in its menu's order."""
+    """Run the model on the first `samples`. Return the KL of each weight that the text reached, in its menu's order.
+
+    `watch` takes more from the backward pass, which only a folder has.
+    """
     if isinstance(engine, GgufOnText):
         measured = measured_sensitivities(
             engine, menus.keys(), samples=samples, seed=seed, will_calibrate=will_calibrate, progress=progress
@@ -107,6 +114,7 @@ def predict_kl(
         progress,
         with_embedding_and_head=True,
         will_calibrate=will_calibrate,
+        watch=watch,
     )
     known = {name: dict(zip(quick_menus[name], kls, strict=True)) for name, kls in predicted.items()}
     return _with_lattices(source, menus, known)

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fewbits._engines.precision import bfloat16, gains_from_bfloat16
+from fewbits._engines.precision import gains_from_bfloat16, low_precision
 
 #: Queries taken at a time. Each run needs only the keys up to its end.
 _QUERIES = 64
 
 
 @contextmanager
-def bf16_autocast(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
-    """Have layers multiply in bfloat16, where that is faster. The residual stream stays in float32."""
+def quick_layers(device: torch.device, *, allowed: bool = True) -> Iterator[None]:
+    """Have layers multiply in `low_precision`. The residual stream stays in float32."""
     is_on = allowed and gains_from_bfloat16(device)
     attention = plain_attention() if is_on and device.type == "cpu" else nullcontext()
-    with bfloat16(device, allowed=allowed), attention:
+    with low_precision(device, allowed=allowed), attention:
         yield
 
 

@@ -4,6 +4,7 @@ The second moments of these gradients are the Fisher information, which is the c
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -17,6 +18,9 @@ from fewbits._engines.transformers.stream import LayerStream
 
 #: For progress: going back through a layer takes this many times as long as going forward.
 _BACKWARD_STEPS = 3
+
+#: Gives a context within which a layer's backward pass is run.
+LayerWatcher = Callable[[Layer], AbstractContextManager[None]]
 
 
 def backward_through(

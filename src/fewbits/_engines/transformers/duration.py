@@ -14,9 +14,9 @@ import torch
 
 from fewbits._architectures import Projection, Role
 from fewbits._engines.memory import GRADIENT_BLOCK
-from fewbits._engines.precision import running
+from fewbits._engines.precision import gains_from_bfloat16, running
 from fewbits._engines.solver_time import TIMED_TOKENS, SolverCounts, seconds_of, seconds_to_solve, time_solver
-from fewbits._engines.transformers.attention import bf16_autocast
+from fewbits._engines.transformers.attention import quick_layers
 from fewbits._engines.transformers.hidden_states import Layer
 from fewbits._engines.transformers.model_sizes import ModelSizes
 from fewbits._engines.transformers.scratch import Scratch
@@ -43,10 +43,10 @@ class _ModelPace(NamedTuple):
     """Seconds a token through all the layers, or through the head. A pass that no stage makes has 0."""
 
     forward: float
-    bf16_forward: float
+    quick_forward: float
     #: Forward and back to the layer's input.
     backward: float
-    bf16_backward: float
+    quick_backward: float
     head: float
     #: The seconds to load all the layers once.
     loading: float
@@ -58,32 +58,41 @@ def seconds_by_stage(
     if not stages:
         return {}
     with running(stream.device):
-        model = _time_model(stream, sizes, stages, work)
+        # The solver goes first, since it compiles the kernels that the layers use too.
         solver = time_solver(sizes.widest or 1, stream.device)
+        model = _time_model(stream, sizes, stages, work)
         counts = _solver_counts(stream, sizes)
         solving = 0.0
         if Stage.CALIBRATE in stages:
             solving = seconds_to_solve(counts, solver, work.observed, work.sweeps, stream.device)
 
     # The model writes with its weights in bfloat16, where that is faster, and needs the head for every token.
-    writing = (model.forward + model.head) * solver.bf16_product / solver.product
+    writing = model.forward + model.head
+    if gains_from_bfloat16(stream.device):
+        writing *= solver.in_layers / solver.in_float32
     # A pass forward keeps each layer's input. On the way back each layer runs again, and so does the head.
     # The gradients of the weights take the same products as a pass forward.
-    predicting = model.forward + 2 * model.head + model.backward + model.forward
-    taking_gradients = (
-        model.bf16_forward + 2 * model.head + model.bf16_backward + counts.gradient_moments * solver.bf16_product
-    )
+    quick_pass = model.quick_forward + 2 * model.head + model.quick_backward
+    if Stage.CALIBRATE in stages:
+        predicting = quick_pass + model.quick_forward
+    else:
+        predicting = model.forward + 2 * model.head + model.backward + model.forward
+    moments = counts.gradient_moments * solver.in_layers
     # Calibration and the score each run the original once, and every quantized model.
-    observing = (1 + work.rungs) * model.bf16_forward
+    observing = (1 + work.rungs) * model.quick_forward
     scoring = (1 + work.scored_files) * (model.forward + model.head)
 
     seconds = {
         Stage.OWN_TEXT: model.loading + work.written * writing,
         Stage.PREDICT: 2 * model.loading + work.observed * predicting,
-        Stage.GRADIENTS: 2 * model.loading + work.observed * taking_gradients,
+        Stage.GRADIENTS: 2 * model.loading + work.observed * (quick_pass + moments),
         Stage.CALIBRATE: work.rungs * (model.loading + solving) + work.observed * observing,
         Stage.SCORE: (1 + work.scored_files) * model.loading + work.scored * scoring,
     }
+    if Stage.PREDICT in stages and Stage.GRADIENTS in stages:
+        # One backward pass serves both.
+        seconds[Stage.PREDICT] += work.observed * moments
+        seconds[Stage.GRADIENTS] = 0.0
     return {stage: seconds[stage] for stage in stages}
 
 
@@ -108,17 +117,20 @@ def _time_model(stream: LayerStream, sizes: ModelSizes, stages: Collection[Stage
             return 0.0
         return seconds_of(partial(run, layer), device) * len(stream) / tokens.numel()
 
+    # Every backward pass of a calibration is in low precision.
+    going_back = [Stage.PREDICT, Stage.GRADIENTS]
+    calibrates = Stage.CALIBRATE in stages
     start = time.perf_counter()
     for layer in stream.layers([0]):
         # Later layers may hold experts. Those take longer to load, though a token passes through only a few.
         values = sum(parameter.numel() for parameter in layer.module.parameters())
         loading = (time.perf_counter() - start) * sizes.all_layers / max(values, 1)
         forward = time_pass(run_forward, layer, needed_by=stages)
-        backward = time_pass(run_backward, layer, needed_by=[Stage.PREDICT])
-        with bf16_autocast(device):
-            bf16_forward = time_pass(run_forward, layer, needed_by=[Stage.GRADIENTS, Stage.CALIBRATE])
-            bf16_backward = time_pass(run_backward, layer, needed_by=[Stage.GRADIENTS])
-    return _ModelPace(forward, bf16_forward, backward, bf16_backward, _time_head(stream, output), loading)
+        backward = time_pass(run_backward, layer, needed_by=[] if calibrates else going_back)
+        with quick_layers(device):
+            quick_forward = time_pass(run_forward, layer, needed_by=[Stage.GRADIENTS, Stage.CALIBRATE])
+            quick_backward = time_pass(run_backward, layer, needed_by=going_back if calibrates else [])
+    return _ModelPace(forward, quick_forward, backward, quick_backward, _time_head(stream, output), loading)
 
 
 def _random_tokens(stream: LayerStream, work: Workload) -> torch.Tensor:

@@ -102,7 +102,10 @@ def _in_a_layer(sizes: ModelSizes, config: Any, work: Work) -> float:
         stages.append(backward + 2 * sizes.moments + sizes.parameter)
     if work.predicts:
         # The squares of the layer's gradients, and one parameter's gradient as it is being summed.
-        stages.append(backward + sizes.layer + 3 * sizes.parameter)
+        squares = sizes.layer + 3 * sizes.parameter
+        # The same pass sums the gradients' moments.
+        moments = sizes.moments if work.feeds_rows else 0
+        stages.append(backward + squares + moments)
     return max(stages)
 
 

@@ -14,7 +14,7 @@ from fewbits._engines.memory import available_memory, release_freed_memory
 from fewbits._engines.own_text import NOT_FINITE, Batch, check_time_to_write, refuse_to_write
 from fewbits._engines.precision import gains_from_bfloat16, running
 from fewbits._engines.samples import Tokens
-from fewbits._engines.transformers.attention import bf16_autocast
+from fewbits._engines.transformers.attention import quick_layers
 from fewbits._engines.transformers.drawing import drawn_tokens
 from fewbits._engines.transformers.stream import LayerStream
 from fewbits._engines.transformers.weights import Weights, weightless_model
@@ -58,7 +58,9 @@ class _Sampler(transformers.LogitsProcessor):
 def _write(model: Any, starts: torch.Tensor, length: int, sampler: _Sampler) -> Tokens:
     # Not the model's own settings, which may cut off the distribution or stop at an end token.
     model.generation_config = transformers.GenerationConfig(max_length=length, do_sample=False, use_cache=True)  # type: ignore[no-untyped-call]
-    with meta_model.quietly(), running(starts.device), bf16_autocast(starts.device):
+    # A step has too few tokens to pay for rounding the weights to int16.
+    in_bfloat16 = quick_layers(starts.device, allowed=gains_from_bfloat16(starts.device))
+    with meta_model.quietly(), running(starts.device), in_bfloat16:
         tokens = model.generate(input_ids=starts, attention_mask=torch.ones_like(starts), logits_processor=[sampler])
     return np.asarray(tokens.cpu())
 

@@ -15,9 +15,9 @@ from torch import nn
 
 from fewbits._checkpoints import Tensor
 from fewbits._engines.precision import running
-from fewbits._engines.transformers.backward import backward_through
+from fewbits._engines.transformers.attention import quick_layers
+from fewbits._engines.transformers.backward import LayerWatcher, backward_through
 from fewbits._engines.transformers.end_gradients import EmbeddingSquares, HeadSquares
-from fewbits._engines.transformers.input_errors import InputErrors
 from fewbits._engines.transformers.scratch import Activations, Scratch
 from fewbits._engines.transformers.stream import LayerStream
 from fewbits._engines.transformers.weights import Location, as_torch
@@ -29,6 +29,9 @@ from fewbits._progress import Stage, begin
 _CHUNK = 1 << 24
 #: Each sample is one draw of the estimate, so they are cut into pieces of at most this many tokens.
 _PIECE = 128
+#: Where only the size of a weight's error counts, it is found on about this many values.
+_SAMPLED_VALUES = 1 << 20
+_FEWEST_ROWS = 128
 
 
 class AsAnalyzed(NamedTuple):
@@ -73,18 +76,19 @@ def predicted_kl(
     *,
     with_embedding_and_head: bool,
     will_calibrate: bool,
-    inputs: InputErrors | None = None,
+    watch: LayerWatcher | None = None,
 ) -> dict[str, list[float]]:
     """Return the KL of each case, for those named weights that the decoder's layers use.
 
-    `with_embedding_and_head` adds the embedding and the head. `inputs` is filled by the same backward pass.
+    `with_embedding_and_head` adds the embedding and the head. `watch` takes more from the same backward pass.
     """
     begin(Stage.PREDICT)
     pieces = tokens.split(1) if will_calibrate else _short_pieces(tokens)
     has_head = with_embedding_and_head and stream.head_name in weights
     has_embedding = with_embedding_and_head and stream.embedding_name in weights
     losses: dict[str, torch.Tensor] = {}
-    with running(stream.device), ExitStack() as hooks:
+    # Calibration leaves other errors than these, so more bits would predict them no better.
+    with running(stream.device), quick_layers(stream.device, allowed=will_calibrate), ExitStack() as hooks:
         head = HeadSquares()
         embedding = EmbeddingSquares(stream, tokens)
         if has_head:
@@ -93,7 +97,7 @@ def predicted_kl(
 
         for layer, run_backward in backward_through(stream, pieces, seed, scratch, progress, None, at_embedding):
             locations = stream.locations(layer, weights)
-            with inputs.watching(layer) if inputs else nullcontext():
+            with watch(layer) if watch else nullcontext():
                 if will_calibrate:
                     losses |= _losses_of_any_such_error(stream, locations, weights, run_backward)
                 else:
@@ -205,6 +209,25 @@ def _embedding_losses(stream: LayerStream, quantized: AsAnalyzed | AsStored, see
         return _losses(quantized, rows, seen.squares)
 
 
+def _sampled_rows(weight: torch.Tensor, squares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return some rows of a large weight, and squares with which they stand for all.
+
+    A row is drawn in proportion to the loss that its size suggests, so the few that matter most are not missed.
+    """
+    count = max(_FEWEST_ROWS, _SAMPLED_VALUES // weight.shape[-1])
+    if weight.shape[:-1].numel() <= count:
+        return weight, squares
+    rows = weight.flatten(0, -2)
+    squares = squares.flatten(0, -2)
+    expected = (squares.sum(1).double() * rows.norm(dim=1).double().square()).clamp(min=1e-300)
+    ends = expected.cumsum(0)
+    share = ends[-1] / count
+    drawn = torch.searchsorted(ends, (torch.arange(count) + 0.5) * share).clamp(max=len(rows) - 1)
+    return rows[drawn], squares[drawn] * (share / expected[drawn]).float()[:, None]
+
+
 def _losses(quantized: AsAnalyzed | AsStored, weight: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
     """Return, for each case, the sum of the squared errors times the squared gradients."""
+    if isinstance(quantized, AsAnalyzed) and quantized.axis % weight.ndim == weight.ndim - 1:
+        weight, squares = _sampled_rows(weight, squares)
     return torch.stack([error.square_().mul_(squares).sum().double() for error in quantized.errors(weight)])
