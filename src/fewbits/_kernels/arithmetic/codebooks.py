@@ -14,7 +14,7 @@ def nearest_code(scaled: Vector, codebook: Codebook, rounding: str = "half_even"
     """Return the int32 codes. On a tie, `half_even` takes the even code."""
     midpoints = [(scaled.dtype.type(each), goes_up) for each, goes_up in _midpoints(codebook, rounding)]
     limits = [float(np.nextafter(each, each - 1) if goes_up else each) for each, goes_up in midpoints]
-    return _limits_passed(scaled, limits)
+    return limits_passed(scaled, limits)
 
 
 def nearest_code_under(values: Vector, scale: Vector, codebook: Codebook, rounding: str) -> Vector:
@@ -22,11 +22,11 @@ def nearest_code_under(values: Vector, scale: Vector, codebook: Codebook, roundi
     # Where a tie goes up, the midpoint is lowered by too little to pass any float32. The other products are exact.
     midpoints = [each - abs(each) * 2.0**-51 * goes_up for each, goes_up in _midpoints(codebook, rounding)]
     if emitter.get().is_tiled:
-        return _limits_passed(values, [_float32_below(scale * midpoint) for midpoint in midpoints])
-    return _limits_passed(values, _float32_below(constant([*midpoints, 0], np.float64) * scale).split(1)[:-1])
+        return limits_passed(values, [float32_below(scale * midpoint) for midpoint in midpoints])
+    return limits_passed(values, float32_below(constant([*midpoints, 0], np.float64) * scale).split(1)[:-1])
 
 
-def _limits_passed(values: Vector, limits: Sequence[Operand]) -> Vector:
+def limits_passed(values: Vector, limits: Sequence[Operand]) -> Vector:
     """How many of the rising limits each value exceeds, by binary search. There is one fewer than a power of two."""
     left, code = [full(values.lanes, limit, values.dtype) for limit in limits], full(values.lanes, 0, np.int32)
     while left:
@@ -44,7 +44,8 @@ def _midpoints(codebook: Codebook, rounding: str) -> Iterator[tuple[float, bool]
         yield midpoint, {"half_away": midpoint > 0, "half_zero": midpoint < 0}.get(rounding, index % 2 == 1)
 
 
-def _float32_below(exact: Vector) -> Vector:
+def float32_below(exact: Vector) -> Vector:
+    """Round float64 values down."""
     bits = exact.astype(np.float32).bits
     return where(bits.view(np.float32).astype(np.float64) > exact, bits - (bits >> 31 | 1), bits).view(np.float32)
 

@@ -10,7 +10,7 @@ from fewbits._kernels.arithmetic.grid import decode_magnitude, encode_magnitude,
 from fewbits._kernels.arithmetic.recipe import Rules
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, minimum, where
 
-_NAN_CODES = {"e8m0": 0xFF, "e4m3": 0x7F, "float16": 0x7E00, "float32": 0x7FC00000}
+NAN_CODES = {"e8m0": 0xFF, "e4m3": 0x7F, "float16": 0x7E00, "float32": 0x7FC00000}
 
 
 class Extent(NamedTuple):
@@ -45,7 +45,7 @@ def codes_by_rule(rules: Rules, extent: Extent, first: Vector) -> Vector:
         codes = exponent_codes(rules, maxima, (noise.astype(np.uint64) * (rules.numbers.carry * 2.0**-32)).bits)
     else:
         codes = exponent_codes(rules, maxima, rules.numbers.carry)
-    return where(maxima < np.inf, codes, _NAN_CODES[rules.variant.scale_name])
+    return where(maxima < np.inf, codes, NAN_CODES[rules.variant.scale_name])
 
 
 def exponent_codes(rules: Rules, maxima: Vector, carry: Vector | int) -> Vector:
@@ -136,7 +136,7 @@ def scale_values(rules: Rules, codes: Vector) -> Vector:
         magnitude = decode_magnitude(codes & 0x7F, grid_of(variant.scale_type))
         values = where(magnitude > variant.scale_type.max, np.nan, where(codes > 0x7F, -magnitude, magnitude))
     else:
-        values = where(codes == _NAN_CODES["e8m0"], np.nan, _power_of_two(codes))
+        values = where(codes == NAN_CODES["e8m0"], np.nan, _power_of_two(codes))
     values = values.astype(variant.exact_dtype)
     return values * rules.tensor_scale if variant.has_tensor_scale else values
 

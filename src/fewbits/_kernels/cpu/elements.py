@@ -4,17 +4,34 @@ import numpy as np
 
 from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip, rounded
 from fewbits._kernels.arithmetic.recipe import Rules
-from fewbits._kernels.arithmetic.scales import Scale
+from fewbits._kernels.arithmetic.scales import NAN_CODES, Scale
 from fewbits._kernels.arithmetic.vector import LANES, Vector, constant, where
 from fewbits._kernels.cpu.floats import load_floats, prefetch_floats, store_floats
 from fewbits._kernels.cpu.simd import Pointer, inlined, load, store
+from fewbits._kernels.cpu.thresholds import codes_by_thresholds, has_thresholds
 
 
 @inlined
-def encode_elements(rules: Rules, source: Pointer, index: Vector, scale: Scale, codes: Pointer, offset: Vector) -> None:
+def encode_elements(
+    rules: Rules,
+    source: Pointer,
+    index: Vector,
+    scale: Scale,
+    scale_code: Vector,
+    thresholds: Pointer,
+    codes: Pointer,
+    offset: Vector,
+) -> None:
     """Quantize the values at `index`, and write them as elements `offset` onward of the block at `codes`."""
-    code, bits = encoded(rules, _next_values(rules, source, index), scale, index), rules.variant.element_bits
-    store(codes, (offset >> 3) * bits, where(scale.value == scale.value, _pack(code, bits), 0))
+    values = _next_values(rules, source, index)
+    bits = rules.variant.element_bits
+    if has_thresholds(rules.variant):
+        code = codes_by_thresholds(values, thresholds, scale_code).astype(np.uint8)
+        is_finite = scale_code != NAN_CODES["e4m3"]
+    else:
+        code = encoded(rules, values, scale, index)
+        is_finite = scale.value == scale.value
+    store(codes, (offset >> 3) * bits, where(is_finite, _pack(code, bits), 0))
 
 
 @inlined

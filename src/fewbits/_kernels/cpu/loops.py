@@ -13,9 +13,10 @@ from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, whe
 from fewbits._kernels.cpu.elements import decode_elements, encode_elements, fake_quantize_elements, quantized_pair
 from fewbits._kernels.cpu.floats import load_floats, prefetch_floats
 from fewbits._kernels.cpu.scale_search import choose_tile
-from fewbits._kernels.cpu.scales import Stored, load_rules, read_tile, scale_of, stored_at, write_scale
+from fewbits._kernels.cpu.scales import Stored, load_rules, read_tile, scale_code_of, scale_of, stored_at, write_scale
 from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel, load, processor, routine, scratch, store
 from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
+from fewbits._kernels.cpu.thresholds import threshold_table
 
 
 @kernel
@@ -37,7 +38,7 @@ def quantize(
 ) -> None:
     stored = stored_at(scales, scale_stride, zero_points, zero_point_stride)
     rules = load_rules(variant, numbers, tensor_scale, seed, first_block)
-    _encode(rules, count, source, weights, codes, code_stride, stored, 0)
+    _encode(rules, threshold_table(rules), count, source, weights, codes, code_stride, stored, 0)
 
 
 @kernel
@@ -59,14 +60,23 @@ def quantize_rows(
     """The first `count` blocks of each row, which has one more. It draws no random bits, and takes no weights."""
     stored = stored_at(scales, scale_stride, zero_points, zero_point_stride)
     rules = load_rules(variant, numbers, tensor_scale, 0, 0)
+    thresholds = threshold_table(rules)
     for row in range(rows):
         values = _advance(source, row * row_stride)
-        _encode(rules, count, values, values, codes, code_stride, stored, row * (count + 1))
+        _encode(rules, thresholds, count, values, values, codes, code_stride, stored, row * (count + 1))
 
 
 @routine
 def _encode(
-    rules: Rules, count: int, source: Pointer, weights: Pointer, codes: Pointer, stride: int, stored: Stored, to: int
+    rules: Rules,
+    thresholds: Pointer,
+    count: int,
+    source: Pointer,
+    weights: Pointer,
+    codes: Pointer,
+    stride: int,
+    stored: Stored,
+    to: int,
 ) -> None:
     """The results go to block `to` and those after it."""
     for first in range(0, count, LANES):
@@ -75,8 +85,10 @@ def _encode(
         for block in range(blocks):
             write_scale(rules, tile, block, stored, to + first + block)
             scale, packed = scale_of(tile, block), _advance(codes, (to + first + block) * stride)
+            scale_code = scale_code_of(tile, block)
             for offset in range(0, rules.span, LANES):
-                encode_elements(rules, source, (first + block) * rules.span + offset, scale, packed, offset)
+                index = (first + block) * rules.span + offset
+                encode_elements(rules, source, index, scale, scale_code, thresholds, packed, offset)
 
 
 @kernel

@@ -39,6 +39,11 @@ def scale_of(tile: Tile, block: Vector) -> Scale:
     return Scale(tile.values[block], tile.factors[block], tile.reciprocals[block], tile.zero_points[block])
 
 
+@inlined
+def scale_code_of(tile: Tile, block: Vector) -> Vector:
+    return tile.codes[block]
+
+
 class Stored(NamedTuple):
     """Where scales and zero points are kept. Strides are in bytes, and 0 if all blocks share one."""
 
