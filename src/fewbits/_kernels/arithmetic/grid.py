@@ -76,7 +76,9 @@ def encode_magnitude(magnitude: Vector, grid: Grid) -> Vector:
     pivot = _pivot(magnitude, grid)
     steps = (magnitude + pivot).bits - pivot.bits
     lowest_pivot = _pivot(full(1, 0.0, magnitude.dtype), grid)
-    return steps + ((pivot.bits - lowest_pivot.bits) >> _dropped_bits(magnitude, grid))
+    # Unsigned, since AVX2 has no signed shift of 64 bits.
+    binades = (pivot.bits - lowest_pivot.bits).view(f"u{magnitude.dtype.itemsize}")
+    return steps + (binades >> _dropped_bits(magnitude, grid).view(binades.dtype)).bits
 
 
 def encode_low_byte(magnitude: Vector, grid: Grid, near: Vector | None = None) -> tuple[Vector, Vector]:

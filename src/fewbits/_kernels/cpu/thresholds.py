@@ -1,7 +1,7 @@
 """Encoding nvfp4 with no division: each magnitude is compared with the seven thresholds between its block's elements.
 
-An E4M3 scale has only 128 codes, so a kernel first works out the thresholds of them all. Each is the largest float32 that
-still rounds down, which settles ties exactly.
+An E4M3 scale has only 128 codes, so a kernel first works out the thresholds of them all. Each is the largest float32
+that still rounds down, which settles ties exactly.
 """
 
 import numpy as np
