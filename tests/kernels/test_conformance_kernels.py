@@ -66,6 +66,15 @@ def test_the_scale_search(triton, scheme):
 
 
 @pytest.mark.parametrize(
+    ("block", "dtype", "tensor_scale"), [(16, np.float32, None), (16, np.float32, 40.0), (48, np.float64, 3e-3)]
+)
+def test_the_shortlist_of_nvfp4(triton, block, dtype, tensor_scale):
+    x = gaussian(24, 96, dtype=dtype) * np.geomspace(0.05, 20, 24, dtype=dtype)[:, None]
+    x[0, :16], x[1, 3] = 0, np.nan
+    assert_like_the_cpu(triton, x, f"nvfp4:scale=search,block={block}", tensor_scale=tensor_scale)
+
+
+@pytest.mark.parametrize(
     "scheme",
     [
         "int8:block=row",

@@ -1,16 +1,50 @@
 """`scale=search` against trying every candidate in float64."""
 
+import math
+
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
 import fewbits
 from tests.reference import quantizing
-from tests.support import DTYPES, FORMATS, assert_same_bytes, awkward, gaussian, scale_codes
+from tests.support import DTYPES, FORMATS, TINY_LLAMA, assert_same_bytes, awkward, gaussian, scale_codes
 
 
 def block_errors(x, q, weights=1.0):
     squares = weights * (x.astype(np.float64) - fewbits.dequantize(q, dtype=np.float64)) ** 2
     return squares.reshape(-1, q.scheme.format.block).sum(axis=1)
+
+
+def least_nvfp4_errors(x, weights):
+    """Under each of the 11 scales that a search with importance tries. This is `least_errors`, for many blocks."""
+    start = quantizing.quantize(x, "nvfp4")
+    magnitudes = np.abs(x.astype(np.float64)).reshape(-1, 16)
+    errors = []
+    for offset in range(-3, 8):
+        codes = np.clip(start.scales.reshape(-1, 1) + offset, 1, 126)
+        scales = quantizing.E4M3[codes] * start.tensor_scale
+        elements = quantizing.E2M1[quantizing.nearest_index(magnitudes / scales, quantizing.E2M1)]
+        errors.append((weights.reshape(-1, 16) * (magnitudes - elements * scales) ** 2).sum(axis=1))
+    return np.min(errors, axis=0)
+
+
+def sample_weights(kind):
+    rng, shape = np.random.default_rng(0), (256, 256)
+    if kind == "trained":
+        tensors = safetensors.torch.load_file(TINY_LLAMA / "model.safetensors")
+        weights = [tensor.flatten() for name, tensor in tensors.items() if name.endswith("proj.weight")]
+        return torch.cat(weights)[: math.prod(shape)].float().numpy().reshape(shape)
+    values = {
+        "normal": rng.standard_normal(shape),
+        "heavy-tailed": rng.standard_t(3, shape),
+        "uniform": rng.uniform(-1, 1, shape),
+        "subnormal scales": rng.standard_normal(shape),
+    }[kind].astype(np.float32)
+    if kind == "subnormal scales":
+        values[0, :16] = 7e4
+    return values
 
 
 def least_errors(x, name, weights):
@@ -29,7 +63,18 @@ def least_errors(x, name, weights):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("kind", ["normal", "heavy-tailed", "uniform", "subnormal scales", "trained"])
+def test_nvfp4_is_within_a_fiftieth_of_a_decibel_of_the_least_error(kind, weighted):
+    x = sample_weights(kind)
+    importance = gaussian(x.shape[1], seed=1) ** 6 if weighted else None
+    weights = np.broadcast_to(importance if weighted else 1.0, x.shape).astype(np.float64)
+    q = fewbits.quantize(x, "nvfp4:scale=search", importance=importance)
+    assert 10 * np.log10(block_errors(x, q, weights).sum() / least_nvfp4_errors(x, weights).sum()) <= 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "weighted"), [(name, True) for name in FORMATS] + [(name, False) for name in FORMATS if name != "nvfp4"]
+)
 def test_finds_the_least_error(name, weighted):
     x = gaussian(40, 128)
     importance = gaussian(128, seed=1) ** 6 if weighted else None
@@ -66,6 +111,14 @@ def test_the_choice_does_not_depend_on_magnitude(exponent):
     x = gaussian(40, 128).round(1)
     plain, moved = (fewbits.quantize(values, "mxfp4:scale=search") for values in (x, np.ldexp(x, exponent)))
     np.testing.assert_array_equal(moved.scales.astype(int) - exponent, plain.scales)
+
+
+@pytest.mark.parametrize("exponent", [-135, -100, 120])
+def test_the_choice_of_nvfp4_does_not_depend_on_the_exponent_of_its_tensor_scale(exponent):
+    x, scheme = (gaussian(40, 128) * 64).round() / 64, "nvfp4:scale=search"
+    plain = fewbits.quantize(x, scheme, tensor_scale=3 / 1024)
+    moved = fewbits.quantize(np.ldexp(x, exponent), scheme, tensor_scale=3 / 1024 * 2.0**exponent)
+    np.testing.assert_array_equal(moved.scales, plain.scales)
 
 
 @pytest.mark.parametrize("factor", [2.0**-600, 2.0**-140, 2.0**125, 2.0**600])

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from fewbits._kernels.arithmetic.elements import unsigned_if_symmetric
 from fewbits._kernels.arithmetic.recipe import Rules
 from fewbits._kernels.arithmetic.scale_search import (
     Best,
     Candidates,
     Measures,
-    attempts,
     candidates_for,
     final_codes,
     keep_better,
     nothing_tried,
+    search_attempts,
+    searched_values,
     squared_errors,
 )
 from fewbits._kernels.arithmetic.scales import Extent, codes_by_rule
@@ -54,13 +54,13 @@ def _begin(
     """
     variant, default = rules.variant, codes_by_rule(rules, extent, first)
     if not (variant.searches and variant.span) or variant.scales_are_powers:
-        return default, nothing_tried(default), attempts(rules)
+        return default, nothing_tried(rules, default), search_attempts(rules)
     # A short tile repeats its last block.
     starts = [(first + minimum(blocks - 1, block)) * variant.span for block in range(LANES)]
-    values = [unsigned_if_symmetric(rules, each) for each in turned(variant.dtype, source, starts, variant.span)]
-    factors = on_stack("float32", turned("float32", weights, starts, variant.span)) if variant.weighted else None
-    codes = searched(rules, on_stack(variant.dtype, values), factors, default, extent)
-    return default, nothing_tried(codes), full(1, 0, np.int64)
+    values = [searched_values(rules, each) for each in turned(variant.dtype, source, starts, variant.span)]
+    factors = on_stack(turned("float32", weights, starts, variant.span)) if variant.weighted else None
+    codes = searched(rules, on_stack(values), factors, default, extent)
+    return default, nothing_tried(rules, codes), full(1, 0, np.int64)
 
 
 @inlined
@@ -74,7 +74,7 @@ def _candidates(rules: Rules, default: Vector, extent: Extent, attempt: Vector) 
 def _squared_errors(
     rules: Rules, source: Pointer, weights: Pointer, index: Vector, measures: tuple[Pointer, ...], block: Vector
 ) -> Vector:
-    values = unsigned_if_symmetric(rules, load_floats(rules.variant.dtype, source, index))
+    values = searched_values(rules, load_floats(rules.variant.dtype, source, index))
     squared = squared_errors(rules, values, Measures(*(each[block] for each in measures)))
     return squared * load_floats("float32", weights, index) if rules.variant.weighted else squared
 

@@ -4,19 +4,17 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
-
 from fewbits._kernels.arithmetic.control import Variable, counting
-from fewbits._kernels.arithmetic.floats import from_bits, widened
+from fewbits._kernels.arithmetic.floats import from_bits
 from fewbits._kernels.arithmetic.recipe import MOST_ATTEMPTS, Rules
 from fewbits._kernels.arithmetic.scale_search import (
     Best,
     Candidates,
     Measures,
-    attempts,
     candidates_for,
     keep_better,
     nothing_tried,
+    search_attempts,
     squared_errors,
 )
 from fewbits._kernels.arithmetic.scales import Extent
@@ -36,24 +34,25 @@ def turned(dtype: str, source: Pointer, starts: Sequence[Operand], length: int) 
     return vectors
 
 
-def on_stack(dtype: str, vectors: Sequence[Vector]) -> Rows:
-    rows = Rows.on_stack(len(vectors), widened(dtype))
+def on_stack(vectors: Sequence[Vector]) -> Rows:
+    rows = Rows.on_stack(len(vectors), vectors[0].dtype.type)
     for index, vector in enumerate(vectors):
         rows.write(index, vector)
     return rows
 
 
 def searched(rules: Rules, values: Rows, weights: Rows | None, default: Vector, extent: Extent) -> Vector:
-    """The best scale codes for blocks of the variant's span, whose values are given as `unsigned_if_symmetric`."""
+    """The best scale codes for blocks of the variant's span, whose values are given as `searched_values`."""
+    # Only the dtypes of this one are used, so the compiler drops it.
+    sample = candidates_for(rules, default, extent, search_attempts(rules))
+    stored = [Rows.on_stack(MOST_ATTEMPTS, each.dtype.type) for each in (sample.codes, sample.units, *sample.measures)]
     # In a loop of their own, the candidates' long chains of divisions and conversions overlap.
-    kinds = np.int32, np.float64, widened(rules.variant.dtype), np.float32, np.float32, np.int32
-    stored = [Rows.on_stack(MOST_ATTEMPTS, kind) for kind in kinds]
-    with counting(0, attempts(rules)) as attempt:
+    with counting(0, search_attempts(rules)) as attempt:
         codes, units, measures = candidates_for(rules, default, extent, attempt)
         for rows, each in zip(stored, (codes, units, *measures), strict=True):
             rows.write(attempt, each)
-    best = [Variable(each) for each in nothing_tried(default)]
-    with counting(0, attempts(rules)) as attempt:
+    best = [Variable(each) for each in nothing_tried(rules, default)]
+    with counting(0, search_attempts(rules)) as attempt:
         codes, units, *numbers = (rows.read(attempt) for rows in stored)
         candidates = Candidates(codes, units, Measures(*numbers))
         # A register at a time, or its measures and partial sums would not fit in the others.

@@ -8,17 +8,18 @@ import numpy as np
 
 from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.control import Variable, counting
-from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip, unsigned_if_symmetric
+from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip
 from fewbits._kernels.arithmetic.floats import from_bits, narrowed, reach_bits, widened
 from fewbits._kernels.arithmetic.recipe import Numbers, Rules, recipe_for
 from fewbits._kernels.arithmetic.scale_search import (
     Best,
     Measures,
-    attempts,
     candidates_for,
     final_codes,
     keep_better,
     nothing_tried,
+    search_attempts,
+    searched_values,
     squared_errors,
 )
 from fewbits._kernels.arithmetic.scales import Extent, Scale, codes_by_rule, scale_from
@@ -231,16 +232,14 @@ def _block_extents(rules: Rules, tile: _Tile, values: Buffer, given: Vector | No
 
 
 def _search(rules: Rules, tile: _Tile, values: Buffer, weights: Any, default: Vector, extent: Extent) -> Vector:
-    rows, best = tile.tiling.rows, [Variable(each) for each in nothing_tried(default)]
-    with counting(0, attempts(rules)) as attempt:
+    rows, best = tile.tiling.rows, [Variable(each) for each in nothing_tried(rules, default)]
+    with counting(0, search_attempts(rules)) as attempt:
         candidates = candidates_for(rules, default, extent, attempt)
         with shaped(rows, LANES):
             partial = Variable(full(LANES, 0, np.float32))
         with counting(0, tile.span, LANES) as start:
             given = tile.floats(values, start, rules.variant.dtype, LANES)
-            squared = squared_errors(
-                rules, unsigned_if_symmetric(rules, given), Measures(*map(weak, candidates.measures))
-            )
+            squared = squared_errors(rules, searched_values(rules, given), Measures(*map(weak, candidates.measures)))
             partial.value += (
                 squared * tile.floats(weights, start, "float32", LANES) if rules.variant.weighted else squared
             )
