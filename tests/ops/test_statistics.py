@@ -105,6 +105,14 @@ def test_measure_with_nan_equals_comparing_the_decoded_values(scheme):
     assert_statistics(stats.finite, x[kept], decoded[kept])
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4:scale=search", "mx4", "mxfp8_e5m2", "mxint8", "mxfp4:rounding=stochastic"])
+@pytest.mark.parametrize("exponent", [-131, -126, 0, 124])
+def test_measure_keeps_its_accuracy_where_values_vanish_or_clip(scheme, exponent):
+    x = np.ldexp(gaussian(64, 96) * 2.0 ** np.tile(np.arange(-23, 1), 4), exponent).astype(np.float32)
+    x[0, 0] = -1.999 * 2.0 ** (exponent + 3)
+    assert_statistics(measure(x, scheme, seed=1), x, dequantize(quantize(x, scheme, seed=1), dtype=np.float64))
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"shape \(2,\).*shape \(2, 1\)"):
         compare(np.ones(2), np.ones((2, 1)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip, rounded
+from fewbits._kernels.arithmetic.elements import decoded_codes, encoded, round_trip
 from fewbits._kernels.arithmetic.recipe import Rules
 from fewbits._kernels.arithmetic.scales import NAN_CODES, Scale
 from fewbits._kernels.arithmetic.vector import LANES, Vector, constant, where
@@ -48,12 +48,6 @@ def decode_elements(
     decoded = decoded_codes(rules, _unpack(codes + (offset >> 3) * bits, bits), scale)
     prefetch_floats(variant.dtype, destination, index)
     store_floats(variant.dtype, destination, index, decoded)
-
-
-def quantized_pair(rules: Rules, source: Pointer, index: Vector, scale: Scale) -> tuple[Vector, Vector]:
-    """The values at `index`, and the elements that they become: for a minifloat, without their signs."""
-    values = _next_values(rules, source, index)
-    return values, rounded(rules, values, scale, index)
 
 
 def _next_values(rules: Rules, source: Pointer, index: Vector) -> Vector:

@@ -5,16 +5,23 @@ They work a tile at a time: choose the scales of `LANES` blocks, then go over th
 
 import numpy as np
 
-from fewbits._kernels.arithmetic.elements import unsigned_if_symmetric
 from fewbits._kernels.arithmetic.floats import widened
 from fewbits._kernels.arithmetic.recipe import Rules, Variant
-from fewbits._kernels.arithmetic.scales import Scale
 from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, where
-from fewbits._kernels.cpu.elements import decode_elements, encode_elements, fake_quantize_elements, quantized_pair
+from fewbits._kernels.cpu.elements import decode_elements, encode_elements, fake_quantize_elements
 from fewbits._kernels.cpu.floats import load_floats, prefetch_floats
+from fewbits._kernels.cpu.measuring import add_tile, tally_for
 from fewbits._kernels.cpu.scale_search import choose_tile
-from fewbits._kernels.cpu.scales import Stored, load_rules, read_tile, scale_code_of, scale_of, stored_at, write_scale
-from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel, load, processor, routine, scratch, store
+from fewbits._kernels.cpu.scales import (
+    Stored,
+    load_rules,
+    read_tile,
+    scale_code_of,
+    scale_of,
+    stored_at,
+    write_scale,
+)
+from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel, routine
 from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
 from fewbits._kernels.cpu.thresholds import threshold_table
 
@@ -151,17 +158,11 @@ def measure(
     results: Pointer,
 ) -> None:
     rules = load_rules(variant, numbers, tensor_scale, seed, first_block)
-    tally, room = _tally_for_rules(rules), _room_for_pairs(rules)
+    tally = tally_for(rules)
     for first in range(0, count, LANES):
         blocks = min(LANES, count - first)
         tile = choose_tile(rules, source, weights, first, blocks)
-        for block in range(blocks):
-            scale = scale_of(tile, block)
-            for offset in range(0, rules.span, LANES):
-                place = block * rules.span + offset
-                tally = _add_quantized(tally, rules, source, first * rules.span + place, scale, room, place)
-        for block in range(blocks):
-            tally = _add_held(tally, rules, room, block, scale_of(tile, block))
+        tally = add_tile(tally, rules, source, tile, first, blocks)
     store_tally(fold_tally(tally), results)
 
 
@@ -189,45 +190,6 @@ def largest_finite(dtype: str, count: int, source: Pointer) -> float:
 @inlined
 def _advance(pointer: Pointer, items: Vector) -> Pointer:
     return pointer + items
-
-
-@inlined
-def _tally_for_rules(rules: Rules) -> Tally:
-    return empty_tally(rules.variant.dtype)
-
-
-def _holds_pairs(rules: Rules) -> bool:
-    """With 16 registers, rounding and the sums do not fit at once. So a tile is rounded first, and summed after."""
-    return bool(rules.variant.span) and processor().register_bytes < 64 and not processor().is_arm
-
-
-@inlined
-def _room_for_pairs(rules: Rules) -> tuple[Pointer, Pointer]:
-    """For a tile's values and their elements."""
-    dtype, size = widened(rules.variant.dtype), LANES * rules.variant.span
-    return scratch(dtype, size), scratch(dtype, size)
-
-
-@inlined
-def _add_quantized(
-    tally: Tally, rules: Rules, source: Pointer, index: Vector, scale: Scale, room: tuple[Pointer, ...], place: Vector
-) -> Tally:
-    values, elements = quantized_pair(rules, source, index, scale)
-    # Where no element is zero, nothing becomes zero.
-    tally = add_range(tally, values, elements if rules.variant.holds_zero else values)
-    if not _holds_pairs(rules):
-        return add_errors(tally, unsigned_if_symmetric(rules, values), elements, scale.value)
-    store(room[0], place, unsigned_if_symmetric(rules, values))
-    store(room[1], place, elements.astype(values.dtype))
-    return tally
-
-
-@inlined
-def _add_held(tally: Tally, rules: Rules, room: tuple[Pointer, ...], block: Vector, scale: Scale) -> Tally:
-    for offset in range(0, rules.variant.span * _holds_pairs(rules), lanes := tally.error_sum.lanes):
-        values, elements = (load(each, block * rules.span + offset, lanes) for each in room)
-        tally = add_errors(tally, values, elements, scale.value)
-    return tally
 
 
 @inlined

@@ -13,7 +13,7 @@ from fewbits._kernels.cpu.simd import Pointer, fold, inlined, processor, store
 
 
 class Tally(NamedTuple):
-    """One register for each figure, so that a loop can keep them all."""
+    """A register or two for each figure, so that a loop can keep them all."""
 
     reference_squares: Vector
     actual_squares: Vector
@@ -34,19 +34,21 @@ _COMBINE: list[Callable[[Vector, Vector], Vector]] = [
 ]
 
 
-def empty_tally(reference_dtype: str) -> Tally:
-    def register(number: float, dtype: type[np.number]) -> Vector:
-        return full(min(LANES, processor().register_bytes // np.dtype(dtype).itemsize), number, dtype)
+def empty_tally(reference_dtype: str, registers_per_sum: int = 1) -> Tally:
+    """`registers_per_sum` is for the four sums of squares and products."""
+
+    def register(number: float, dtype: type[np.number], count: int = 1) -> Vector:
+        return full(min(LANES, count * processor().register_bytes // np.dtype(dtype).itemsize), number, dtype)
 
     floats = widened(reference_dtype)
     counts = np.int64 if floats is np.float64 else np.int32
-    sums = [register(0, np.float64)] * 6
+    sums = [register(0, np.float64, registers_per_sum)] * 4 + [register(0, np.float64)] * 2
     return Tally(*sums, register(np.inf, floats), register(-np.inf, floats), *[register(0, counts)] * 2)  # type: ignore[call-arg]
 
 
 def add_errors(tally: Tally, reference: Vector, actual: Vector, scale: Operand = 1.0) -> Tally:
     """Count `reference` against `actual * scale`. Flipping both signs changes nothing. NaN or inf spoils the sums."""
-    lanes = tally.error_sum.lanes
+    lanes = tally.products.lanes
     for exact, other in zip(reference.split(lanes), actual.split(lanes), strict=True):
         exact, other = exact.astype(np.float64), other.astype(np.float64) * scale
         error = abs(exact - other)
@@ -55,10 +57,29 @@ def add_errors(tally: Tally, reference: Vector, actual: Vector, scale: Operand =
             actual_squares=multiply_add(other, other, tally.actual_squares),
             products=multiply_add(exact, other, tally.products),
             error_squares=multiply_add(error, error, tally.error_squares),
-            error_sum=tally.error_sum + error,
-            max_error=maximum(tally.max_error, error),
+            error_sum=tally.error_sum + fold(error, operator.add, tally.error_sum.lanes),
+            max_error=maximum(tally.max_error, fold(error, maximum, tally.max_error.lanes)),
         )
     return tally
+
+
+def add_known_errors(tally: Tally, actual: Vector, error: Vector) -> Tally:
+    """A shorter `add_errors`, where the reference is exactly `actual + error`. Finish with `with_reference_sums`."""
+    actual, error = actual.astype(np.float64), error.astype(np.float64)
+    size = abs(error)
+    return tally._replace(
+        actual_squares=multiply_add(actual, actual, tally.actual_squares),
+        products=multiply_add(actual, error, tally.products),
+        error_squares=multiply_add(error, error, tally.error_squares),
+        error_sum=tally.error_sum + fold(size, operator.add, tally.error_sum.lanes),
+        max_error=maximum(tally.max_error, fold(size, maximum, tally.max_error.lanes)),
+    )
+
+
+def with_reference_sums(tally: Tally) -> Tally:
+    """Multiply out `actual + error`. Little cancels, since rounding to nearest at most doubles a value."""
+    products = tally.actual_squares + tally.products
+    return tally._replace(reference_squares=products + tally.products + tally.error_squares, products=products)
 
 
 def add_range(tally: Tally, reference: Vector, after: Vector) -> Tally:
@@ -74,6 +95,10 @@ def add_range(tally: Tally, reference: Vector, after: Vector) -> Tally:
 
 def _count_zeros(counts: Vector, values: Vector) -> Vector:
     return counts + (values == 0).astype(counts.dtype)
+
+
+def merged(first: Tally, second: Tally) -> Tally:
+    return Tally(*(combine(*pair) for combine, *pair in zip(_COMBINE, first, second, strict=True)))
 
 
 @inlined
