@@ -116,6 +116,14 @@ def test_nvfp4_tensor_scale_is_a_multiplier_from_the_finite_values():
     assert quantize(block(5376, *[0] * 15, np.inf, np.nan), "nvfp4").tensor_scale == 2
 
 
+def test_nvfp4_finds_the_largest_value_wherever_it_lies():
+    for length in range(16, 161, 16):
+        for place in range(0, length, 5):
+            values = np.ones(length + 16, np.float32)
+            values[place], values[length:] = -5376, 1e9
+            assert quantize(values[:length], "nvfp4").tensor_scale == 2
+
+
 def test_nvfp4_saturates_under_a_fixed_tensor_scale():
     q = quantize(np.full(16, 6000, np.float32), "nvfp4", tensor_scale=1)
     assert (q.scales.tolist(), dequantize(q).tolist()) == ([0x7E], [2688] * 16)

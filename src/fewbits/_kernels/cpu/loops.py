@@ -25,6 +25,9 @@ from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel, routine
 from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
 from fewbits._kernels.cpu.thresholds import threshold_table
 
+#: Places that `largest_finite` reads from at once. On Zen 3, four get 1.7 times as much from memory as one.
+_STREAMS = 4
+
 
 @kernel
 def quantize(
@@ -182,8 +185,11 @@ def compare(dtypes: tuple[str, str], count: int, reference: Pointer, actual: Poi
 @kernel
 def largest_finite(dtype: str, count: int, source: Pointer) -> float:
     peaks = _no_peaks(dtype)
-    for index in range(0, count, LANES):
-        peaks = _raise_peaks(peaks, dtype, source, index)
+    # Each stream takes a run of whole vectors. The last runs may overlap, which does a maximum no harm.
+    run = (count + _STREAMS * LANES - 1) // (_STREAMS * LANES) * LANES
+    for index in range(0, run, LANES):
+        for stream in range(_STREAMS):
+            peaks = _raise_peaks(peaks, dtype, source, min(stream * run, count - run) + index)
     return _highest(peaks, dtype)  # type: ignore[no-any-return]
 
 
@@ -213,7 +219,6 @@ def _no_peaks(dtype: str) -> Vector:
 
 @inlined
 def _raise_peaks(peaks: Vector, dtype: str, source: Pointer, index: Vector) -> Vector:
-    prefetch_floats(dtype, source, index)
     magnitudes = abs(load_floats(dtype, source, index))
     return maximum(peaks, where(magnitudes < np.inf, magnitudes, 0.0).bits)
 
