@@ -11,7 +11,7 @@ from fewbits._kernels.arithmetic.vector import LANES, Vector, full, maximum, whe
 from fewbits._kernels.cpu.elements import decode_elements, encode_elements, fake_quantize_elements
 from fewbits._kernels.cpu.floats import load_floats, prefetch_floats
 from fewbits._kernels.cpu.measuring import add_tile, tally_for
-from fewbits._kernels.cpu.scale_search import choose_tile
+from fewbits._kernels.cpu.scale_search import choose_codes, choose_tile
 from fewbits._kernels.cpu.scales import (
     Stored,
     load_rules,
@@ -19,11 +19,12 @@ from fewbits._kernels.cpu.scales import (
     scale_code_of,
     scale_of,
     stored_at,
+    tile_of,
     write_scale,
 )
 from fewbits._kernels.cpu.simd import Pointer, fold, inlined, kernel, routine
 from fewbits._kernels.cpu.tally import Tally, add_errors, add_range, empty_tally, fold_tally, store_tally
-from fewbits._kernels.cpu.thresholds import threshold_table
+from fewbits._kernels.cpu.thresholds import has_thresholds, threshold_table
 
 #: Places that `largest_finite` reads from at once. On Zen 3, four get 1.7 times as much from memory as one.
 _STREAMS = 4
@@ -89,10 +90,17 @@ def _encode(
     to: int,
 ) -> None:
     """The results go to block `to` and those after it."""
-    for first in range(0, count, LANES):
-        blocks = min(LANES, count - first)
-        tile = choose_tile(rules, source, weights, first, blocks)
-        for block in range(blocks):
+    lead, latest = _lead(rules), _no_codes()
+    for ahead in range(0, count + lead, LANES):
+        earlier = latest
+        if ahead < count:
+            latest = choose_codes(rules, source, weights, ahead, min(LANES, count - ahead))
+        first = ahead - lead
+        if first < 0:
+            continue
+        scale_codes, zero_points = earlier if lead else latest
+        tile = tile_of(rules, scale_codes, zero_points)
+        for block in range(min(LANES, count - first)):
             write_scale(rules, tile, block, stored, to + first + block)
             scale, packed = scale_of(tile, block), _advance(codes, (to + first + block) * stride)
             scale_code = scale_code_of(tile, block)
@@ -196,6 +204,18 @@ def largest_finite(dtype: str, count: int, source: Pointer) -> float:
 @inlined
 def _advance(pointer: Pointer, items: Vector) -> Pointer:
     return pointer + items
+
+
+@inlined
+def _lead(rules: Rules) -> Vector:
+    """How many blocks ahead scales are chosen. nvfp4's tiles are so short that they would wait for their divisions."""
+    is_short_tile = has_thresholds(rules.variant) and rules.variant.span == LANES
+    return full(1, LANES if is_short_tile else 0, np.int64)
+
+
+@inlined
+def _no_codes() -> tuple[Vector, Vector]:
+    return full(LANES, 0, np.int32), full(LANES, 0, np.int32)
 
 
 @inlined

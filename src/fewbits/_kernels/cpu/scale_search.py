@@ -30,6 +30,13 @@ from fewbits._kernels.cpu.simd import Pointer, fold_each, inlined, load, routine
 @routine
 def choose_tile(rules: Rules, source: Pointer, weights: Pointer, first: int, blocks: int) -> Any:
     """The scales of `blocks` blocks, at most `LANES`, from block `first` on."""
+    codes, zero_points = choose_codes(rules, source, weights, first, blocks)
+    return tile_of(rules, codes, zero_points)
+
+
+@routine
+def choose_codes(rules: Rules, source: Pointer, weights: Pointer, first: int, blocks: int) -> Any:
+    """The scale codes and zero points of `choose_tile`."""
     extent = block_extents(rules, source, first, blocks)
     default, best, count = _begin(rules, source, weights, extent, first, blocks)
     for attempt in range(count):
@@ -92,4 +99,4 @@ def _keep_better(best: Best, candidates: Candidates, sums: Pointer, attempt: Vec
 
 @inlined
 def _finished(rules: Rules, codes: Vector, extent: Extent) -> Any:
-    return tile_of(rules, *final_codes(rules, codes, extent))
+    return final_codes(rules, codes, extent)
