@@ -140,6 +140,7 @@ def test_nothing_is_written_past_the_ends(name, blocks, extra):
         ("nvfp4:rounding=half_away", ml_dtypes.bfloat16, (3, 48, 259), 1),
         ("uint4", np.float16, (256, 70), 0),
         ("nf4", np.float32, (128, 131), 0),
+        ("mxfp8", np.float32, (64, 300), 0),
         ("iq4_nl:block=24", np.float64, (701, 24), -1),
         ("mxfp4:block=8", np.float32, (67, 8200), -1),
         ("fp8_e4m3:block=12", ml_dtypes.bfloat16, (37, 12, 48), -1),
