@@ -185,6 +185,6 @@ def _encode_tile(
         block = first + lane * depth
         packed = (codes + block * code_stride).of(np.uint32)
         for start in range(0, count, together):
-            row = words.after(start + (lane & together - 1))
-            store(packed, start, load(row.start, lane & -together, together))
+            holder = words.after(start + (lane & together - 1))
+            store(packed, start, load(holder.start, lane & -together, together))
         stored.write(rules, block, scale_codes_at[lane], zero_points_at[lane])
