@@ -191,21 +191,27 @@ def _add_step(
     run: Vector, variant: tuple[str, bool], curve: tuple[Vector, ...], first: Pointer, second: Pointer, index: Vector
 ) -> Vector:
     (dtype, is_quick), knee = variant, curve[0]
-    left, right = _load_step(dtype, first, index), _load_step(dtype, second, index)
-    return quick_loss(left, right, knee, run) if is_quick else run + careful_loss(left, right, curve)
+    for offset in range(0, _STEP, run.lanes):
+        left = _load_in_any_order(dtype, first, index + offset, run.lanes)
+        right = _load_in_any_order(dtype, second, index + offset, run.lanes)
+        run = quick_loss(left, right, knee, run) if is_quick else run + careful_loss(left, right, curve)
+    return run
 
 
-def _load_step(dtype: str, source: Pointer, index: Vector) -> Vector:
+def _load_in_any_order(dtype: str, source: Pointer, index: Vector, lanes: int) -> Vector:
     if dtype != "bfloat16":
-        return load_floats(dtype, source, index, _STEP)
+        return load_floats(dtype, source, index, lanes)
     # A sum does not mind the order, so each value is widened where it lies.
-    pairs = load(source.of(np.uint16), index, _STEP).view(np.uint32)
+    pairs = load(source.of(np.uint16), index, lanes).view(np.uint32)
     return concat(pairs << 16, pairs & 0xFFFF0000).view(np.float32)
 
 
 @inlined
 def _empty_run(variant: tuple[str, bool]) -> Vector:
-    return full(_STEP, 0, widened(variant[0]) if variant[1] else np.float64)
+    dtype, is_quick = variant
+    # A whole step of float64 sums and their operands would not fit in AVX2's registers.
+    lanes = _STEP // 2 if dtype == "float64" else _STEP
+    return full(lanes, 0, widened(dtype) if is_quick else np.float64)
 
 
 @inlined
