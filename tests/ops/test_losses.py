@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 import fewbits
 from fewbits import huber_loss, smooth_l1_loss
+from fewbits._ops.backends import shortcuts
 from tests.support import gaussian
 
 LOSSES = [("smooth_l1_loss", "beta"), ("huber_loss", "delta")]
@@ -117,6 +119,62 @@ def test_a_hundred_million_terms_on_any_number_of_threads():
         results.add(float(smooth_l1_loss(x, np.float32(0))))
     expected = functional.smooth_l1_loss(torch.from_numpy(row).double(), torch.zeros(10_000).double())
     assert list(results) == [pytest.approx(float(expected), rel=1.2e-7)]
+
+
+@pytest.fixture(params=["with guards", "without"])
+def any_torch(request, monkeypatch):
+    """Forget earlier calls, in a torch with or without the private helpers that make later ones quick."""
+    if request.param == "without":
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+        monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cpu")
+    monkeypatch.setattr(shortcuts, "_loss_calls", {})
+    shortcuts._quick_loss.cache_clear()
+    yield
+    shortcuts._quick_loss.cache_clear()
+
+
+LOOKALIKES = {
+    "other values": lambda x: 3 * x,
+    "transposed": lambda x: x.T,
+    "lazily negated": torch._neg_view,
+    "expanded": lambda x: x[:1].expand(8, 8),
+    "one row": lambda x: x[:1],
+    "at an offset": lambda x: torch.cat([x, -x])[8:],
+    "float64": lambda x: x.double(),
+}
+
+
+@pytest.mark.parametrize("kind", LOOKALIKES)
+def test_a_repeated_call_sees_how_its_operands_differ(any_torch, kind):
+    x, y = torch.from_numpy(gaussian(2, 8, 8))
+    for pair in ((LOOKALIKES[kind](x), y), (x, LOOKALIKES[kind](y))):
+        smooth_l1_loss(x, y)
+        expected = functional.smooth_l1_loss(*torch.broadcast_tensors(*pair))
+        torch.testing.assert_close(smooth_l1_loss(*pair), expected)
+
+
+def test_a_repeated_call_sees_autocast(any_torch):
+    x, y = torch.ones(8, dtype=torch.bfloat16), torch.zeros(8, dtype=torch.bfloat16)
+    assert smooth_l1_loss(x, y).dtype == torch.bfloat16
+    with torch.autocast("cpu"):
+        assert smooth_l1_loss(x, y).dtype == torch.float32
+
+
+@pytest.mark.parametrize("operand", [0, 1])
+def test_a_repeated_call_refuses_a_storage_that_was_cut_short(any_torch, operand):
+    pair = torch.ones(9)[1:], torch.zeros(9)[1:]
+    smooth_l1_loss(*pair)
+    pair[operand].untyped_storage().resize_(8 * 4)
+    with pytest.raises(ValueError, match="storage was freed"):
+        smooth_l1_loss(*pair)
+
+
+def test_a_call_keeps_no_operand_alive(any_torch):
+    x = torch.ones(8)
+    reference = weakref.ref(x)
+    smooth_l1_loss(x, torch.zeros(8))
+    del x
+    assert reference() is None
 
 
 def test_large_strided_operands():

@@ -6,8 +6,9 @@ so the op's general path remains the only one that validates. What follows from 
 
 import math
 import sys
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,22 @@ from fewbits._kernels import cpu
 from fewbits._kernels.arithmetic.curves import SMALLEST_SAFE_MEAN
 from fewbits._ops.backends import forces_triton
 from fewbits._ops.backends.cpu import SEARCHABLE
+from fewbits._ops.backends.torch_internals import guard_for, scalar_allocator
+
+
+class _LossCall(NamedTuple):
+    """How to compute a reduced loss of any two tensors that pass `fits`."""
+
+    fits: Callable[[Any, Any], bool]
+    values: int
+    itemsize: int
+    add_up: Callable[..., float]
+    make_scalar: Callable[[], Any]
+
+
+#: The latest call with each shape and options. To ask torch about each property again takes longer than the kernel.
+_loss_calls: dict[tuple[Any, ...], _LossCall] = {}
+_MOST_LOSS_CALLS = 64
 
 
 def small_searchsorted(boundaries: Any, values: Any, right: bool, sorter: Any, out_int32: bool) -> Any:
@@ -44,14 +61,40 @@ def small_searchsorted(boundaries: Any, values: Any, right: bool, sorter: Any, o
 
 def small_loss(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> Any:
     """At ten thousand values, the general path takes five times as long as the kernel. No gradient is recorded."""
-    if not (pair := _small_pair(input, target)) or not (quick := _quick_loss(input.dtype, reduction, knee, is_huber)):
+    torch = sys.modules.get("torch")
+    if torch is None or type(input) is not torch.Tensor:
         return None
-    (add_up, make_scalar, is_narrow), (count, first, second) = quick, pair
-    if is_narrow and sys.modules["torch"].is_autocast_enabled("cpu"):
+    try:
+        call = _loss_calls.get((input.shape, reduction, knee, is_huber))
+    except RuntimeError:  # A nested tensor has no shape.
+        return None
+    if call is None or not call.fits(input, target):
+        call = _new_loss_call(input, target, reduction, knee, is_huber)
+    if call is None or forces_triton():
+        return None
+    _, count, itemsize, add_up, make_scalar = call
+
+    # A storage may have been freed or cut short, which no guard sees.
+    if input.untyped_storage().nbytes() < (input.storage_offset() + count) * itemsize:
+        return None
+    if target.untyped_storage().nbytes() < (target.storage_offset() + count) * itemsize:
         return None
     result = make_scalar()
-    total = add_up(count, first, second, count if reduction == "mean" else 1, result.data_ptr())
-    return result if 0 < count * SMALLEST_SAFE_MEAN <= total < math.inf else None
+    divisor = count if reduction == "mean" else 1
+    total = add_up(count, input.data_ptr(), target.data_ptr(), divisor, result.data_ptr())
+    return result if count * SMALLEST_SAFE_MEAN <= total < math.inf else None
+
+
+def _new_loss_call(input: Any, target: Any, reduction: str, knee: float, is_huber: bool) -> _LossCall | None:
+    if not (pair := _small_pair(input, target)) or not (quick := _quick_loss(input.dtype, reduction, knee, is_huber)):
+        return None
+    if input.itemsize == 2 and sys.modules["torch"].is_autocast_enabled("cpu"):  # The result is then float32.
+        return None
+    if len(_loss_calls) >= _MOST_LOSS_CALLS:
+        _loss_calls.clear()
+    call = _LossCall(guard_for(input, target), pair[0], input.itemsize, *quick)
+    _loss_calls[input.shape, reduction, knee, is_huber] = call
+    return call
 
 
 def small_loss_gradients(
@@ -98,12 +141,13 @@ def _quick_search(dtype: Any, ours: Any, theirs: Any, right: bool, out_int32: bo
 
 
 @lru_cache(maxsize=64)
-def _quick_loss(dtype: Any, reduction: str, knee: float, is_huber: bool) -> tuple[Any, Any, bool] | None:
-    """Return the kernel, a function that allocates its result, and whether autocast would widen the dtype."""
-    name, curve, torch = dtype_name(dtype), cpu.curve_of(knee, is_huber), sys.modules["torch"]
-    if name not in FLOATS or reduction not in ("mean", "sum") or not (add_up := cpu.quick_sum(name, curve)):
+def _quick_loss(dtype: Any, reduction: str, knee: float, is_huber: bool) -> tuple[Any, Any] | None:
+    """Return the kernel, and a function that allocates its result."""
+    name = dtype_name(dtype)
+    if name not in FLOATS or reduction not in ("mean", "sum"):
         return None
-    return add_up, partial(torch.empty_like, torch.empty((), dtype=dtype, device="cpu")), dtype.itemsize == 2
+    add_up = cpu.quick_sum(name, cpu.curve_of(knee, is_huber))
+    return (add_up, scalar_allocator(dtype)) if add_up else None
 
 
 @lru_cache(maxsize=64)
