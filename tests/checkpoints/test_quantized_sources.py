@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import (
     QuantizationArgs,
     QuantizationConfig,
@@ -74,6 +75,32 @@ def test_compressed_tensors(tmp_path, scheme):
     for name, values in ours.items():
         np.testing.assert_allclose(values, theirs.get_parameter(name), rtol=2**-7)
     assert all(row["exact"] or row["sqnr"] > 17 for row in diff(TINY_LLAMA, folder).rows)
+
+
+@pytest.mark.parametrize(("bits", "has_zero_points"), [(4, False), (4, True), (8, False)])
+@pytest.mark.parametrize(("groups", "scale_dtype"), [(4, torch.float16), (1, torch.float16), (1, torch.float32)])
+def test_every_packed_integer_with_scales_of_either_sign(tmp_path, bits, has_zero_points, groups, scale_dtype):
+    rows, columns, half = 13, 64, 1 << (bits - 1)
+    codes = (torch.arange(rows * columns).view(rows, columns) * 7 % (2 * half) - half).to(torch.int8)
+    scales = torch.from_numpy(gaussian(rows, groups)).to(scale_dtype)
+    scales[0, 0] = 0
+    zero_points = torch.zeros(rows, groups)
+    parts = {"packed": pack_to_int32(codes, bits), "scale": scales, "shape": torch.tensor([rows, columns])}
+    if has_zero_points:
+        zero_points = (torch.arange(rows * groups).view(rows, groups) * 5 % 16 - 8).to(torch.int8)
+        parts["zero_point"] = pack_to_int32(zero_points, bits, packed_dim=0)
+    folder = written(tmp_path, {f"a.weight_{part}": tensor for part, tensor in parts.items()})
+    expected = (codes.view(rows, groups, -1).float() - zero_points[..., None]) * scales[..., None].float()
+    np.testing.assert_array_equal(values_in(folder)["a.weight"], expected.view(rows, columns))
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (256, 1), (2, 2)])
+def test_every_fp8_code_in_tiles_that_divide_the_weight(tmp_path, grid):
+    codes = (torch.arange(256)[:, None] + torch.arange(256)).to(torch.uint8).view(torch.float8_e4m3fn)
+    scales = torch.from_numpy(gaussian(*grid))
+    folder = written(tmp_path, {"a.weight": codes, "a.weight_scale": scales})
+    expected = codes.float() * torch.kron(scales, torch.ones(256 // grid[0], 256 // grid[1]))
+    np.testing.assert_array_equal(values_in(folder)["a.weight"], expected)
 
 
 def test_modelopt_nvfp4(tmp_path):

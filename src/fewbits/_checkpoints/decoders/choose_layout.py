@@ -30,8 +30,6 @@ def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, optio
         # ModelOpt keeps the axes over which it took each tile's maximum.
         scales = scales.reshaped(*scales.shape[::2])
 
-    if is_matrix and _is_fp8_by_row(codes, scales, parts):
-        return scaled.decoded_fp8_by_row(name, codes, scales)
     if codes.dtype == "uint8":
         if is_matrix and scales.shape[:-1] == (2 * codes.shape[0],):
             return modelopt.decoded_int4(name, codes, scales)
@@ -45,14 +43,6 @@ def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, optio
         if options.get("quant_method") == "fp8":
             return microscaling.decoded_fp4_with_float_scales(name, codes, scales)
     return scaled.decoded_weight(name, codes, scales, parts, options)
-
-
-def _is_fp8_by_row(codes: Tensor, scales: Tensor, parts: Parts) -> bool:
-    if "weight_zero_point" in parts or "weight_global_scale" in parts:
-        return False
-    if codes.dtype != "float8_e4m3fn" or scales.dtype != "float32":
-        return False
-    return scales.shape == (codes.shape[0], 1) and 0 not in codes.shape
 
 
 def _has_blocks_of(block_bytes: int, codes: Tensor, scales: Tensor) -> bool:

@@ -7,13 +7,14 @@ import numpy as np
 from fewbits._checkpoints.decoders.parts import (
     E8M0_DTYPES,
     Parts,
+    decoded_from_codes,
     decoded_tensor,
     mismatch_error,
     positive_number,
     row_bytes,
 )
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._ops import Quantized, dequantize
+from fewbits._ops import Quantized
 
 _E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -68,14 +69,13 @@ def _tensor_scale(parts: Parts) -> float:
 def _decoded(
     name: str, shape: tuple[int, ...], codes: Tensor, scales: Tensor, scheme: str, tensor_scale: float | None = None
 ) -> Tensor:
-    def decode(start: int, stop: int) -> Any:
-        quantized = Quantized(
+    def read_codes(start: int, stop: int) -> Quantized:
+        return Quantized(
             row_bytes(codes, start, stop),
             row_bytes(scales, start, stop),
             shape=(stop - start, *shape[1:]),
             scheme=scheme,
             tensor_scale=tensor_scale,
         )
-        return dequantize(quantized)
 
-    return decoded_tensor(name, shape, decode)
+    return decoded_from_codes(name, shape, read_codes)

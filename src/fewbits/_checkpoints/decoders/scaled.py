@@ -10,32 +10,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Array, as_floats_or_widened
+from fewbits._arrays import Array, as_floats_or_widened, dense
 from fewbits._checkpoints.decoders.bit_fields import unpacked
 from fewbits._checkpoints.decoders.gptq_awq import check_column_order
-from fewbits._checkpoints.decoders.parts import E8M0_DTYPES, Parts, decoded_tensor, positive_number, row_bytes
+from fewbits._checkpoints.decoders.parts import (
+    E8M0_DTYPES,
+    Parts,
+    decoded_from_codes,
+    decoded_tensor,
+    positive_number,
+)
 from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._ops import Quantized, dequantize
+from fewbits._formats import Scheme
+from fewbits._ops import Quantized
 
 #: The scale that each E8M0 byte stands for.
 _E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
 #: The tile of every release whose config does not state one.
 _USUAL_TILE = [128, 128]
-
-
-def decoded_fp8_by_row(name: str, codes: Tensor, scales: Tensor) -> Tensor:
-    """Decode the layout that fewbits writes. Its codes stay readable, so an export can check them as they are."""
-
-    def read_codes(start: int, stop: int) -> Quantized:
-        code_bytes = row_bytes(codes, start, stop)
-        row_scales = scales.rows(start, stop).converted(np.float32)
-        return Quantized(code_bytes, row_scales, shape=(stop - start, codes.shape[1]), scheme="fp8_e4m3")
-
-    def decode(start: int, stop: int) -> Any:
-        return dequantize(read_codes(start, stop))
-
-    return decoded_tensor(name, codes.shape, decode)._replace(read_codes=read_codes)
 
 
 def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, options: dict[str, Any]) -> Tensor:
@@ -58,6 +51,10 @@ def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, optio
     global_scale = 1.0
     if "weight_global_scale" in parts:
         global_scale = positive_number(parts["weight_global_scale"])
+
+    is_plain_matrix = len(shape) == 2 and 0 not in shape and order is None and global_scale == 1
+    if is_plain_matrix and (scheme := _own_scheme(codes, scales, zero_points, packed_bits, shape[1], tile[1])):
+        return _decoded_by_kernel(name, shape, scheme, codes, scales.reshaped(*grid), zero_points, tile[0])
 
     def spread(table: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
         """Repeat each scale or zero point over the values that share it, for these rows."""
@@ -87,6 +84,66 @@ def decoded_weight(name: str, codes: Tensor, scales: Tensor, parts: Parts, optio
         return values
 
     return decoded_tensor(name, shape, decode)
+
+
+def _own_scheme(
+    codes: Tensor, scales: Tensor, zero_points: Tensor | None, packed_bits: int, columns: int, group: int
+) -> Scheme | None:
+    """Return the scheme of ours, if any, that has these codes and scales. Its kernel decodes many times as fast."""
+    if columns % group or columns * packed_bits % 32:  # The last group or word is not full.
+        return None
+    if zero_points is not None:
+        if packed_bits != 4 or zero_points.dtype != "int32":
+            return None
+        element = "uint4"
+    elif packed_bits in (4, 8):
+        element = f"int{packed_bits}"
+    elif codes.dtype == "int8":
+        element = "int8"
+    elif codes.dtype == "float8_e4m3fn":
+        element = "mxfp8_e4m3" if scales.dtype in E8M0_DTYPES else "fp8_e4m3"
+    else:
+        return None
+
+    is_by_row = group == columns and scales.dtype == "float32"
+    try:
+        scheme = Scheme(element, block="row" if is_by_row else group)
+    except ValueError:  # Our blocks cannot have that length.
+        return None
+    scale_dtypes = E8M0_DTYPES if element == "mxfp8_e4m3" else (scheme.format.scale_type.name,)
+    return scheme if scales.dtype in scale_dtypes else None
+
+
+def _decoded_by_kernel(
+    name: str,
+    shape: tuple[int, ...],
+    scheme: Scheme,
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    tile_rows: int,
+) -> Tensor:
+    """Decode a matrix for which `_own_scheme` found this scheme."""
+    bits = scheme.format.element.bits
+
+    def read_codes(start: int, stop: int) -> Quantized:
+        code_bytes = dense(codes.rows(start, stop).data).view(np.uint8)
+        if codes.dtype == "int32" and zero_points is None:
+            # Packed integers count up from the most negative. Flipping the top bit of each gives two's complement.
+            code_bytes = code_bytes ^ (0x88 if bits == 4 else 0x80)
+        tiles = np.arange(start, stop) // tile_rows
+        row_scales = dense(scales.read().data[tiles])
+        if scales.dtype in E8M0_DTYPES:
+            row_scales = row_scales.view(np.uint8)
+        row_zero_points = None
+        if zero_points is not None:
+            # They are packed down their columns, eight to a word.
+            words = zero_points.read().data.reshape(-1, scales.shape[1])[tiles // 8]
+            row_zero_points = ((words >> 4 * (tiles[:, None] % 8)) & 15).astype(np.uint8)
+        rows_shape = (stop - start, shape[1])
+        return Quantized(code_bytes, row_scales, shape=rows_shape, scheme=scheme, zero_points=row_zero_points)
+
+    return decoded_from_codes(name, shape, read_codes)
 
 
 def _unpacked_shape(parts: Parts) -> tuple[int, ...]:
