@@ -1,14 +1,17 @@
 """What writing does to that which stands at the destination."""
 
+import errno
 import json
 import os
 import stat
+import threading
 from pathlib import Path
 
 import pytest
 
 from fewbits import Plan, analyze, export, plan
 from fewbits._cli import run
+from fewbits._targets import contents
 from tests.support import TINY_LLAMA, gaussian
 from tests.support.language_models import edited_llama
 
@@ -81,3 +84,24 @@ def test_a_plan_whose_version_became_a_float_is_read_and_replaced(tmp_path):
 def test_csv_spells_out_control_characters(tmp_path):
     analyze({"a\x1b[2J\nb": gaussian(2, 32), "\t=1": gaussian(2, 32)}, "mxfp4").save(path := tmp_path / "report.csv")
     assert sorted(line.split(",")[0] for line in path.read_text().splitlines()[1:]) == ["\\t=1", "a\\x1b[2J\\nb"]
+
+
+def test_a_write_that_fails_on_its_way_to_the_disk_fails_the_export(tmp_path, monkeypatch):
+    """The system tells only the first flush, which runs beside the writing."""
+    has_failed = threading.Event()
+
+    def fsync(descriptor):
+        if not has_failed.is_set():
+            has_failed.set()
+            raise OSError(errno.EIO, "Input/output error")
+
+    def slow_write(*arguments):
+        assert has_failed.wait(60)
+        return write(*arguments)
+
+    write = contents.write
+    monkeypatch.setattr(contents, "write", slow_write)
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="Input/output error"):
+        export({"a.weight": gaussian(8, 64)}, "mxfp4", tmp_path / "out", target="compressed-tensors")
+    assert not list(tmp_path.iterdir())

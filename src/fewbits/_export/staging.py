@@ -3,7 +3,9 @@
 import errno
 import os
 import shutil
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from fewbits._files import NO_ROOM, check_parent
 from fewbits._words import size_in_words
 
 _CONVERSION = "conversion.partial"
+_SECONDS_BETWEEN_FLUSHES = 1.0
 
 
 def vacant(path: str | os.PathLike[str], *inputs: object, is_folder: bool) -> Path:
@@ -51,6 +54,27 @@ def flush(stage: Path) -> None:
     for path in (path for path in stage.rglob("*") if path.is_file()):
         with path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+@contextmanager
+def flushing_meanwhile(stage: Path) -> Iterator[None]:
+    """Keep the disk busy while these files are filled, so that the last flush is short.
+
+    Left alone, the system holds gigabytes back. It reports a failed write only once, so an error here is raised.
+    """
+    is_done = threading.Event()
+
+    def keep_flushing() -> None:
+        while not is_done.wait(_SECONDS_BETWEEN_FLUSHES):
+            flush(stage)
+
+    with ThreadPoolExecutor(1) as background:
+        try:
+            flushing = background.submit(keep_flushing)
+            yield
+        finally:
+            is_done.set()
+        flushing.result()
 
 
 def link_or_move(kept: Path, place: Path) -> None:

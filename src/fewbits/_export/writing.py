@@ -72,11 +72,12 @@ def write(rung: Rung, tensors: Checkpoint, engine: OnText | None, place: Place, 
         if projector:
             copy_file(projector, stage / options.projector_path.name)
         slots, notes = layout.start_files(weights, stage)
-        checksums = _write_tensors(tensors, weights, slots, options.workers)
+        with staging.flushing_meanwhile(stage):
+            checksums = _write_tensors(tensors, weights, slots, options.workers)
 
-        begin(Stage.VERIFY)
-        written = _read_back(layout, stage)
-        _verify_tensors(tensors, weights, written, slots, checksums, options.workers)
+            begin(Stage.VERIFY)
+            written = _read_back(layout, stage)
+            _verify_tensors(tensors, weights, written, slots, checksums, options.workers)
         begin(Stage.LOAD)
         loading = check_loading(layout, stage, options.kind)
 
