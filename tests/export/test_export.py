@@ -1,5 +1,6 @@
 """Exports to compressed-tensors, as transformers loads them, and what every export refuses."""
 
+import itertools
 import json
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 import fewbits
 from fewbits import Plan, export
 from fewbits._cli import run
+from fewbits._ops.slabs import quantize_slab
 from fewbits._targets.compressed_tensors import entries
 from tests.support import TINY_LLAMA, block, gaussian, output_of
 from tests.support.language_models import CT, edited_llama, loaded, original, random_model, simulated, tokens_of
@@ -87,16 +89,62 @@ def test_fixed_bytes(tmp_path):
     assert [stored[f"{name}_global_scale"].tolist() for name in weights] == [[0.5], [0.5], [1.0]]
 
 
-@pytest.mark.parametrize("part", [0, 1], ids=["codes", "scales"])
-def test_a_writer_that_spoils_fp8_is_caught(tmp_path, monkeypatch, part):
+@pytest.mark.parametrize(
+    ("scheme", "part"),
+    [
+        *itertools.product(["fp8_e4m3", "int4", "nvfp4"], ["codes", "scales"]),
+        ("uint4", "zero points"),
+    ],
+)
+def test_a_writer_that_spoils_a_part_is_caught(tmp_path, monkeypatch, scheme, part):
     def spoiled(*arguments):
         arrays = to_bytes(*arguments)
-        return [np.roll(each, 1) if number == part and len(arrays) > 1 else each for number, each in enumerate(arrays)]
+        if len(arrays) > 1:
+            number = ["codes", "scales", "zero points"].index(part)
+            arrays[number] = np.roll(arrays[number], 1)
+        return arrays
 
     to_bytes = entries._to_bytes
     monkeypatch.setattr(entries, "_to_bytes", spoiled)
     with pytest.raises(fewbits.VerificationError, match="reads back differently"):
-        export(TINY_LLAMA, "fp8_e4m3", tmp_path / "out")
+        export(TINY_LLAMA, scheme, tmp_path / "out", target=CT)
+
+
+def test_a_tensor_scale_that_is_a_millionth_off_is_caught(tmp_path, monkeypatch):
+    def spoiled(tensor, inputs):
+        if encoding := tensor.encoding:
+            tensor = tensor._replace(encoding=encoding._replace(tensor_scale=encoding.tensor_scale * 1.000001))
+        return entries.entries_of(tensor, inputs)
+
+    monkeypatch.setattr("fewbits._targets.compressed_tensors.layout.entries_of", spoiled)
+    with pytest.raises(fewbits.VerificationError, match="reads back differently"):
+        export({"a.weight": gaussian(8, 64)}, "nvfp4", tmp_path / "out", target=CT)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "mxfp4",
+        "nvfp4",
+        "mxfp8",
+        "int4",
+        "uint4",
+        "int8",
+        "int8:block=row",
+        "fp8_e4m3",
+        "fp8_e4m3:block=tensor",
+        "fp8_e4m3:block=128x128",
+    ],
+)
+def test_reading_back_does_not_quantize_again(tmp_path, monkeypatch, scheme):
+    def counting(slab, *arguments):
+        quantized_rows.append(len(slab.data))
+        return quantize_slab(slab, *arguments)
+
+    quantized_rows = []
+    monkeypatch.setattr("fewbits._checkpoints.quantizing.quantize_slab", counting)
+    export({"a.weight": gaussian(384, 256)}, scheme, tmp_path / "out", target=CT)
+    assert sum(quantized_rows) == 384
 
 
 def test_a_model_needs_no_generation_config(tmp_path):

@@ -122,7 +122,7 @@ def write(rung: Rung, tensors: Checkpoint, engine: OnText | None, place: Place, 
 
 def _write_tensors(
     tensors: Checkpoint, weights: Checkpoint, slots: Mapping[str, Slot], workers: Workers
-) -> dict[str, contents.Checksums | None]:
+) -> dict[str, contents.Checksums]:
     tasks = [((name,), weights[name].encoding, slots[name]) for name in weights]
     return dict(zip(weights, workers.run(contents.write, [tensors], tasks), strict=True))
 
@@ -139,7 +139,7 @@ def _verify_tensors(
     weights: Checkpoint,
     written: Checkpoint,
     slots: Mapping[str, Slot],
-    checksums: Mapping[str, contents.Checksums | None],
+    checksums: Mapping[str, contents.Checksums],
     workers: Workers,
 ) -> None:
     tasks = [((name, name), weights[name].encoding, checksums[name], slots[name].is_exact) for name in weights]

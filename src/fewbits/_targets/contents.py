@@ -7,6 +7,7 @@ quantized tensors with every task would take quadratic time.
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +18,13 @@ from fewbits._arrays import Array
 from fewbits._checkpoints.files.mapping import map_array
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.tensor import Encoding, Tensor, overlap
+from fewbits._formats import Format
 from fewbits._kernels.cpu import run_large
 from fewbits._ops import Quantized, compare
 
 #: A tensor scale is stored as its reciprocal, or applied after the block's, which moves values by a last place.
 _ROUNDING_DECIBELS = 130
+_ROUNDING_ERROR = 10 ** (-_ROUNDING_DECIBELS / 20)
 _COPIED_AT_ONCE = 1 << 24
 
 
@@ -56,25 +59,38 @@ class Slot(NamedTuple):
     together: int | None = 1
     #: False if `to_bytes` does arithmetic, which the reader can undo only to within rounding.
     is_exact: bool = True
-    #: Whether the reader gives these codes and scales back as they are.
+    #: Whether the reader may give these codes and scales back as they are.
     keeps_codes: bool = False
     #: If the source has the very bytes that the one run needs: where. They are then copied.
     original: Stretch | None = None
 
 
-#: The CRC of each slab's codes, by its first row and the one after its last.
-Checksums = dict[tuple[int, int], int]
+class Checksum(NamedTuple):
+    """All that decides what some rows decode to."""
+
+    format: Format
+    #: Of the codes, the scales and any zero points.
+    crc: int
+    tensor_scale: float
+
+    def matches(self, other: "Checksum") -> bool:
+        has_same_bytes = self.format == other.format and self.crc == other.crc
+        return has_same_bytes and math.isclose(self.tensor_scale, other.tensor_scale, rel_tol=_ROUNDING_ERROR)
 
 
-def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | None:
+#: Each slab's, by its first row and the one after its last.
+Checksums = dict[tuple[int, int], Checksum]
+
+
+def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums:
     """Returns checksums where the reader gives codes, as it does ggml's records, so that they are not made twice."""
     if slot.original is not None:
         _copy(slot.original, slot.runs[0])
-        return None
+        return {}
     tensor = quantized(tensor, encoding)
     is_summed = tensor.encoding is not None and (slot.keeps_codes or tensor.encoding.scheme.format._is_ggml)
 
-    def write_slab(bounds: tuple[int, int]) -> int:
+    def write_slab(bounds: tuple[int, int]) -> Checksum | None:
         rows = (tensor.read_codes or tensor.rows)(*bounds)
         for run, array in zip(slot.runs, map(np.atleast_1d, slot.to_bytes(rows)), strict=True):
             skipped, own = overlap(run.rows or range(bounds[0] + len(array)), bounds[0], bounds[0] + len(array))
@@ -83,11 +99,11 @@ def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums | 
             with open(run.file, "r+b") as file:
                 file.seek(run.offset + skipped * array[:1].nbytes)
                 file.write(little.reshape(-1).view(np.uint8).data)
-        return _checksum(rows) if is_summed else 0
+        return _checksum(rows) if is_summed else None
 
     bounds = tensor.slabs(slot.together).bounds
     checksums = run_large(write_slab, bounds)
-    return dict(zip(bounds, checksums, strict=True)) if is_summed else None
+    return {slab: checksum for slab, checksum in zip(bounds, checksums, strict=True) if checksum}
 
 
 def _copy(original: Stretch, run: Run) -> None:
@@ -99,7 +115,7 @@ def _copy(original: Stretch, run: Run) -> None:
 
 
 def verify(
-    tensor: Tensor, written: Tensor | None, encoding: Encoding | None, checksums: Checksums | None, is_exact: bool
+    tensor: Tensor, written: Tensor | None, encoding: Encoding | None, checksums: Checksums, is_exact: bool
 ) -> None:
     """`written` comes from the readers that `diff` uses, and `checksums` from `write`."""
     if written is None or written.shape != tensor.shape:
@@ -115,22 +131,31 @@ def verify(
         has_tensor_scale = encoding is not None and encoding.tensor_scale is not None
         return stats.exact or (has_tensor_scale and stats.sqnr > _ROUNDING_DECIBELS)
 
-    def has_its_codes(bounds: tuple[int, int]) -> bool:
-        assert checksums is not None and encoding is not None
-        found = written.read_codes and written.read_codes(*bounds)
-        return found is not None and (found.scheme.format, _checksum(found)) == (
-            encoding.scheme.format,
-            checksums[bounds],
-        )
-
-    if not all(
-        run_large(has_its_codes, [*checksums]) if checksums else quantized(tensor, encoding).slabs().each(is_right)
-    ):
+    verdicts = _compare_codes(written, checksums) or quantized(tensor, encoding).slabs().each(is_right)
+    if not all(verdicts):
         raise VerificationError(f"{tensor.name} reads back differently from what was meant; nothing was written")
 
 
-def _checksum(rows: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(rows.codes).data, zlib.crc32(rows.scales.tobytes()))
+def _compare_codes(written: Tensor, checksums: Checksums) -> list[bool] | None:
+    """Say whether each slab has its checksum. Return None if the reader gives no codes, or in another format."""
+    read_codes = written.read_codes
+    if read_codes is None or not checksums:
+        return None
+    meant = list(checksums.values())
+    found = run_large(lambda bounds: _checksum(read_codes(*bounds)), list(checksums))
+    if found[0].format != meant[0].format:
+        return None
+    return list(map(Checksum.matches, meant, found))
+
+
+def _checksum(rows: Any) -> Checksum:
+    crc = 0
+    for part in (rows.codes, rows.scales, rows.zero_points):
+        if part is not None and part.size:
+            crc = zlib.crc32(np.ascontiguousarray(part).data, crc)
+    # How the scales were chosen does not change what they stand for.
+    format = replace(rows.scheme.format, scales_fit_bfloat16=False)
+    return Checksum(format, crc, float(rows.tensor_scale or 1))
 
 
 def largest_magnitude(tensor: Tensor) -> float:

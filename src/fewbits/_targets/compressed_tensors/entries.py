@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fewbits._arrays import Array
 from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._formats import FORMATS, ActivationScheme, Integer
+from fewbits._formats import ActivationScheme, Integer
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
 from fewbits._targets.compressed_tensors.config import is_unpacked
@@ -69,10 +69,12 @@ def slot_of(tensor: Tensor, inputs: ActivationScheme | None, file: str, offsets:
         return Slot([Run(file, offsets[0])], partial(_to_bytes, 0, None))
     runs = [Run(file, offsets[0]), Run(file, offsets[1], _rows_with_scales(tensor))]
     to_bytes = partial(_to_bytes, tensor.encoding.exponent, inputs)
+    # Widened scales are no longer of the format's own type.
+    keeps_codes = not tensor.encoding.exponent
     if tensor.encoding.scheme.format.has_zero_points:
         zero_points = Run(file, offsets[2], range(0, tensor.shape[0], _ZERO_POINTS_IN_WORD))
-        return Slot([*runs, zero_points], to_bytes, _ZERO_POINTS_IN_WORD)
-    return Slot(runs, to_bytes, keeps_codes=tensor.encoding.scheme.format == FORMATS["fp8_e4m3"])
+        return Slot([*runs, zero_points], to_bytes, _ZERO_POINTS_IN_WORD, keeps_codes=keeps_codes)
+    return Slot(runs, to_bytes, keeps_codes=keeps_codes)
 
 
 def _to_bytes(exponent: int, inputs: ActivationScheme | None, rows: Array | Quantized) -> list[NDArray[Any]]:
