@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewbits._arrays import Array
+from fewbits._arrays import Array, as_floats_or_widened, dense, memory_order
 from fewbits._checkpoints.files.mapping import map_array
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.tensor import Encoding, Tensor, overlap
@@ -162,10 +162,25 @@ def largest_magnitude(tensor: Tensor) -> float:
     """Refuses NaN and infinity."""
     if not tensor.dtype.startswith(("float", "bfloat")) or not math.prod(tensor.shape):
         return 0.0
-    stats = tensor.slabs().extent()
-    if stats.nonfinite:
+    peaks = tensor.slabs().each(lambda slab, _: _peak(slab))
+    if not all(map(math.isfinite, peaks)):
         raise ValueError(f"{tensor.name} holds NaN or infinity, so the model cannot be exported")
-    return max(stats._sums.highest, -stats._sums.lowest)
+    return max(peaks)
+
+
+def _peak(slab: Array) -> float:
+    """Return the largest magnitude, which is not finite if any value is not.
+
+    Magnitudes are ordered as their bits are, with infinity and NaN last, and NumPy's maximum of integers is the quick
+    one. Read as signed, the largest word is that of the largest positive value; read as unsigned, of the most negative.
+    """
+    data, dtype, _ = as_floats_or_widened(slab)
+    data = dense(data.transpose(memory_order(data)))
+    signed = data.view(f"i{data.itemsize}")
+    unsigned = data.view(f"u{data.itemsize}")
+    all_but_sign = np.iinfo(signed.dtype).max
+    largest = max(int(signed.max()), int(unsigned.max()) & all_but_sign)
+    return float(Array(np.array(largest, signed.dtype).view(data.dtype), dtype).widened())
 
 
 def _bits(data: NDArray[Any]) -> NDArray[Any]:
