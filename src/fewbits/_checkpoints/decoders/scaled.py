@@ -130,7 +130,7 @@ def _decoded_by_kernel(
         code_bytes = dense(codes.rows(start, stop).data).view(np.uint8)
         if codes.dtype == "int32" and zero_points is None:
             # Packed integers count up from the most negative. Flipping the top bit of each gives two's complement.
-            code_bytes = code_bytes ^ (0x88 if bits == 4 else 0x80)
+            code_bytes = code_bytes ^ np.uint8(0x88 if bits == 4 else 0x80)
         tiles = np.arange(start, stop) // tile_rows
         row_scales = dense(scales.read().data[tiles])
         if scales.dtype in E8M0_DTYPES:
