@@ -8,6 +8,8 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.backends import GPU, with_backend  # noqa: E402
 
+pytest_plugins = ["tests.support.slow_cases"]
+
 # Triton reads this when it is imported.
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
