@@ -4,6 +4,8 @@ BIN := .venv/bin
 LLAMA := .venv/llama
 # CI starts from a fresh clone each time, so there the build of llama.cpp is kept outside the checkout.
 LLAMA_CACHE ?= $(if $(CI),$(HOME)/.cache/fewbits-tests,.venv/llama-builds)
+# So are the kernels that the tests compile.
+export FEWBITS_TEST_CACHE ?= $(if $(CI),$(HOME)/.cache/fewbits-tests,$(CURDIR)/build/test-cache)
 VLLM := .venv/vllm
 FLOORS := .venv/floors
 ARM := .venv/arm
@@ -65,7 +67,7 @@ test-arm: .venv/.has-test-tools $(ARM)/.has-python qemu
 	$(MAKE) --jobs 2 --output-sync on-arm/kernels/test_conformance.py on-arm/arm/particular.py
 
 on-arm/%:
-	HOST_PYTHON="$(CURDIR)/$(BIN)/python" PYTHONPATH=.:src:tests/arm \
+	HOST_PYTHON="$(CURDIR)/$(BIN)/python" PYTHONPATH=.:src:tests/arm FEWBITS_CACHE_DIR="$(FEWBITS_TEST_CACHE)/kernels" \
 		qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python \
 		-m pytest -q -x --noconftest -p under_qemu -p no:cacheprovider --assert=plain tests/$*
 

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -6,9 +7,15 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import ROOT  # noqa: E402
 from tests.support.backends import GPU, with_backend  # noqa: E402
 
 pytest_plugins = ["tests.support.slow_cases"]
+
+# Compiled kernels are kept between runs, and apart from the user's own. Both caches are keyed on the kernels' source.
+_CACHE = Path(os.environ.get("FEWBITS_TEST_CACHE") or ROOT / "build" / "test-cache").absolute()
+os.environ["FEWBITS_CACHE_DIR"] = str(_CACHE / "kernels")
+os.environ["TRITON_CACHE_DIR"] = str(_CACHE / "triton")
 
 # Triton reads this when it is imported.
 if not GPU:

@@ -33,7 +33,6 @@ def test_kernels_compile_and_common_calls_never_wait(tmp_path, target):
         ROOT / "tests" / "programs" / "compile_kernels.py",
         target,
         TRITON_INTERPRET=0,
-        TRITON_CACHE_DIR=tmp_path,
         TMPDIR=tmp_path,
     )
     assert done.returncode == 0, done.stderr[-3000:]
