@@ -16,6 +16,8 @@ LOCK := tests/locked/main.txt
 FLOOR_TESTS := calibration/test_calibration cli/test_cli checkpoints/test_hub report/test_reports text/test_text \
 	targets/gguf/test_gguf_tokenizer targets/compressed_tensors/test_older_loaders
 export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
+# The tests start hundreds of interpreters, and each would compile our sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-floors test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -29,6 +30,11 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": [HealthC
 settings.register_profile("seeded", derandomize=True, max_examples=60, **_COMMON)
 settings.register_profile("thorough", max_examples=1500, **_COMMON)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise every full garbage collection walks all of torch and transformers, which takes a third of a second.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
