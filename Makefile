@@ -15,11 +15,13 @@ GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
 LOCK := tests/locked/main.txt
 FLOOR_TESTS := calibration/test_calibration cli/test_cli checkpoints/test_hub report/test_reports text/test_text \
 	targets/gguf/test_gguf_tokenizer targets/compressed_tensors/test_older_loaders
+PARALLEL := -q -n auto --maxprocesses 8 --dist worksteal
 export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
 # The tests start hundreds of interpreters, and each would compile our sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors test-vllm test-arm gpu-check gpu-wheels benchmark dist lock workflows browser llama.cpp qemu
+.PHONY: demo test test-all test-slow test-gpu-compile test-floors test-vllm test-arm gpu-check gpu-wheels benchmark dist \
+	lock workflows browser llama.cpp qemu
 
 demo: .venv/.has-fewbits
 	$(BIN)/fewbits analyze "$(MODEL)" -o report.json -o report.html
@@ -29,7 +31,17 @@ test: .venv/.has-test-tools browser llama.cpp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(PARALLEL) -m "not slow and not gpu_compile"
+
+# Each test is in one of the three.
+test-all: test test-slow test-gpu-compile
+
+test-slow: .venv/.has-test-tools browser llama.cpp
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(PARALLEL) -m "slow and not gpu_compile"
+
+# Compiles the Triton kernels for GPUs that need not be here. Naming the folder spares importing the other tests.
+test-gpu-compile: .venv/.has-test-tools
+	$(BIN)/pytest $(PARALLEL) -m gpu_compile tests/kernels
 
 # The wheel is built from the sdist, which so proves whole.
 dist: .venv/.has-test-tools
@@ -53,7 +65,7 @@ lock:
 test-floors: $(FLOORS)/.has-fewbits llama.cpp
 	ln -sfn ../llama $(FLOORS)/llama
 	$(FLOORS)/bin/python tests/programs/install_llama_binding.py $(LLAMA)
-	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(FLOOR_TESTS:%=tests/%.py)
+	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest $(PARALLEL) $(FLOOR_TESTS:%=tests/%.py)
 
 $(FLOORS)/.has-fewbits: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(FLOORS)

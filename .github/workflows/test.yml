@@ -22,9 +22,16 @@ jobs:
           path: ~/.cache/fewbits-tests
           key: llama-cpp-${{ github.run_id }}
           restore-keys: llama-cpp-
+      # Kernels of other sources are of no use, so they are not restored.
+      - uses: actions/cache@v4
+        with:
+          path: build/test-cache
+          key: kernels-${{ hashFiles('src/fewbits/_kernels/**', 'src/fewbits/_formats/**') }}-${{ github.run_id }}
+          restore-keys: kernels-${{ hashFiles('src/fewbits/_kernels/**', 'src/fewbits/_formats/**') }}-
       # The tests need a CPU build of torch. Set this variable of the repository to an index that has one.
-      - run: make test dist
+      - run: make test test-all dist
         env:
+          FEWBITS_TEST_CACHE: ${{ github.workspace }}/build/test-cache
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 
   kernels:

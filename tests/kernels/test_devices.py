@@ -26,6 +26,7 @@ needs_interpreter = pytest.mark.skipif(
 X = torch.from_numpy(gaussian(6, 64))
 
 
+@pytest.mark.gpu_compile
 @needs_triton
 @pytest.mark.parametrize("target", ["sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_and_common_calls_never_wait(tmp_path, target):

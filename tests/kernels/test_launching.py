@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT, run_python
 
 
+@pytest.mark.gpu_compile
 @pytest.mark.skipif(not find_spec("triton") or sys.platform != "linux", reason="the stub needs Triton on Linux")
 def test_kernels_compile_load_and_launch(tmp_path):
     done = run_python(ROOT / "tests" / "programs" / "launch_on_stub.py", TRITON_CACHE_DIR=tmp_path)
