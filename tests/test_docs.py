@@ -9,6 +9,7 @@ from tests.support import ROOT, TINY_LLAMA, run_python, runtimes
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
+@pytest.mark.quick_cases("README.md")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -34,6 +35,7 @@ def test_every_link_leads_somewhere_and_every_page_is_listed():
     assert all(f"(docs/{page.name})" in pages[0].read_text() for page in pages[1:])
 
 
+@pytest.mark.slow
 def test_the_runnable_example_finds_its_planted_mistake(tmp_path):
     done = run_python(ROOT / "examples" / "find_the_layer.py", TINY_LLAMA, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -55,6 +55,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.quick_cases("dense")
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_rung_is_the_file_that_its_command_writes(kind):
     found = ladders(SOURCES[kind]())
@@ -69,6 +70,7 @@ def test_every_rung_is_the_file_that_its_command_writes(kind):
             assert share == pytest.approx(of_type / values), (rung["name"], name)
 
 
+@pytest.mark.slow
 def test_the_errors_are_those_of_the_written_file():
     source = random_model(Path("dense"), **WIDE)
     for ladder in ladders(source).values():
@@ -107,6 +109,7 @@ def test_commands_survive_the_shell_and_carry_the_globs(capsys):
         assert "Quantized 12 tensors" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_commands_carry_the_imatrix():
     entries = {
         "blk.0.attn_q.weight.in_sum2": np.exp(2 * gaussian(1, 128)),
@@ -147,6 +150,7 @@ def without_a_tokenizer(folder):
     shutil.copytree(TINY_LLAMA, folder, ignore=shutil.ignore_patterns("tokenizer*"))
 
 
+@pytest.mark.quick_cases("family", "nan")
 @pytest.mark.parametrize(
     ("make", "causes"),
     [
@@ -181,6 +185,7 @@ def test_a_rung_whose_scales_cannot_follow_a_weight_is_left_out():
     written(recommended(ladder))
 
 
+@pytest.mark.slow
 def test_a_quantized_source_is_only_made_smaller():
     source = random_model(Path("dense"), **WIDE)
     from_8_bits = ladders(export(source, "q8_0", "8.gguf").path)["gguf"]
@@ -207,6 +212,7 @@ def test_a_name_of_llm_compressors_is_measured_in_the_group_that_its_file_has():
     assert config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] == 64
 
 
+@pytest.mark.slow
 def test_names_that_round_activations_are_planned_with_them():
     source = random_model(Path("dense"), **WIDE, head_dim=128)
     ladder = ladders(source, ["W8A8", "FP8_BLOCK", "FP8"])[CT]
@@ -222,6 +228,7 @@ def test_named_presets_are_judged_from_the_smallest_up():
     assert ladder["recommended"] == "Q4_K_M"
 
 
+@pytest.mark.slow
 def test_workers_in_other_processes_give_the_same_advice():
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as executor:
         assert analyze(TINY_LLAMA, "q4_k_m", executor=executor).advice == analyze(TINY_LLAMA, "q4_k_m").advice
@@ -241,6 +248,7 @@ def test_weights_away_from_their_folder_are_told_what_the_advice_needs():
     assert analyze("model.safetensors", "mxfp4").notes == []
 
 
+@pytest.mark.quick_cases("llama", "t5")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "bert", "t5", "gguf"])
 def test_text_is_suggested_only_where_it_is_taken(family):
     source = export(TINY_LLAMA, "bf16", "model.gguf").path if family == "gguf" else save_family(Path("model"), family)

@@ -15,6 +15,7 @@ def tiny(tmp_path_factory):
     return export(TINY_LLAMA, "bf16", tmp_path_factory.mktemp("tiny") / "tiny.gguf").path
 
 
+@pytest.mark.slow
 def test_predictions_are_near_what_each_tensor_really_costs(tmp_path, tiny, text):
     predicted = {row["name"]: row["kl"] for row in analyze(tiny, "q4_1", text=text, **ENOUGH).rows}
     for name in ("blk.0.attn_q.weight", "blk.0.attn_v.weight", "blk.1.attn_output.weight", "blk.1.ffn_down.weight"):
@@ -22,6 +23,7 @@ def test_predictions_are_near_what_each_tensor_really_costs(tmp_path, tiny, text
         assert 0.5 < predicted[name] / alone.kl < 2
 
 
+@pytest.mark.quick_cases("gemma4")
 @pytest.mark.parametrize("family", ["gemma4", "qwen3.5-experts"])
 def test_they_add_up_to_about_the_kl_of_the_file(tmp_path, family, text):
     few = {"samples": 2, "seq_len": 64}

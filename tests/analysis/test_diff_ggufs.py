@@ -36,6 +36,7 @@ def command(text, capsys):
     return run_diff
 
 
+@pytest.mark.quick_cases("True")
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_the_same_text_gives_llama_perplexitys_kl(tiny, text, tmp_path, adds_bos):
     keys = {"tokenizer.ggml.add_bos_token": adds_bos}
@@ -85,6 +86,7 @@ def diff_of(command, folder, *files):
     return Comparison.load(folder / "all.json")
 
 
+@pytest.mark.slow
 def test_a_setting_is_run_as_the_file_has_it_and_still_fails_the_gate(tiny, tmp_path, command):
     keys = {"llama.rope.freq_base": 100.0, "tokenizer.chat_template": "{{ messages }}"}
     other = edited_gguf(tiny["f16"], tmp_path / "other.gguf", keys=keys)
@@ -132,6 +134,7 @@ def test_t5_gets_a_kl(tiny, text, tmp_path):
     assert diff(source, noisy, text=text, **SHORT).kl > 1e-4
 
 
+@pytest.mark.slow
 def test_a_comparison_has_each_files_size_and_opens_again(tiny, text, tmp_path, command, capsys):
     comparison = diff_of(command, tmp_path, tiny["f16"], tiny["q8_0"], tiny["q4_0"], tiny["f16"])
     for record, kind in zip(comparison.records(), ("q8_0", "q4_0", "f16"), strict=True):
@@ -158,6 +161,7 @@ def test_every_file_is_checked_before_any_is_measured(tiny, text, tmp_path):
             diff(tiny["f16"], [tiny["q8_0"], last], text=text, progress=lambda *_: pytest.fail("work began"), **SHORT)
 
 
+@pytest.mark.slow
 def test_a_folder_is_compared_with_folders_and_ggufs(tiny, text, tmp_path):
     folder = export(TINY_LLAMA, "int4", tmp_path / "int4").path
     comparison = diff(TINY_LLAMA, [tiny["q8_0"], folder, TINY_LLAMA], text=text, **SHORT)

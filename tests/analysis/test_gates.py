@@ -43,6 +43,7 @@ def without_keys(path, *keys):
     path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key not in keys}))
 
 
+@pytest.mark.quick_cases("rope_scaling-*", "hidden_act-*")
 @pytest.mark.parametrize(
     ("name", "config"),
     [

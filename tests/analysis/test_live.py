@@ -220,6 +220,7 @@ def test_models_and_inputs_are_left_as_they_were(work, fails_at):
     assert batch[1]["key"].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads resident memory from /proc")
 @pytest.mark.parametrize("work", [lambda m, **k: diff(m, m, **k), lambda m, **k: analyze(m, "mxfp4", **k)])
 def test_memory_does_not_grow_with_the_batches(work):

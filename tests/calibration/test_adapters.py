@@ -19,6 +19,7 @@ def logits_with_adapter(model, tokens):
     return peft.get_peft_model(model, settings)(tokens).logits
 
 
+@pytest.mark.quick_cases("options0-*", "options3-*")
 @pytest.mark.parametrize(
     ("options", "fits"),
     [
@@ -37,6 +38,7 @@ def test_the_summary_and_the_card_say_whether_adapters_fit(tmp_path, text, optio
     assert ("do not fit" not in (written.path / "README.md").read_text()) == fits
 
 
+@pytest.mark.slow
 def test_a_gguf_says_so_too(tmp_path, text):
     for effort in ("default", "max"):
         path = export(TINY_LLAMA, "q8_0", tmp_path / f"{effort}.gguf", text=text, effort=effort, **QUICK).path

@@ -72,6 +72,7 @@ def test_rounding_in_every_format(scheme):
         assert least < loss(weight, fewbits.dequantize(rounded), moments) / loss(weight, nearest, moments) < most
 
 
+@pytest.mark.quick_cases("iq3_xxs")
 @pytest.mark.parametrize("name", LATTICES)
 def test_feedback_lowers_a_lattices_loss_and_so_does_each_further_sweep(name):
     weight = torch.from_numpy(gaussian(21, 512))
@@ -98,6 +99,7 @@ def test_feedback_beats_importance_alone_when_one_input_is_huge(scheme):
     assert loss(weight, fewbits.dequantize(rounded), moments) <= loss(weight, weighted, moments)
 
 
+@pytest.mark.quick_cases("nvfp4")
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
 def test_calibration_halves_the_kl_that_transformers_measures(tmp_path, text, other_text, scheme):
     options = {"text": text, "eval_text": other_text, "samples": 32, "seq_len": 64}
@@ -108,6 +110,7 @@ def test_calibration_halves_the_kl_that_transformers_measures(tmp_path, text, ot
     assert measured < 0.5 * divergence(reference, simulated(TINY_LLAMA, scheme), held_back)
 
 
+@pytest.mark.quick_cases("qwen3-*")
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -130,6 +133,7 @@ def test_other_architectures(tmp_path, text, other_text, kind, settings):
     assert [note for note in written.notes if not note.startswith("Copied from")] == []
 
 
+@pytest.mark.slow
 def test_dead_channels_and_too_few_tokens_for_the_covariance(tmp_path, text, other_text):
     def kill(weights):
         weights["model.layers.0.input_layernorm.weight"][::2] = 0
@@ -159,6 +163,7 @@ def test_predictions_follow_the_measured_kl(text):
     assert worst.split()[0].endswith(max(predicted, key=predicted.get)[-25:])
 
 
+@pytest.mark.quick_cases("gpt2")
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "qwen2"])
 def test_predictions_on_other_architectures(tmp_path, text, kind):
     source = random_model(tmp_path, kind, head_dim=16)

@@ -50,6 +50,7 @@ def test_feedback_across_rows_lowers_the_loss_that_it_is_for():
     assert loss(RowFeedback([torch.eye(40), torch.eye(56)], 128)) == pytest.approx(loss(None), rel=0.02)
 
 
+@pytest.mark.slow
 def test_more_effort_gives_less_error(tmp_path, text):
     kls = [
         scored(TINY_LLAMA, "llama", tmp_path / effort, text, text="auto", samples=24, seq_len=64, effort=effort)[0]
@@ -58,6 +59,7 @@ def test_more_effort_gives_less_error(tmp_path, text):
     assert kls[2] < 0.9 * kls[1] < 0.9 * kls[0]
 
 
+@pytest.mark.quick_cases("llama")
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "granite-4", "qwen2"])
 def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, other_text, name):
     """In 8 bits, whose own error would hide no wrong fold."""
@@ -73,6 +75,7 @@ def test_channel_scales_leave_the_function_as_it_is(tmp_path, text, other_text, 
     assert all(row["exact"] or row["sqnr"] > 35 for row in fewbits.diff(source, written.path).rows)
 
 
+@pytest.mark.quick_cases("granite")
 @pytest.mark.parametrize(
     "name", ["granite", "gemma3", "gemma2", "gpt_neox", "gpt2", "opt", "bloom", "mixtral", "deepseek_v3"]
 )
@@ -87,6 +90,7 @@ def test_the_error_of_earlier_layers_is_repaired(tmp_path, text, other_text, mon
     assert "did not repair" not in " ".join(written.notes)
 
 
+@pytest.mark.quick_cases("bloom")
 @pytest.mark.parametrize("name", ["granite", "bloom"])
 def test_the_residual_streams_drift_is_repaired(tmp_path, text, other_text, monkeypatch, name):
     """Granite scales its branches, and BLOOM's add the residual themselves."""
@@ -99,6 +103,7 @@ def test_the_residual_streams_drift_is_repaired(tmp_path, text, other_text, monk
     assert kl < 0.95 * drifting
 
 
+@pytest.mark.quick_cases("qwen3_moe")
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral-stacked", "phimoe", "llama4_text"])
 def test_experts_are_calibrated_and_have_a_predicted_kl(tmp_path, text, other_text, name):
     source, only = save_family(tmp_path / "source", name), {"include": "*.experts.*"}
@@ -110,6 +115,7 @@ def test_experts_are_calibrated_and_have_a_predicted_kl(tmp_path, text, other_te
     assert all(row["kl"] >= 0 for row in report.rows) and 0.25 * plain < report.totals[0]["kl"] < 1.3 * plain
 
 
+@pytest.mark.slow
 def test_an_expert_that_sees_few_tokens_is_rounded_almost_plainly(tmp_path, text):
     source = save_family(tmp_path / "source", "qwen3_moe", num_experts=16)
     written = export(source, "int4", tmp_path / "out", target=CT, text=text, samples=2, seq_len=4)
@@ -118,6 +124,7 @@ def test_an_expert_that_sees_few_tokens_is_rounded_almost_plainly(tmp_path, text
     assert all(row["sqnr"] > other["sqnr"] - 0.5 for row, other in zip(ours, plains, strict=True))
 
 
+@pytest.mark.quick_cases("qwen2-*")
 @pytest.mark.parametrize(("name", "head"), [("llama", "lm_head.weight"), ("qwen2", "model.embed_tokens.weight")])
 def test_the_head_is_calibrated_tied_or_not(tmp_path, text, other_text, name, head):
     source = save_family(tmp_path / "source", name)
@@ -219,6 +226,7 @@ def test_plain_attention_is_the_fused_kernels(queries, keys):
     )
 
 
+@pytest.mark.slow
 def test_on_a_device_the_triton_kernels_round(tmp_path, text, triton, monkeypatch):
     """Without a GPU, in Triton's interpreter."""
     source = save_family(tmp_path / "source", "llama", num_hidden_layers=1, hidden_size=16, num_attention_heads=2)
@@ -236,6 +244,7 @@ def test_on_a_device_the_triton_kernels_round(tmp_path, text, triton, monkeypatc
     assert theirs.kl == pytest.approx(export(source, "int4:block=4", tmp_path / "cpu", **options).kl, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_norm_with_a_reader_that_no_fold_lists_is_left_alone(tmp_path, text):
     """DeepSeek-V3.2's indexer reads it too, and matters only past `index_topk` tokens."""
     source = random_model(
@@ -248,6 +257,7 @@ def test_a_norm_with_a_reader_that_no_fold_lists_is_left_alone(tmp_path, text):
     assert torch.equal(before[first], after[first]) and not torch.equal(before[second], after[second])
 
 
+@pytest.mark.slow
 def test_an_attention_sink_does_not_spoil_the_other_tokens(tmp_path, text, other_text):
     counts = tokens_of(TINY_LLAMA, text, count=32).flatten().bincount()
     sink = int(counts.argsort(descending=True)[30])

@@ -32,6 +32,7 @@ def gain(source, scheme, folder, text, other_text, **options):
     return calibrated, loss_of(calibrated) / loss_of(plain)
 
 
+@pytest.mark.quick_cases("lfm2", "bert")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_gains(tmp_path, family, text, other_text):
     written, ratio = gain(converted(family), "q2_k", tmp_path, text, other_text, pure=True, exclude="token_embd*")
@@ -42,17 +43,20 @@ def test_every_family_gains(tmp_path, family, text, other_text):
     assert not any("simply multiply" in note for note in written.notes)
 
 
+@pytest.mark.quick_cases("*_exps.weight")
 @pytest.mark.parametrize("stacks", ["*_exps.weight", "*attn_[kv]_b.weight"])
 def test_stacks_gain_by_themselves(tmp_path, stacks, text, other_text):
     _, ratio = gain(converted("deepseek-v3"), "q4_0", tmp_path, text, other_text, include=stacks)
     assert ratio < 0.9
 
 
+@pytest.mark.slow
 def test_an_encoder_and_its_decoder_gain(tmp_path, tiny, text, other_text):
     written, ratio = gain(save_t5(tmp_path / "t5.gguf", "t5", tiny), "q4_0", tmp_path, text, other_text)
     assert ratio < 0.9 and not any("no token reaches" in note for note in written.notes)
 
 
+@pytest.mark.quick_cases("q4_0")
 @pytest.mark.parametrize("scheme", ["q4_0", "nvfp4"])
 def test_it_is_about_as_good_as_from_the_folder(tmp_path, tiny, scheme, text, other_text):
     written, ratio = gain(tiny, scheme, tmp_path, text, other_text)
@@ -61,6 +65,7 @@ def test_it_is_about_as_good_as_from_the_folder(tmp_path, tiny, scheme, text, ot
     assert ratio < 0.7 and written.kl < 1.15 * from_folder.kl
 
 
+@pytest.mark.slow
 def test_a_source_that_is_already_quantized_gains(tmp_path, tiny, text, other_text):
     source = export(tiny, "q8_0", tmp_path / "source.gguf").path
     assert gain(source, "q4_0", tmp_path, text, other_text)[1] < 0.7
@@ -76,6 +81,7 @@ def test_a_size_goes_where_it_is_measured_to_matter(tmp_path, tiny, text):
         assert types[f"blk.0.{name}.weight"] not in ("MXFP4", "IQ4_NL", "Q2_K")
 
 
+@pytest.mark.slow
 def test_inputs_with_an_outlier_get_a_type_that_rounds_them_finely(tmp_path, text):
     """The model computes what it did, but one input of its first attention is a hundred times larger."""
     weights = weights_in(converted("glm4-moe"))
@@ -90,6 +96,7 @@ def test_inputs_with_an_outlier_get_a_type_that_rounds_them_finely(tmp_path, tex
     assert types["blk.1.attn_output.weight"].endswith("_K")
 
 
+@pytest.mark.slow
 def test_an_expert_that_no_token_chooses_is_rounded_plainly_and_listed(tmp_path, text):
     bias = np.array([0, 0, 0, -100], np.float32)
     source = edited_gguf(converted("glm4-moe"), tmp_path / "source.gguf", {"blk.1.exp_probs_b.bias": bias})
@@ -101,6 +108,7 @@ def test_an_expert_that_no_token_chooses_is_rounded_plainly_and_listed(tmp_path,
     assert np.linalg.norm(ours - exact) < 1.02 * np.linalg.norm(plainly - exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "nemotron-h"])
 def test_a_run_that_is_cut_off_goes_on_to_the_same_bytes(tmp_path, family, text, caplog):
     def run(name, progress=None):
@@ -124,6 +132,7 @@ def test_a_run_that_is_cut_off_goes_on_to_the_same_bytes(tmp_path, family, text,
     assert [path.name for path in (tmp_path / "cut").iterdir()] == ["out.gguf"]
 
 
+@pytest.mark.slow
 def test_the_most_effort_on_its_own_text_needs_no_transformers(tmp_path, tiny):
     program = f"""
 import sys, fewbits

@@ -115,6 +115,7 @@ def spoiled(document, data):
     return json.dumps(document)
 
 
+@pytest.mark.quick_cases("analyze")
 @pytest.mark.parametrize("name", ["analyze", "diff", "live"])
 @given(data=st.data())
 def test_reports(folder, name, data):
@@ -133,6 +134,7 @@ def test_reports(folder, name, data):
         chosen.save(folder / "plan.json")
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_plans(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("plan")
@@ -146,6 +148,7 @@ def test_plans(tmp_path_factory, data):
 CONFIG_KEYS = "|".join(json.loads((TINY_LLAMA / "config.json").read_text()))
 
 
+@pytest.mark.quick_cases("config.json-*-gguf")
 @pytest.mark.parametrize(
     ("name", "subject", "target"),
     [

@@ -35,6 +35,7 @@ def values_in(path, name):
     return dequantize(tensor.data, tensor.tensor_type)
 
 
+@pytest.mark.quick_cases("llama-True")
 @pytest.mark.parametrize(("family", "is_tied"), [("llama", True), ("llama", False), ("gemma3_text", True)])
 def test_the_logits_have_less_error_with_an_imatrix_that_lacks_the_head(tmp_path, text, family, is_tied):
     folder = wide_model(tmp_path / "model", family, tie_word_embeddings=is_tied)

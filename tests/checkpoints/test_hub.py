@@ -107,6 +107,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.quick_cases("org/sharded")
 @pytest.mark.parametrize("source", ["org/sharded", "org/sharded@v1"])
 def test_only_what_is_needed_is_fetched_and_it_then_works_offline(hub, tmp_path, source):
     done = hub.analyze(source)
@@ -125,6 +126,7 @@ def test_one_file_of_several(hub):
     assert hub.analyze("org/several/q4/b.gguf@v1").returncode == 0 and hub.fetched == {"q4/b.gguf"}
 
 
+@pytest.mark.quick_cases("org/typo-*", "org/empty-*")
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -149,6 +151,7 @@ def always(status, code=None, steps=("listing", "HEAD", "GET")):
     return {step: [(status, code)] * 100 for step in steps}
 
 
+@pytest.mark.slow
 def test_a_cached_model_costs_one_request_and_follows_a_new_commit(hub, tmp_path):
     hub.analyze("org/sharded")
     hub.requests.clear()
@@ -158,6 +161,7 @@ def test_a_cached_model_costs_one_request_and_follows_a_new_commit(hub, tmp_path
     assert json.loads((tmp_path / "report.json").read_text())["revision"] == hub.commit
 
 
+@pytest.mark.slow
 def test_the_cache_serves_when_the_token_has_expired_or_the_hub_stays_busy(hub):
     hub.analyze("org/sharded")
     for status, cause in ((401, "refused access"), (503, "out of reach")):
@@ -166,6 +170,7 @@ def test_the_cache_serves_when_the_token_has_expired_or_the_hub_stays_busy(hub):
         assert (done.returncode, done.stderr) == (0, "") and cause in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_hub_is_asked_again(hub, status):
     hub.faults = {step: [(status, None)] for step in ("listing", "tree", "HEAD", "GET")}
@@ -173,6 +178,7 @@ def test_a_busy_hub_is_asked_again(hub, status):
     assert (done.returncode, done.stderr) == (0, "") and not any(hub.faults.values())
 
 
+@pytest.mark.quick_cases("GatedRepo-listing")
 @pytest.mark.parametrize(("code", "step"), [("GatedRepo", "listing"), ("GatedRepo", "HEAD"), (None, "HEAD")])
 def test_a_gated_model_says_how_to_get_access(hub, code, step):
     hub.faults = always(403, code, [step])
@@ -181,6 +187,7 @@ def test_a_gated_model_says_how_to_get_access(hub, code, step):
     assert f"accept its terms at http://127.0.0.1:{hub.server_port}/org/sharded" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_export_fetches_the_side_files_that_it_copies(hub, tmp_path):
     assert hub.export("org/tiny").returncode == 0
     expected = REPOSITORIES["org/tiny"].keys() - NOT_SIDE_FILES.keys() | {"README.md"}
@@ -200,6 +207,7 @@ def test_an_adapter_is_refused_before_it_is_downloaded(hub):
     assert done.returncode == 2 and "merge_and_unload" in done.stderr and not hub.fetched
 
 
+@pytest.mark.quick_cases("*does not convert")
 @pytest.mark.parametrize(
     ("options", "cause"), [(("--target", "gguf"), "does not convert"), (("--text", "auto"), "not a causal")]
 )
@@ -219,6 +227,7 @@ def test_a_repository_of_one_gguf_is_refused_for_a_folder_before_it_is_downloade
     assert done.returncode == 2 and "org/gguf is a GGUF" in done.stderr and not hub.fetched
 
 
+@pytest.mark.slow
 def test_the_converter_tries_the_tokenizer_before_the_weights_are_downloaded(hub, monkeypatch):
     files = {path.name: path.read_bytes() for path in folder_of("qwen3-next").iterdir()}
     monkeypatch.setitem(REPOSITORIES, "org/toy", files)
@@ -227,6 +236,7 @@ def test_the_converter_tries_the_tokenizer_before_the_weights_are_downloaded(hub
     assert "tokenizer.json" in hub.fetched and "model.safetensors" not in hub.fetched
 
 
+@pytest.mark.slow
 def test_a_cached_model_without_its_tokenizer_is_not_exported(hub, tmp_path):
     assert hub.analyze("org/tiny").returncode == 0
     hub.faults = always(503)
@@ -239,6 +249,7 @@ def cached(tmp_path, pattern):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_list_of_files", [True, False])
 def test_a_model_with_a_missing_shard_is_refused_offline(hub, tmp_path, has_list_of_files):
     hub.analyze("org/sharded")
@@ -251,6 +262,7 @@ def test_a_model_with_a_missing_shard_is_refused_offline(hub, tmp_path, has_list
     assert "the cached copy of org/sharded has no second.safetensors" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_whole_model_offline_needs_every_file_that_a_loader_reads_but_no_licence(hub, tmp_path):
     program = """
 from fewbits._checkpoints import open_source
@@ -264,6 +276,7 @@ print(open_source("org/tiny", whole_model=True, check_outline=lambda outline: No
     assert "has no 1_Pooling/config.json" in hub.python("-c", program).stderr
 
 
+@pytest.mark.slow
 def test_an_update_that_is_cut_off_leaves_the_older_copy_in_use(hub, tmp_path, monkeypatch):
     hub.analyze("org/sharded")
     hub.commit = "f00d" * 10

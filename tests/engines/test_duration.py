@@ -61,6 +61,7 @@ def test_a_small_piece_predicts_each_stage(tmp_path, monkeypatch):
         assert watcher.expected[stage] == pytest.approx(taken[stage], rel=0.1), stage
 
 
+@pytest.mark.quick_cases("qwen3_moe")
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma3n_text", "opt"])
 def test_every_stage_is_timed_on_unusual_layers(tmp_path, text, name):
     stages = (Stage.PREDICT, Stage.GRADIENTS, Stage.CALIBRATE, Stage.SCORE)

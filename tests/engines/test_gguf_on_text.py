@@ -149,6 +149,7 @@ def test_own_text_is_seeded_and_follows_the_models_predictions(tiny):
     assert chisquare(places.histc(10, 0, 1)).pvalue > 1e-3
 
 
+@pytest.mark.quick_cases("lfm2")
 @pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "nemotron-h", "gemma4"])
 def test_sequences_that_do_not_fit_together_are_written_in_turns(monkeypatch, family):
     """A state that one turn left to the next would change the text."""

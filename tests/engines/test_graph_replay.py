@@ -49,6 +49,7 @@ def gap(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.quick_cases("qwen3.5-experts", "gemma4", "bert")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_wherever_it_is_cut_the_replay_gives_what_llama_cpp_gives(tmp_path, family):
     with opened(converted(family), tmp_path) as (replay, first_lane, _, expected):
@@ -81,6 +82,7 @@ def test_a_decoder_is_joined_to_its_encoder(tmp_path):
         assert {"enc.blk.0.ffn_up.weight", "dec.blk.0.cross_attn_k.weight"} <= names
 
 
+@pytest.mark.quick_cases("qwen3.5-experts", "gemma4", "bert")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_output_is_its_input_times_the_matrix_that_we_say(tmp_path, family):
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(converted(family)).tensors}

@@ -13,6 +13,7 @@ from tests.support.language_models import CT, SHORT, divergence, original, rando
 CAUSAL = [name for name, family in FAMILIES.items() if "Causal" in family.auto or "Image" in family.auto]
 
 
+@pytest.mark.quick_cases("llama", "qwen3_moe", "gemma3", "gpt2")
 @pytest.mark.parametrize("name", CAUSAL)
 def test_the_measured_kl_is_that_of_the_loaded_export(tmp_path, text, name):
     source = save_family(tmp_path / "source", name)
@@ -27,6 +28,7 @@ def test_the_measured_kl_is_that_of_the_loaded_export(tmp_path, text, name):
     assert "held in memory" not in " ".join(written.notes)
 
 
+@pytest.mark.slow
 def test_layers_that_pass_more_than_hidden_states_are_run_together(tmp_path, text):
     settings = DEEPSEEK | {
         "index_head_dim": 16,
@@ -57,6 +59,7 @@ def test_running_out_of_memory_while_probing_is_reported(text, monkeypatch, exha
         fewbits.analyze(TINY_LLAMA, "mxfp4", text=text, samples=2, seq_len=16)
 
 
+@pytest.mark.slow
 def test_spilling_changes_nothing(tmp_path, text, monkeypatch):
     def run(name):
         written = fewbits.export(source, "nvfp4", tmp_path / name, target=CT, text=text, samples=40, seq_len=64)
@@ -79,6 +82,7 @@ print(max(expected), 1024 * int(open("/proc/self/status").read().partition("VmHW
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_command_holds_the_whole_model(tmp_path, text):
     """The deep model's layers have 300 MB in float32, and 150 MB as stored."""

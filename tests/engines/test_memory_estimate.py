@@ -40,6 +40,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_the_expected_memory_is_at_least_the_peak(tmp_path, text):
     shared = {"dtype": torch.bfloat16, "num_hidden_layers": 1, "max_position_embeddings": 1024}

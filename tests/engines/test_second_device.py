@@ -88,6 +88,7 @@ def assert_same_rows(found, expected, *keys):
         assert [row.get(key) or 0 for row in found.rows] == pytest.approx(figures, rel=1e-3), key
 
 
+@pytest.mark.quick_cases("dense-nvfp4-*")
 @pytest.mark.parametrize(
     ("toy", "scheme", "options"),
     [
@@ -103,17 +104,20 @@ def test_a_folder_is_calibrated(exported, folders, text, toy, scheme, options):
     assert log.panels and not log.copies_within("scratch.py")
 
 
+@pytest.mark.slow
 def test_a_model_writes_its_own_text(exported, folders):
     found, expected, _ = exported(folders["dense"], "uint4:block=32", target=CT, text="auto", effort="fast")
     assert_about_equal(found, expected)
 
 
+@pytest.mark.slow
 def test_a_size_is_planned_on_text(exported, folders, text):
     found, expected, _ = exported(folders["dense"], None, "out.gguf", bits=5, text=text, effort="fast")
     assert_about_equal(found, expected)
     assert found.nbytes == expected.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("toy", "scheme"), [("dense", "nvfp4"), ("experts", "q4_0")])
 def test_a_gguf_is_calibrated(exported, ggufs, text, toy, scheme):
     found, expected, log = exported(ggufs[toy], scheme, "out.gguf", text=text)
@@ -121,6 +125,7 @@ def test_a_gguf_is_calibrated(exported, ggufs, text, toy, scheme):
     assert log.products
 
 
+@pytest.mark.slow
 @both_toys
 def test_a_ladder_is_calibrated(exported, folders, text, toy):
     found, expected, log = exported(folders[toy], ["q4_0", "mxfp4"], text=text, effort="fast")
@@ -133,6 +138,7 @@ def test_a_ladder_is_calibrated(exported, folders, text, toy):
     assert {len(shape) for shape in log.copies_within("square_hooks.py")} == {1}
 
 
+@pytest.mark.quick_cases("dense")
 @both_toys
 def test_analyze_predicts_the_kl(worker, folders, text, toy):
     call = partial(analyze, folders[toy], ["nvfp4", "q4_0"], text=text, activations="fp8_e4m3", **FEW)
@@ -141,6 +147,7 @@ def test_analyze_predicts_the_kl(worker, folders, text, toy):
     assert log.products and not log.copies_within("scratch.py")
 
 
+@pytest.mark.quick_cases("dense")
 @both_toys
 def test_diff_scores_and_blames(worker, folders, text, tmp_path, toy):
     quantized = export(folders[toy], "FP8_DYNAMIC", tmp_path / "out").path
@@ -161,6 +168,7 @@ def test_the_commands_take_the_option(worker, folders, ggufs, text, tmp_path):
         assert status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "name", "kernels"), [("q4_k", "out.gguf", STAND_IN), ("int4:block=32", "out", NO_TRITON)]
 )
@@ -200,12 +208,14 @@ def test_on_the_same_inputs_the_solver_gives_the_cpus_codes(worker, scheme, is_t
     np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.slow
 def test_a_transposed_weight_goes_to_the_cpu_whole(exported, folders, text):
     found, expected, log = exported(folders["transposed"], "mxfp4", text=text, include="*mlp*", effort="fast")
     assert_about_equal(found, expected)
     assert not log.copies_within("gptq.py")
 
 
+@pytest.mark.slow
 def test_without_triton_the_model_still_runs_on_the_device(worker, folders, text):
     call = partial(analyze, folders["dense"], "nvfp4", text=text, activations="int8", **FEW)
     found, expected, log = on_both(worker, call, NO_TRITON)
@@ -260,6 +270,7 @@ def test_tf32_is_off_for_the_run_alone(switch_on):
             each.fp32_precision = precision
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 def test_tritons_kernels_get_only_the_devices_tensors(worker, exported, text, tmp_path):
     source = save_family(tmp_path / "source", "llama", num_hidden_layers=1, hidden_size=16, num_attention_heads=2)

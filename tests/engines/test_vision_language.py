@@ -35,6 +35,7 @@ def saved(folder, kind):
     return folder
 
 
+@pytest.mark.quick_cases("idefics3-*")
 @pytest.mark.parametrize(("kind", "own_text"), [("idefics3", True), ("idefics2", False), ("mllama", False)])
 def test_it_is_calibrated_and_scored(tmp_path, text, other_text, kind, own_text):
     source = saved(tmp_path / "source", kind)

@@ -66,6 +66,7 @@ def toys(tmp_path_factory):
     return {name: (sources[name], {tokens: sizes[file, tokens] for tokens in CONTEXTS}) for name, file in files.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*DECODERS, *OWN_FAMILIES])
 def test_llama_cpp_is_asked_what_it_would_allocate(toys, name):
     source, allocated = toys[name]
@@ -75,6 +76,7 @@ def test_llama_cpp_is_asked_what_it_would_allocate(toys, name):
         assert 0 <= memory.buffers - sizes["buffers"] <= LOG_ROUNDING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*DECODERS, *OWN_FAMILIES])
 def test_without_llama_cpp_the_keys_give_its_cache_and_bound_its_buffers(toys, name, monkeypatch):
     remove_llama_cpp(monkeypatch)
@@ -85,6 +87,7 @@ def test_without_llama_cpp_the_keys_give_its_cache_and_bound_its_buffers(toys, n
         assert sizes["buffers"] <= memory.buffers <= 2.5 * sizes["buffers"] + 1e6
 
 
+@pytest.mark.slow
 def test_the_keys_also_serve_at_the_sizes_of_released_models(tmp_path):
     assert {name.partition(" ")[0] for name in RELEASED} == ARCHITECTURES
     # With almost no vocabulary, the room for logits cannot hide a layer that is counted short.
@@ -231,6 +234,7 @@ def test_an_embedding_model_is_refused(tmp_path):
         export(converted("bert"), path=tmp_path / "out.gguf", size="1GB", context=256)
 
 
+@pytest.mark.slow
 def test_through_the_converter(tmp_path, monkeypatch):
     options = {"size": "30MB", "llama_cpp": checkout_for_toys(tmp_path)}
     written = export(folder_of("qwen3.5"), path=tmp_path / "out.gguf", context=2048, **options)

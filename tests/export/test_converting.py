@@ -89,6 +89,7 @@ def test_a_folder_gives_the_weights_of_its_converted_file_under_its_own_name(tmp
     np.testing.assert_equal(tensors_of(written.path), tensors_of(direct.path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [
@@ -105,6 +106,7 @@ def test_what_the_converter_alone_gets_wrong_runs_rightly(tmp_path, checkout, fa
     assert_runs_as_in_transformers(written.path, source)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_needs_the_models_code_is_refused(tmp_path, checkout):
     source = with_own_code(copy_of("nemotron-h", tmp_path), tmp_path / "trace")
     (source / "tokenizer.json").unlink()
@@ -139,6 +141,7 @@ def vision_model(tmp_path):
     return source
 
 
+@pytest.mark.slow
 def test_a_vision_model_of_our_own_families_gets_its_projector(tmp_path, vision_model, monkeypatch):
     monkeypatch.chdir(tmp_path)
     alone = export(vision_model, "q8_0", "alone.gguf")
@@ -252,6 +255,7 @@ def test_a_converted_file_that_llama_cpp_cannot_load_is_refused(tmp_path):
         export(folder_of("lfm2"), "q8_0", tmp_path / "out.gguf", llama_cpp=checkout)
 
 
+@pytest.mark.slow
 def test_a_run_on_text_goes_on_from_its_converted_file(tmp_path, text, caplog):
     source = copy_of("lfm2", tmp_path)
     runs = tmp_path / "runs"

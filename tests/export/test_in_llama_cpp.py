@@ -45,6 +45,7 @@ def test_the_summary_names_the_llama_cpp_that_ran_it(tmp_path, shard_size):
     assert all(path.name.startswith("out") and path.read_bytes()[:4] == b"GGUF" for path in tmp_path.iterdir())
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("largest_to_run", [0, 1e9])
 @pytest.mark.parametrize("family", ["qwen3.5-experts", "gemma4", "nemotron-h", "bert"])
 def test_any_family_is_checked_whether_or_not_its_weights_are_read(tmp_path, monkeypatch, family, largest_to_run):
@@ -148,6 +149,7 @@ def test_no_file_has_both_its_name_and_its_magic_while_it_is_run(tmp_path, tiny,
     assert {name for name, magic in seen if magic == b"GGUF"} == {"unchecked.partial"}
 
 
+@pytest.mark.slow
 def test_both_sources_get_one_score_which_is_near_that_of_transformers(tmp_path, tiny, text, monkeypatch):
     options = {"eval_text": text, "samples": 4, "seq_len": 64}
     from_gguf = export(tiny, "q4_0", tmp_path / "a.gguf", **options)

@@ -66,6 +66,7 @@ def test_only_its_owner_can_read_it(left_behind):
     assert len(modes) > 20 and set(modes.values()) == {0o700, 0o600}
 
 
+@pytest.mark.quick_cases("*.npz-cut", "own_text-*")
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
@@ -85,12 +86,14 @@ def test_what_is_damaged_is_made_again_and_the_rest_is_used(source, unbroken, ke
     assert weights_of(written) == unbroken and notes.count("damaged") == 1 and notes.count("Resuming") >= 2
 
 
+@pytest.mark.slow
 def test_without_their_checksums_files_are_not_used(source, unbroken, kept, tmp_path):
     for path in kept.glob("*/*/*"):
         DAMAGES["deleted" if path.name == "checksums.json" else "zeroed in part"](path, path.read_bytes())
     assert weights_of(export(source, path=tmp_path / "out", bits=5, **OPTIONS)) == unbroken
 
 
+@pytest.mark.slow
 def test_it_outlasts_a_run_with_a_mistaken_option_and_a_move_of_the_model(source, unbroken, kept, tmp_path):
     cut_off(source, tmp_path, bits=5, seed=1)
     written = export(shutil.copytree(source, tmp_path / "moved"), path=tmp_path / "out", bits=5, **OPTIONS)

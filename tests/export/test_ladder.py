@@ -75,6 +75,7 @@ def mean_squares_in(path):
     return {name: tensors[f"{name}.in_sum2"] / np.maximum(counts[name], 1) for name in names}, counts
 
 
+@pytest.mark.slow
 def test_a_later_rung_is_the_file_that_a_run_of_its_own_writes(calibrated, size, on_text, tmp_path):
     alone = export(calibrated.source, None, tmp_path / "alone.gguf", size=size, **on_text)
     *_, rung = calibrated.ladder.files.values()
@@ -82,6 +83,7 @@ def test_a_later_rung_is_the_file_that_a_run_of_its_own_writes(calibrated, size,
     assert (rung.score, rung.plan.schemes, rung.kept) == (alone.score, alone.plan.schemes, alone.kept)
 
 
+@pytest.mark.quick_cases("folder")
 def test_the_imatrix_is_llama_imatrixs_and_llama_quantize_reads_it(calibrated, sources, on_text, tmp_path):
     text = on_text["text"]
     reference = Path(shutil.copy(sources["gguf"], tmp_path))
@@ -101,6 +103,7 @@ def test_the_imatrix_is_llama_imatrixs_and_llama_quantize_reads_it(calibrated, s
     assert fields_of(tmp_path / "theirs.gguf")["quantize.imatrix.dataset"] == text.name
 
 
+@pytest.mark.quick_cases("folder")
 def test_the_folder_is_ready_to_upload(calibrated, folder, size, on_text):
     text = on_text["text"]
     ladder = calibrated.ladder
@@ -125,6 +128,7 @@ def test_the_folder_is_ready_to_upload(calibrated, folder, size, on_text):
     assert max(map(len, str(ladder).splitlines())) <= 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["folder", "gguf"])
 def test_cut_off_twice_it_keeps_what_was_finished(route, text, tmp_path, monkeypatch):
     source = TINY_LLAMA if route == "folder" else export(TINY_LLAMA, "bf16", tmp_path / "tiny.gguf").path
@@ -160,6 +164,7 @@ def test_cut_off_twice_it_keeps_what_was_finished(route, text, tmp_path, monkeyp
     assert written == ["Q4_0", "Q5_0", "Q5_0"] and not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_without_text_it_passes_an_imatrix_on_and_claims_no_kl(sources, size, text, tmp_path, monkeypatch, capsys):
     reference = Path(shutil.copy(sources["gguf"], tmp_path))
     imatrix = imatrix_of(reference, text)

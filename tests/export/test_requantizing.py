@@ -68,6 +68,7 @@ def release(folder, kind):
     return source, twin
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("calibrates", [False, True])
 @pytest.mark.parametrize("kind", RELEASES)
 def test_an_export_equals_that_of_the_decoded_model(tmp_path, text, kind, calibrates):
@@ -90,6 +91,7 @@ def test_a_gguf_keeps_the_values_of_mxfp4_experts(tmp_path, wanted):
     assert {kind for name, kind in types_of(written.path).items() if name.endswith("exps.weight")} == {"MXFP4"}
 
 
+@pytest.mark.quick_cases("mxfp4")
 @pytest.mark.parametrize("kind", ["fp8-experts", "mxfp4"])
 def test_analyze_and_diff_run_a_release(tmp_path, text, kind):
     sources = release(tmp_path, kind)

@@ -31,6 +31,7 @@ def weights_of(written):
     return (written.path / "model.safetensors").read_bytes()
 
 
+@pytest.mark.quick_cases("llama")
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_cut_at_any_stage_it_writes_the_same_bytes(tmp_path, name):
     source, whole = save_family(tmp_path / "source", name, num_hidden_layers=3), Cut()
@@ -47,6 +48,7 @@ def test_cut_at_any_stage_it_writes_the_same_bytes(tmp_path, name):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.quick_cases("weights")
 @pytest.mark.parametrize("change", ["scheme", "seed", "effort", "text", "weights"])
 def test_changed_inputs_start_afresh(tmp_path, text, change):
     source, copy = edited_llama(tmp_path / "source"), tmp_path / "text.txt"
@@ -69,6 +71,7 @@ def test_changed_inputs_start_afresh(tmp_path, text, change):
     assert weights_of(second) == weights_of(fresh) and "starts afresh" in " ".join(second.notes)
 
 
+@pytest.mark.slow
 def test_only_work_that_is_resumed_lowers_the_disk_that_is_needed(tmp_path, text, other_text, monkeypatch):
     def run_to(name, scheme="mxfp4", text=text, **options):
         export(TINY_LLAMA, scheme, tmp_path / name, text=text, effort="fast", **OPTIONS, **options)
@@ -115,6 +118,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
 def test_after_a_signal_the_same_command_goes_on(tmp_path, text, capsys, number):
     command = ["quantize", str(TINY_LLAMA), "-f", "mxfp4", "--target", CT, "--effort", "fast"]

@@ -35,6 +35,7 @@ def test_slabs_give_the_figures_of_the_whole(tmp_path, monkeypatch, shape, axis)
         assert in_slabs == {k: pytest.approx(v, rel=1e-12) if type(v) is float else v for k, v in whole.items()}
 
 
+@pytest.mark.slow
 def test_a_tensor_of_more_than_two_to_the_31_values(tmp_path):
     """All but its last rows are a hole in the file."""
     rows, tail = 2**17 + 2, gaussian(2, 2**14, dtype=ml_dtypes.bfloat16)
@@ -47,6 +48,7 @@ def test_a_tensor_of_more_than_two_to_the_31_values(tmp_path):
     assert (row["count"], row["sqnr"]) == (2**31 + 2**15, pytest.approx(fewbits.measure(tail, "mxfp4").sqnr, abs=1e-9))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_ten_times_the_size_takes_no_more_memory(tmp_path):
     def peaks(name, rows):
@@ -77,6 +79,7 @@ def results(folder, executor):
     return rows, {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.quick_cases("ThreadPoolExecutor")
 @pytest.mark.parametrize(
     "make", [ThreadPoolExecutor, lambda n: ProcessPoolExecutor(n, multiprocessing.get_context("spawn"))]
 )
@@ -85,6 +88,7 @@ def test_any_executor_gives_the_same_bytes(tmp_path, make):
         assert results(tmp_path / "theirs", executor) == results(tmp_path / "local", None)
 
 
+@pytest.mark.slow
 def test_an_executor_writes_calibrated_weights_too(tmp_path, text):
     options = {"target": "gguf", "text": text, "effort": "fast", "samples": 2, "seq_len": 32}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
@@ -104,6 +108,7 @@ def test_tasks_carry_no_arrays():
             analyze({"w": gaussian(2, 32)}, executor=executor)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker(tmp_path, monkeypatch):
     on_loopback = {
         "protocol": "tcp://",
@@ -153,6 +158,7 @@ main()
 """
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("target", [CT, "gguf"])
 @pytest.mark.parametrize(
     ("fault", "status"),

@@ -40,6 +40,7 @@ def trained_and_exported(folder, family, scheme, target, settings, **options):
     return folder / "trained", written.path
 
 
+@pytest.mark.quick_cases("llama-nvfp4-*", "llama-W4A16-*", "qwen2-q4_k-*", "qwen3_moe-*", "gpt2-int4-gguf-*")
 @pytest.mark.parametrize(
     ("family", "scheme", "target", "settings"),
     [

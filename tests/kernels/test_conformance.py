@@ -13,6 +13,7 @@ from tests.support import DTYPES, FORMATS, assert_matches_reference, assert_same
 MX_FORMATS = [name for name in FORMATS if name.startswith("mx")]
 
 
+@pytest.mark.slow_cases("triton-*16", "triton-*-float64")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_defaults(backend, name, dtype):
@@ -25,6 +26,7 @@ def test_defaults(backend, name, dtype):
             assert_matches_reference(row, name, backend=backend)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("scale", ["floor", "ceil", "rceil", "even", "nearest", "stochastic"])
 @pytest.mark.parametrize("name", MX_FORMATS)
@@ -32,6 +34,7 @@ def test_scale_rules(backend, name, scale, dtype):
     assert_matches_reference(awkward(name, dtype), name, scale=scale, seed=2**63 + 5, backend=backend)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("rounding", ["half_even", "half_away", "half_zero", "stochastic"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_roundings(backend, name, rounding):
@@ -46,6 +49,7 @@ def test_roundings_from_float64(backend, rounding):
     assert_matches_reference(awkward("mxfp4", np.float64), "mxfp4", rounding=rounding, backend=backend)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("block", [4, 8, 16, 24, 64, 100, 256])
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp6_e2m3", "nvfp4", "int8"])
 def test_block_lengths(backend, name, block):
@@ -58,6 +62,7 @@ def test_random_bits_of_a_block_that_is_not_whole_vectors(backend):
     )
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("tensor_scale", [1 / 3, 0.7e-3, 1e-38, 3e-44, 1e35])
 def test_nvfp4_beside_every_tie_of_every_scale(backend, tensor_scale):
     """A tie times both scales needs 31 bits, so float32 holds only its neighbours."""
@@ -72,6 +77,7 @@ def test_nvfp4_beside_every_tie_of_every_scale(backend, tensor_scale):
     assert_matches_reference(alone, "nvfp4", tensor_scale=tensor_scale, backend=backend)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_nonfinite_blocks_decode_to_nan_and_spare_their_neighbours(backend, name, dtype):
@@ -80,6 +86,7 @@ def test_nonfinite_blocks_decode_to_nan_and_spare_their_neighbours(backend, name
     assert_matches_reference(x, name, backend=backend)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_decoding_every_code_under_every_kind_of_scale(backend, name, dtype):
@@ -103,6 +110,7 @@ def test_decoding_every_code_under_every_kind_of_scale(backend, name, dtype):
     assert_same(backend.dequantize(q, dtype=dtype), narrowed.astype(dtype))
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_measure_is_the_error_of_the_unnarrowed_values(backend, name, dtype):
@@ -110,6 +118,7 @@ def test_measure_is_the_error_of_the_unnarrowed_values(backend, name, dtype):
         assert_statistics(backend.measure(x, name), x, quantizing.quantize(x, name).decoded)
 
 
+@pytest.mark.slow_cases("triton")
 @given(
     arrays(np.float32, array_shapes(max_dims=3, max_side=40), elements=st.floats(width=32)),
     st.sampled_from(FORMATS),
@@ -118,6 +127,7 @@ def test_any_float32_array(backend, x, name):
     assert_matches_reference(x[..., :3, :] if x.ndim > 1 else x, name, backend=backend)
 
 
+@pytest.mark.slow_cases("triton")
 @given(arrays(np.float64, st.integers(1, 70), elements=st.floats()), st.sampled_from(FORMATS))
 def test_any_float64_row(backend, x, name):
     assert_matches_reference(x, name, backend=backend)

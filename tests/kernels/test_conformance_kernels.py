@@ -47,6 +47,7 @@ def assert_same_figures(stats, expected):
         assert getattr(stats.finite, name) == pytest.approx(getattr(expected.finite, name), rel=1e-9, abs=0), name
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("options", ["rounding=half_even", "scale=search", "rounding=stochastic"])
 @pytest.mark.parametrize("name", ["uint4", "uint8", "fp8_e4m3", "fp8_e5m2", "nf4", "iq4_nl"])
 def test_the_other_formats(triton, name, options):
@@ -56,6 +57,7 @@ def test_the_other_formats(triton, name, options):
         assert_like_the_cpu(triton, part, f"{name}:{options}")
 
 
+@pytest.mark.quick_cases("mxfp4", "nvfp4", "int4")
 @pytest.mark.parametrize(
     "scheme", ["mxfp4", "mx4", "mxfp8", "nvfp4", "int4", "mxfp4:rounding=stochastic", "int8:block=200"]
 )
@@ -124,6 +126,7 @@ def test_compare(triton, first, second, scale):
         assert (triton.compare(x, y).nonfinite, triton.compare(x[:1], y[:1]).exact) == (3, True)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("rounding", ["half_even", "half_zero", "stochastic"])
 @pytest.mark.parametrize("to", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz"])
 def test_cast(triton, to, rounding):
@@ -149,6 +152,7 @@ def test_search_among_subnormals(searcher):
     assert searcher.searchsorted(values, values).tolist() == [0, 1, 2, 2, 4, 5]
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("has_sorter", [False, True])
 @pytest.mark.parametrize(("rows", "length", "count"), [((), 1000, 8193), ((2, 3), 37, 50), ((300,), 1, 1)])
 def test_search_in_batches(searcher, rows, length, count, has_sorter):
@@ -169,6 +173,7 @@ def test_a_sorter_out_of_range_is_refused_or_clamped(searcher):
         assert searcher.searchsorted(*arguments, sorter=sorter).tolist() == [0, 2, 3]
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["uint8", "int64", "uint64", "float32"])
 def test_search_across_dtypes(backend, dtype):
     boundaries = edges_of(np.dtype(dtype))
@@ -181,6 +186,7 @@ def test_search_across_dtypes(backend, dtype):
             )
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_losses_and_their_gradients(backend, dtype, reduction):
@@ -239,6 +245,7 @@ LAWS = [
 ]
 
 
+@pytest.mark.quick_cases("uniform-parameters0", "normal-*", "gamma-parameters4", "poisson-parameters6")
 @pytest.mark.parametrize(("law", "parameters"), LAWS)
 def test_samplers_give_the_cpus_bits(triton, law, parameters):
     is_counting = "poisson" in law or "binomial" in law
@@ -249,6 +256,7 @@ def test_samplers_give_the_cpus_bits(triton, law, parameters):
         assert_same(triton.draw(law, *parameters, **options), CPU.draw(law, *parameters, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("law", ["normal", "exponential"])
 def test_tails_get_their_low_words(triton, law):
     """About one word in 30,000 does."""

@@ -137,6 +137,7 @@ def test_the_variable_is_read_on_each_call(monkeypatch):
     assert fewbits.compare(X, X).exact
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hidden", "cause"),
     [("triton=None", "pip install triton"), pytest.param("", "set TRITON_INTERPRET=1", marks=needs_triton)],

@@ -79,12 +79,14 @@ def check_both_sweeps(device, spec, block, blocks, rows=LANES):
         actual.targets.copy_(expected.targets)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8", "fp8_e4m3", "int4", "uint4", "int8", "iq4_nl"])
 @pytest.mark.parametrize("option", ["", ",scale=search"])
 def test_triton_equals_the_cpu(fused, format, option):
     check_both_sweeps(fused.device, f"{format}:block=4{option}", 4, 2)
 
 
+@pytest.mark.slow_cases("int4:block=128*")
 @pytest.mark.parametrize(
     ("spec", "block", "blocks", "rows"),
     [("int4:block=128,scale=search", 128, 1, 16), ("int8:block=row", 3, 3, 32), ("int8:block=row", 1, 5, 16)],

@@ -109,6 +109,7 @@ def test_the_cache_serves_later_processes_and_heals(tmp_path):
     assert [output_of(QUANTIZE, FEWBITS_CACHE_DIR=tmp_path) for _ in range(2)] == [COMPILED, LOADED]
 
 
+@pytest.mark.slow
 def test_the_cache_sees_an_edit_to_a_helper_in_another_file(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__"))
     environment = {"PYTHONPATH": tmp_path / "src", "FEWBITS_CACHE_DIR": tmp_path / "cache"}
@@ -127,6 +128,7 @@ def own_fingerprint():
     return run_python(ROOT / "tests" / "programs" / "fingerprint.py").stdout.splitlines()[1:]
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize(
     ("cpu", "features", "name"), [("generic", "", "SSE2"), ("haswell", "+avx,+avx2,+fma,+f16c", "AVX2")]
@@ -139,6 +141,7 @@ def test_other_processors_give_the_same_bits(cpu, features, name, own_fingerprin
     assert done.stdout.splitlines() == [name, *own_fingerprint]
 
 
+@pytest.mark.slow
 @on_x86
 def test_avx512_compiles_to_whole_registers():
     program = """

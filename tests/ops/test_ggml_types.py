@@ -35,6 +35,7 @@ def test_gguf_py_decodes_the_bytes_to_our_values(name):
     assert_statistics(fewbits.measure(x, name), x, decoded)
 
 
+@pytest.mark.slow_cases("False-*", "*-iq1_*", "*-iq2_*")
 @each_type
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_the_error_is_at_most_ggmls(name, is_weighted):
@@ -48,6 +49,7 @@ def test_the_error_is_at_most_ggmls(name, is_weighted):
     assert ours < theirs
 
 
+@pytest.mark.quick_cases("*-q4_k", "0.03-iq3_xxs")
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", *LATTICES])
 @pytest.mark.parametrize("size", [0.03, 1])
 def test_the_error_is_below_ggmls_when_one_column_has_nearly_all_the_importance(name, size):

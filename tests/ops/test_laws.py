@@ -49,6 +49,7 @@ def test_normal_tails_pass_six_sigma():
         assert stats.binomtest(int((far > sigma).sum()), rng.offset, 2 * stats.norm.sf(sigma)).pvalue > LEVEL
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("shape", [1e-3, 0.01, 0.5, 0.999, 1, 2.5, 30, 1e4, 1e8])
 def test_gamma(rng, shape, dtype):
@@ -63,6 +64,7 @@ def test_small_gamma_values_underflow_only_when_they_must(rng):
     assert (rng.gamma(1e-3, 1e200, SIZE, dtype="float64") < 1e-300).mean() == pytest.approx(0.3164, abs=0.002)
 
 
+@pytest.mark.quick_cases("4", "32", "100000000.0")
 @pytest.mark.parametrize("rate", [1e-4, 0.5, 4, 31.99, 32, 32.5, 100, 2000, 2**20, 2**20 + 0.5, 1e8])
 def test_poisson(rng, rate):
     assert_fits(rng.poisson(rate, SIZE), stats.poisson(rate))
@@ -76,6 +78,7 @@ def test_huge_rates_keep_their_variance_and_their_last_digits(rng, rate):
     assert stats.chisquare(np.bincount(counts % 64)).pvalue > LEVEL
 
 
+@pytest.mark.quick_cases("5-0.3", "0.05-0.01")
 @pytest.mark.parametrize(("n", "p"), [(5, 0.3), (2.5, 0.2), (0.05, 0.01), (32, 0.5), (1e6, 0.999), (3, 1e-9)])
 def test_negative_binomial(rng, n, p):
     assert_fits(rng.negative_binomial(n, p, SIZE), stats.nbinom(n, p))

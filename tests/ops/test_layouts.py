@@ -46,6 +46,7 @@ def assert_like_a_dense_copy(x, scheme, axis=-1):
     assert x.tobytes() == before
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4:rounding=stochastic"])
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("rows", [8, 5000])
@@ -53,6 +54,7 @@ def test_views(rows, view, scheme):
     assert_like_a_dense_copy(VIEWS[view](gaussian(rows, 128)), scheme)
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(3, 5), (67, 45), (700, 333), (33, 70, 9), (20, 33, 3, 3)])
 def test_every_axis(shape, dtype):

@@ -51,6 +51,7 @@ def elements_of(q):
     return np.concatenate([-grid[::-1], grid]), np.where(codes > 127, -1, 1) * grid[codes % 128]
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scheme", SCHEMES[:12])
 def test_codes_are_the_nearest_and_decode_as_documented(scheme, dtype):
@@ -177,6 +178,7 @@ def test_zero_points_are_part_of_a_quantized():
     assert [row["bits"] for row in rows] == [4.75, 8 + 40 / 256, 8.5, 4.5]
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("rounding", ["half_even", "half_away", "half_zero"])
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2", "nf4"])
 def test_beside_every_tie_of_a_float32_scale(backend, name, rounding):

@@ -31,6 +31,7 @@ def test_gfloat(name):
     np.testing.assert_array_equal(fewbits.fake_quantize(x, name), expected)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rule", ["floor", "ceil", "even", "rceil"])
 @pytest.mark.parametrize("name", TORCHAO)

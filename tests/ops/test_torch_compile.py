@@ -25,6 +25,7 @@ def everything(x, y, edges):
     )
 
 
+@pytest.mark.slow_cases("inductor-*")
 @pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
 def test_compiled_equals_eager(backend, dynamic):
     torch.compiler.reset()
@@ -53,6 +54,7 @@ def test_two_stochastic_calls_are_not_merged():
     assert not torch.equal(*torch.compile(twice, fullgraph=True, backend="aot_eager")(torch.full((256,), 2.5)))
 
 
+@pytest.mark.slow
 def test_the_very_first_use_may_be_inside_a_compiled_function():
     program = """
 import torch, fewbits
@@ -84,6 +86,7 @@ def test_quantization_aware_training_under_autocast(compiled):
     assert torch.equal(layer.weight, fewbits.fake_quantize(layer.weight, "mxfp4"))
 
 
+@pytest.mark.slow
 def test_the_example_sends_mx4_between_processes():
     done = run_python(ROOT / "examples" / "send_mx4.py")
     assert done.returncode == 0, done.stderr

@@ -24,6 +24,7 @@ def with_a_tiny_expert(request, tmp_path_factory):
     return folder, export(folder, "bf16", folder.with_name("bf16.gguf")).path
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("wanted", [{"scheme_or_plan": "q4_k_m"}, {"size": "3MB"}, {"bits": 7}])
 def test_one_tiny_expert_keeps_its_values(tmp_path, with_a_tiny_expert, wanted):
     name = "blk.1.ffn_down_exps.weight"
@@ -46,6 +47,7 @@ def model_that_reaches(path, peak, columns=256):
     return save_gguf(path, tensors)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("columns", [256, 96])
 @pytest.mark.parametrize("peak", [1e-8, 2e-5, 2.7e5, 3e9])
 @pytest.mark.parametrize("wanted", [{"scheme_or_plan": "q2_k_s"}, {"scheme_or_plan": "q5_k_m"}, {"size": "1MB"}])

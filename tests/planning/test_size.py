@@ -48,6 +48,7 @@ def test_a_size_beyond_the_largest_mix_gives_that_and_says_so(tmp_path):
     assert {*types_of(written.path).values()} == {"F32", "Q8_0"} and "well below 1 GB" in str(written)
 
 
+@pytest.mark.quick_cases("out.gguf")
 @pytest.mark.parametrize("name", ["out.gguf", "out"])
 def test_text_gives_a_better_file_of_the_same_size(tmp_path, text, other_text, name):
     size = int(1.15 * reachable(tmp_path, name))

@@ -129,6 +129,7 @@ def test_names_stay_text(opened, tmp_path):
     assert not any(raw in text for raw in (*names, "<i>vector", "<u>source", "<s>note"))
 
 
+@pytest.mark.slow
 def test_a_live_report_switches_between_kinds(opened):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.ReLU()) for _ in range(3)))
     with opened(analyze(model, ["mxfp4", "int8"], inputs=[torch.ones(2, 32)])) as page:
@@ -137,12 +138,14 @@ def test_a_live_report_switches_between_kinds(opened):
         assert page.locator("#depth .point").count() == 4
 
 
+@pytest.mark.slow
 def test_a_diff_with_no_error(opened):
     with opened(diff(np.ones(3), np.ones(3))) as page:
         assert "No error" in page.inner_text("#findings") and column(page, "SQNR dB") == ["exact"]
         assert not page.is_visible("#bits-section")
 
 
+@pytest.mark.slow
 def test_twenty_thousand_rows_keep_the_page_small(opened):
     report = analyze({"w": gaussian(2, 32)}, ["mxfp4", "nvfp4"])
     rows = [
@@ -178,6 +181,7 @@ def test_predicted_kl_leads(opened, text):
         ] * 2
 
 
+@pytest.mark.slow
 def test_it_marks_what_cannot_be_exported_and_what_falls_back(opened):
     with opened(analyze(TINY_LLAMA, ["mxfp4", "nf4", "mxfp6_e2m3", "q4_k"])) as page:
         assert page.inner_text("#unheld") == "Cannot be exported: nf4, mxfp6_e2m3."
@@ -186,6 +190,7 @@ def test_it_marks_what_cannot_be_exported_and_what_falls_back(opened):
         assert {"nf4 (no export)", "q4_k (falls back in a GGUF)"} <= set(trace(page, "bits", "name"))
 
 
+@pytest.mark.quick_cases("error")
 @pytest.mark.parametrize("figure", ["error", "kl"])
 def test_the_advice_comes_first_and_its_chart_has_the_tables_figures(opened, figure):
     report = Report.load(ROOT / "tests" / "stored" / "advice-1.json")
@@ -211,6 +216,7 @@ def test_the_advice_comes_first_and_its_chart_has_the_tables_figures(opened, fig
             assert worst == [tensor["name"] for tensor in ladder["worst"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refused", [["gguf"], ["gguf", "compressed-tensors"]])
 def test_a_runtime_that_refuses_the_source_gets_its_reason_and_nothing_to_copy(opened, refused):
     report = Report.load(ROOT / "tests" / "stored" / "advice-1.json")
@@ -224,6 +230,7 @@ def test_a_runtime_that_refuses_the_source_gets_its_reason_and_nothing_to_copy(o
         assert ".gguf" not in page.text_content("#advice")
 
 
+@pytest.mark.quick_cases("True")
 @pytest.mark.parametrize("has_clipboard", [True, False])
 def test_the_keyboard_copies_a_command_and_it_stays_text(opened, has_clipboard):
     report = Report.load(ROOT / "tests" / "stored" / "advice-1.json")
@@ -243,6 +250,7 @@ def test_the_keyboard_copies_a_command_and_it_stays_text(opened, has_clipboard):
         assert page.locator("b, i, u, s").count() == 0
 
 
+@pytest.mark.slow
 def test_a_diff_that_lacks_a_tensor_says_so_first(opened):
     report = diff({"a.weight": gaussian(2, 32), "b.weight": gaussian(2, 32)}, {"a.weight": gaussian(2, 32)})
     with opened(report) as page:
@@ -251,6 +259,7 @@ def test_a_diff_that_lacks_a_tensor_says_so_first(opened):
         assert "Incomplete: 1 tensor missing from the actual." in shown and "No error" not in shown
 
 
+@pytest.mark.slow
 def test_a_tenth_of_a_decibel_looks_small_and_no_projection_is_dropped(opened):
     [row] = (report := analyze({"w": gaussian(2, 32)}, "mxfp4")).rows
     names = [f"layers.{layer}.part_{chr(97 + n // 8)}{chr(97 + n % 8)}.weight" for layer in range(2) for n in range(60)]
@@ -259,6 +268,7 @@ def test_a_tenth_of_a_decibel_looks_small_and_no_projection_is_dropped(opened):
         assert page.locator("#heat g.ytick").count() == 60
 
 
+@pytest.mark.slow
 def test_experts_fold_into_their_layer_and_open_on_demand(opened):
     report = with_experts(3, 50, "mxfp4")
     by_place = np.reshape([row["sqnr"] for row in report.rows], (3, 50, 3))
@@ -271,6 +281,7 @@ def test_experts_fold_into_their_layer_and_open_on_demand(opened):
         assert trace(page, "experts", "z") == [by_place[0].T.tolist()]
 
 
+@pytest.mark.slow
 def test_the_filter_takes_globs_and_tells_schemes_apart(opened):
     with opened(analyze(TINY_LLAMA, ["mxfp4", "mxfp4:scale=search", "nvfp4"])) as page:
         for words, count, schemes in (
@@ -286,6 +297,7 @@ def test_the_filter_takes_globs_and_tells_schemes_apart(opened):
             assert (len(found := column(page, "scheme")), len(set(found))) == (count, schemes), words
 
 
+@pytest.mark.slow
 def test_controls_and_content_agree_after_a_reload_and_back(opened):
     def seen():
         page.wait_for_selector("#depth .main-svg")
@@ -310,6 +322,7 @@ def test_controls_and_content_agree_after_a_reload_and_back(opened):
         assert seen() == before and before[0] == ["mxfp4", "tae", "*.mlp.* nvfp4"]
 
 
+@pytest.mark.slow
 def test_on_a_phone_in_the_dark_nothing_overflows_and_a_swipe_scrolls(opened):
     phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True, "color_scheme": "dark"}
     with opened(analyze(TINY_LLAMA), **phone) as page:
@@ -332,6 +345,7 @@ def test_on_a_phone_in_the_dark_nothing_overflows_and_a_swipe_scrolls(opened):
         assert page.evaluate(state)[1] == axis
 
 
+@pytest.mark.slow
 def test_on_a_phone_the_ranking_figure_stands_beside_the_name(opened):
     report = analyze(TINY_LLAMA, ["mxfp4:scale=search", "nvfp4"])
     with opened(report, viewport={"width": 390, "height": 800}) as page:
@@ -340,6 +354,7 @@ def test_on_a_phone_the_ranking_figure_stands_beside_the_name(opened):
         assert box["x"] + box["width"] < 390
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("theme", ["light", "dark"])
 def test_the_worst_cell_stands_out_and_an_exact_one_is_not_a_missing_one(opened, theme):
     [row] = (report := analyze({"w": gaussian(2, 32)}, "mxfp4")).rows
@@ -354,6 +369,7 @@ def test_the_worst_cell_stands_out_and_an_exact_one_is_not_a_missing_one(opened,
     assert all(abs(exact - other).max() > 60 for other in (worst, best, missing))
 
 
+@pytest.mark.slow
 def test_a_keyboard_reaches_every_control_and_each_has_a_name(opened):
     with opened(with_experts(2, 20, ["mxfp4", "nvfp4"])) as page:
         for role in ("combobox", "searchbox", "button", "img", "table", "region"):
@@ -367,6 +383,7 @@ def test_a_keyboard_reaches_every_control_and_each_has_a_name(opened):
         assert page.locator("[aria-sort=descending]").inner_text() == "MSE"
 
 
+@pytest.mark.slow
 def test_sixty_thousand_tensors_fit_in_fifteen_megabytes(opened, tmp_path):
     report = with_experts(80, 250, None)
     worst = min(report.rows, key=lambda row: row["sqnr"])
@@ -378,6 +395,7 @@ def test_sixty_thousand_tensors_fit_in_fifteen_megabytes(opened, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_metrics_that_do_not_fit_are_named(opened, monkeypatch):
     monkeypatch.setattr("fewbits._report.page.columns._ROOM", 0)
     with opened(analyze(TINY_LLAMA, "mxfp4")) as page:

@@ -155,6 +155,7 @@ def places_in(value):
         yield from places_in(value[key])
 
 
+@pytest.mark.quick_cases("advice")
 @pytest.mark.parametrize("kind", ["advice", "analyze", "diff", "live analyze", "live diff"])
 @given(data=st.data())
 def test_an_edited_report_renders_or_is_refused_by_name(reports, kind, tmp_path_factory, data):

@@ -53,6 +53,7 @@ def model(tmp_path):
     return shutil.copytree(TINY_LLAMA, tmp_path / "client-x" / "model")
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("output", ["out", "out.gguf"])
 @pytest.mark.parametrize("option", ["text", "imatrix"])
 def test_no_byte_of_an_export_gives_away_a_secret_or_a_path(model, tmp_path, text, output, option):

@@ -324,6 +324,7 @@ def test_spacing_and_key_order_change_nothing(tmp_path, tokenizer):
     assert first.equal(second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json"])
 def test_a_large_file_is_neither_held_nor_tokenized(tmp_path, tokenizer, monkeypatch, name):
     path = saved(tmp_path / name, [{"text": PROSE[:5000]}] * 2000 if "json" in name else PROSE[:5000] * 2000)

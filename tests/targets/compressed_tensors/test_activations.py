@@ -42,6 +42,7 @@ def with_outliers(folder):
     return edited_llama(folder, change)
 
 
+@pytest.mark.quick_cases("fp8_e4m3-*", "nvfp4-*")
 @pytest.mark.parametrize(
     ("scheme", "options"),
     [
@@ -95,6 +96,7 @@ def test_diff_names_the_layer_to_blame(tmp_path, text):
     assert re.search(r"by predicted KL.*\n.* KL +SQNR.*\n.*1\.mlp\.down_proj", str(report))
 
 
+@pytest.mark.quick_cases("int8")
 @pytest.mark.parametrize("activations", ["int8", "int8:block=tensor"])
 def test_calibration_moves_outliers_out_of_the_activations(tmp_path, text, other_text, activations):
     options = {"activations": activations, "text": text, "eval_text": other_text, "effort": "fast", **SHORT}
@@ -105,6 +107,7 @@ def test_calibration_moves_outliers_out_of_the_activations(tmp_path, text, other
     assert spiked < 1.4 * plain
 
 
+@pytest.mark.quick_cases("mixtral")
 @pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
 def test_the_experts_of_a_layer_share_a_static_scale_that_holds_their_inputs(tmp_path, text, family):
     source = save_family(tmp_path / "source", family)
@@ -152,6 +155,7 @@ def test_fused_projections_need_the_same_activations(tmp_path):
         export(TINY_LLAMA, plan, tmp_path / "out", activations="mxfp4")
 
 
+@pytest.mark.slow
 def test_analyze_finds_the_input_that_suffers_and_a_plan_leaves_it(tmp_path, text):
     def spike(weights):
         weights[DOWN.replace("down", "up")][::48] *= 64

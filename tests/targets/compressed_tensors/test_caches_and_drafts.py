@@ -38,6 +38,7 @@ def targeted(folder, module):
     return matches(targets) and not matches(options["ignore"])
 
 
+@pytest.mark.quick_cases("gemma4_text")
 @pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
 def test_a_layer_that_reads_a_cache_has_its_writers_scales(tmp_path, text, family):
     def spread_keys(weights):
@@ -62,6 +63,7 @@ def test_unused_keys_do_not_count_as_fused_and_no_static_scale_is_guessed_outsid
     assert written.serving.command and scales and all(name.startswith("model.layers.") for name in scales)
 
 
+@pytest.mark.slow
 def test_a_mix_with_a_cache_that_only_vllm_builds(tmp_path, text):
     source = save_family(tmp_path / "source", "gemma4_text")
     written = export(source, None, tmp_path / "out", bits=6.5, kv_cache="fp8", text=text, **BRIEF)
@@ -80,6 +82,7 @@ def test_a_mix_with_a_cache_that_no_runtime_loads_is_refused(tmp_path, text):
     assert list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.quick_cases("glm4_moe-options0")
 @pytest.mark.parametrize(
     ("family", "options"),
     [

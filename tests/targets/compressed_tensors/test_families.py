@@ -52,6 +52,7 @@ def assert_quantized_well(source, folder, name, least_sqnr):
     return changed / sum(error.count for error in errors.values()), gap(logits, logits_of(reference))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", FAMILIES)
 @runs_in(TRANSFORMERS, lambda case: (case.name, "int8", "mxfp4"))
@@ -70,6 +71,7 @@ def test_the_loader_gives_the_originals_logits(tmp_path, name, dtype):
     assert load_family(written.path, name).dtype == dtype
 
 
+@pytest.mark.quick_cases("llama", "qwen3_moe", "gemma3", "gpt2")
 @pytest.mark.parametrize("name", FAMILIES)
 @runs_in(TRANSFORMERS, lambda case: (case.name, "--bits"))
 def test_a_plan_within_a_budget_loads(tmp_path, name, capsys):
@@ -93,6 +95,7 @@ def test_the_other_families_have_no_record(tmp_path):
     assert not any(open_source(save_family(tmp_path / n, n)).architecture.model_types for n in WITHOUT_RECORDS)
 
 
+@pytest.mark.quick_cases("qwen3_moe-[*]*", "mixtral-[*]*")
 @pytest.mark.parametrize(
     ("name", "exclude"),
     # In these two, experts that are kept beside quantized ones are for vLLM alone.
@@ -148,6 +151,7 @@ def test_the_targets_do_not_grow_with_layers_or_experts(tmp_path):
     assert targets("small") == targets("large", num_experts=12, num_hidden_layers=11) and len(targets("again")) == 2
 
 
+@pytest.mark.quick_cases("llava")
 @pytest.mark.parametrize("name", ["gemma3", "mistral3", "llama4", "llava"])
 def test_a_tower_is_kept_and_listed(tmp_path, name):
     source = save_family(tmp_path / "source", name)
@@ -173,6 +177,7 @@ def test_an_encoder_decoder_generates(tmp_path):
     assert torch.equal(*(load_family(f, "t5").generate(torch.arange(3, 20)[None], max_new_tokens=4) for f in folders))
 
 
+@pytest.mark.each_value
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize("peak", [1e5, 2e6, 1e-7])
 @pytest.mark.parametrize("calibrates", [False, True])

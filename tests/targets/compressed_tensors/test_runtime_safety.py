@@ -113,6 +113,7 @@ def test_experts_that_vllm_does_not_take_either_are_kept(tmp_path, source_of):
     assert written.loading.is_checked and "FP8 experts only with --activations" in written.kept[0].reason
 
 
+@pytest.mark.slow
 def test_qwen3_vls_released_stacks_give_the_same_export(tmp_path, source_of, text):
     released = edit_weights(save_family(tmp_path / "released", "qwen3_vl_moe"), transpose_stacks)
     options = {"text": text, "effort": "fast", "activations": "mxfp4", **SHORT}

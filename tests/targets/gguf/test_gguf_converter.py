@@ -209,11 +209,13 @@ def keys_of(path):
     return {key: field.contents() for key, field in fields.items()}, {key: field.types for key, field in fields.items()}
 
 
+@pytest.mark.slow
 def test_every_family_has_a_case(converted):
     ours = {kind for family in _architectures.FAMILIES if family.gguf for kind in family.model_types}
     assert {json.loads((folder / "config.json").read_text())["model_type"] for folder in converted.values()} == ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_keys_and_ids_are_the_converters(converted, tmp_path, name):
     case, source = CASES[name], converted[name]

@@ -60,6 +60,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 ORIGINAL_LENGTH = {"original_max_position_embeddings": 64}
 
 
+@pytest.mark.quick_cases("llama-settings0")
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -79,6 +80,7 @@ def test_llama_cpp_follows_the_configuration(tmp_path, kind, settings):
         assert gap(logits, simulated(source, "q8_0")(tokens).logits[0, -1]) > 0.1
 
 
+@pytest.mark.slow
 def test_calibration_shows_in_llama_cpps_own_score(tmp_path, text):
     (tmp_path / "scored.txt").write_text(text.read_text(encoding="utf-8")[20_000:26_000], encoding="utf-8")
 

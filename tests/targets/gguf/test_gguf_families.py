@@ -47,6 +47,7 @@ def logits_gap(source, path):
     return gap(logits, original(source)(tokens, use_cache=False).logits[0, -1])
 
 
+@pytest.mark.quick_cases("llama", "qwen3_moe", "gemma3", "phi3", "granite-4", "gpt_oss", "gpt2")
 @pytest.mark.parametrize("case", CASES)
 @runs_in(LLAMA_CPP, lambda each: (CASES[each.case][0], "f16", "q8_0"))
 def test_llama_cpp_gives_transformers_logits(tmp_path, case):
@@ -60,6 +61,7 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, case):
     assert all("vision" in name or "projector" in name for name in missing)
 
 
+@pytest.mark.quick_cases("granitemoe")
 @pytest.mark.parametrize("case", ["qwen3_moe", "gemma3_text", "granitemoe", "granite-4", "gpt_oss", "gpt2"])
 @runs_in(LLAMA_CPP, lambda each: (CASES[each.case][0], "q4_0"))
 def test_calibration_reaches_every_matrix(tmp_path, text, case):

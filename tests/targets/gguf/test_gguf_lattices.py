@@ -43,6 +43,7 @@ def smallest_export(source, path, **options):
     return export(source, path=path, size=least, **options).path, str(refusal.value)
 
 
+@pytest.mark.quick_cases("IQ3_XXS")
 @pytest.mark.parametrize("name", ["IQ2_S", "IQ3_XXS"])
 def test_a_mix_has_llama_quantizes_size_and_label(tmp_path, source, imatrix, name):
     theirs = tmp_path / "theirs.gguf"
@@ -136,6 +137,7 @@ def test_a_draft_layer_needs_no_importance_for_a_named_type(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_gradients_choose_among_them_too(tmp_path, folder, text):
     written = export(folder, path=tmp_path / "out.gguf", bits=2.4, text=text, samples=2, seq_len=64, effort="fast")
     assert NEEDY & set(types_of(written.path).values())

@@ -34,6 +34,7 @@ def types_of_projections(path):
     return {type_name for name, type_name in types_of(path).items() if name.startswith("blk.")} - {"F32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -60,6 +61,7 @@ def test_a_pin_changes_a_mixs_size_as_it_does_in_llama_quantize(tmp_path, glob, 
     assert 0.98 * theirs < ours <= theirs
 
 
+@pytest.mark.slow
 def test_with_an_imatrix_a_mix_has_the_size_that_llama_quantize_reaches_with_it(tmp_path, text):
     source = in_f16(wide_model(tmp_path / "model", "llama", num_hidden_layers=8), tmp_path)
     imatrix = imatrix_of(source, text)
@@ -76,6 +78,7 @@ def test_narrow_rows_bring_every_iq_name_within_reach(tmp_path):
     assert export(source, "IQ1_S", tmp_path / "1.gguf").nbytes <= theirs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_tied", [True, False])
 @pytest.mark.parametrize("width", [256, 288])
 def test_a_type_gives_every_tensor_llama_quantizes_type(tmp_path, is_tied, width):
@@ -106,6 +109,7 @@ def test_iq4_nl_is_as_accurate_as_llama_quantizes(tmp_path):
     assert np.linalg.norm(ours - values_in(source)) <= np.linalg.norm(theirs - values_in(source))
 
 
+@pytest.mark.quick_cases("Q4_K_M", "Q8_0")
 @pytest.mark.parametrize("name", ["Q2_K", "Q3_K_L", "Q4_K", "Q4_K_M", "IQ4_XS", "Q8_0"])
 def test_pure_gives_the_projections_one_type(tmp_path, name):
     folder = wide_model(tmp_path / "model", "llama", intermediate_size=288, tie_word_embeddings=False)

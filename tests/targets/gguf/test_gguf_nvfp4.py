@@ -34,6 +34,7 @@ def assert_runs_as_written(path, reference):
     assert fields["general.tensor_extra.prec_a4"] == [False] * len(names)
 
 
+@pytest.mark.quick_cases("llama", "qwen3_moe")
 @pytest.mark.parametrize("family", WHOLE)
 @runs_in(LLAMA_CPP, lambda case: (case.family, "nvfp4"))
 def test_every_projection_gets_a_tensor_scale(tmp_path, family):
@@ -45,6 +46,7 @@ def test_every_projection_gets_a_tensor_scale(tmp_path, family):
         assert_runs_as_written(written.path, half)
 
 
+@pytest.mark.quick_cases("llama", "gpt2")
 @pytest.mark.parametrize("family", ATTENTION_ONLY)
 @runs_in(LLAMA_CPP, lambda case: (case.family, "nvfp4"))
 def test_small_weights_are_refused_where_llama_cpp_would_ignore_their_scale(tmp_path, family):

@@ -68,6 +68,7 @@ def logits_gap(source, path, auto=transformers.AutoModelForCausalLM):
         return gap(logits, auto.from_pretrained(source)(tokens, use_cache=False).logits[0, -1])
 
 
+@pytest.mark.quick_cases("two *")
 @pytest.mark.parametrize("case", EXPORTED)
 def test_llama_cpp_gives_transformers_logits(tmp_path, case):
     family, config = EXPORTED[case]

@@ -57,6 +57,7 @@ def imatrix(source, text):
     return imatrix_of(source, text)
 
 
+@pytest.mark.quick_cases("q4_0", "q8_0", "q2_k", "q4_k", "iq4_xs")
 @pytest.mark.parametrize("name", TYPES)
 @runs_in(LLAMA_CPP, lambda case: ("mixtral", case.name))
 def test_each_type_runs_and_has_less_error_than_llama_quantizes(tmp_path, source, imatrix, name):

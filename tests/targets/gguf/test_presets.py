@@ -103,6 +103,7 @@ def their_types(path, name, *options):
     return {tensor: type_name.lower() for tensor, type_name in changed}
 
 
+@pytest.mark.quick_cases("grouped heads", "narrow rows, tied", "8 experts")
 @pytest.mark.parametrize("model", MODELS)
 def test_every_tensor_has_llama_quantizes_type(tmp_path, model):
     path = tmp_path / "model.gguf"
@@ -111,6 +112,7 @@ def test_every_tensor_has_llama_quantizes_type(tmp_path, model):
         assert tensor_types(name, shapes, metadata) == their_types(path, name), name
 
 
+@pytest.mark.quick_cases("tied")
 @pytest.mark.parametrize("model", ["grouped heads", "tied"])
 def test_an_imatrix_changes_the_types_of_five_names(tmp_path, model):
     path = tmp_path / "model.gguf"
