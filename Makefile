@@ -31,13 +31,13 @@ test: .venv/.has-test-tools browser llama.cpp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_WAIT_POLICY=passive $(BIN)/pytest $(PARALLEL) -m "not slow and not gpu_compile"
+	$(BIN)/pytest $(PARALLEL) -m "not slow and not gpu_compile"
 
 # Each test is in one of the three.
 test-all: test test-slow test-gpu-compile
 
 test-slow: .venv/.has-test-tools browser llama.cpp
-	OMP_WAIT_POLICY=passive $(BIN)/pytest $(PARALLEL) -m "slow and not gpu_compile"
+	$(BIN)/pytest $(PARALLEL) -m "slow and not gpu_compile"
 
 # Compiles the Triton kernels for GPUs that need not be here. Naming the folder spares importing the other tests.
 test-gpu-compile: .venv/.has-test-tools
@@ -65,7 +65,7 @@ lock:
 test-floors: $(FLOORS)/.has-fewbits llama.cpp
 	ln -sfn ../llama $(FLOORS)/llama
 	$(FLOORS)/bin/python tests/programs/install_llama_binding.py $(LLAMA)
-	OMP_WAIT_POLICY=passive $(FLOORS)/bin/pytest $(PARALLEL) $(FLOOR_TESTS:%=tests/%.py)
+	$(FLOORS)/bin/pytest $(PARALLEL) $(FLOOR_TESTS:%=tests/%.py)
 
 $(FLOORS)/.has-fewbits: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(FLOORS)

@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
+# OpenMP reads this when torch or llama.cpp loads it. Its threads would spin on the cores that other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 from tests.support import ROOT  # noqa: E402
 from tests.support.backends import GPU, with_backend  # noqa: E402
 
