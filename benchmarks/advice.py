@@ -5,7 +5,6 @@ Give --older for the first, and two text files for the second.
 
 import argparse
 import compileall
-import importlib.util
 import io
 import json
 import os
@@ -18,13 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from gguf_models import GRANITE, SMOLLM
+from gguf_models import GRANITE, SMOLLM, Model
 from timing import against, print_machine, print_table
-
-# An import of "gguf" gives the package, so the script of that name is loaded by its path.
-spec = importlib.util.spec_from_file_location("gguf_benchmark", Path(__file__).with_name("gguf.py"))
-gguf_benchmark = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(gguf_benchmark)
 
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = SMOLLM, GRANITE
@@ -75,7 +69,7 @@ def compared(model, rung):
 def print_kl(options):
     rows = []
     for name in options.model or MODELS:
-        model = gguf_benchmark.Model(name, options)
+        model = Model(name, options)
         ladder = gguf_ladder(model)
         rung = next(rung for rung in ladder["rungs"] if rung["name"] == ladder["recommended"])
         rows.append(compared(model, rung))
@@ -152,7 +146,7 @@ def print_times(options, temporary):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", nargs="?", help="a text file, as for gguf.py, whose working folder it can share")
+    parser.add_argument("calibration", nargs="?", help="a text file, as for gguf_files.py")
     parser.add_argument("evaluation", nargs="?", help="another, to score on")
     parser.add_argument("--model", action="append", help="a hub id; by default SmolLM2-135M and granite-4.0-350m")
     parser.add_argument("--work", type=Path, help="a folder that keeps the files, so that a later run goes on")

@@ -1,6 +1,6 @@
-"""A peer of gguf.py: auto-round's GGUF of Granite, at the settings that it recommends from four bits up.
+"""A peer of gguf_files.py: auto-round's GGUF of Granite, at the settings that it recommends from four bits up.
 
-Usage: python -P auto_round_gguf.py MODEL TEXT PRESET BF16.gguf OUT. It needs llama.cpp's gguf-py on PYTHONPATH.
+Usage: python auto_round_gguf.py MODEL TEXT PRESET BF16.gguf OUT. It needs llama.cpp's gguf-py on PYTHONPATH.
 """
 
 import sys

@@ -2,9 +2,13 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from timing import run
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT))  # For tests.support.
 
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -10,17 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-# gguf.py would hide the gguf package, so the package goes first.
-HERE = Path(__file__).resolve().parent
-sys.path[:] = [*(each for each in sys.path if Path(each).resolve() != HERE), str(HERE), str(HERE.parent)]
+import gguf
+import numpy as np
+import psutil
 
-import gguf  # noqa: E402
-import numpy as np  # noqa: E402
-import psutil  # noqa: E402
-
-import fewbits  # noqa: E402
-from gguf_models import EXPERTS, FEWBITS, GRANITE, LENGTH, SCORED_CHUNKS, SMOLLM, Model  # noqa: E402
-from timing import against, print_machine, print_table, run  # noqa: E402
+import fewbits
+from gguf_models import EXPERTS, FEWBITS, GRANITE, LENGTH, ROOT, SCORED_CHUNKS, SMOLLM, Model
+from timing import against, print_machine, print_table, run
 
 #: Each has a model, and the options that both routes get.
 CELLS = {
@@ -78,7 +74,7 @@ def priors(options):
 
 def speed(options):
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=HERE.parent, capture_output=True, check=True)
+        archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         _, theirs = calibrated("237", RELEASE, options, ("env", f"PYTHONPATH={folder}/src", *FEWBITS))
     _, ours = calibrated("237", "gguf", options)

@@ -2,7 +2,6 @@
 
 import argparse
 import compileall
-import importlib
 import json
 import re
 import shutil
@@ -11,15 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-# This file's name hides the gguf package from every script beside it, so the package goes first.
-HERE = Path(__file__).resolve().parent
-sys.path[:] = [*(each for each in sys.path if Path(each).resolve() != HERE), str(HERE), str(HERE.parent)]
-if __name__ == "gguf":
-    del sys.modules["gguf"]
-    importlib.import_module("gguf")
-
-from gguf_models import CELLS, FEWBITS, GRANITE, Model  # noqa: E402
-from timing import against, print_machine, print_table, run  # noqa: E402
+from gguf_models import CELLS, FEWBITS, GRANITE, ROOT, Model
+from timing import against, print_machine, print_table, run
 
 
 def cells(options, routes):
@@ -124,7 +116,7 @@ def speed(options):
     """With bytecode, as pip installs it."""
     from tests.support.ggml_encoder import LATTICES
 
-    compileall.compile_dir(HERE.parent / "src", quiet=1)
+    compileall.compile_dir(ROOT / "src", quiet=1)
     model, rows = Model(GRANITE, options), []
     for name in options.type or ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", *LATTICES]:
         is_lattice = name in LATTICES
