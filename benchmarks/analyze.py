@@ -1,17 +1,15 @@
 """Whole processes: `fewbits analyze` against a torchao script, `--help`, and the first use of a scheme."""
 
-import compileall
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import fewbits
-from timing import against, best_times, print_machine, print_table
+from figures import Table
+from models import SMOLLM
+from peers import current_sources
+from timing import FEWBITS, best_times, run, use_threads
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIRST_USE = """
 import sys, time, numpy, fewbits
 start = time.perf_counter()
@@ -20,45 +18,43 @@ print(time.perf_counter() - start)
 """
 
 
-def python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True).stdout
+def against_torchao() -> list[list[str]]:
+    their_sqnrs = {}
 
+    def torchao() -> None:
+        done = run(sys.executable, Path(__file__).with_name("torchao_sqnr.py"), SMOLLM)
+        their_sqnrs.update(json.loads(done.output))
 
-def main_job(folder):
-    report, theirs = folder / "report.json", {}
-    schemes = ["-f", "mxfp4", "-f", "mxfp4:scale=search", "-f", "nvfp4"]
-    times = best_times(
-        {
-            "fewbits": lambda: python("-m", "fewbits", "analyze", MODEL, *schemes, "-o", report),
-            "torchao": lambda: theirs.update(json.loads(python(Path(__file__).with_name("torchao_sqnr.py"), MODEL))),
-        },
-        rounds=5,
-    )
-    rows = [row for row in json.loads(report.read_text())["rows"] if row["scheme"] in theirs[row["name"]]]
-    gap = max(abs(row["sqnr"] - theirs[row["name"]][row["scheme"]]) for row in rows)
-    print(f"The {len(rows)} SQNRs that both compute differ by at most {gap:.4f} dB.")
+    schemes = "-f", "mxfp4", "-f", "mxfp4:scale=search", "-f", "nvfp4"
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        cases = {"fewbits": lambda: run(*FEWBITS, "analyze", SMOLLM, *schemes, "-o", report), "torchao": torchao}
+        times = best_times(cases, rounds=5)
+        our_rows = json.loads(report.read_text())["rows"]
+    shared = [row for row in our_rows if row["scheme"] in their_sqnrs[row["name"]]]
+    gap = max(abs(row["sqnr"] - their_sqnrs[row["name"]][row["scheme"]]) for row in shared)
     ratio = times["torchao"] / times["fewbits"]
     return [
-        ["torchao script, two schemes", f"{times['torchao']:.2f}", ""],
-        ["`fewbits analyze`, three schemes", f"{times['fewbits']:.2f} ({ratio:.1f}x)", against(ratio, at_least=10)],
+        ["torchao script, two schemes", f"{times['torchao']:.2f} s"],
+        ["`fewbits analyze`, three schemes", f"{times['fewbits']:.2f} s ({ratio:.1f}x)"],
+        ["the largest difference between their SQNRs", f"{gap:.3f} dB"],
     ]
 
 
-def start_up(folder):
-    seconds = best_times({"help": lambda: python("-m", "fewbits", "--help")})["help"]
-    rows = [["`fewbits --help`", f"{seconds:.2f}", against(seconds, at_most=0.3)]]
+def start_up() -> list[list[str]]:
+    seconds = best_times({"help": lambda: run(*FEWBITS, "--help")})["help"]
+    rows = [["`fewbits --help`", f"{seconds:.2f} s"]]
     for scheme in ("mxfp4", "nvfp4:scale=search,rounding=stochastic"):
-        cache = tempfile.mkdtemp(dir=folder)
-        cold, warm = (float(python("-c", FIRST_USE, scheme, FEWBITS_CACHE_DIR=cache)) for _ in range(2))
-        rows.append([f"first use of {scheme}, empty cache", f"{cold:.2f}", against(cold, at_most=5)])
-        rows.append(["the same in a later process", f"{warm:.2f}", ""])
+        with tempfile.TemporaryDirectory() as cache:
+            for label in (f"first use of {scheme}, empty cache", "the same in a later process"):
+                done = run(sys.executable, "-c", FIRST_USE, scheme, FEWBITS_CACHE_DIR=cache)
+                rows.append([label, f"{float(done.output):.2f} s"])
     return rows
 
 
 if __name__ == "__main__":
-    print_machine()
-    # As pip does for an installed package, and has done for the peer.
-    compileall.compile_dir(Path(fewbits.__file__).parent, quiet=1)
-    with tempfile.TemporaryDirectory() as name:
-        print_table(["work", "seconds", "target"], main_job(Path(name)) + start_up(Path(name)))
+    use_threads(2)
+    current_sources()  # The peer has its bytecode too.
+    table = Table("commands")
+    rows = table.measure("analyze", against_torchao) + table.measure("start-up", start_up)
+    table.finish(["work", "result"], rows)

@@ -2,80 +2,67 @@
 
 import argparse
 import re
-import sys
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 
-import torch
-import transformers
+from huggingface_hub import snapshot_download
 
-from scale import PEAK
-from timing import against, print_machine, print_table, run
+from figures import Table, parse_options
+from generated_llama import LLAMA_70B, Width, generate_llama
+from models import SMOLLM
+from timing import FEWBITS_WITH_PEAK, run, use_threads
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+SMOLLM_WIDTH = Width(576, 1536, heads=9, kv_heads=3)
 
 
-def calibrated(model, options, work, *flags):
-    """Seconds, peak GB, and the printed KL."""
-    command = "quantize", model, "-f", "mxfp4", "--target", "compressed-tensors", "-o", tempfile.mkdtemp(dir=work)
+def calibrated(model: str | Path, options: Namespace, *flags: object) -> list[str]:
+    """Return the cells for processor minutes, peak GB and KL."""
     texts = "--text", options.calibration, "--eval-text", options.evaluation
-    output, seconds = run(sys.executable, "-c", PEAK, *command, *texts, *flags)
-    peak = int(re.search(r"VmHWM:\s*(\d+)", output)[1]) * 1024 / 1e9
-    return seconds, peak, re.search(r"KL (\S+) nats", output)[1]
+    with tempfile.TemporaryDirectory() as work:
+        output = "--target", "compressed-tensors", "-o", Path(work, "out")
+        done = run(*FEWBITS_WITH_PEAK, "quantize", model, "-f", "mxfp4", *texts, *flags, *output)
+    kl = re.search(r"KL (\S+) nats", done.output)[1]
+    return [f"{done.processor_seconds / 60:.1f}", f"{done.peak_megabytes / 1000:.2f}", kl]
 
 
-def random_llama(work, **sizes):
-    """SmolLM2's config and tokenizer, with other sizes."""
-    folder, config = tempfile.mkdtemp(dir=work), transformers.AutoConfig.from_pretrained(SMALL, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
-    return folder
+def random_calibrated(width: Width, layers: int, options: Namespace, *flags: object, **settings: object) -> list[str]:
+    """The model has SmolLM2's tokenizer. Its KL means nothing, and is left out."""
+    donor = Path(snapshot_download(SMOLLM, allow_patterns=["config.json", "tokenizer*.json"]))
+    with tempfile.TemporaryDirectory() as work:
+        model = generate_llama(Path(work, "model"), width, layers, donor=donor, **settings)
+        minutes, peak, _ = calibrated(model, options, *flags)
+    return [minutes, peak, ""]
 
 
-def depth(options, work):
-    shallow, deep = (
-        calibrated(random_llama(work, num_hidden_layers=n), options, work, "--samples", 4) for n in (3, 30)
-    )
-    ratio = deep[1] / shallow[1]
-    times, peaks = f"{shallow[0]:.0f}, {deep[0]:.0f}", f"{shallow[1]:.2f}, {deep[1]:.2f}"
-    return [
-        "3 and 30 random layers of SmolLM2-135M, 4 samples",
-        times,
-        peaks,
-        f"ratio {ratio:.2f}, {against(ratio, at_most=1.3)}",
-        "",
-    ]
+def shallow(options: Namespace) -> list[str]:
+    return ["3 random layers of SmolLM2-135M, 4 samples", *random_calibrated(SMOLLM_WIDTH, 3, options, "--samples", 4)]
 
 
-def real(options, work):
-    seconds, peak, kl = calibrated("HuggingFaceTB/SmolLM2-1.7B-Instruct", options, work, "--effort", options.effort)
-    return [f"SmolLM2-1.7B-Instruct, `{options.effort}`", f"{seconds:.0f}", f"{peak:.2f}", against(peak, at_most=3), kl]
+def deep(options: Namespace) -> list[str]:
+    return ["the same with 30 layers", *random_calibrated(SMOLLM_WIDTH, 30, options, "--samples", 4)]
 
 
-def wide(options, work):
-    model = random_llama(
-        work, **LLAMA_70B, head_dim=128, num_hidden_layers=2, vocab_size=128256, tie_word_embeddings=False
-    )
-    seconds, peak, _ = calibrated(model, options, work, "--effort", options.effort)
-    return [
-        f"2 random layers of a 70B Llama, `{options.effort}`",
-        f"{seconds:.0f}",
-        f"{peak:.2f}",
-        against(peak, at_most=16),
-        "",
-    ]
+def real(options: Namespace) -> list[str]:
+    cells = calibrated("HuggingFaceTB/SmolLM2-1.7B-Instruct", options, "--effort", options.effort)
+    return [f"SmolLM2-1.7B-Instruct, 3.4 GB on disk, `{options.effort}`", *cells]
+
+
+def wide(options: Namespace) -> list[str]:
+    head = {"vocab_size": 128256, "tie_word_embeddings": False}
+    cells = random_calibrated(LLAMA_70B, 2, options, "--effort", options.effort, **head)
+    return [f"2 random layers of a 70B Llama's width, `{options.effort}`", *cells]
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (depth, real, wide)}
+    cases = {case.__name__: case for case in (shallow, deep, real, wide)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", help="a text file")
     parser.add_argument("evaluation", help="another, to score on")
     parser.add_argument("--effort", default="fast")
-    parser.add_argument("--only", action="append", choices=parts)
-    options = parser.parse_args()
-    print_machine()
-    with tempfile.TemporaryDirectory() as work:
-        rows = [parts[name](options, Path(work)) for name in options.only or parts]
-    print_table(["model", "seconds", "peak GB", "target", "KL"], rows)
+    parser.add_argument("--row", action="append", choices=cases)
+    options = parse_options(parser)
+    use_threads(1)
+    table = Table("calibration-scale", options)
+    rows = [table.measure(name, cases[name], options) for name in options.row or cases]
+    table.finish(["model", "processor minutes", "peak GB", "KL"], rows)

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 import fewbits
+from figures import Table
 from resnet import resnet18
-from timing import against, best_times, print_machine, print_table
+from timing import best_times, use_threads
 
 rng = np.random.default_rng(0)
 NUMPY_METRICS = {
@@ -23,17 +24,12 @@ NUMPY_METRICS = {
 }
 
 
-def use_threads(count):
-    torch.set_num_threads(count)
-    fewbits.set_num_threads(count)
-
-
 def compare():
     x = rng.standard_normal((4096, 4096), dtype=np.float32)
     y, out = x.round(1), np.empty_like(x)
     times = best_times({"copy": lambda: np.copyto(out, x), "compare": lambda: fewbits.compare(x, y)})
     ratio = times["compare"] / times["copy"]
-    return ["`compare`, 4096 x 4096", "a copy of one input", f"{ratio:.2f} of the time", against(ratio, at_most=2.5)]
+    return ["a copy of one input", f"{ratio:.2f} of the time"]
 
 
 def with_numpy(fp32, fq):
@@ -48,7 +44,7 @@ def with_numpy(fp32, fq):
     return results | {(name, "srmse"): math.sqrt(results[name, "srmse"]) / scales[name] for name in names}
 
 
-def dumps(what, sizes, samples):
+def dumps(sizes, samples):
     with tempfile.TemporaryDirectory() as folder:
         sides = Path(folder, "fp32"), Path(folder, "fq")
         for sample in range(samples):
@@ -63,7 +59,7 @@ def dumps(what, sizes, samples):
         assert all(math.isclose(ours[key], value, rel_tol=1e-5) for key, value in with_numpy(*sides).items())
         times = best_times({"ours": partial(fewbits.diff, *sides), "numpy": partial(with_numpy, *sides)}, rounds=7)
     ratio = times["numpy"] / times["ours"]
-    return [f"`diff`, {what}", "four metrics in NumPy", f"{ratio:.1f} times as fast", against(ratio, at_least=5)]
+    return ["four metrics in NumPy", f"{ratio:.1f} times as fast"]
 
 
 def capture(threads, count, size):
@@ -82,17 +78,19 @@ def capture(threads, count, size):
         {"plain": forward_passes, "diff": lambda: fewbits.diff(model, quantized, inputs=batches)}, rounds=7
     )
     added = 100 * (times["diff"] / times["plain"] - 1)
-    what = f"`diff`, ResNet-18, {count} batches of {size}, {threads} thread{'s' * (threads > 1)}"
-    return [what, "the two forward passes", f"{added:.0f}% more", against(added, at_most=30)]
+    return ["the two forward passes", f"{added:.0f}% more"]
 
 
 if __name__ == "__main__":
-    print_machine()
     use_threads(1)
-    rows = [
-        compare(),
-        dumps("dumps of 20 tensors of 25k to 800k values, 8 samples", [25_088 << n % 6 for n in range(20)], 8),
-        dumps("dumps of 200 tensors of 4k values, 8 samples", [4096] * 200, 8),
-        *(capture(threads, *batches) for threads in (1, 2) for batches in ((4, 8), (32, 1), (4, 1))),
-    ]
-    print_table(["work", "against", "result", "target"], rows)
+    growing = [25_088 << number % 6 for number in range(20)]
+    cases = {
+        "`compare`, 4096 x 4096": compare,
+        "`diff`, dumps of 20 tensors of 25k to 800k values, 8 samples": partial(dumps, growing, 8),
+        "`diff`, dumps of 200 tensors of 4k values, 8 samples": partial(dumps, [4096] * 200, 8),
+    }
+    for threads, in_words in {1: "1 thread", 2: "2 threads"}.items():
+        for count, size in ((4, 8), (32, 1), (4, 1)):
+            cases[f"`diff`, ResNet-18, {count} batches of {size}, {in_words}"] = partial(capture, threads, count, size)
+    table = Table("comparing")
+    table.finish(["work", "against", "result"], [[name, *table.measure(name, case)] for name, case in cases.items()])

@@ -1,71 +1,105 @@
-"""FP8 with dynamic activations, without text, against llm-compressor's model-free route. It needs 16 GB of disk.
+"""FP8 with dynamic activations, without text, against llm-compressor's model-free route. It needs 16 GB of disk."""
 
-Usage: python fp8_streaming.py PEER_PYTHON, a Python that has llm-compressor.
-"""
-
+import argparse
 import json
-import re
 import shutil
-import sys
 import tempfile
+from argparse import Namespace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from scale import PEAK, WEIGHT
-from timing import against, print_machine, print_table, run
+from figures import Table, parse_options
+from generated_llama import LLAMA_8B
+from peers import current_sources
+from scale import WEIGHT
+from timing import FEWBITS_WITH_PEAK, run, use_threads
 
-HIDDEN, INNER, KEYS = 4096, 14336, 1024
-LAYER = {
-    **{f"self_attn.{part}_proj": (KEYS if part in "kv" else HIDDEN, HIDDEN) for part in "qkvo"},
-    **{"mlp.gate_proj": (INNER, HIDDEN), "mlp.up_proj": (INNER, HIDDEN), "mlp.down_proj": (HIDDEN, INNER)},
-    **{"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)},
-}
-PEER = """import os, sys
+THREADS = 2
+VOCABULARY = 1024
+PEER = f"""import sys
 from llmcompressor import model_free_ptq
-ignore, cores = ["lm_head", "model.embed_tokens"], len(os.sched_getaffinity(0))
-model_free_ptq(*sys.argv[1:], scheme="FP8_DYNAMIC", ignore=ignore, device="cpu", max_workers=cores)
+ignore = ["lm_head", "model.embed_tokens"]
+model_free_ptq(*sys.argv[1:], scheme="FP8_DYNAMIC", ignore=ignore, device="cpu", max_workers={THREADS})
 print(open("/proc/self/status").read())"""
 
 
-def generate(folder, layers):
-    """Layers of an 8B Llama, 436 MB each, a shard for each."""
-    shards = [{f"model.layers.{n}.{part}.weight": shape for part, shape in LAYER.items()} for n in range(layers)]
-    shards[0] |= {"model.embed_tokens.weight": (1024, HIDDEN), "lm_head.weight": (1024, HIDDEN)}
-    shards[0] |= {"model.norm.weight": (HIDDEN,)}
+@cache
+def generated(work: Path, layers: int) -> Path:
+    """Write layers of an 8B Llama, 436 MB each, with a shard for each."""
+    hidden = LLAMA_8B.hidden
+    shards = [
+        {f"model.layers.{layer}.{part}.weight": shape for part, shape in LLAMA_8B.layer.items()}
+        for layer in range(layers)
+    ]
+    shards[0] |= {
+        "model.embed_tokens.weight": (VOCABULARY, hidden),
+        "lm_head.weight": (VOCABULARY, hidden),
+        "model.norm.weight": (hidden,),
+    }
+    folder = work / f"{layers}-layers"
     folder.mkdir()
     for number, shard in enumerate(shards):
         save_file({name: np.resize(WEIGHT, shape) for name, shape in shard.items()}, folder / f"{number}.safetensors")
     files = {name: f"{number}.safetensors" for number, shard in enumerate(shards) for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_hidden_layers": layers, "vocab_size": 1024}
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8, **sizes}
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_size": hidden,
+        "intermediate_size": LLAMA_8B.intermediate,
+        "num_key_value_heads": LLAMA_8B.kv_heads,
+        "num_hidden_layers": layers,
+        "vocab_size": VOCABULARY,
+    }
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
-def measured(*command):
-    """Seconds and peak MB of a command whose last argument is its output."""
+def measured(source: Path, *command: object) -> dict[str, float]:
+    """Run a command that takes its output as a last argument."""
+    out = source.with_name("out")
     run("sync")
-    output, seconds = run(*command)
-    shutil.rmtree(command[-1])
-    return seconds, int(re.search(r"VmHWM:\s*(\d+)", output)[1]) * 1024 / 1e6
+    done = run(*command, out)
+    shutil.rmtree(out)
+    gigabytes = sum(file.stat().st_size for file in source.iterdir()) / 1e9
+    return {"gigabytes": gigabytes, "seconds": done.seconds, "peak": done.peak_megabytes}
 
 
-def ours(source):
-    arguments = "-f", "fp8_e4m3", "--activations", "fp8_e4m3", "-o", source.with_name("out")
-    return measured(sys.executable, "-c", PEAK, "quantize", source, *arguments)
+def compare(options: Namespace, work: Path) -> None:
+    def ours(layers: int) -> dict[str, float]:
+        source = generated(work, layers)
+        flags = "-f", "fp8_e4m3", "--activations", "fp8_e4m3"
+        return measured(source, *FEWBITS_WITH_PEAK, "quantize", source, *flags, "-o")
+
+    def theirs(layers: int) -> dict[str, float]:
+        source = generated(work, layers)
+        return measured(source, options.peer_python, "-c", PEER, source)
+
+    def cells(program: str, found: dict[str, float]) -> list[str]:
+        return [f"{program}, {found['gigabytes']:.2g} GB", f"{found['seconds']:.1f}", f"{found['peak']:,.0f}"]
+
+    table = Table("fp8-streaming", options)
+    current_sources()  # The peer has its bytecode too.
+    ours(2)  # This may compile kernels.
+    small = table.measure("small", ours, 2)
+    large = table.measure("large", ours, options.layers)
+    peer = table.measure("llm-compressor", theirs, options.layers)
+    rows = [
+        [*cells("fewbits", small), ""],
+        [*cells("fewbits", large), f"{peer['seconds'] / large['seconds']:.1f}"],
+        [*cells("llm-compressor", peer), ""],
+    ]
+    table.finish(["work", "seconds", "peak MB", "times as fast"], rows)
 
 
 if __name__ == "__main__":
-    print_machine()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer_python", help="a Python that has llm-compressor")
+    parser.add_argument("--layers", type=int, default=23, help="of the large checkpoint")
+    options = parse_options(parser)
+    use_threads(THREADS)
     with tempfile.TemporaryDirectory() as work:
-        small, large = generate(Path(work, "small"), 2), generate(Path(work, "large"), 23)
-        _, at_small, at_large = ours(small), ours(small), ours(large)
-        theirs = measured(sys.argv[1], "-c", PEER, large, large.with_name("out"))
-    cases = {"fewbits, 0.9 GB": at_small, "fewbits, 10 GB": at_large, "llm-compressor, 10 GB": theirs}
-    print_table(["", "seconds", "peak MB"], [[name, f"{s:.1f}", f"{mb:.0f}"] for name, (s, mb) in cases.items()])
-    print(
-        f"\n{theirs[0] / at_large[0]:.1f} times as fast; the target is {against(theirs[0] / at_large[0], at_least=3)}"
-    )
+        compare(options, Path(work))

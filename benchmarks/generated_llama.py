@@ -1,66 +1,75 @@
-"""A random bfloat16 Llama of any size, which `fewbits analyze` advises on as on a real one."""
+"""A random bfloat16 Llama of any size, which fewbits treats as a real one."""
 
 import json
 import math
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from huggingface_hub import snapshot_download
 
 import fewbits
 
-#: A layer has the shapes of Llama 3.2 3B's.
-HIDDEN = 3072
-INTERMEDIATE = 8192
-HEADS = 24
-KV_HEADS = 8
-KV_WIDTH = HIDDEN // HEADS * KV_HEADS
-LAYER = {
-    "input_layernorm": (HIDDEN,),
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KV_WIDTH, HIDDEN),
-    "self_attn.v_proj": (KV_WIDTH, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "post_attention_layernorm": (HIDDEN,),
-    "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
-    "mlp.up_proj": (INTERMEDIATE, HIDDEN),
-    "mlp.down_proj": (HIDDEN, INTERMEDIATE),
-}
+Shapes = dict[str, tuple[int, ...]]
 
 
-def generate_llama(folder, nbytes, *, tokenizer_of):
-    """Write as many layers as come nearest to `nbytes`. `tokenizer_of` is the hub id of a Llama."""
-    donor = Path(snapshot_download(tokenizer_of, allow_patterns=["config.json", "tokenizer*.json"]))
+class Width(NamedTuple):
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+
+    @property
+    def layer(self) -> Shapes:
+        kv_width = self.hidden // self.heads * self.kv_heads
+        return {
+            "input_layernorm": (self.hidden,),
+            "self_attn.q_proj": (self.hidden, self.hidden),
+            "self_attn.k_proj": (kv_width, self.hidden),
+            "self_attn.v_proj": (kv_width, self.hidden),
+            "self_attn.o_proj": (self.hidden, self.hidden),
+            "post_attention_layernorm": (self.hidden,),
+            "mlp.gate_proj": (self.intermediate, self.hidden),
+            "mlp.up_proj": (self.intermediate, self.hidden),
+            "mlp.down_proj": (self.hidden, self.intermediate),
+        }
+
+
+LLAMA_3B = Width(3072, 8192, heads=24, kv_heads=8)
+LLAMA_8B = Width(4096, 14336, heads=32, kv_heads=8)
+LLAMA_70B = Width(8192, 28672, heads=64, kv_heads=8)
+
+
+def generate_llama(folder: Path, width: Width, layers: int, *, donor: Path, **settings: object) -> Path:
+    """Write a Llama with the tokenizer of the Llama in `donor`, and its config but for the sizes and `settings`."""
     folder.mkdir()
     for file in donor.glob("tokenizer*.json"):
         shutil.copyfile(file, folder / file.name)
     config = json.loads((donor / "config.json").read_text())
-
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], HIDDEN), "model.norm.weight": (HIDDEN,)}
-    layers = max(1, round((nbytes - _bytes_of(shapes)) / _bytes_of(LAYER)))
-    for layer in range(layers):
-        shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in LAYER.items()}
     config |= {
-        "hidden_size": HIDDEN,
-        "intermediate_size": INTERMEDIATE,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KV_HEADS,
+        "hidden_size": width.hidden,
+        "intermediate_size": width.intermediate,
+        "num_attention_heads": width.heads,
+        "num_key_value_heads": width.kv_heads,
+        "head_dim": width.hidden // width.heads,
         "num_hidden_layers": layers,
-        "tie_word_embeddings": True,
+        **settings,
     }
     (folder / "config.json").write_text(json.dumps(config))
+
+    embedding = (config["vocab_size"], width.hidden)
+    shapes = {"model.embed_tokens.weight": embedding, "model.norm.weight": (width.hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = embedding
+    for layer in range(layers):
+        shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in width.layer.items()}
     _write_random(folder / "model.safetensors", shapes)
     return folder
 
 
-def _bytes_of(shapes):
-    return sum(2 * math.prod(shape) for shape in shapes.values())
-
-
-def _write_random(path, shapes):
+def _write_random(path: Path, shapes: Shapes) -> None:
     """Hold one tensor at a time. No two are alike, so the planner has no ties to make its work easy."""
     entries = {}
     end = 0
@@ -75,5 +84,7 @@ def _write_random(path, shapes):
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for shape in shapes.values():
-            file.write(generator.normal(0, 0.02, shape, dtype=ml_dtypes.bfloat16).view(np.uint8))
+            is_norm = len(shape) == 1
+            mean = 1 if is_norm else 0
+            file.write(generator.normal(mean, 0.02, shape, dtype=ml_dtypes.bfloat16).view(np.uint8))
         os.fsync(file.fileno())

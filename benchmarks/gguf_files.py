@@ -1,205 +1,215 @@
 """Our GGUF files against llama-quantize's: KL at equal size, error, speed and memory. See docs/performance.md."""
 
 import argparse
-import compileall
 import json
-import re
-import shutil
 import statistics
-import sys
 import tempfile
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gguf_models import CELLS, FEWBITS, GRANITE, ROOT, Model
-from timing import against, print_machine, print_table, run
+import gguf
+import numpy as np
+
+import fewbits
+from fewbits._checkpoints import open_source
+from fewbits._checkpoints.files.gguf.imatrix import read_imatrix
+from fewbits._kernels import cpu
+from figures import Table, parse_options
+from gguf_models import RECIPES, Model, PeerFile, write_gguf
+from models import EXPERTS, GRANITE
+from peers import current_sources
+from timing import FEWBITS, FEWBITS_WITH_PEAK, run, use_threads
+
+#: The sizes, in MB, that the page's table has for each model.
+SIZES = {GRANITE: (125, 144, 181, 237), EXPERTS: (462, 530)}
+ROUTES = ("text", "imatrix")
+K_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
+LATTICES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
+SMALL_BLOCKS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+ERROR_HEADINGS = ("type", "error over ggml's", "in the worst matrix")
+THREADS = 2
 
 
-def cells(options, routes):
-    """Yield each cell's model, the figures of the peer's best file, and our file by each route."""
-    for name in options.model or CELLS:
-        sizes = [size for size in CELLS[name] if size in (options.size or CELLS[name])]
-        if not sizes:
-            continue
-        model = Model(name, options)
-        ladders = [model.ours(sizes, route) for route in routes]
-        for size, *files in zip(sizes, *ladders, strict=True):
-            yield model, model.their_best(size), files
+def their_best(table: Table, options: Namespace, work: Path) -> Iterator[tuple[Model, list[PeerFile]]]:
+    """Yield each model, with the peer's best file at each of its sizes."""
+    for name in options.model or SIZES:
+        model = Model(name, options, work)
+        sizes = [size for size in RECIPES[name] if size in (options.size or SIZES.get(name, RECIPES[name]))]
+        best = []
+        for size in sorted(sizes):
+            tried = [table.measure(f"{name}, {recipe}", model.their_figures, recipe) for recipe in RECIPES[name][size]]
+            best.append(min((PeerFile(*each) for each in tried), key=lambda file: file.kl))
+        if best:
+            yield model, best
 
 
-def kl(options):
-    rows, points, routes = [], {}, options.route or ("imatrix", "text")
-    for model, theirs, files in cells(options, routes):
-        ours = [model.kl(path) for path in files]
-        rows.append([model.folder.name, f"{theirs.nbytes / 1e6:.0f}", theirs.recipe, f"{theirs.kl:.4f}"])
-        for found in ours:
-            rows[-1] += [f"{found:.4f}", f"{found / theirs.kl:.2f}"]
-        points.setdefault(model.name, []).append((model.bits_a_value(theirs.nbytes), theirs.kl, *ours))
-        print(rows[-1], file=sys.stderr, flush=True)
+def our_files(model: Model, theirs: Sequence[PeerFile], route: str, options: Namespace) -> list[Path]:
+    """Return a file within the bytes of each of the peer's, which are in order of size. They are one ladder."""
+    if route == "imatrix":
+        flags = [model.bf16, "--imatrix", model.imatrix]
+    else:
+        samples = options.samples or (8 if model.name == EXPERTS else 16)
+        flags = [model.name, "--text", options.calibration, "--effort", options.effort, "--samples", samples]
+    for file in theirs:
+        flags += ["--size", file.nbytes]
+    if len(theirs) == 1:
+        return [model.made(f"{route}.gguf", lambda out: (*FEWBITS, "quantize", *flags, "-o", out))]
+    ladder = model.made(route, lambda out: (*FEWBITS, "quantize", *flags, "-o", out))
+    rungs = [path for path in ladder.glob("*.gguf") if "imatrix" not in path.name]
+    return sorted(rungs, key=lambda path: path.stat().st_size)
+
+
+def kl(options: Namespace, work: Path) -> None:
+    def our_kls(model: Model, theirs: Sequence[PeerFile], route: str) -> list[float]:
+        return [model.kl(path) for path in our_files(model, theirs, route, options)]
+
+    table = Table("gguf-kl", options)
+    routes = options.route or ROUTES
+    rows = []
+    for model, theirs in their_best(table, options, work):
+        by_route = [table.measure(f"{model.name}, {route}", our_kls, model, theirs, route) for route in routes]
+        for file, *kls in zip(theirs, *by_route, strict=True):
+            row = [model.label, f"{file.nbytes / 1e6:.0f}", file.recipe.replace("+", ", "), f"{file.kl:#.3g}"]
+            for ours in kls:
+                row += [f"{ours:#.3g}", f"{ours / file.kl:.2f}"]
+            rows.append(row)
     columns = [heading for route in routes for heading in (f"ours, `--{route}`", "ratio")]
-    print_table(["model", "MB", "llama-quantize's best", "its KL", *columns], rows)
-    if options.picture:
-        draw(points[GRANITE], routes, options.picture)
+    table.finish(["model", "MB", "its preset, embedding", "its KL", *columns], rows)
 
 
-def draw(points, routes, path):
-    import plotly.graph_objects as go
-    from playwright.sync_api import sync_playwright
+def error_cells(model: Model, name: str) -> list[str]:
+    """Compare the errors on the first rows of every matrix, weighted by the model's own imatrix."""
+    from tests.support.ggml_encoder import ggml_round_trip
 
-    bits, *curves = zip(*points, strict=True)
-    figure = go.Figure()
-    names = "llama-quantize --imatrix, best settings", *(f"fewbits --size --{route}" for route in routes)
-    for name, curve, colour in zip(names, curves, ("#7f7f7f", "#56b4e9", "#0072b2"), strict=False):
-        figure.add_scatter(x=bits, y=curve, name=name, line_color=colour)
-    ticks = [digit / 10**power for power in range(4) for digit in (1, 2, 5)]
-    figure.update_layout(
-        template="simple_white",
-        title=f"{GRANITE.partition('/')[2]}: lower is better",
-        xaxis={"title": "bits a value, over the whole file", "range": [min(bits) * 0.97, max(bits) * 1.03]},
-        yaxis={"title": "KL from the original, nats per token", "type": "log", "tickvals": ticks, "showgrid": True},
-        legend={"x": 1, "xanchor": "right"},
-        margin={"t": 50, "r": 20},
-        font_size=15,
-    )
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.set_content(figure.to_html(default_width=760, default_height=440, config={"staticPlot": True}))
-        page.locator(".plotly-graph-div").screenshot(path=path)
-
-
-def error(options):
-    """On the first rows of every matrix of granite's, with its own imatrix."""
-    import numpy as np
-
-    import fewbits
-    from fewbits._checkpoints import open_source
-    from fewbits._checkpoints.files.gguf.imatrix import read_imatrix
-    from tests.support.ggml_encoder import LATTICES, TYPES, ggml_round_trip
-
-    model = Model(GRANITE, options)
-    checkpoint, entries, rows = open_source(model.bf16), read_imatrix(model.imatrix).entries, []
-    for name in options.type or TYPES + LATTICES:
-        ratios = []
-        for tensor in (tensor for tensor in checkpoint.tensors if tensor.name in entries):
-            weight, importance = tensor.rows(0, 16).converted(np.float32), entries[tensor.name]
-            decoded = (
-                fewbits.fake_quantize(weight, name, importance=importance),
-                ggml_round_trip(weight, name, importance),
-            )
-            ours, theirs = (np.sum(np.square(each - weight, dtype=float) * importance) for each in decoded)
-            ratios.append(ours / theirs)
-        rows.append(
-            [name.upper(), f"{statistics.mean(ratios):.3f}", f"{max(ratios):.3f}", against(max(ratios), at_most=1)]
+    entries = read_imatrix(model.imatrix).entries
+    ratios = []
+    for tensor in open_source(model.bf16).tensors:
+        if tensor.name not in entries:
+            continue
+        weight = tensor.rows(0, 16).converted(np.float32)
+        importance = entries[tensor.name]
+        decoded = (
+            fewbits.fake_quantize(weight, name.lower(), importance=importance),
+            ggml_round_trip(weight, name.lower(), importance),
         )
-    print_table(["type", "weighted error over ggml's", "in the worst matrix", "target"], rows)
+        ours, theirs = (np.sum(np.square(each - weight, dtype=float) * importance) for each in decoded)
+        ratios.append(ours / theirs)
+    return [f"{statistics.mean(ratios):.3f}", f"{max(ratios):.3f}"]
 
 
-def seconds_to_write(model, name, rounds):
-    """Ours and llama-quantize's, the best of `rounds` in turn. A first run of ours compiles, and reads the source."""
+def speed_cells(model: Model, name: str, rounds: int) -> list[str]:
+    """Time both programs, the best of `rounds` in turn. A first run of ours compiles, and reads the source."""
     # To llama-quantize the preset IQ2_S means the type IQ2_XS, and IQ2_M the type IQ2_S.
     preset = "IQ2_M" if name == "IQ2_S" else name
     flags = "--pure", "--imatrix", model.imatrix_with_embedding
     out = model.folder / "timed.gguf"
 
-    def seconds_of(*command):
-        _, seconds = run(*command)
+    def seconds_of(*command: object) -> float:
+        seconds = run(*command).seconds
         out.unlink()
         return seconds
 
-    ours = *FEWBITS, model.bf16, *flags, "-f", name, "-o", out
-    theirs = "llama-quantize", *flags, model.bf16, out, preset
-    seconds_of(*ours)
-    pairs = [(seconds_of(*ours), seconds_of(*theirs)) for _ in range(rounds)]
-    return map(min, zip(*pairs, strict=True))
+    our_command = *FEWBITS, "quantize", model.bf16, *flags, "-f", name, "-o", out
+    their_command = "llama-quantize", *flags, model.bf16, out, preset, THREADS
+    seconds_of(*our_command)
+    pairs = [(seconds_of(*our_command), seconds_of(*their_command)) for _ in range(rounds)]
+    ours, theirs = map(min, zip(*pairs, strict=True))
+    return [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}"]
 
 
-def speed(options):
-    """With bytecode, as pip installs it."""
-    from tests.support.ggml_encoder import LATTICES
+def error_and_speed(table: Table, types: Sequence[str], rounds: int, options: Namespace, work: Path) -> None:
+    def row(name: str) -> list[str]:
+        return [name, *error_cells(model, name), *speed_cells(model, name, rounds)]
 
-    compileall.compile_dir(ROOT / "src", quiet=1)
-    model, rows = Model(GRANITE, options), []
-    for name in options.type or ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", *LATTICES]:
-        is_lattice = name in LATTICES
-        # llama-quantize takes minutes over a lattice.
-        ours, theirs = seconds_to_write(model, name.upper(), rounds=1 if is_lattice else 3)
-        target = against(theirs / ours, at_least=4 if is_lattice else 3)
-        rows.append([name.upper(), f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", target])
-        print(rows[-1], file=sys.stderr, flush=True)
-    print_table(["type", "our seconds", "llama-quantize's", "times as fast", "target"], rows)
+    current_sources()  # With bytecode, as pip installs it.
+    model = Model(GRANITE, options, work)
+    rows = [table.measure(name, row, name) for name in chosen(types, options)]
+    table.finish([*ERROR_HEADINGS, "seconds", "llama-quantize's", "times as fast"], rows)
 
 
-def memory(options):
-    """Random models of 2 and 20 layers, with an embedding that grows as much."""
-    import gguf
-    import numpy as np
+def chosen(types: Sequence[str], options: Namespace) -> list[str]:
+    return [name for name in types if name in (options.type or types)]
 
-    from scale import PEAK
 
-    values, peaks = np.random.default_rng(0).normal(0, 0.02, (4096, 2048)).astype(np.float16), []
-    for factor in (1, 1, 10):  # The first run may compile kernels.
-        source, out = options.work / "random.gguf", options.work / "random-q.gguf"
+def k_types(options: Namespace, work: Path) -> None:
+    # The lead depends on the width of the vectors, so the page has a table for AVX-512 and one for the rest.
+    is_wide = "512" in cpu.processor().instruction_set
+    table = Table("gguf-k-types-avx512" if is_wide else "gguf-k-types", options)
+    error_and_speed(table, K_TYPES, 3, options, work)
+
+
+def lattices(options: Namespace, work: Path) -> None:
+    # llama-quantize takes minutes over a lattice, so there is one round.
+    error_and_speed(Table("gguf-lattices", options), LATTICES, 1, options, work)
+
+
+def small_blocks(options: Namespace, work: Path) -> None:
+    table = Table("gguf-small-blocks", options)
+    model = Model(GRANITE, options, work)
+    rows = [[name, *table.measure(name, error_cells, model, name)] for name in chosen(SMALL_BLOCKS, options)]
+    table.finish(ERROR_HEADINGS, rows)
+
+
+def peak_of_size(factor: int) -> float:
+    """Return the peak MB of `--size` on a random model of `2 * factor` layers, whose embedding grows as much."""
+    values = np.random.default_rng(0).normal(0, 0.02, (4096, 2048)).astype(np.float16)
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "random.gguf")
         writer = gguf.GGUFWriter(source, "llama")
         writer.add_tensor("token_embd.weight", np.tile(values, (factor, 1)))
         for layer in range(2 * factor):
             for name in ("ffn_gate", "ffn_up", "ffn_down"):
                 writer.add_tensor(f"blk.{layer}.{name}.weight", values)
-        for step in (
-            writer.write_header_to_file,
-            writer.write_kv_data_to_file,
-            writer.write_tensors_to_file,
-            writer.close,
-        ):
-            step()
-        output = run(sys.executable, "-c", PEAK, "quantize", source, "--size", source.stat().st_size // 3, "-o", out)[0]
-        peaks.append(int(re.search(r"VmHWM:\s*(\d+)", output)[1]) * 1024 / 1e6)
-        source.unlink(), out.unlink()
-    ratio = peaks[2] / peaks[1]
-    row = [
-        "`--size`, from 117 MB and 1.17 GB",
-        f"{peaks[1]:.0f}, {peaks[2]:.0f}",
-        f"{ratio:.2f}",
-        against(ratio, at_most=1.3),
-    ]
-    print_table(["work", "peak MB", "ratio", "target"], [row])
+        write_gguf(writer)
+        flags = "--size", source.stat().st_size // 3, "-o", Path(folder, "out.gguf")
+        return run(*FEWBITS_WITH_PEAK, "quantize", source, *flags).peak_megabytes
 
 
-def inference(options):
-    """llama-bench: a prompt of 256 tokens, and 32 generated ones. The best of four rounds, taken in turn."""
+def memory(options: Namespace, work: Path) -> None:
+    table = Table("gguf-memory", options)
+    peak_of_size(1)  # This may compile kernels.
+    sources = {"117 MB": 1, "1.17 GB": 10}
+    rows = [[size, f"{table.measure(size, peak_of_size, factor):.0f}"] for size, factor in sources.items()]
+    table.finish(["`--size`, from a source of", "peak MB"], rows)
 
-    def tokens_per_second(path):
-        results = json.loads(run("llama-bench", "-m", path, "-p", 256, "-n", 32, "-r", 2, "-o", "json")[0])
+
+def inference(options: Namespace, work: Path) -> None:
+    """Run llama-bench on a prompt of 256 tokens, and 32 generated ones. The page has no table of this."""
+
+    def tokens_a_second(path: Path) -> list[float]:
+        results = json.loads(run("llama-bench", "-m", path, "-p", 256, "-n", 32, "-r", 2, "-o", "json").output)
         return [max(result["samples_ts"]) for result in results]
 
+    def ratios(ours: Path, theirs: Path) -> list[str]:
+        rounds = [[tokens_a_second(ours), tokens_a_second(theirs)] for _ in range(4)]
+        our_best, their_best = np.max(rounds, axis=0)
+        return [f"{ratio:.2f}" for ratio in our_best / their_best]
+
+    table = Table("gguf-inference", options, publish=False)
+    route = (options.route or ROUTES)[0]
     rows = []
-    for model, best, (our_file,) in cells(options, (options.route or ["text"])[-1:]):
-        files = model.their_file(best.recipe), our_file
-        rounds = [[*map(tokens_per_second, files)] for _ in range(4)]
-        rates = [[*map(max, *of_file)] for of_file in zip(*rounds, strict=True)]
-        ratios = [ours / theirs for theirs, ours in zip(*rates, strict=True)]
-        figures = [f"{best.nbytes / 1e6:.0f}", *(f"{ratio:.2f}" for ratio in ratios)]
-        rows.append([model.folder.name, *figures, against(min(ratios), at_least=0.9)])
-    print_table(["model", "MB", "prompt", "generation", "target"], rows)
+    for model, theirs in their_best(table, options, work):
+        for file, ours in zip(theirs, our_files(model, theirs, route, options), strict=True):
+            cells = table.measure(f"{model.name}, {file.nbytes}", ratios, ours, model.their_file(file.recipe))
+            rows.append([model.label, f"{file.nbytes / 1e6:.0f}", *cells])
+    table.finish(["model", "MB", "our file's rate over the peer's: prompt", "generation"], rows)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kl, error, speed, memory, inference)}
+    parts = {part.__name__: part for part in (kl, k_types, lattices, small_blocks, memory, inference)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", help="a text file")
     parser.add_argument("evaluation", help="another, to score on")
     parser.add_argument("--only", action="append", choices=parts)
-    parser.add_argument("--model", action="append", choices=CELLS)
+    parser.add_argument("--model", action="append", choices=RECIPES)
     parser.add_argument("--size", action="append", type=int, metavar="MB")
-    parser.add_argument("--type", action="append", type=str.lower, help="for error and speed")
-    parser.add_argument("--route", action="append", choices=("imatrix", "text"))
+    parser.add_argument("--type", action="append", type=str.upper, choices=K_TYPES + LATTICES + SMALL_BLOCKS)
+    parser.add_argument("--route", action="append", choices=ROUTES)
     parser.add_argument("--effort", default="default")
-    parser.add_argument("--samples", type=int, default=16, help="for the route with text")
-    parser.add_argument(
-        "--work", type=Path, help="a folder that keeps the files, so that a later run goes on from them"
-    )
-    parser.add_argument("--picture", help="a .png to draw granite's KL in")
-    options = parser.parse_args()
-    print_machine()
-    with tempfile.TemporaryDirectory() as temporary:
-        options.work = options.work or Path(temporary)
+    parser.add_argument("--samples", type=int, help="for the route with text; by default 16, or 8 with experts")
+    options = parse_options(parser)
+    use_threads(THREADS)
+    with tempfile.TemporaryDirectory() as work:
         for name in options.only or parts:
-            parts[name](options)
+            parts[name](options, Path(work))

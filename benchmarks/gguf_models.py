@@ -1,20 +1,23 @@
 """The real models of the GGUF benchmarks, with llama.cpp's files and scores of them."""
 
-import json
 import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from timing import run
+import gguf
+import numpy as np
 
-ROOT = Path(__file__).resolve().parents[1]
+from figures import ROOT
+from models import EXPERTS, GRANITE, SMOLLM
+from timing import FEWBITS, run
+
 sys.path.append(str(ROOT))  # For tests.support.
 
-SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
-EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 #: For each size in MB, what an expert tries with llama-quantize: a preset, and after a plus a type for the embedding.
 #: A small model's embedding takes a third to a half of a plain preset's bytes.
-CELLS = {
+RECIPES = {
     GRANITE: {
         125: ("IQ2_M+Q2_K", "IQ2_S+Q3_K"),
         144: ("IQ3_XXS+Q3_K", "Q2_K+Q3_K"),
@@ -24,23 +27,37 @@ CELLS = {
     SMOLLM: {105: ("Q5_K_M+Q5_1", "Q4_K_M")},
     EXPERTS: {462: ("IQ2_M+Q5_K",), 530: ("IQ3_XXS+Q5_K",), 822: ("Q4_K_M",)},
 }
-LENGTH, SCORED_CHUNKS, IMATRIX_CHUNKS = 512, 6, 16
-FEWBITS = sys.executable, "-m", "fewbits", "quantize"
+LENGTH = 512
+SCORED_CHUNKS = 6
+IMATRIX_CHUNKS = 16
 
 
-class Figures(NamedTuple):
+class PeerFile(NamedTuple):
     recipe: str
     nbytes: int
     kl: float
 
 
-class Model:
-    """Each file is made when it is first asked for, and kept in the working folder."""
+def write_gguf(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
-    def __init__(self, name, options):
-        self.name, self.options, self.folder = name, options, options.work / name.partition("/")[2]
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.bf16 = self.made("bf16.gguf", lambda out: (*FEWBITS, name, "-f", "bf16", "-o", out))
+
+class Model:
+    """Each file is made when it is first asked for, and kept in `work` while the benchmark runs."""
+
+    def __init__(self, name: str, options: Namespace, work: Path) -> None:
+        self.name = name
+        self.label = Path(name).name
+        self.options = options
+        self.folder = work / self.label
+        self.folder.mkdir(exist_ok=True)
+
+    @property
+    def bf16(self) -> Path:
+        return self.made("bf16.gguf", lambda out: (*FEWBITS, "quantize", self.name, "-f", "bf16", "-o", out))
 
     @property
     def imatrix(self):
@@ -50,9 +67,6 @@ class Model:
     @property
     def imatrix_with_embedding(self):
         """With ones for the embedding. Without an entry, `llama-quantize --pure` aborts on the smallest types."""
-        import gguf
-        import numpy as np
-
         if (path := self.folder / "imatrix-with-embedding.gguf").exists():
             return path
         given = gguf.GGUFReader(self.imatrix)
@@ -65,13 +79,10 @@ class Model:
         embedding = next(each for each in gguf.GGUFReader(self.bf16).tensors if each.name == "token_embd.weight")
         writer.add_tensor("token_embd.weight.in_sum2", np.ones((1, embedding.shape[0]), np.float32))
         writer.add_tensor("token_embd.weight.counts", np.ones((1, 1), np.float32))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        write_gguf(writer)
         return path
 
-    def made(self, file, command):
+    def made(self, file: str, command: Callable[[Path], Sequence[object]]) -> Path:
         if not (path := self.folder / file).exists():
             run(*command(path))
         return path
@@ -83,47 +94,21 @@ class Model:
             flags += ["--token-embedding-type", embedding, "--output-tensor-type", embedding]
         return self.made(f"{recipe}.gguf", lambda out: ("llama-quantize", *flags, self.bf16, out, preset))
 
-    def their_best(self, megabytes):
-        return min(map(self.their_figures, CELLS[self.name][megabytes]), key=lambda figures: figures.kl)
+    def plain_file(self, preset: str) -> Path:
+        """Return llama-quantize's file without an imatrix."""
+        return self.made(f"plain-{preset}.gguf", lambda out: ("llama-quantize", self.bf16, out, preset))
 
-    def their_figures(self, recipe):
-        """They take minutes, and are kept apart from the file, which can then be deleted."""
-        if not (record := self.folder / f"{recipe}.json").exists():
-            path = self.their_file(recipe)
-            record.write_text(json.dumps([path.stat().st_size, self.kl(path)]))
-        return Figures(recipe, *json.loads(record.read_text()))
+    def their_figures(self, recipe: str) -> PeerFile:
+        path = self.their_file(recipe)
+        return PeerFile(recipe, path.stat().st_size, self.kl(path))
 
-    def ours(self, cells, route):
-        """Return a file for each cell, within the bytes of the peer's best. They are made as one ladder."""
-        limits = [self.their_best(megabytes).nbytes for megabytes in cells]
-        if route == "imatrix":
-            flags = [self.bf16, "--imatrix", self.imatrix]
-        else:
-            flags = [self.name, "--text", self.options.calibration]
-            flags += ["--effort", self.options.effort, "--samples", self.options.samples]
-        for limit in limits:
-            flags += ["--size", limit]
-        name = "-".join(map(str, [route, *cells]))
-        if len(cells) == 1:
-            return [self.made(f"{name}.gguf", lambda out: (*FEWBITS, *flags, "-o", out))]
-        ladder = self.made(name, lambda out: (*FEWBITS, *flags, "-o", out))
-        rungs = [path for path in ladder.glob("*.gguf") if "imatrix" not in path.name]
-        return sorted(rungs, key=lambda path: path.stat().st_size)
-
-    def bits_a_value(self, nbytes):
-        import gguf
-
-        values = sum(int(tensor.n_elements) for tensor in gguf.GGUFReader(self.bf16).tensors)
-        return 8 * nbytes / values
-
-    def kl(self, path):
+    def kl(self, path: Path) -> float:
         from tests.support.llama_logits import mean_kl
 
-        if not (score := path.with_suffix(".kl")).exists():
-            reference, actual = self._logits(self.bf16), self._logits(path)
-            score.write_text(str(mean_kl(reference, actual)))
-            actual.unlink()
-        return float(score.read_text())
+        actual = self._logits(path)
+        score = float(mean_kl(self._logits(self.bf16), actual))
+        actual.unlink()
+        return score
 
     def _logits(self, path):
         flags = "-f", self.options.evaluation, "-c", LENGTH, "--chunks", SCORED_CHUNKS, "--kl-divergence-base"

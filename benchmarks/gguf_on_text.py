@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
+from argparse import Namespace
 from pathlib import Path
 
 import gguf
@@ -15,8 +14,11 @@ import numpy as np
 import psutil
 
 import fewbits
-from gguf_models import EXPERTS, FEWBITS, GRANITE, LENGTH, ROOT, SCORED_CHUNKS, SMOLLM, Model
-from timing import against, print_machine, print_table, run
+from figures import Table, parse_options
+from gguf_models import LENGTH, SCORED_CHUNKS, Model, write_gguf
+from models import EXPERTS, GRANITE, SMOLLM
+from peers import OLDER, current_sources, sources_of
+from timing import FEWBITS, run, use_threads
 
 #: Each has a model, and the options that both routes get.
 CELLS = {
@@ -24,83 +26,70 @@ CELLS = {
     "237": (GRANITE, ("--size", 237_560_800)),
     "experts": (EXPERTS, ("-f", "Q4_K_M", "--samples", 8)),
 }
-#: The release whose folder route is the peer for time.
-RELEASE = "f69395e"
 
 
-def calibrated(cell, route, options, command=FEWBITS):
-    """Return the file, and the processor seconds that it took to make."""
+def calibrated(cell: str, route: str, sources: Path, options: Namespace, work: Path) -> dict[str, float]:
+    """Make a file with the fewbits in `sources`. Return its bytes, its KL and the processor seconds that it took."""
     name, flags = CELLS[cell]
-    model = Model(name, options)
+    model = Model(name, options, work)
     source = model.bf16 if route == "gguf" else name
-    path = model.folder / f"{cell}-from-{route}.gguf"
-    seconds = path.with_suffix(".seconds")
-    if not path.exists():
-        before = processor_seconds()
-        run(*command, source, *flags, "--text", options.calibration, "-o", path)
-        seconds.write_text(str(processor_seconds() - before))
-    return path, float(seconds.read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "calibrated.gguf")
+        done = run(*FEWBITS, "quantize", source, *flags, "--text", options.calibration, "-o", path, PYTHONPATH=sources)
+        return {"bytes": path.stat().st_size, "kl": model.kl(path), "seconds": done.processor_seconds}
 
 
-def processor_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def kl(options):
+def kl(options: Namespace, work: Path) -> None:
+    table = Table("gguf-on-text-kl", options)
     rows = []
     for cell in options.cell or CELLS:
-        model = Model(CELLS[cell][0], options)
-        files = [calibrated(cell, route, options)[0] for route in ("folder", "gguf")]
-        from_folder, from_gguf = map(model.kl, files)
-        ratio = from_gguf / from_folder
-        figures = f"{from_folder:.4f}", f"{from_gguf:.4f}", f"{ratio:.2f}", against(ratio, at_most=1.15)
-        rows.append([model.folder.name, f"{files[1].stat().st_size / 1e6:.0f}", *figures])
-    print_table(["model", "MB", "KL from the folder", "from the GGUF", "ratio", "target"], rows)
+        from_folder, from_gguf = (
+            table.measure(f"{cell}, {route}", calibrated, cell, route, current_sources(), options, work)
+            for route in ("folder", "gguf")
+        )
+        name, _ = CELLS[cell]
+        kls = f"{from_folder['kl']:#.3g}", f"{from_gguf['kl']:#.3g}", f"{from_gguf['kl'] / from_folder['kl']:.2f}"
+        rows.append([Path(name).name, f"{from_gguf['bytes'] / 1e6:.0f}", *kls])
+    table.finish(["model", "MB", "KL from the folder", "from the GGUF", "ratio"], rows)
 
 
-def priors(options):
+def kl_with_priors(options: Namespace, work: Path) -> float:
     """Calibrate the types that the priors choose, in place of those from measured sensitivity."""
-    model = Model(GRANITE, options)
-    path = model.folder / "237-priors.gguf"
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=model.folder) as folder:
-            _, size = CELLS["237"][1]
-            plan = fewbits.export(model.bf16, None, Path(folder, "plain.gguf"), size=size, imatrix=model.imatrix).plan
-        fewbits.export(model.bf16, plan, path, text=options.calibration)
-    figures = [f"{model.kl(each):.4f}" for each in (calibrated("237", "gguf", options)[0], path)]
-    print_table(["KL with measured sensitivity", "with the priors and an imatrix"], [figures])
+    name, (_, size) = CELLS["237"]
+    model = Model(name, options, work)
+    plan = fewbits.export(model.bf16, None, model.folder / "uncalibrated.gguf", size=size, imatrix=model.imatrix).plan
+    path = model.folder / "priors.gguf"
+    fewbits.export(model.bf16, plan, path, text=options.calibration)
+    return model.kl(path)
 
 
-def speed(options):
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        _, theirs = calibrated("237", RELEASE, options, ("env", f"PYTHONPATH={folder}/src", *FEWBITS))
-    _, ours = calibrated("237", "gguf", options)
-    row = [f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.2f}", against(ours / theirs, at_most=1)]
-    print_table([f"processor seconds from the folder, at {RELEASE}", "from the GGUF", "ratio", "target"], [row])
+def routes(options: Namespace, work: Path) -> None:
+    table = Table("gguf-on-text-routes", options)
+    ours = table.measure("gguf", calibrated, "237", "gguf", current_sources(), options, work)
+    priors = table.measure("priors", kl_with_priors, options, work)
+    older = table.measure("older", calibrated, "237", "folder", sources_of(OLDER, work / "older"), options, work)
+    rows = [
+        ["from the GGUF", f"{ours['seconds']:,.0f}", f"{ours['kl']:#.3g}"],
+        ["the same with the types that the priors and an imatrix choose", "", f"{priors:#.3g}"],
+        [f"from the folder, at revision {OLDER}", f"{older['seconds']:,.0f}", f"{older['kl']:#.3g}"],
+    ]
+    table.finish(["granite-4.0-350m at 237 MB", "processor seconds", "KL"], rows)
 
 
-def memory(options):
-    def peak(layers, vocabulary, width):
-        with tempfile.TemporaryDirectory(dir=options.work) as folder:
+def memory(options: Namespace, work: Path) -> None:
+    def peak(layers: int, vocabulary: int, width: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
             source = random_llama(Path(folder, "random.gguf"), layers, vocabulary, width)
             flags = "--bits", 4, "--text", options.calibration, "--samples", 4, "--effort", "fast"
-            return peak_megabytes(*FEWBITS, source, *flags, "-o", Path(folder, "out.gguf"))
+            return peak_megabytes(*FEWBITS, "quantize", source, *flags, "-o", Path(folder, "out.gguf"))
 
+    table = Table("gguf-on-text-memory", options)
     peak(1, 1000, 256)  # This may compile kernels.
-    shallow = peak(2, 25_000, 512)
-    deep = peak(20, 25_000, 512)
-    narrow = peak(1, 25_000, 1024)
-    wide = peak(1, 250_000, 1024)
-    ratio = deep / shallow
-    more = round(wide - narrow)
-    rows = [
-        ["2 and 20 layers", f"{shallow:.0f}, {deep:.0f}", f"{ratio:.2f} times", against(ratio, at_most=1.3)],
-        ["25,000 and 250,000 tokens", f"{narrow:.0f}, {wide:.0f}", f"{more} more", against(more, at_most=1000)],
-    ]
-    print_table(["models", "peak MB", "the larger", "target"], rows)
+    rows = []
+    for sizes in ((2, 25_000, 512), (20, 25_000, 512), (1, 25_000, 1024), (1, 250_000, 1024)):
+        megabytes = table.measure(str(sizes), peak, *sizes)
+        rows.append([*(f"{size:,}" for size in sizes), f"{megabytes:.0f}"])
+    table.finish(["layers", "vocabulary", "width", "peak MB"], rows)
 
 
 def peak_megabytes(*command):
@@ -145,36 +134,30 @@ def random_llama(path, layers, vocabulary, width):
     for name, shape in shapes.items():
         values = random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
         writer.add_tensor(f"{name}.weight", values.astype(np.float16) if len(shape) > 1 else values + 1)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     return path
 
 
-def diff(options):
-    model = Model(SMOLLM, options)
-    actual = model.made("plain-Q4_K_M.gguf", lambda out: ("llama-quantize", model.bf16, out, "Q4_K_M"))
+def diff(options: Namespace, work: Path) -> None:
+    table = Table("gguf-diff", options)
+    model = Model(SMOLLM, options, work)
+    actual = model.plain_file("Q4_K_M")
     flags = "--text", options.evaluation, "--samples", SCORED_CHUNKS, "--seq-len", LENGTH
-    report = model.made("diff.json", lambda out: (*FEWBITS[:-1], "diff", model.bf16, actual, *flags, "-o", out))
+    report = model.made("diff.json", lambda out: (*FEWBITS, "diff", model.bf16, actual, *flags, "-o", out))
     ours = json.loads(report.read_text())["kl"]
-    theirs = model.kl(actual)
-    apart = 100 * abs(ours / theirs - 1)
-    row = [f"{theirs:.5f}", f"{ours:.5f}", f"{apart:.1f}", against(apart, at_most=2)]
-    print_table(["llama-perplexity's KL", "`diff`'s", "per cent apart", "target"], [row])
+    rows = [["`fewbits diff`", f"{ours:.5f}"], ["llama-perplexity", f"{model.kl(actual):.5f}"]]
+    table.finish(["llama-quantize's Q4_K_M of SmolLM2, scored by", "KL"], rows)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kl, priors, speed, memory, diff)}
+    parts = {part.__name__: part for part in (kl, routes, memory, diff)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", type=os.path.abspath, help="a text file")
-    parser.add_argument("evaluation", type=os.path.abspath, help="another, to score on")
+    parser.add_argument("calibration", help="a text file")
+    parser.add_argument("evaluation", help="another, to score on")
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument("--cell", action="append", choices=CELLS)
-    parser.add_argument("--work", type=Path, help="a folder that keeps the files, so that a later run goes on")
-    options = parser.parse_args()
-    print_machine()
-    with tempfile.TemporaryDirectory() as temporary:
-        options.work = options.work or Path(temporary)
+    options = parse_options(parser)
+    use_threads(1)
+    with tempfile.TemporaryDirectory() as work:
         for name in options.only or parts:
-            parts[name](options)
+            parts[name](options, Path(work))

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 import fewbits
-from timing import against, best_times, print_machine, print_table
+from figures import Table
+from timing import best_times
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.stub_gpu import StubGpu
@@ -31,11 +32,12 @@ UNITS = {
     "conversion": (16, r"F2F\b|F2I|I2F\b|MUFU|FRND|FLO|POPC"),
     "shuffle": (32, r"SHFL|REDUX|LDS|STS"),
 }
+#: Each call, and the bits that it writes for a value.
 WORK = {
-    "mxfp4": (partial(fewbits.quantize, scheme="mxfp4"), 4.25, 0.9),
-    "nvfp4": (partial(fewbits.quantize, scheme="nvfp4"), 4.5, 0.8),
-    "fp8_e4m3": (partial(fewbits.quantize, scheme="fp8_e4m3"), 8, 0.8),
-    "`measure` mxfp4": (partial(fewbits.measure, scheme="mxfp4"), 0, 0.7),
+    "mxfp4": (partial(fewbits.quantize, scheme="mxfp4"), 4.25),
+    "nvfp4": (partial(fewbits.quantize, scheme="nvfp4"), 4.5),
+    "fp8_e4m3": (partial(fewbits.quantize, scheme="fp8_e4m3"), 8),
+    "`measure` mxfp4": (partial(fewbits.measure, scheme="mxfp4"), 0),
 }
 
 
@@ -67,7 +69,7 @@ def quantizing_kernel(call, x):
 
 def bounds():
     rows = []
-    for name, (call, bits, target) in WORK.items():
+    for name, (call, bits) in WORK.items():
         for dtype in (torch.bfloat16, torch.float32):
             instructions, values = quantizing_kernel(call, torch.ones(64, 4096, dtype=dtype))
             clocks = Counter({"issue": len(instructions) / ISSUED})
@@ -75,9 +77,9 @@ def bounds():
                 clocks[unit] = sum(bool(re.match(pattern, each)) for each in instructions) / rate
             [(limit, slowest)] = clocks.most_common(1)
             share = CLOCKS_A_SECOND / slowest * values * (dtype.itemsize + bits / 8) / COPY_BYTES_A_SECOND
-            figures = f"{len(instructions) / values:.1f}", limit, f"{share:.2f}", against(share, at_least=target)
+            figures = f"{len(instructions) / values:.1f}", limit, f"{share:.2f}"
             rows.append([f"{name} from {str(dtype).removeprefix('torch.')}", *figures])
-    print_table(["kernel", "instructions a value", "limited by", "bound, as a share of a copy", "target"], rows)
+    Table("gpu-bounds").finish(["kernel", "instructions a value", "limited by", "bound, as a share of a copy"], rows)
 
 
 def host_times():
@@ -104,15 +106,12 @@ def host_times():
         "normal": partial(rng.normal, size=4096),
     }
     own = {"Triton's own launch, of three arguments": lambda: copy[(1,)](x, out, 1024)}
-    rows = [
-        [name, f"{seconds * 1e6:.1f}", against(seconds * 1e6, at_most=20) * (name in cases)]
-        for name, seconds in best_times(own | cases, rounds=30, calls=100).items()
-    ]
-    print_table(["call", "microseconds on the host", "target"], rows)
+    times = best_times(own | cases, rounds=30, calls=100)
+    rows = [[name, f"{seconds * 1e6:.1f}"] for name, seconds in times.items()]
+    Table("gpu-host").finish(["call", "microseconds on the host"], rows)
 
 
 if __name__ == "__main__":
     gpu = StubGpu()
-    print_machine()
     bounds()
     host_times()

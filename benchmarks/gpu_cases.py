@@ -21,8 +21,6 @@ class Case(NamedTuple):
     prepare: Callable = lambda x, y: (x,)
     #: Relative, for sums, whose order differs. Otherwise every bit must agree.
     tolerance: float = 0
-    #: The least share of a copy's bandwidth.
-    target: float | None = None
     reads_operands: bool = True
 
 
@@ -49,12 +47,12 @@ def draw(law, parameters, x):
     return getattr(fewbits.random.Generator(3, device=x.device), law)(*parameters, size=x.shape)
 
 
-def quantizing(scheme, prepare=half, target=None, **options):
-    return Case(partial(fewbits.quantize, scheme=scheme, **options), prepare=prepare, target=target)
+def quantizing(scheme, prepare=half, **options):
+    return Case(partial(fewbits.quantize, scheme=scheme, **options), prepare=prepare)
 
 
 def decoding(scheme):
-    return Case(fewbits.dequantize, prepare=lambda x, y: (fewbits.quantize(x.bfloat16(), scheme),), target=0.8)
+    return Case(fewbits.dequantize, prepare=lambda x, y: (fewbits.quantize(x.bfloat16(), scheme),))
 
 
 def sampling(law, *parameters, torchs=None):
@@ -62,11 +60,11 @@ def sampling(law, *parameters, torchs=None):
 
 
 CASES = {
-    "quantize mxfp4, bfloat16": quantizing("mxfp4", target=0.9),
-    "quantize mxfp4, float32": quantizing("mxfp4", lambda x, y: (x,), 0.9),
-    "quantize nvfp4, given its tensor scale": quantizing("nvfp4", target=0.8, tensor_scale=2.0**-4 / 3),
+    "quantize mxfp4, bfloat16": quantizing("mxfp4"),
+    "quantize mxfp4, float32": quantizing("mxfp4", lambda x, y: (x,)),
+    "quantize nvfp4, given its tensor scale": quantizing("nvfp4", tensor_scale=2.0**-4 / 3),
     "quantize nvfp4": quantizing("nvfp4"),
-    **{f"quantize {scheme}": quantizing(scheme, target=0.8) for scheme in ("fp8_e4m3", "mxfp8", "int4")},
+    **{f"quantize {scheme}": quantizing(scheme) for scheme in ("fp8_e4m3", "mxfp8", "int4")},
     **{f"dequantize {scheme}": decoding(scheme) for scheme in ("mxfp4", "nvfp4", "fp8_e4m3", "int4")},
     **{
         f"quantize {scheme}": quantizing(scheme, seed=5)
@@ -81,8 +79,8 @@ CASES = {
     },
     "quantize mxfp4, rows of 4095": quantizing("mxfp4", lambda x, y: (x[:, 1:].contiguous(),)),
     "fake_quantize nvfp4": Case(partial(fewbits.fake_quantize, scheme="nvfp4"), prepare=half),
-    "fp32_to_mx4": Case(fbgemm.fp32_to_mx4, target=0.8),
-    "measure mxfp4": Case(lambda x: figures(fewbits.measure(x, "mxfp4")), tolerance=1e-9, target=0.7),
+    "fp32_to_mx4": Case(fbgemm.fp32_to_mx4),
+    "measure mxfp4": Case(lambda x: figures(fewbits.measure(x, "mxfp4")), tolerance=1e-9),
     "measure, with NaN": Case(
         lambda x: figures(fewbits.measure(x, "mxfp4")), None, lambda x, y: (x.where(x != x[0, 0], torch.nan),), 1e-9
     ),

@@ -26,7 +26,7 @@ import torch
 
 import fewbits
 from gpu_cases import CASES, ROW
-from timing import against, best_times
+from timing import best_times
 
 LARGE = "offsets past 2^31"
 TINY_LLAMA = Path(__file__).parents[1] / "examples" / "tiny-llama"
@@ -180,32 +180,12 @@ class Results:
             print(f"{name}: {found.get('error') or found.get('check') or 'timed'}", file=sys.stderr, flush=True)
 
     def table(self):
-        lines = [
-            [
-                "work",
-                "against the CPU",
-                "microseconds",
-                "share of a copy's bandwidth",
-                "target",
-                "times as fast as torch",
-            ],
-            ["---"] * 6,
-        ]
+        headings = ["work", "against the CPU", "microseconds", "share of a copy's bandwidth", "times as fast as torch"]
+        lines = [headings, ["---"] * len(headings)]
         for name, row in self.rows.items():
             verdict = f"FAILED, {row['error'].splitlines()[0][:100]}" if "error" in row else row.get("check", "not run")
-            micro, share, torchs = (
-                f"{row[key]:.2f}" if key in row else "" for key in ("microseconds", "of_copy", "times_torch")
-            )
-            lines.append(
-                [
-                    name,
-                    verdict.replace("|", "/"),
-                    micro,
-                    share,
-                    share and against(row["of_copy"], at_least=CASES[name].target),
-                    torchs,
-                ]
-            )
+            cells = [f"{row[key]:.2f}" if key in row else "" for key in ("microseconds", "of_copy", "times_torch")]
+            lines.append([name, verdict.replace("|", "/"), *cells])
         heading = ", ".join(f"{key} {value}" for key, value in self.machine.items())
         return "\n".join([heading, "", *(f"| {' | '.join(line)} |" for line in lines), ""])
 

@@ -1,4 +1,4 @@
-"""The peer of accuracy.py: llm-compressor's GPTQ. It pins older packages, so give it an environment of its own.
+"""A peer: llm-compressor's GPTQ. It pins older packages, so give it an environment of its own.
 
 Usage: python llm_compressor_gptq.py MODEL ROWS SCHEME OUT [OBSERVER], where ROWS is a JSON list of samples' tokens.
 """

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 import fewbits
-from timing import against, best_times, print_machine, print_table
+from figures import Table
+from timing import best_times, use_threads
 
 try:
     import mkl_random
@@ -28,32 +29,27 @@ def negative_binomial_in_torch(n, p):
 
 
 def cases():
-    """Name, law, parameters, target, NumPy's quickest call, and torch's."""
+    """Name, law, parameters, NumPy's quickest call, and torch's."""
     single = {"size": SIZE, "dtype": np.float32}
-    yield "uniform", "uniform", (0, 1), 3, partial(numpy.random, **single), partial(torch.rand, SIZE)
-    yield "normal", "normal", (0, 1), 3, partial(numpy.standard_normal, **single), partial(torch.randn, SIZE)
+    yield "uniform", "uniform", (0, 1), partial(numpy.random, **single), partial(torch.rand, SIZE)
+    yield "normal", "normal", (0, 1), partial(numpy.standard_normal, **single), partial(torch.randn, SIZE)
     exponential = partial(numpy.standard_exponential, **single)
-    yield "exponential", "exponential", (1,), 3, exponential, lambda: torch.empty(SIZE).exponential_()
-    for name, shape, target in (("2.5", 2.5, 3), ("0.5", 0.5, None), ("an array near 2.5", 2.5 * spread, None)):
+    yield "exponential", "exponential", (1,), exponential, lambda: torch.empty(SIZE).exponential_()
+    for name, shape in {"2.5": 2.5, "0.5": 0.5, "an array near 2.5": 2.5 * spread}.items():
         peers = partial(numpy.standard_gamma, shape, **single), partial(torch._standard_gamma, tensor(shape))
-        yield f"gamma, {name}", "gamma", (shape,), target, *peers
-    rates = (
-        ("4", 4, 6),
-        ("100", 100, 6),
-        ("an array near 4", 4 * spread, None),
-        ("an array near 100", 100 * spread, None),
-    )
-    for name, rate, target in rates:
+        yield f"gamma, {name}", "gamma", (shape,), *peers
+    rates = {"4": 4, "100": 100, "an array near 4": 4 * spread, "an array near 100": 100 * spread}
+    for name, rate in rates.items():
         peers = partial(numpy.poisson, rate, SIZE), partial(torch.poisson, tensor(rate))
-        yield f"Poisson, {name}", "poisson", (rate,), target, *peers
-    for name, n, target in (("5", 5, 4), ("an array near 5", 5 * spread, None)):
+        yield f"Poisson, {name}", "poisson", (rate,), *peers
+    for name, n in {"5": 5, "an array near 5": 5 * spread}.items():
         peers = partial(numpy.negative_binomial, n, 0.3, SIZE), negative_binomial_in_torch(n, 0.3)
-        yield f"negative binomial, {name} and 0.3", "negative_binomial", (n, 0.3), target, *peers
+        yield f"negative binomial, {name} and 0.3", "negative_binomial", (n, 0.3), *peers
     loc, scale = spread.astype(np.float32), spread[::-1].astype(np.float32)
     peers = partial(numpy.normal, loc, scale), partial(torch.normal, tensor(loc), tensor(scale))
-    yield "normal, two arrays", "normal", (loc, scale), None, *peers
+    yield "normal, two arrays", "normal", (loc, scale), *peers
     peers = partial(numpy.uniform, -loc, scale), torch.distributions.Uniform(tensor(-loc), tensor(scale)).sample
-    yield "uniform, two arrays", "uniform", (-loc, scale), None, *peers
+    yield "uniform, two arrays", "uniform", (-loc, scale), *peers
 
 
 def on_threads(threads, function):
@@ -72,16 +68,16 @@ def nanoseconds(seconds):
     return f"{seconds / SIZE * 1e9:.2f}"
 
 
-def sampler_row(name, law, parameters, target, by_numpy, by_torch):
+def sampler_cells(law, parameters, by_numpy, by_torch):
     draw = partial(getattr(ours, law), *parameters, size=SIZE)
     calls = {threads: partial(on_threads, threads, draw) for threads in (1, 2)}
-    times = best_times(calls | {"numpy": by_numpy, "torch": by_torch}, rounds=20 if target else 5)
-    ratio, gain = min(times["numpy"], times["torch"]) / times[1], times[1] / times[2]
-    row = [name, *(nanoseconds(times[key]) for key in (1, "numpy", "torch"))]
+    is_scalar = all(map(np.isscalar, parameters))
+    times = best_times(calls | {"numpy": by_numpy, "torch": by_torch}, rounds=20 if is_scalar else 5)
+    cells = [nanoseconds(times[key]) for key in (1, "numpy", "torch")]
     if mkl_random:
-        row.append(nanoseconds(mkl_time(law, parameters)) if all(map(np.isscalar, parameters)) else "")
-    is_slow = target and gain < 1.5
-    return [*row, f"{ratio:.1f}", against(ratio, at_least=target), f"{gain:.2f}" + (" (missed)" if is_slow else "")]
+        cells.append(nanoseconds(mkl_time(law, parameters)) if is_scalar else "")
+    ratio = min(times["numpy"], times["torch"]) / times[1]
+    return [*cells, f"{ratio:.1f}", f"{times[1] / times[2]:.2f}"]
 
 
 def cast_rows():
@@ -98,9 +94,10 @@ def cast_rows():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    print_machine()
-    peers = ["NumPy", "torch", *["MKL"] * bool(mkl_random)]
-    headings = ["ns a sample", "fewbits", *peers, "times as fast", "target", "gain from two threads"]
-    print_table(headings, [sampler_row(*case) for case in cases()])
-    print_table(["ns a value, from float32", "`cast`", "stochastic", "`astype`", "torch"], list(cast_rows()))
+    use_threads(1)
+    peers = ["NumPy", "torch", "MKL"] if mkl_random else ["NumPy", "torch"]
+    table = Table("samplers")
+    # The label names the columns, which differ once MKL is installed.
+    rows = [[name, *table.measure(f"{name} against {peers}", sampler_cells, *case)] for name, *case in cases()]
+    table.finish(["ns a sample", "fewbits", *peers, "times as fast", "gain from two threads"], rows)
+    Table("cast").finish(["ns a value, from float32", "`cast`", "stochastic", "`astype`", "torch"], list(cast_rows()))

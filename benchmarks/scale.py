@@ -2,21 +2,17 @@
 
 import json
 import os
-import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
 import fewbits
-from timing import against, best_times, print_machine, print_table
+from figures import Table
+from timing import FEWBITS_WITH_PEAK, best_times, run, use_threads
 
 WEIGHT = fewbits.random.Generator(0).normal(0, 0.02, (6104, 4096), dtype=ml_dtypes.bfloat16)
-PEAK = "from fewbits._cli import run; import sys; assert not run(sys.argv[1:]); print(open('/proc/self/status').read())"
 
 
 def generate(folder, tensors, copies):
@@ -37,60 +33,57 @@ def generate(folder, tensors, copies):
     return folder
 
 
-def command(*arguments):
-    """Seconds, and the peak of resident memory in MB, mapped pages included."""
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", PEAK, *map(str, arguments)], capture_output=True, text=True, check=True
-    )
-    return time.perf_counter() - start, int(done.stdout.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+def commands(tensors, copies):
+    """Return the seconds and the peak MB of each command."""
+    found = {}
+    with tempfile.TemporaryDirectory() as work:
+        source = generate(Path(work, "source"), tensors, copies)
+        out = Path(work, "out")
+        flags = {"analyze": ("-f", "mxfp4"), "quantize": ("-f", "mxfp4:scale=floor", "-o", out), "diff": (out,)}
+        for command in flags:
+            done = run(*FEWBITS_WITH_PEAK, command, source, *flags[command])
+            found[command] = done.seconds, done.peak_megabytes
+    return found
 
 
-def commands(source):
-    out = source.with_name("out")
-    figures = {
-        "analyze": command("analyze", source, "-f", "mxfp4"),
-        "quantize": command("quantize", source, "-f", "mxfp4:scale=floor", "-o", out),
-        "diff": command("diff", source, out),
-    }
-    shutil.rmtree(out)
-    return figures
+def memory():
+    table = Table("large-checkpoints")
+    commands(20, 1)  # This may compile kernels.
+    small = table.measure("20 tensors", commands, 20, 1)
+    rows = []
+    for what, tensors, copies in (("200 tensors", 200, 1), ("2 tensors of 2.5G values", 2, 100)):
+        for command, (seconds, peak) in table.measure(what, commands, tensors, copies).items():
+            small_seconds, small_peak = small[command]
+            cells = f"{small_seconds:.1f}, {seconds:.1f}", f"{small_peak:.0f}, {peak:.0f}", f"{peak / small_peak:.2f}"
+            rows.append([f"`{command}`, {what}", *cells])
+    table.finish(["at 1 GB and 10 GB", "seconds", "peak MB", "ratio of peaks"], rows)
 
 
-def rates(source):
+def rates(work):
+    source = generate(work / "source", 200, 1)
+    path = source / "model.safetensors"
+    room = bytearray(1 << 20)
+    in_memory = np.tile(WEIGHT, (20, 1))
+
     def read():
         with path.open("rb", buffering=0) as file:
             while file.readinto(room):
                 pass
 
-    path, room, in_memory = source / "model.safetensors", bytearray(1 << 20), np.tile(WEIGHT, (20, 1))
     cases = {
         "reading the file, one thread": read,
         "`measure` in memory": lambda: [fewbits.measure(in_memory, "mxfp4") for _ in range(10)],
         "`analyze`": lambda: fewbits.analyze(source, "mxfp4"),
     }
     times = best_times(cases, rounds=3)
-    share = times["reading the file, one thread"] / times["`analyze`"]
-    rows = [[name, f"{path.stat().st_size / seconds / 1e9:.1f}", "", ""] for name, seconds in times.items()]
-    rows[-1][2:] = f"{share:.2f}", against(share, at_least=0.75)
-    print_table(["10 GB from a warm cache", "GB/s", "share of reading's rate", "target"], rows)
+    gigabytes = path.stat().st_size / 1e9
+    rows = [[name, f"{gigabytes / seconds:.1f}", ""] for name, seconds in times.items()]
+    rows[-1][-1] = f"{times['reading the file, one thread'] / times['`analyze`']:.2f}"
+    Table("reading-rate").finish(["10 GB from a warm cache", "GB/s", "share of reading's rate"], rows)
 
 
 if __name__ == "__main__":
-    print_machine()
-    with tempfile.TemporaryDirectory() as name:
-        small, rows = generate(Path(name, "small"), 20, 1), []
-        commands(small)  # Compiles the kernels.
-        before = commands(small)
-        for what, tensors, copies in (("200 tensors", 200, 1), ("2 tensors of 2.5G values", 2, 100)):
-            large = generate(Path(name, "large"), tensors, copies)
-            for work, (seconds, peak) in commands(large).items():
-                ratio, cells = (
-                    peak / before[work][1],
-                    (f"{before[work][0]:.1f}, {seconds:.1f}", f"{before[work][1]:.0f}, {peak:.0f}"),
-                )
-                rows.append([f"`{work}`, {what}", *cells, f"{ratio:.2f}", against(ratio, at_most=1.3)])
-            if copies == 1:
-                rates(large)
-            shutil.rmtree(large)
-        print_table(["at 1 GB and 10 GB", "seconds", "peak MB", "ratio", "target"], rows)
+    use_threads(2)
+    memory()
+    with tempfile.TemporaryDirectory() as work:
+        rates(Path(work))

@@ -9,15 +9,19 @@ import torch
 from torch.nn import functional
 
 import fewbits
-from timing import against, best_times, print_machine, print_table
+from figures import Table
+from timing import best_times, use_threads
 
 rng = np.random.default_rng(0)
 
 
-def row(name, ratios, target=None):
+def cell(ratios):
+    """Give the geometric mean, and the range if there is one."""
     mean = geometric_mean(ratios)
-    spread = f" ({min(ratios):.1f} to {max(ratios):.1f})" if len(ratios) > 1 else ""
-    return [name, f"{mean:.{1 + (mean < 2)}f}{spread}", against(mean, at_least=target)]
+    text = f"{mean:.2f}" if mean < 2 else f"{mean:.1f}"
+    if len(ratios) > 1:
+        text += f" ({min(ratios):.1f} to {max(ratios):.1f})"
+    return text
 
 
 def speed_up(ours, *peers, **options):
@@ -56,25 +60,28 @@ def loss(size, dtype, backward=False):
     return speed_up(*steps, calls=max(1, 1_000_000 // size))
 
 
-def table(threads):
-    torch.set_num_threads(threads)
-    fewbits.set_num_threads(threads)
+def speed_ups(threads):
+    """Return each row's name and its ratios."""
+    use_threads(threads)
     lengths = (15, 255, 1024, 1_000_000)
-    small = [loss(*cell) for cell in product((10_000, 100_000), (torch.float64, torch.float32, torch.bfloat16))]
+    small = [loss(*case) for case in product((10_000, 100_000), (torch.float64, torch.float32, torch.bfloat16))]
+    batched = list(batched_search())
     return [
-        *((f"1M random keys in {n:,} boundaries", flat_search(n, False), 8) for n in lengths),
-        *((f"1M sorted keys in {n:,} boundaries", flat_search(n, True), None) for n in lengths),
-        ("batched search, 30 cells", batched := list(batched_search()), 4),
-        ("its worst cell", [min(batched)], 1),
-        ("smooth-L1 mean, 10k and 100k, three dtypes", small, 2.5),
-        ("its worst cell", [min(small)], 1.2),
-        ("smooth-L1 mean, 10M float32", [loss(10_000_000, torch.float32)], 5),
-        ("the same, forward and backward", [loss(10_000_000, torch.float32, True)], 2),
-        ("10k float32, forward and backward", [loss(10_000, torch.float32, True)], 1),
+        *((f"1M random keys in {length:,} boundaries", flat_search(length, is_sorted=False)) for length in lengths),
+        *((f"1M sorted keys in {length:,} boundaries", flat_search(length, is_sorted=True)) for length in lengths),
+        ("batched search, 30 cells", batched),
+        ("its worst cell", [min(batched)]),
+        ("smooth-L1 mean, 10k and 100k, three dtypes", small),
+        ("its worst cell", [min(small)]),
+        ("smooth-L1 mean, 10M float32", [loss(10_000_000, torch.float32)]),
+        ("the same, forward and backward", [loss(10_000_000, torch.float32, backward=True)]),
+        ("10k float32, forward and backward", [loss(10_000, torch.float32, backward=True)]),
     ]
 
 
 if __name__ == "__main__":
-    print_machine()
-    rows = [[*row(*one), row(*two)[1]] for one, two in zip(table(1), table(2), strict=True)]
-    print_table(["times as fast as the best peer", "one thread", "target", "two threads"], rows)
+    table = Table("search-and-losses")
+    one_thread = table.measure("one thread", speed_ups, 1)
+    two_threads = table.measure("two threads", speed_ups, 2)
+    rows = [[name, cell(one), cell(two)] for (name, one), (_, two) in zip(one_thread, two_threads, strict=True)]
+    table.finish(["times as fast as the best peer", "one thread", "two threads"], rows)

@@ -1,11 +1,23 @@
-"""What the benchmarks share: alternating runs, and Markdown tables."""
+"""Timing functions and whole commands."""
 
-import platform
+import os
+import re
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
 
-from fewbits._kernels import cpu
+import fewbits
+
+FEWBITS = (sys.executable, "-m", "fewbits")
+#: The same command, which then prints its peak memory for `Finished.peak_megabytes`.
+FEWBITS_WITH_PEAK = (
+    sys.executable,
+    "-c",
+    "from fewbits._cli import run; import sys; assert not run(sys.argv[1:]); print(open('/proc/self/status').read())",
+)
 
 
 def best_times(cases, rounds=15, calls=1):
@@ -22,27 +34,38 @@ def best_times(cases, rounds=15, calls=1):
     return best
 
 
-def run(*command):
-    """Its output, and the seconds that it took."""
-    start = time.perf_counter()
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(done.stderr[-2000:])
-    return done.stdout, time.perf_counter() - start
+def use_threads(count: int) -> None:
+    """Set the threads of fewbits and torch, here and in every command that is run from now on."""
+    for variable in ("FEWBITS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[variable] = str(count)
+    fewbits.set_num_threads(count)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(count)
 
 
-def against(figure, *, at_most=None, at_least=None):
-    """The target's cell, which says so if the figure misses it."""
-    if at_most is not None:
-        return f"at most {at_most}" + ("" if figure <= at_most else " (missed)")
-    return "" if at_least is None else f"at least {at_least}" + ("" if figure >= at_least else " (missed)")
+class Finished(NamedTuple):
+    output: str
+    seconds: float
+    #: Those of all its threads and children.
+    processor_seconds: float
+
+    @property
+    def peak_megabytes(self) -> float:
+        """The peak of resident memory, mapped pages included, of a command that printed its /proc/self/status."""
+        return int(re.search(r"VmHWM:\s*(\d+)", self.output)[1]) * 1024 / 1e6
 
 
-def print_table(headings, rows):
-    print()
-    for row in (headings, ["---"] * len(headings), *rows):
-        print(f"| {' | '.join(row)} |")
-
-
-def print_machine():
-    print(f"{cpu.processor().cpu}, {cpu.processor().instruction_set}, Python {platform.python_version()}")
+def run(*command: object, **environment: str | Path) -> Finished:
+    """Run a command to its end. If it fails, so does the benchmark."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen([*map(str, command)], stdout=output, stderr=errors, env=os.environ | environment)
+        # Unlike getrusage, this counts no other command that runs at the same time.
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            errors.seek(0)
+            sys.exit(f"{errors.read().decode(errors='replace')[-2000:]}\nA command ended with {process.returncode}.")
+        output.seek(0)
+        return Finished(output.read().decode(errors="replace"), seconds, usage.ru_utime + usage.ru_stime)
