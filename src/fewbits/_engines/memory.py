@@ -86,6 +86,15 @@ def says_out_of_memory(message: str) -> bool:
     return _OUT_OF_MEMORY.search(message) is not None
 
 
+def reuse_freed_memory() -> None:
+    """Have glibc keep what a batch frees for the next. Fresh pages take as long as a pass over them, or longer."""
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        # This is the most that glibc takes, and that it would come to by itself.
+        set_option(mmap_threshold, 32 << 20)
+        set_option(trim_threshold, 128 << 20)
+
+
 def release_freed_memory() -> None:
     """glibc keeps freed tensors' pages where a small allocation lies between them, more of them with every layer."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

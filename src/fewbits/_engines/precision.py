@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fewbits._engines.int16_autocast import int16_autocast
-from fewbits._engines.memory import says_out_of_memory
+from fewbits._engines.memory import reuse_freed_memory, says_out_of_memory
 from fewbits._ops.products import has_int16_products
 from fewbits._ops.torch_threads import torchs_threads
 from fewbits._words import cause_of
@@ -20,6 +20,7 @@ _BACKENDS: Any = torch.backends
 @contextmanager
 def running(device: torch.device) -> Iterator[None]:
     """Compute in float32 without gradients, with new tensors on `device`, and our kernels on torch's threads."""
+    reuse_freed_memory()
     with ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.no_grad(), float32(device), torchs_threads()):
             stack.enter_context(context)
