@@ -49,7 +49,7 @@ class Processor(NamedTuple):
         )
 
     def _has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f",+{feature}," in f",{self.features},"
 
 
 @cache
