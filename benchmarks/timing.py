@@ -16,7 +16,7 @@ FEWBITS = (sys.executable, "-m", "fewbits")
 FEWBITS_WITH_PEAK = (
     sys.executable,
     "-c",
-    "from fewbits._cli import run; import sys; assert not run(sys.argv[1:]); print(open('/proc/self/status').read())",
+    "import atexit, fewbits._cli as c; atexit.register(lambda: print(open('/proc/self/status').read())); c.main()",
 )
 
 
