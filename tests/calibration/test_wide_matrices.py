@@ -66,14 +66,16 @@ def test_each_sweep_lowers_every_rows_loss(hessian):
     assert (losses[1:] <= losses[:-1] * (1 + 1e-4)).all() and (losses.sum(1).diff() < 0).all()
 
 
-def test_sampled_rows_predict_the_loss_of_all(monkeypatch):
+@pytest.mark.parametrize("shape", [(2000, 64), (8, 250, 64)], ids=["matrix", "stack"])
+def test_sampled_rows_predict_the_loss_of_all(monkeypatch, shape):
     weight = normal(2000, 64) * normal(2000, 1, seed=1).exp()
     squares = normal(2000, 64, seed=2).square() * (2 * normal(2000, 1, seed=3)).exp()
     squares[::7] = 0
+    weight, squares = weight.view(shape), squares.view(shape)
     schemes = [fewbits.Scheme("int4"), fewbits.Scheme("mxfp8")]
     exact = [((fewbits.fake_quantize(weight, each) - weight).square() * squares).sum().item() for each in schemes]
     monkeypatch.setattr(sensitivity, "_SAMPLED_VALUES", 256 * 64)
-    quantized = sensitivity.AsAnalyzed(1, 0, schemes)
+    quantized = sensitivity.AsAnalyzed(len(shape) - 1, 0, schemes)
     found = sensitivity._losses(quantized, weight, squares)
     assert found.tolist() == pytest.approx(exact, rel=0.05) and found.tolist() != pytest.approx(exact, rel=1e-5)
     assert not sensitivity._losses(quantized, weight, torch.zeros_like(squares)).any()

@@ -230,4 +230,5 @@ def _losses(quantized: AsAnalyzed | AsStored, weight: torch.Tensor, squares: tor
     """Return, for each case, the sum of the squared errors times the squared gradients."""
     if isinstance(quantized, AsAnalyzed) and quantized.axis % weight.ndim == weight.ndim - 1:
         weight, squares = _sampled_rows(weight, squares)
+        quantized = quantized._replace(axis=-1)
     return torch.stack([error.square_().mul_(squares).sum().double() for error in quantized.errors(weight)])
