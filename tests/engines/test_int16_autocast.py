@@ -54,6 +54,15 @@ def test_an_experts_own_products_are_in_int16():
     assert 70 < fewbits.compare(exact, found).sqnr < 100
 
 
+def test_a_hook_on_an_output_outlives_a_change_in_place():
+    seen = []
+    with int16_autocast(enabled=True):
+        output = torch.nn.functional.linear(torch.randn(2, 100, 200, requires_grad=True), torch.randn(200, 200))
+        output.register_hook(seen.append)
+        output.mul_(3).sum().backward()
+    assert len(seen) == 1 and (seen[0] == 3).all()
+
+
 def test_the_innermost_context_decides():
     matrix = torch.randn(200, 200)
     exact = matrix @ matrix

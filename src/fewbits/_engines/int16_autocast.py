@@ -54,7 +54,9 @@ def _matmul(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None =
     result: torch.Tensor = _Product.apply(rows, right)  # type: ignore[no-untyped-call]
     if bias is not None:
         result += bias
-    return result.view(*left.shape[:-1], -1)
+    # As torch's own products do. A hook on a true view is lost once a model changes that in place.
+    reshaped: torch.Tensor = torch.ops.aten._unsafe_view(result, (*left.shape[:-1], right.shape[1]))
+    return reshaped
 
 
 def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor | None:
