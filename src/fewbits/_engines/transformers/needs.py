@@ -115,7 +115,7 @@ def _mixing_by_token(config: Any, work: Work) -> float:
     # torch's fused kernel declines values of another size than the keys, as in DeepSeek's attention.
     if not work.has_fused_attention or setting_of(config, "kv_lora_rank"):
         attention = 5.0 * scores
-    elif work.calibrates:
+    elif work.calibrates or work.predicts:
         attention = 0.7 * scores  # `plain_attention` keeps half of them, in bfloat16.
     else:
         attention = 0
