@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import os
 import re
 import shutil
 import sys
@@ -87,7 +88,12 @@ def says_out_of_memory(message: str) -> bool:
 
 
 def reuse_freed_memory() -> None:
-    """Have glibc keep what a batch frees for the next. Fresh pages take as long as a pass over them, or longer."""
+    """Have glibc keep what a batch frees for the next, since fresh pages take as long as a pass over them.
+
+    By itself it does so, except for the aligned memory of torch's huge pages, which our command switches on.
+    """
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") != "1":
+        return
     if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
         trim_threshold, mmap_threshold = -1, -3
         # This is the most that glibc takes, and that it would come to by itself.
