@@ -21,7 +21,7 @@ export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-slow test-gpu-compile test-floors test-vllm test-arm gpu-check gpu-wheels benchmark dist \
-	lock workflows browser llama.cpp qemu
+	figures lock workflows browser llama.cpp qemu
 
 demo: .venv/.has-fewbits
 	$(BIN)/fewbits analyze "$(MODEL)" -o report.json -o report.html
@@ -109,6 +109,11 @@ benchmark: .venv/.has-test-tools
 	$(BIN)/python benchmarks/search_and_losses.py
 	$(BIN)/python benchmarks/samplers.py
 	$(BIN)/python benchmarks/scale.py
+	$(MAKE) figures
+
+# Copies the tables that the benchmarks saved into docs/performance.md.
+figures: .venv/.has-test-tools
+	$(BIN)/python benchmarks/figures.py
 
 # $(call apt_install,PACKAGE) changes the system, so outside CI it asks first. It fails if it may not, or cannot.
 apt_install = [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null \

@@ -70,12 +70,12 @@ def multiply_adds(width: Width) -> float:
     # q, k and v share their input, and so do gate and up.
     inputs = [width.hidden, width.hidden, width.hidden, width.intermediate]
 
-    # The original's and the quantized model's forward passes, and one more with its backward pass.
-    passes = 4 * tokens * sum(rows * columns for rows, columns in matrices)
+    # The original's and the quantized model's forward passes, and two more with a backward pass.
+    passes = 5 * tokens * sum(rows * columns for rows, columns in matrices)
     hessians = tokens * sum(columns**2 for columns in inputs)
     factoring = sum(columns**3 / 3 for columns in inputs)
-    # GPTQ's three sweeps and the two solves that repair earlier layers' errors are each a triangular product.
-    solving = 5 * sum(rows * columns**2 / 2 for rows, columns in matrices)
+    # In triangular products, GPTQ's three sweeps take four, and repairing earlier layers' errors two.
+    solving = 6 * sum(rows * columns**2 / 2 for rows, columns in matrices)
     return passes + hessians + factoring + solving
 
 
