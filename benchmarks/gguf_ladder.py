@@ -11,10 +11,10 @@ from typing import Any
 import gguf
 
 from figures import Table, parse_options
-from models import GRANITE
+from models import SMOLLM
 from timing import FEWBITS, run, use_threads
 
-RUNGS = ("125MB", "144MB", "181MB", "237MB", "Q4_K_S")
+RUNGS = ("88MB", "96MB", "105MB", "120MB", "Q5_K_M")
 
 
 def flags_of(rung: str) -> list[str]:
@@ -76,10 +76,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", help="a text file")
     parser.add_argument("evaluation", help="another, to score on")
-    parser.add_argument("--model", default=GRANITE, help="a hub id, a folder or a GGUF")
+    parser.add_argument("--model", default=SMOLLM, help="a hub id, a folder or a GGUF")
     parser.add_argument("--route", choices=("folder", "gguf"), default="folder", help="gguf first converts a folder")
     parser.add_argument("--rung", action="append", help=f"a size or a name; by default {', '.join(RUNGS)}")
-    parser.add_argument("--samples", type=int, default=16)
+    parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--effort", choices=("fast", "default", "max"), default="default")
     parser.add_argument("--jobs", type=int, default=1, help="how many runs, of one thread each, go on at once")
