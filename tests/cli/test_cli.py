@@ -107,7 +107,7 @@ def test_a_crash_is_not_taken_for_a_failed_gate(capsys, monkeypatch):
 def test_formats(capsys):
     assert run(["formats"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines[1:35]] == [
+    assert [line.split()[0] for line in lines[1:41]] == [
         *FORMATS,
         "uint4",
         "uint8",
@@ -115,10 +115,11 @@ def test_formats(capsys):
         "fp8_e5m2",
         "nf4",
         "iq4_nl",
+        *("mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8"),
         *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
         *("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s"),
     ]
-    assert len(lines) <= 70 and max(map(len, lines)) <= 80
+    assert len(lines) <= 80 and max(map(len, lines)) <= 80
 
 
 def test_formats_says_which_target_takes_each_name(capsys):

@@ -35,8 +35,8 @@ def with_predicted_kl(
     }
     stream, samples, scratch, _ = model
     progress = options.workers.progress
-    # An export in one of ggml's types quantizes the embedding and the head too.
-    with_embedding_and_head = any(scheme.format._is_ggml for scheme in options.schemes)
+    # An export in one of ggml's or MLX's types quantizes the embedding and the head too.
+    with_embedding_and_head = any(scheme.format._has_records for scheme in options.schemes)
     projections = [name for name in weights if stream.architecture.role(name).is_projection]
     inputs = InputErrors(stream, projections, activations, samples.tokens[:most], scratch) if activations else None
     predicted = predicted_kl(

@@ -83,7 +83,7 @@ def round_weight(
         group_rows = group.cpu().numpy()
         group_codes = rounded.codes[column_places].T.contiguous().cpu().numpy()
         group_scales = rounded.scales[block_places].movedim(-1, 0).cpu().numpy()
-        if format._is_ggml:
+        if format._has_records:
             codes[group_rows] = to_records(format, group_codes, group_scales)
         else:
             codes[group_rows] = packed_codes(group_codes, format.element.bits)
@@ -120,7 +120,7 @@ def _round_rows(weight: torch.Tensor, hessian: HessianCholesky, options: GptqOpt
     rows, columns = weight.shape
     block = hessian.block
     format = options.scheme.format
-    searches_scales = options.scales is None and (format._is_ggml or format._block_in(columns) == block)
+    searches_scales = options.scales is None and (format._has_records or format._block_in(columns) == block)
 
     # The kernel rounds many rows side by side, so they lie along the last axis and fill whole vectors.
     padding = -rows % LANES
@@ -178,12 +178,12 @@ def _first_scales(weight: torch.Tensor, hessian: HessianCholesky, options: GptqO
     blocks_in_scale = format._block_in(columns) // hessian.block
     if options.scales is not None:
         return options.scales.T[hessian.block_order // blocks_in_scale]
-    if blocks_in_scale == 1 and not format._is_ggml:
+    if blocks_in_scale == 1 and not format._has_records:
         return torch.zeros(columns // hessian.block, rows, dtype=torch.int32)
 
     searching = Scheme(format, scale="search")
     chosen = quantize(weight, searching, importance=hessian.importance, tensor_scale=options.tensor_scale)
-    if format._is_ggml:
+    if format._has_records:
         numbers = torch.tensor(sub_block_numbers(format, chosen.codes.numpy()))
         return numbers.movedim(0, -1)[hessian.block_order]
     bits = format.scale_type.bits

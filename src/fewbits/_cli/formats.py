@@ -36,6 +36,7 @@ def run() -> int:
         f"  rounding=  {', '.join(ROUNDINGS)}\n"
         "  block=     how many values share a scale; or row, or tensor; for fp8, 128x128\n"
         "Integers take scale_fits=bfloat16. GGUF's own types, from q4_0 on, take nothing.\n"
+        "mlx2 to mlx8 take block=32, 64 or 128, and scale_type=float16.\n"
         f"{', '.join(f'{alias} means {name}' for alias, name in ALIASES.items())}. "
         "MX4_QUANT_ROUNDING_MODE sets mx4's default scale rule."
     )

@@ -114,6 +114,7 @@ E3M2 = Minifloat("e3m2", 3, 2, max=28.0)
 E4M3 = Minifloat("e4m3", 4, 3, max=448.0)
 E5M2 = Minifloat("e5m2", 5, 2, max=57344.0, has_infinity=True)
 FLOAT16 = Minifloat("float16", 5, 10, max=65504.0, has_infinity=True)
+BFLOAT16 = Minifloat("bfloat16", 8, 7, max=(2 - 2.0**-7) * 2.0**127, has_infinity=True)
 FLOAT32 = Minifloat("float32", 8, 23, max=(2 - 2.0**-23) * 2.0**127, has_infinity=True)
 E8M0 = PowerOfTwo()
 

@@ -8,13 +8,14 @@ from functools import lru_cache
 from typing import Any
 
 from fewbits._environment import getenv
-from fewbits._formats.numbers import E8M0, Integer
-from fewbits._formats.table import ALIASES, FORMATS, MX4_E3M0, TILE, TILED, Format
+from fewbits._formats.numbers import BFLOAT16, E8M0, FLOAT16, Integer
+from fewbits._formats.table import AFFINE_BLOCKS, ALIASES, FORMATS, MX4_E3M0, TILE, TILED, Format
 from fewbits._words import closest_to
 
 FBGEMM_RULES = ("nearest", "floor", "even", "stochastic", "ceil")
 ROUNDINGS = ("half_even", "half_away", "half_zero", "stochastic")
-_OPTIONS = ("scale", "rounding", "block", "scale_fits")
+_OPTIONS = ("scale", "rounding", "block", "scale_fits", "scale_type")
+_AFFINE_SCALE_TYPES = {each.name: each for each in (BFLOAT16, FLOAT16)}
 #: Of valid words, in an error. A longer one gives way to a suggestion, if there is one.
 _LONGEST_LIST = 10
 _LONGEST_BLOCK = 1 << 16
@@ -55,10 +56,12 @@ class Scheme:
         format = _with_block(format, options.get("block", format.block))
         if "scale_fits" in options:
             format = _with_scales_that_fit(format, options["scale_fits"])
+        if "scale_type" in options:
+            format = _with_scale_type(format, options["scale_type"])
         rounding = one_of(options.get("rounding", format.default_rounding), ROUNDINGS, "rounding")
         if format.block == TILED and rounding == "stochastic":
             raise ValueError(f"block={TILED} takes no rounding=stochastic")
-        if format._is_ggml and rounding != format.default_rounding:
+        if format._has_records and rounding != format.default_rounding:
             raise ValueError(f"{format.name} rounds to the nearest value, and takes no rounding={rounding}")
         scale = options.get("scale")
         if scale is None:
@@ -167,20 +170,38 @@ def one_of(word: object, valid: Collection[str], what: str) -> str:
 @lru_cache(maxsize=512)
 def _table_row(format: Format) -> Format:
     row = MX4_E3M0 if format.name == MX4_E3M0.name else FORMATS[one_of(format.name, FORMATS, "format")]
-    if replace(format, scales_fit_bfloat16=False)._with_block(row.block) != row:
+    plain = replace(format, scales_fit_bfloat16=False)._with_block(row.block)
+    if format.has_biases and format.scale_type == FLOAT16:
+        plain = replace(plain, scale_type=row.scale_type)
+    if plain != row:
         raise ValueError(f"this Format differs from {row.name} in more than its block, so no scheme can name it")
     return row
 
 
 def _with_scales_that_fit(format: Format, dtype: str) -> Format:
     one_of(dtype, ("bfloat16",), "scale_fits")
-    if not isinstance(format.element, Integer) or format.scale_type == E8M0 or format._is_ggml:
+    if not isinstance(format.element, Integer) or format.scale_type == E8M0 or format._has_records:
         raise ValueError(f"scale_fits is for int4, int8, uint4 and uint8, not for {format.name}")
     return replace(format, scales_fit_bfloat16=True)
 
 
+def _with_scale_type(format: Format, dtype: str) -> Format:
+    if not format.has_biases:
+        raise ValueError(f"scale_type is for mlx2 to mlx8, not for {format.name}")
+    return replace(format, scale_type=_AFFINE_SCALE_TYPES[one_of(dtype, _AFFINE_SCALE_TYPES, "scale_type")])
+
+
+def _with_affine_block(format: Format, block: Any) -> Format:
+    spelled = block.strip() if isinstance(block, str) else str(operator.index(block))
+    if spelled not in map(str, AFFINE_BLOCKS):
+        raise ValueError(f"block={block!r} does not suit {format.name}: use 32, 64 or 128")
+    return format._with_block(int(spelled))
+
+
 def _with_block(format: Format, block: Any) -> Format:
     row = replace(_table_row(format), scales_fit_bfloat16=format.scales_fit_bfloat16)
+    if row.has_biases:
+        return _with_affine_block(format, block)
     if row._is_ggml and str(block).strip() != str(row.block):
         raise ValueError(f"block={block!r} does not suit {row.name}, whose blocks always have {row.block} values")
     multiple = row._whole_bytes
@@ -217,4 +238,6 @@ def _spell(format: Format, scale: str, rounding: str) -> str:
         options.append(f"block={format.block}")
     if format.scales_fit_bfloat16:
         options.append("scale_fits=bfloat16")
+    if format.has_biases and format.scale_type != _table_row(format).scale_type:
+        options.append(f"scale_type={format.scale_type.name}")
     return f"{format.name}:{','.join(options)}" if options else format.name

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fewbits._formats.numbers import (
+    BFLOAT16,
     E2M1,
     E2M3,
     E3M0,
@@ -31,6 +32,8 @@ from fewbits._formats.numbers import (
 
 #: The side of a square of a matrix that shares one scale, and how a block of that kind is spelled.
 TILE, TILED = 128, "128x128"
+#: The lengths of MLX's groups.
+AFFINE_BLOCKS = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,19 @@ class Format:
     default_rounding: str = "half_even"
     #: FBGEMM's conventions: its default scale rule and ties, and a negative zero that decodes to +0.
     follows_fbgemm: bool = False
-    #: For one of ggml's types: how many values share a scale. In a super-block that is fewer than `block`, and each
-    #: such scale is a `sub_scale_type` times the block's float16. With a lattice, a stored s stands for 2s + 1.
+    #: Where a block is stored as a record: how many values share a scale. In a super-block that is fewer than
+    #: `block`, and each such scale is a `sub_scale_type` times the block's float16. With a lattice, a stored s stands
+    #: for 2s + 1.
     sub_block: int | None = None
     sub_scale_type: Integer | None = None
     #: For integers: whether scales are chosen among those that a bfloat16 holds too. They keep their own type.
     scales_fit_bfloat16: bool = False
+    #: MLX's affine codes: each block has a bias of its scale's type, and a code stands for `scale * code + bias`.
+    has_biases: bool = False
 
     @property
     def has_zero_points(self) -> bool:
-        return self._is_unsigned and not self._is_ggml
+        return self._is_unsigned and not self._has_records
 
     @property
     def bits(self) -> float:
@@ -75,9 +81,13 @@ class Format:
         return (self.scale_type.bits + sub_scales) * (1 + self._is_unsigned)
 
     @property
-    def _is_ggml(self) -> bool:
-        """Its blocks are stored as ggml's records. With unsigned elements, each sub-block also has a minimum."""
+    def _has_records(self) -> bool:
+        """A block's codes and scales are stored together. With unsigned elements, each sub-block also has an offset."""
         return self.sub_block is not None
+
+    @property
+    def _is_ggml(self) -> bool:
+        return self._has_records and not self.has_biases
 
     @property
     def _is_lattice(self) -> bool:
@@ -99,6 +109,8 @@ class Format:
         return self.block if isinstance(self.block, int) else -(-max(1, row) // self._whole_bytes) * self._whole_bytes
 
     def _with_block(self, block: int | str) -> "Format":
+        if self.has_biases:
+            return replace(self, block=block, sub_block=int(block))
         if isinstance(self.element, Integer) and self.scale_type != E8M0:
             return replace(self, block=block, scale_type=FLOAT32 if isinstance(block, str) else FLOAT16)
         return replace(self, block=block)
@@ -117,6 +129,10 @@ def _ggml(
 ) -> Format:
     block = 256 if sub_scale else sub_block
     return Format(name, element, block, FLOAT16, default_scale="search", sub_block=sub_block, sub_scale_type=sub_scale)
+
+
+def _affine(bits: int) -> Format:
+    return Format(f"mlx{bits}", _unsigned(bits), 64, BFLOAT16, default_scale="minmax", sub_block=64, has_biases=True)
 
 
 _MX4 = Format("mx4", E2M1, 32, E8M0, default_scale="nearest", default_rounding="half_away", follows_fbgemm=True)
@@ -140,6 +156,7 @@ FORMATS = {
         Format("fp8_e5m2", E5M2, "row", FLOAT32, default_scale="absmax"),
         Format("nf4", NF4, 64, FLOAT32, default_scale="absmax"),
         Format("iq4_nl", IQ4_NL, 32, FLOAT16, default_scale="absmax"),
+        *(_affine(bits) for bits in (2, 3, 4, 5, 6, 8)),
         _ggml("q4_0", _signed(4)),
         _ggml("q4_1", _unsigned(4)),
         _ggml("q5_0", _signed(5)),

@@ -50,7 +50,7 @@ class Panel(NamedTuple):
     #: Each block's Cholesky factor: U[j, j] on the diagonal, and U[i, j] / U[j, j] above it.
     factors: Any
     #: These three are updated: weight minus decoded value, one uint8 code a value, and int32 codes of the scales.
-    #: For ggml's types a block is a sub-block, and has four rows of scales: `SUB_BLOCK_NUMBERS`.
+    #: For a format with records a block is a sub-block, and has four rows of scales: `SUB_BLOCK_NUMBERS`.
     errors: Any
     codes: Any
     scales: Any

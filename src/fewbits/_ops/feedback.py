@@ -34,7 +34,7 @@ def _check(panel: Panel, scheme: Scheme) -> None:
     whole, blocks = (columns, rows), columns // block
     if block != (scheme.format.sub_block or block):
         raise ValueError(f"a panel of {scheme} holds blocks of {scheme.format.sub_block} columns, not of {block}")
-    scales = (blocks, len(SUB_BLOCK_NUMBERS), rows) if scheme.format._is_ggml else (blocks, rows)
+    scales = (blocks, len(SUB_BLOCK_NUMBERS), rows) if scheme.format._has_records else (blocks, rows)
     shapes = whole, whole, (columns, columns), (blocks, block, block), whole, whole, scales
     for name, tensor, shape, dtype in zip(Panel._fields, panel, shapes, _DTYPES, strict=True):
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():

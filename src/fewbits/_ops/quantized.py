@@ -50,7 +50,7 @@ def layout_of(shape: tuple[int, ...], axis: int, scheme: Scheme) -> PackedLayout
     format, rows, length = scheme.format, shape[:axis] + shape[axis + 1 :], shape[axis] if shape else 1
     block = format._block_in(length)
     blocks, block_bytes = -(-length // block), block * format.element.bits // 8
-    if format._is_ggml:  # The codes are whole records, which hold their scales.
+    if format._has_records:  # The codes are whole records, which hold their scales.
         block_bytes = round(format.bits * block) // 8
         return PackedLayout((*rows, blocks * block_bytes), (*rows, 0), "float16", block_bytes, False)
     scales_shape = (1,) * (len(rows) + 1) if format.block == "tensor" else (*rows, blocks)
@@ -117,7 +117,8 @@ class Quantized:
     def codes(self) -> Any:
         """uint8, with the blocked axis last and each row padded to whole blocks.
 
-        For one of ggml's types these are its blocks as GGUF stores them, scales included.
+        For one of ggml's types these are its blocks as GGUF stores them, scales included. For one of MLX's, each
+        block's codes are followed by its scale and its bias.
         """
         return self._part(0)
 
@@ -125,13 +126,13 @@ class Quantized:
     def scales(self) -> Any:
         """One for each block, with the blocked axis last: uint8 bytes for E8M0 and E4M3, otherwise floats.
 
-        For one of ggml's types this is empty.
+        For one of ggml's or MLX's types this is empty.
         """
         return self._part(1)
 
     @property
     def zero_points(self) -> Any:
-        """uint8, in the shape of `scales`: the code of zero. None unless the elements are unsigned."""
+        """uint8, in the shape of `scales`: the code of zero. Only uint4 and uint8 have them."""
         return self._part(2) if len(self._parts) > 2 else None
 
     @property

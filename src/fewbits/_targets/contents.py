@@ -88,7 +88,7 @@ def write(tensor: Tensor, encoding: Encoding | None, slot: Slot) -> Checksums:
         _copy(slot.original, slot.runs[0])
         return {}
     tensor = quantized(tensor, encoding)
-    is_summed = tensor.encoding is not None and (slot.keeps_codes or tensor.encoding.scheme.format._is_ggml)
+    is_summed = tensor.encoding is not None and (slot.keeps_codes or tensor.encoding.scheme.format._has_records)
 
     def write_slab(bounds: tuple[int, int]) -> Checksum | None:
         rows = (tensor.read_codes or tensor.rows)(*bounds)

@@ -34,4 +34,5 @@ def with_its_rule(spelling: str | Scheme) -> str:
 
 def _searches_by_default(scheme: Scheme) -> bool:
     # The search may clip, which would bias stochastic rounding.
-    return scheme.format.name in _SEARCHED and scheme.rounding != "stochastic"
+    is_searched = scheme.format.name in _SEARCHED or scheme.format.has_biases
+    return is_searched and scheme.rounding != "stochastic"

@@ -8,7 +8,6 @@ from fewbits._kernels.cpu.binary_search import KEYS_PER_TASK, arrange, search_ke
 from fewbits._kernels.cpu.casting import cast
 from fewbits._kernels.cpu.comparing import compare
 from fewbits._kernels.cpu.feedback import packed_codes, round_panel
-from fewbits._kernels.cpu.ggml.packing import sub_block_numbers, to_records
 from fewbits._kernels.cpu.losses import (
     MOST_QUICK,
     elementwise_loss,
@@ -28,6 +27,7 @@ from fewbits._kernels.cpu.quantizing import (
     quantize,
     shared_scale,
 )
+from fewbits._kernels.cpu.records import sub_block_numbers, to_records
 from fewbits._kernels.cpu.sampling import sample
 from fewbits._kernels.cpu.simd import cache_folder, processor
 from fewbits._kernels.jobs import Job, Packed, Panel

@@ -45,7 +45,7 @@ def round_panel(panel: Panel, scheme: Scheme, tensor_scale: float, *, is_first: 
     numbers: NDArray[Any]
     if isinstance(scheme.format.element, Lattice):
         round_rows, numbers = _round[scheme.format], grid_table(scheme.format.element)
-    elif scheme.format._is_ggml:
+    elif scheme.format._has_records:
         round_rows, numbers = _round[scheme.format], np.empty(0)
     else:
         recipe = recipe_for(scheme, "float32", rows)
@@ -191,7 +191,7 @@ def _search_scales(rules: Rules, block: _Block, scales: Rows, number: Vector, le
 
 
 def _search_lines(format: Format, block: _Block, scales: Rows, number: Vector, least: Variable) -> _Rounder:
-    """Likewise for a sub-block of one of ggml's types. Its super-block's float16s stay as they are."""
+    """Likewise for a sub-block of a record. Any super-block's float16s stay as they are."""
     numbers, weights = scales.after(number * len(SUB_BLOCK_NUMBERS)), Rows.on_stack(PANEL)
     with counting(0, block.size) as column:
         own = block.factors[column * block.size + column]

@@ -17,6 +17,7 @@ from fewbits._formats import Scheme
 from fewbits._kernels.arithmetic.recipe import Numbers, Recipe, recipe_for
 from fewbits._kernels.arithmetic.vector import LANES
 from fewbits._kernels.cpu import across, comparing, loops, pool
+from fewbits._kernels.cpu.affine import quantizing as affine
 from fewbits._kernels.cpu.ggml import quantizing as ggml
 from fewbits._kernels.cpu.pieces import PIECE, Blocks, Piece, fits_one_call
 from fewbits._kernels.cpu.scales import places_of
@@ -97,7 +98,9 @@ def _weighted_error(source: _Source) -> ErrorStats:
 
 
 def quantize(job: Job, packed: Packed) -> None:
-    if job.scheme.format.sub_block:
+    if job.scheme.format.has_biases:
+        return affine.quantize(job, packed.codes)
+    if job.scheme.format._is_ggml:
         return ggml.quantize(job, packed.codes)
     (recipe, whole), codes = _begin(job), packed.codes
     if whole:
@@ -142,7 +145,9 @@ def _quantize_long_rows(job: Job, recipe: Recipe, packed: Packed) -> bool:
 
 
 def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray[Any], dtype: str) -> None:
-    if scheme.format.sub_block:
+    if scheme.format.has_biases:
+        return affine.dequantize(packed.codes, scheme.format, out, dtype)
+    if scheme.format._is_ggml:
         return ggml.dequantize(packed.codes, scheme.format, out, dtype)
     recipe, codes = recipe_for(scheme, dtype, out.shape[-1]), packed.codes
     kernel = loops.dequantize[recipe.decoding]
@@ -165,7 +170,9 @@ def dequantize(packed: Packed, scheme: Scheme, tensor_scale: float, out: NDArray
 
 
 def fake_quantize(job: Job, out: NDArray[Any]) -> None:
-    if job.scheme.format.sub_block:
+    if job.scheme.format.has_biases:
+        return affine.fake_quantize(job, out)
+    if job.scheme.format._is_ggml:
         return ggml.fake_quantize(job, out)
     recipe, whole = _begin(job)
     kernel = loops.fake_quantize[recipe.variant]
@@ -183,7 +190,9 @@ def fake_quantize(job: Job, out: NDArray[Any]) -> None:
 
 
 def measure(job: Job) -> ErrorStats:
-    if job.scheme.format.sub_block:
+    if job.scheme.format.has_biases:
+        return affine.measure(job)
+    if job.scheme.format._is_ggml:
         return ggml.measure(job)
     recipe, whole = _begin(job)
     return _tally(recipe, whole, job.values) if whole else _measure_all([_Source(job, recipe)])[0]
@@ -191,8 +200,8 @@ def measure(job: Job) -> ErrorStats:
 
 def measure_together(jobs: Sequence[Job]) -> list[ErrorStats]:
     """`measure` for each job, in one run of the pool: waking threads for each would cost as much as a small job."""
-    others = iter(_measure_all([_Source(job, _begin(job)[0]) for job in jobs if not job.scheme.format.sub_block]))
-    return [ggml.measure(job) if job.scheme.format.sub_block else next(others) for job in jobs]
+    others = iter(_measure_all([_Source(job, _begin(job)[0]) for job in jobs if not job.scheme.format._has_records]))
+    return [measure(job) if job.scheme.format._has_records else next(others) for job in jobs]
 
 
 def _measure_all(sources: list[_Source]) -> list[ErrorStats]:

@@ -68,8 +68,8 @@ def backend_on(device: Any) -> Backend:
 
 
 def able_to_run(backend: Backend, *schemes: Scheme) -> Backend:
-    """Return the backend, or one that goes through the CPU if it has no kernels for ggml's types among `schemes`."""
-    if backend.kernel_device is None or not any(scheme.format._is_ggml for scheme in schemes):
+    """Return the backend, or one that goes through the CPU if `schemes` has one of ggml's or MLX's types."""
+    if backend.kernel_device is None or not any(scheme.format._has_records for scheme in schemes):
         return backend
     from fewbits._ops.backends.copying import CopyingBackend
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fewbits._formats import Codebook, Format
+from fewbits._formats import BFLOAT16, Codebook, Format
 from fewbits._kernels.arithmetic.control import Variable, counting
 from fewbits._kernels.arithmetic.vector import LANES, Vector, constant, copysign, full, maximum, minimum, where
 from fewbits._kernels.cpu.ggml.levels import (
@@ -34,6 +34,8 @@ Vectors = TypeVar("Vectors", Line, Stored)
 #: 21 tries give 0.4 to 1.8% less error than these 12, and take half as long again.
 _SIGNED_TRIES = [(1, 0.25 * n) for n in range(-4, 5)] + [(-1, 0.35 * n) for n in range(-1, 2)]
 _UNSIGNED_TRIES = [*product((-0.45, -0.15, 0.15, 0.45), (-0.6, -0.3, 0, 0.3, 0.6)), (0, 0)]
+#: MLX's blocks are longer, so their extremes lie further out, and more is gained by clipping them.
+_AFFINE_TRIES = [*product((0, 0.3, 0.6, 0.9), repeat=2)]
 #: A factor on a least-squares fit's diagonal. If one value has nearly all the weight, the fit is close to singular, and
 #: would follow rounding noise.
 RIDGE = 1 + 2.0**-12
@@ -66,13 +68,13 @@ class SubBlock(NamedTuple):
     def fitted(self) -> Line:
         """The best line, whether or not it can be stored."""
         format, (lowest, highest) = self.format, element_range(self.format)
-        low, high = self._extremes()
+        low, high = self.extremes()
         best = Best.starting_with(Line(*[full(LANES, 0, np.float32)] * 2))
         if format._is_unsigned:
             # A super-block's offsets share one sign.
             highest_offset = 0.0 if format.sub_scale_type else np.inf
             low = minimum(low, highest_offset)
-            with each_of(_UNSIGNED_TRIES) as (below, above):
+            with each_of(_AFFINE_TRIES if format.has_biases else _UNSIGNED_TRIES) as (below, above):
                 scale = (high - low) / (below + above + highest)
                 best.offer(*self._refitted(Line(scale, minimum(low + scale * below, highest_offset))))
         else:
@@ -94,7 +96,7 @@ class SubBlock(NamedTuple):
 
         return self.sums(terms, 1)[0]
 
-    def _extremes(self) -> tuple[Vector, Vector]:
+    def extremes(self) -> tuple[Vector, Vector]:
         low, high = Variable(self.values.read(0)), Variable(self.values.read(0))
         with counting(1, sub_block_size(self.format)) as index:
             value = self.values.read(index)
@@ -140,7 +142,8 @@ def offer_neighbours(
     """Offer the stored line nearest to `wanted`, and those up to `reach` steps from it."""
     lowest, highest = element_range(format)
     # A step moves the extreme element by a fraction of its spacing, and by no less than can be stored.
-    step, shift = abs(wanted.scale) * max(0.25 / (highest - lowest), 2.0**-9), wanted.scale * 0.2
+    least_step = 2.0**-7 if format.scale_type == BFLOAT16 else 2.0**-9
+    step, shift = abs(wanted.scale) * max(0.25 / (highest - lowest), least_step), wanted.scale * 0.2
     if format.sub_scale_type:
         step, shift = maximum(step, abs(like.d)), maximum(shift, like.dmin)
     shifts = (0, -1, 1) if format._is_unsigned and reach else (0,)

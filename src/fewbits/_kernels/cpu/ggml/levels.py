@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewbits._formats import FLOAT16, Codebook, Format, Integer
+from fewbits._formats import BFLOAT16, FLOAT16, Codebook, Format, Integer
 from fewbits._kernels.arithmetic.codebooks import nearest_code, value_of
-from fewbits._kernels.arithmetic.floats import from_bits, narrowed
+from fewbits._kernels.arithmetic.floats import from_bits, narrowed, saturate
 from fewbits._kernels.arithmetic.vector import Vector, copysign, maximum, minimum, where
 
 #: Adding this leaves a float32 no bits for a fraction, so the FPU rounds to even.
@@ -96,6 +96,8 @@ def inverse(scale: Vector) -> Vector:
 
 def stored_like(format: Format, wanted: Line, other: Stored) -> Stored:
     """The nearest line that can be stored in the super-block of `other`."""
+    if format.scale_type == BFLOAT16:
+        return other._replace(d=_as_bfloat16(wanted.scale), dmin=_as_bfloat16(wanted.offset))
     if (integers := format.sub_scale_type) is None:
         return other._replace(d=as_float16(wanted.scale), dmin=as_float16_offset(wanted.offset))
     scale = nearest_integer(wanted.scale * inverse(other.d), integers.min, integers.max)
@@ -103,20 +105,16 @@ def stored_like(format: Format, wanted: Line, other: Stored) -> Stored:
     return other._replace(scale=scale, minimum=least)
 
 
+def _as_bfloat16(values: Vector) -> Vector:
+    return from_bits("bfloat16", narrowed("bfloat16", saturate("bfloat16", values)))
+
+
 def as_float16(values: Vector) -> Vector:
     """Saturated, and never flushed: a scale that underflowed would wipe out its block."""
     magnitude = where(values == 0, 0.0, minimum(maximum(abs(values), _SMALLEST_FLOAT16), FLOAT16.max))
-    return from_float16_code(float16_code(copysign(magnitude, values)))
+    return from_bits("float16", narrowed("float16", copysign(magnitude, values)))
 
 
 def as_float16_offset(values: Vector) -> Vector:
     """Flushed if zero is nearer: the smallest float16 would move every value of a smaller block away."""
     return as_float16(where(abs(values) > _SMALLEST_FLOAT16 / 2, values, 0.0))
-
-
-def float16_code(values: Vector) -> Vector:
-    return narrowed("float16", values).astype(np.int32)
-
-
-def from_float16_code(code: Vector) -> Vector:
-    return from_bits("float16", code.astype(np.int16))

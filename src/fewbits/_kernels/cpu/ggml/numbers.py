@@ -3,8 +3,9 @@
 import numpy as np
 
 from fewbits._formats import Format
+from fewbits._kernels.arithmetic.floats import from_bits, narrowed
 from fewbits._kernels.arithmetic.vector import LANES, full
-from fewbits._kernels.cpu.ggml.levels import Stored, float16_code, from_float16_code
+from fewbits._kernels.cpu.ggml.levels import Stored
 from fewbits._kernels.cpu.rows import Rows
 
 #: The numbers that a sub-block has after the block's codes. Each has its own copy of the block's two float16s.
@@ -26,7 +27,7 @@ def numbers_in_block(format: Format) -> int:
 
 def read_stored(format: Format, numbers: Rows) -> Stored:
     """From a sub-block's four numbers."""
-    d, dmin = (from_float16_code(numbers.read(index)) for index in (0, 1))
+    d, dmin = (from_bits(format.scale_type.name, numbers.read(index).astype(np.int16)) for index in (0, 1))
     if (integers := format.sub_scale_type) is None:
         return Stored(d, dmin, full(LANES, 1, np.float32), full(LANES, -1, np.float32))
     scale, minimum = (numbers.read(index).astype(np.float32) + integers.min for index in (2, 3))
@@ -37,5 +38,6 @@ def write_stored(format: Format, numbers: Rows, stored: Stored) -> None:
     lowest = format.sub_scale_type.min if format.sub_scale_type else 0
     scale = (stored.scale - 1) * 0.5 if format._is_lattice else stored.scale
     integers = ((each - lowest).astype(np.int32) for each in (scale, stored.minimum))
-    for index, number in enumerate((float16_code(stored.d), float16_code(stored.dmin), *integers)):
+    floats = (narrowed(format.scale_type.name, each).astype(np.int32) for each in (stored.d, stored.dmin))
+    for index, number in enumerate((*floats, *integers)):
         numbers.write(index, number)
