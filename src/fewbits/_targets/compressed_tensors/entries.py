@@ -15,8 +15,8 @@ from fewbits._formats import ActivationScheme, Integer
 from fewbits._ops import Quantized
 from fewbits._ops.quantized import layout_of
 from fewbits._targets.compressed_tensors.config import is_unpacked
-from fewbits._targets.compressed_tensors.header import Entry
 from fewbits._targets.contents import Run, Slot
+from fewbits._targets.safetensors_header import Entry
 
 _ZERO_POINTS_IN_WORD = 8
 

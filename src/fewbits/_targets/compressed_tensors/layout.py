@@ -15,13 +15,13 @@ from fewbits._checkpoints.files.safetensors_file import DTYPES
 from fewbits._checkpoints.tensor import Tensor
 from fewbits._file_names import CONFIG, MODEL_CARD
 from fewbits._targets.compressed_tensors.entries import entries_of, slot_of
-from fewbits._targets.compressed_tensors.header import Entry, begin_safetensors, header_of
 from fewbits._targets.compressed_tensors.loading import check_loading, check_refusal
-from fewbits._targets.compressed_tensors.model_card import card_for
 from fewbits._targets.contents import VerificationError
 from fewbits._targets.copying import copy_side_files
 from fewbits._targets.layout import Layout, Loading, Started
+from fewbits._targets.model_card import card_for
 from fewbits._targets.provenance import Figures
+from fewbits._targets.safetensors_header import Entry, begin_safetensors, header_of
 
 if TYPE_CHECKING:
     from fewbits._targets.compressed_tensors.model import CompressedTensorsModel

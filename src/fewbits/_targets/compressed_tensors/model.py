@@ -19,11 +19,11 @@ from fewbits._targets.compressed_tensors import vllm
 from fewbits._targets.compressed_tensors.config import export_config
 from fewbits._targets.compressed_tensors.layout import CompressedTensorsLayout
 from fewbits._targets.compressed_tensors.merging import unquantized_parts, why_misread
-from fewbits._targets.compressed_tensors.model_card import card_for
 from fewbits._targets.copying import copied_size
 from fewbits._targets.encodings import widening_exponent
 from fewbits._targets.layout import Assignment
 from fewbits._targets.model import TargetModel
+from fewbits._targets.model_card import card_for
 from fewbits._targets.target import Output, Target
 
 _DEFAULT_SHARD_SIZE = 5_000_000_000
