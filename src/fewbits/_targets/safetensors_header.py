@@ -22,9 +22,9 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * DTYPES[self.code][1] // 8
 
 
-def header_of(entries: list[Entry]) -> tuple[bytes, dict[str, int]]:
+def header_of(entries: list[Entry], framework: str) -> tuple[bytes, dict[str, int]]:
     """Return a file's bytes before its first tensor, and each entry's offset in the file."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": framework}}
     end = 0
     # The widest first, so that every tensor is aligned.
     for entry in sorted(entries, key=lambda entry: -DTYPES[entry.code][1]):
@@ -40,9 +40,9 @@ def header_of(entries: list[Entry]) -> tuple[bytes, dict[str, int]]:
     return len(text).to_bytes(8, "little") + text, offsets
 
 
-def begin_safetensors(path: Path, entries: list[Entry]) -> dict[str, int]:
+def begin_safetensors(path: Path, entries: list[Entry], framework: str) -> dict[str, int]:
     """Write the header and the contents that are known, and leave room for the rest. Return each entry's offset."""
-    header, offsets = header_of(entries)
+    header, offsets = header_of(entries, framework)
     with path.open("wb") as file:
         file.write(header)
         file.truncate(len(header) + sum(entry.size for entry in entries))

@@ -1,32 +1,24 @@
 """Arranging a model's tensors and config so that transformers and vLLM load them."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from fewbits._architectures import Role
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.experts import is_stack, split, stacked, stacks_of_parts
-from fewbits._checkpoints.files.safetensors_file import DTYPE_CODES
-from fewbits._checkpoints.model_card import read_card
-from fewbits._checkpoints.model_files import has_tokenizer, side_files
 from fewbits._checkpoints.quantizing import converted
 from fewbits._checkpoints.runtime_rounding import ActivationSchemes, is_cache, with_room_for_scales
 from fewbits._checkpoints.tensor import Tensor
-from fewbits._file_names import MODEL_CARD
 from fewbits._formats import Scheme
 from fewbits._targets.compressed_tensors import vllm
 from fewbits._targets.compressed_tensors.config import export_config
 from fewbits._targets.compressed_tensors.layout import CompressedTensorsLayout
 from fewbits._targets.compressed_tensors.merging import unquantized_parts, why_misread
-from fewbits._targets.copying import copied_size
 from fewbits._targets.encodings import widening_exponent
+from fewbits._targets.folder_model import FolderModel
 from fewbits._targets.layout import Assignment
-from fewbits._targets.model import TargetModel
-from fewbits._targets.model_card import card_for
+from fewbits._targets.model_card import ForRuntime
 from fewbits._targets.target import Output, Target
-
-_DEFAULT_SHARD_SIZE = 5_000_000_000
 
 
 class _ByMatrix(NamedTuple):
@@ -38,21 +30,10 @@ class _ByMatrix(NamedTuple):
     notes: list[str]
 
 
-class CompressedTensorsModel(TargetModel):
+class CompressedTensorsModel(FolderModel):
     def __init__(self, source: Checkpoint, target: Target, output: Output) -> None:
-        super().__init__(source, target)
-        for tensor in source.tensors:
-            if tensor.dtype not in DTYPE_CODES or tensor.dtype.startswith("packed"):
-                raise ValueError(f"{tensor.name} has the dtype {tensor.dtype}, which cannot be exported")
-        self.architecture = target.architecture
+        super().__init__(source, target, output, ForRuntime("compressed-tensors"))
         self.matrices = split(source, self.architecture.experts, self._stacks(source))
-        self.shard_size = output.shard_size or _DEFAULT_SHARD_SIZE
-        self.card = read_card(source)
-        self._has_tokenizer = has_tokenizer(source)
-        #: The sizes of the files that no scheme changes.
-        self.side_file_sizes = {MODEL_CARD: len(card_for(source, self.card, "", {}))}
-        for name in side_files(source):
-            self.side_file_sizes[name] = copied_size(Path(source.folder or "", name))
 
     def matrices_of(self, name: str) -> list[str]:
         tensor = self.source[name]
@@ -91,7 +72,7 @@ class CompressedTensorsModel(TargetModel):
             schemes={name: self.target.as_written(scheme) for name, scheme in schemes.items()},
             activations=activations,
             notes=tuple(notes),
-            serving=vllm.serving(tensors, architecture, schemes, activations, has_tokenizer=self._has_tokenizer),
+            serving=vllm.serving(tensors, architecture, schemes, activations, has_tokenizer=self.has_tokenizer),
             config=config,
             transformers_failure=f"would misread {misread}, so the config stops it" if misread else cache_failure,
         )
