@@ -142,7 +142,7 @@ def _verify_tensors(
     checksums: Mapping[str, contents.Checksums],
     workers: Workers,
 ) -> None:
-    tasks = [((name, name), weights[name].encoding, checksums[name], slots[name].is_exact) for name in weights]
+    tasks = [((name, name), weights[name].encoding, checksums[name], slots[name].tolerance) for name in weights]
     workers.run(contents.verify, [tensors, written], tasks)
 
 

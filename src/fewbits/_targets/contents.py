@@ -57,8 +57,8 @@ class Slot(NamedTuple):
     to_bytes: Callable[[Array | Quantized], Sequence[NDArray[Any]]]
     #: Rows that `to_bytes` must be given together. None means all.
     together: int | None = 1
-    #: False if `to_bytes` does arithmetic, which the reader can undo only to within rounding.
-    is_exact: bool = True
+    #: If `to_bytes` does arithmetic: how far the reader's values may be off, as a share of one plus their magnitude.
+    tolerance: float = 0.0
     #: Whether the reader may give these codes and scales back as they are.
     keeps_codes: bool = False
     #: If the source has the very bytes that the one run needs: where. They are then copied.
@@ -115,7 +115,7 @@ def _copy(original: Stretch, run: Run) -> None:
 
 
 def verify(
-    tensor: Tensor, written: Tensor | None, encoding: Encoding | None, checksums: Checksums, is_exact: bool
+    tensor: Tensor, written: Tensor | None, encoding: Encoding | None, checksums: Checksums, tolerance: float
 ) -> None:
     """`written` comes from the readers that `diff` uses, and `checksums` from `write`."""
     if written is None or written.shape != tensor.shape:
@@ -123,8 +123,8 @@ def verify(
 
     def is_right(meant: Array, start: int) -> bool:
         found = written.rows_like(meant, start)
-        if not is_exact:
-            return np.allclose(meant.widened(), found.widened(), 2.0**-21, 2.0**-21)
+        if tolerance:
+            return np.allclose(meant.widened(), found.widened(), tolerance, tolerance)
         if encoding is None and meant.dtype == found.dtype:
             return np.array_equal(_bits(meant.data), _bits(found.data))
         stats = compare(meant, found)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from fewbits._targets.gguf.model import GgufModel
 
 _LENT_NAME = "unchecked.partial"
+_FLOAT32_ROUNDING = 2.0**-21
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +130,7 @@ class GgufLayout(Layout):
             runs,
             to_bytes=partial(_to_bytes, placement, flat and has_parts, place.type_name == "F32"),
             together=None if flat else placement.head or 1,
-            is_exact=(placement.offset, placement.factor) == (0, 1),
+            tolerance=0.0 if (placement.offset, placement.factor) == (0, 1) else _FLOAT32_ROUNDING,
             original=originals.bytes_of(tensor.name) if originals.is_copied(tensor) else None,
         )
 
