@@ -169,7 +169,7 @@ def _outline_of(report: Report, rows: Sequence[Row], kind: type[Target]) -> Outl
     # A report does not say whether the head is tied. It is safe to treat it so.
     config = {"model_type": report.model_type, "tie_word_embeddings": True}
     source = Checkpoint(report.source, list(tensors.values()), config, gguf={} if _is_of_a_gguf(report) else None)
-    return Outline(source, kind(source.architecture), stored_bytes=report.source_bytes)
+    return Outline(source, kind.for_source(source, source.architecture), stored_bytes=report.source_bytes)
 
 
 def _unreadable() -> NoReturn:

@@ -63,6 +63,7 @@ from fewbits._targets.model import TargetModel
 from fewbits._targets.opening import check_exportable
 from fewbits._targets.presets import SchemePreset
 from fewbits._targets.scanning import largest_magnitudes
+from fewbits._targets.target import Target
 from fewbits._text.names import GivenText, names_in
 from fewbits._text.sources import read_text
 from fewbits._words import bytes_in, counted, size_in_words
@@ -476,7 +477,7 @@ def _notes_on_result(written: Exported, original: Checkpoint, rung: Rung) -> lis
     if schemes and all(name in selection.include and not role(name).is_projection for name in schemes):
         notes.append("Add --include '*' to quantize the projections too: --include takes only what it matches.")
     unpinned = [scheme for name, scheme in schemes.items() if role(name).is_projection and name not in selection.pinned]
-    notes += _on_fallbacks(rung.request, unpinned)
+    notes += _on_fallbacks(rung.request, unpinned, rung.choice.model.target)
     if original.is_quantized:
         source_bytes = sum(file.stat().st_size for file in original.files)
         if 0 < source_bytes < written.nbytes:
@@ -489,7 +490,7 @@ def _notes_on_result(written: Exported, original: Checkpoint, rung: Rung) -> lis
     return notes
 
 
-def _on_fallbacks(request: Request, of_projections: list[Scheme]) -> list[str]:
+def _on_fallbacks(request: Request, of_projections: list[Scheme], target: Target) -> list[str]:
     """Say where the projections did not get the scheme that was named."""
     if not isinstance(request, Scheme | SchemePreset):
         return []
@@ -498,8 +499,8 @@ def _on_fallbacks(request: Request, of_projections: list[Scheme]) -> list[str]:
     notes = []
     for scheme, count in others.items():
         if isinstance(request, SchemePreset):
-            change = f"{request.name} has groups of {scheme.format.block} here"
+            cause = f"{named.format.block} does not divide all the rows"
+            notes.append(f"{request.name} has groups of {scheme.format.block} here: {cause}.")
         else:
-            change = f"{named} fell back to {scheme.format.name} in {counted(count, 'projection')}"
-        notes.append(f"{change}: {named.format.block} does not divide all the rows.")
+            notes.append(target.fallback_note(named, scheme, counted(count, "projection")))
     return notes

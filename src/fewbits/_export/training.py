@@ -102,7 +102,7 @@ def round_as_exported(
         raise ValueError("the model already has parametrized weights: remove their parametrizations first")
     owners = _owners(model)
     checkpoint = _as_saved(model)
-    target = kind(inspected(checkpoint.architecture, checkpoint.config, checkpoint))
+    target = kind.for_source(checkpoint, inspected(checkpoint.architecture, checkpoint.config, checkpoint))
     checkpoint = _with_experts_as_saved(checkpoint, target.architecture)
     outline = Outline(checkpoint, target)
     assignment = by_scheme(outline, request, resolved_globs(outline, Selection(include, exclude)))
@@ -141,7 +141,10 @@ def _checked_scheme(given: str | Scheme, kind: type[Target], pure: bool) -> Sche
     if scheme._is_random:
         raise ValueError(f"an export cannot repeat the random choices of {scheme}: use a rule that rounds to nearest")
     if scheme.format.has_tensor_scale and not kind.applies_every_tensor_scale:
-        raise ValueError(f"{kind.runtimes} applies the tensor scale of {scheme} to only some weights: train for iq4_nl")
+        raise ValueError(
+            f"{kind.runtimes} applies the tensor scale of {scheme} to only some weights: "
+            f"train for {kind.needs_no_tensor_scale}"
+        )
     return scheme
 
 

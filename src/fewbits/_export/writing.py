@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.matrices import matrices_of
 from fewbits._checkpoints.runtime_rounding import is_cache
 from fewbits._checkpoints.workers import Workers
@@ -16,7 +16,6 @@ from fewbits._export.loading import check_loading
 from fewbits._export.options import ExportOptions, size_limit_of
 from fewbits._export.rung import Rung
 from fewbits._export.summary import Exported, count_values, kept_weights
-from fewbits._ops.quantized import stored_bytes
 from fewbits._planning.choosing import Choice
 from fewbits._progress import Stage, begin
 from fewbits._targets import contents
@@ -103,7 +102,7 @@ def write(rung: Rung, tensors: Checkpoint, engine: OnText | None, place: Place, 
         memory=choice.memory,
         projector=options.projector_path if projector else None,
         tensors=len(quantized),
-        bits=8 * sum(map(_quantized_bytes, quantized)) / quantized_values if quantized else overall_bits,
+        bits=8 * sum(map(layout.quantized_bytes, quantized)) / quantized_values if quantized else overall_bits,
         share=quantized_values / all_values,
         overall_bits=overall_bits,
         kept=kept_weights(weights, architecture, _reasons_by_matrix(choice)),
@@ -160,13 +159,3 @@ def _reasons_by_matrix(choice: Choice) -> dict[str, str]:
     for name, reason in choice.kept.items():
         reasons |= dict.fromkeys([name, *matrices_of(source[name], architecture)], reason)
     return reasons
-
-
-def _quantized_bytes(tensor: Tensor) -> int:
-    assert tensor.encoding is not None
-    scheme = tensor.encoding.scheme
-    nbytes = stored_bytes(tensor.shape, 1, scheme)
-    if tensor.encoding.exponent:
-        # Its float16 scales are stored as float32.
-        nbytes += 2 * math.prod(tensor.shape) // scheme.format._block_in(tensor.shape[1])
-    return nbytes

@@ -87,8 +87,7 @@ def activation_options(
     is_asked = activations is not None or kv_cache is not None or any(planned.values())
     if is_asked and not kind.holds_activations:
         raise ValueError(
-            f"--activations and --kv-cache are for compressed-tensors: {kind.name} holds only weights. "
-            "llama.cpp chooses its cache's type as it starts, with --cache-type-k and --cache-type-v"
+            f"--activations and --kv-cache are for compressed-tensors: {kind.name} holds only weights. {kind.on_cache}"
         )
     if kv_cache is not None:
         one_of(kv_cache, ("fp8", "fp8_e4m3"), "--kv-cache")

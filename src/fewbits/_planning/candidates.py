@@ -238,11 +238,12 @@ def _within_reach(model: Outline, group: Group, peaks: Peaks, selection: Selecti
     """Drop the schemes whose scales cannot follow the group. If the most precise is one, the group may also be kept."""
     matrices = [matrix for name in group.names for matrix in model.matrices_of(name)]
     magnitudes = [peak * room for matrix in matrices for peak in peaks.get(matrix, ()) for room in (1, HEADROOM)]
-    sizes: dict[Scheme | None, int] = {
-        scheme: size
-        for scheme, size in group.sizes.items()
-        if scheme and all(float16_scales_follow(scheme.format, magnitude) for magnitude in magnitudes)
-    }
+
+    def follows(scheme: Scheme) -> bool:
+        written = model.target.as_written(scheme)
+        return all(float16_scales_follow(written.format, magnitude) for magnitude in magnitudes)
+
+    sizes: dict[Scheme | None, int] = {each: size for each, size in group.sizes.items() if each and follows(each)}
     most_precise = max(group.sizes, key=group.sizes.__getitem__)
     if most_precise not in sizes:
         if pinned := [name for name in group.names if name in selection.pinned]:

@@ -152,10 +152,14 @@ def _refuse_preset_or_conversion(name: str, kind: type[Target]) -> None:
         raise ValueError(f"{name.upper()} takes no options: those are for the schemes that 'fewbits formats' lists")
     for other in TARGETS.values():
         if name in other.presets or name in other.conversions:
-            output = f"ends in {other.suffix}" if other.suffix else f"does not end in {kind.suffix}"
+            if other.suffix or kind.suffix:
+                output = f"ends in {other.suffix}" if other.suffix else f"does not end in {kind.suffix}"
+                way_out = f"give one that {output} and no --target"
+            else:
+                way_out = f"give --target {other.name}"
             raise ValueError(
-                f"{name.upper()} is for {other.name}, and this output is {kind.name}: give one that {output} and "
-                "no --target, or another name from 'fewbits formats'"
+                f"{name.upper()} is for {other.name}, and this output is {kind.name}: {way_out}, "
+                "or another name from 'fewbits formats'"
             )
 
 

@@ -43,7 +43,7 @@ def encodings_for(
         group_peak = group_peaks[groups[name]]
         tensor_scale = None
         if name in without_tensor_scale:
-            _check_block_scales_follow(name, scheme, largest[name])
+            _check_block_scales_follow(name, scheme, largest[name], target)
             tensor_scale = 1.0
         elif scheme.format.has_tensor_scale:
             tensor_scale = max(tensor_scale_for(group_peak, scheme.format), _LEAST_TENSOR_SCALE)
@@ -78,11 +78,11 @@ def float16_scales_follow(format: Format, largest: float) -> bool:
     return least <= largest <= most
 
 
-def _check_block_scales_follow(name: str, scheme: Scheme, largest: float) -> None:
+def _check_block_scales_follow(name: str, scheme: Scheme, largest: float, target: Target) -> None:
     if largest and not _LEAST_E4M3_SCALE <= largest / scheme.format.element.max <= scheme.format.scale_type.max:
         raise ValueError(
             f"{name} reaches {largest:.3g}, which {scheme.format.name} cannot follow without a tensor scale, and this "
-            "runtime would not apply one there. Use iq4_nl or mxfp4."
+            f"runtime would not apply one there. Use {target.needs_no_tensor_scale} or mxfp4."
         )
 
 

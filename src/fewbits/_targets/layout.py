@@ -1,5 +1,6 @@
 """An export before any value is rounded: its tensors, their schemes, and its files with their sizes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from fewbits._checkpoints.runtime_rounding import ActivationSchemes
 from fewbits._checkpoints.selection import natural_order
 from fewbits._checkpoints.tensor import Encoding, Tensor
 from fewbits._formats import FloatType, Scheme
+from fewbits._ops.quantized import stored_bytes
 from fewbits._targets.contents import Slot
 from fewbits._targets.provenance import Figures
 
@@ -89,6 +91,16 @@ class Layout(ABC):
             tensor_scale = 1.0 if scheme.format.has_tensor_scale else None
             encodings[name] = Encoding(scheme, tensor_scale, exponents.get(name, 0))
         return self.quantized(encodings)
+
+    def quantized_bytes(self, tensor: Tensor) -> int:
+        """Return the size of the codes and scales of one of the `weights`, once, and without what describes them."""
+        assert tensor.encoding is not None
+        scheme = tensor.encoding.scheme
+        nbytes = stored_bytes(tensor.shape, 1, scheme)
+        if tensor.encoding.exponent:
+            # Its float16 scales are stored as float32.
+            nbytes += 2 * math.prod(tensor.shape) // scheme.format._block_in(tensor.shape[1])
+        return nbytes
 
     @abstractmethod
     def tensor_bytes(self, tensor: Tensor) -> int:

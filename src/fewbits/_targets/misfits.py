@@ -51,7 +51,8 @@ def _choice_that_fits(
     misfits: Sequence[Weights], scheme: Scheme, target: Target, activations: ActivationScheme | None
 ) -> str | None:
     """The same format in another block, with other activations if that cannot take these."""
-    for block in (128, 64, 32, "row"):
+    blocks = (128, 64, 32) if scheme.format.has_biases else (128, 64, 32, "row")
+    for block in blocks:
         other = f"{scheme.format.name}:block={block}"
         if any(target.why_unsupported(each.name, each.shape, Scheme(other)) for each in misfits):
             continue

@@ -55,7 +55,7 @@ def model_for(
     architecture = source.architecture
     if inspect:
         architecture = inspected(architecture, source.config, source)
-    return kind(architecture).model(source, output)
+    return kind.for_source(source, architecture).model(source, output)
 
 
 def check_takes_gguf(kind: type[Target], label: str) -> None:

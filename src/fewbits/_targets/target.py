@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from fewbits._architectures import Architecture
 from fewbits._checkpoints.checkpoint import Checkpoint
@@ -82,8 +82,12 @@ class Target(ABC):
     widens_scales: ClassVar[bool] = False
     #: Whether it can tell the runtime to round activations and the KV cache.
     holds_activations: ClassVar[bool] = False
+    #: If not: how its users choose the type of the cache.
+    on_cache: ClassVar[str] = ""
     #: Whether the runtime applies a tensor scale to any weight that has one.
     applies_every_tensor_scale: ClassVar[bool] = True
+    #: If not: the format to suggest in place of one that needs a tensor scale.
+    needs_no_tensor_scale: ClassVar[str] = ""
     #: Whether a weight that is stored [in, out] is written [out, in].
     untransposes: ClassVar[bool] = False
     #: Whether an export is checked by loading it in transformers, or in llama.cpp, if that is installed.
@@ -95,6 +99,11 @@ class Target(ABC):
     architecture: Architecture
     #: Whether the runtime is going to round the inputs of projections.
     rounds_inputs: bool = False
+
+    @classmethod
+    def for_source(cls, source: Checkpoint, architecture: Architecture) -> Self:
+        """Return the target for this model. Only the config and the tensors' names, shapes and dtypes are read."""
+        return cls(architecture)
 
     def options(self, name: str, shape: Sequence[int], offered: Iterable[Scheme] | None = None) -> Options:
         """Return those of the `offered` schemes that suit this weight. By default, the usual ones are offered."""
@@ -141,14 +150,18 @@ class Target(ABC):
         """Refuse what config.json alone shows, before a hub model's weights are downloaded."""
         return
 
-    @staticmethod
-    def as_written(scheme: Scheme) -> Scheme:
+    def as_written(self, scheme: Scheme) -> Scheme:
         """Return the scheme with whatever the runtime demands of its scales."""
         return scheme
 
     def fallback_for(self, model: Outline, name: str, named: Scheme | FloatType) -> Scheme | FloatType | None:
         """Return what this weight gets when this is named for the whole model. None keeps it as it is."""
         return named
+
+    def fallback_note(self, named: Scheme, given: Scheme, projections: str) -> str:
+        """Say why some `projections`, counted in words, got another scheme from `fallback_for`."""
+        cause = f"{named.format.block} does not divide all the rows"
+        return f"{named} fell back to {given.format.name} in {projections}: {cause}."
 
     def mixes(self, source: Checkpoint, name: str) -> bool:
         """Tell whether the runtime loads this weight quantized, beside weights in other formats."""

@@ -46,13 +46,8 @@ class CompressedTensorsTarget(Target):
     holds_activations = True
     is_checked_in_transformers = True
 
-    @staticmethod
-    @lru_cache(maxsize=512)
-    def as_written(scheme: Scheme) -> Scheme:
-        """Runtimes cast the scales of integers to the model's dtype, which must not change them."""
-        if not isinstance(scheme.format.element, Integer):
-            return scheme
-        return Scheme(replace(scheme.format, scales_fit_bfloat16=True), scale=scheme.scale, rounding=scheme.rounding)
+    def as_written(self, scheme: Scheme) -> Scheme:
+        return _with_scales_that_fit_bfloat16(scheme)
 
     def row_length(self, name: str, shape: Sequence[int]) -> int:
         """A stack's experts are written one by one, [out, in]. Any other weight is written as it is stored."""
@@ -119,3 +114,11 @@ class CompressedTensorsTarget(Target):
         if scheme.format.block == TILED and outputs % (TILE * len(experts.parts_in(name))):
             return vllm.NOT_WHOLE_TILES
         return self.why_rows_unsupported(inputs, scheme)
+
+
+@lru_cache(maxsize=512)
+def _with_scales_that_fit_bfloat16(scheme: Scheme) -> Scheme:
+    """Runtimes cast the scales of integers to the model's dtype, which must not change them."""
+    if not isinstance(scheme.format.element, Integer):
+        return scheme
+    return Scheme(replace(scheme.format, scales_fit_bfloat16=True), scale=scheme.scale, rounding=scheme.rounding)
