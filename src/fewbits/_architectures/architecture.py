@@ -45,7 +45,8 @@ _DRAFT_APART = re.compile(r"(?:^|\.)(mtp(?:_\w+)?)\.")
 _USUAL_ROLES = {
     Role.BUFFER: r"(^|\.)(\w*inv_freq|(cos|sin)_cached|rope\.freqs|freqs_cis|rope_(freqs|factors_\w+)\.weight"
     r"|position_ids|token_type_ids|masked_bias|causal_mask|num_batches_tracked|(attn|attention)\.bias)$",
-    Role.VISION: r"(^|\.)((vision|audio)_(tower|model|encoder)|visual|(multi_modal|mm)_projector)\.",
+    Role.VISION: r"(^|\.)((vision|audio)_(tower|model|encoder)|visual|(multi_modal|mm)_projector"
+    r"|embed_(vision|audio)|vision_embedder)\.",
     Role.NORM: r"([nN]orm|(^|\.)ln_?[\df])\.(weight|bias)$",
     Role.DRAFT: f"{_DRAFT_PART.pattern}|{_DRAFT_APART.pattern}",
     Role.EMBEDDING: r"embed(?!_out)|token_embd|(^|\.)(wte|wpe|shared|relative_attention_bias)\.weight$",
