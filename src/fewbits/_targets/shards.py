@@ -31,7 +31,7 @@ class Shards:
 
     def begin(self, folder: Path) -> dict[str, Run]:
         """Write the headers and the index. Return where each entry's bytes go."""
-        runs = {}
+        runs: dict[str, Run] = {}
         for file, entries in self._files.items():
             offsets = begin_safetensors(folder / file, entries, self._framework)
             runs |= {name: Run(str(folder / file), offset) for name, offset in offsets.items()}
