@@ -1,0 +1,1 @@
+"""How mlx-lm 0.32 names each family's tensors, and how it reads its config."""
