@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.decoders.mlx.folder import from_mlx, is_for_mlx
 from fewbits._checkpoints.decoders.quantized_weights import with_weights_decoded
 from fewbits._checkpoints.files.folder import read_file, read_folder
 from fewbits._checkpoints.files.hub import CheckDownload, CheckOutline, is_hub_id, read_hub
@@ -51,4 +52,4 @@ def open_source(
         hint = ". That is a Windows path, and this is not Windows" if "\\" in label and os.name != "nt" else ""
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + hint, label)
     checkpoint.reopen = (open_source, path.absolute())
-    return with_weights_decoded(checkpoint)
+    return from_mlx(checkpoint) if is_for_mlx(checkpoint) else with_weights_decoded(checkpoint)

@@ -38,6 +38,8 @@ class Checkpoint(Mapping[str, Tensor]):
     folded: dict[str, Tensor | None] = field(default_factory=dict)
     #: What its runtime may do and fewbits cannot follow, by its name in the file: a `quant_method`, or a rotation.
     unknown_methods: tuple[str, ...] = ()
+    #: Whether it was read from a folder for MLX, and given transformers' names.
+    is_mlx: bool = False
     #: A GGUF file's metadata, without its long arrays.
     gguf: dict[str, Any] | None = None
     #: The type in which a GGUF stores each tensor, such as Q4_K.

@@ -1,0 +1,1 @@
+"""Reading a folder for MLX: its codes, and then its tensors under transformers' names."""
