@@ -18,6 +18,7 @@ from fewbits._analysis.stored_size import bits_per_value, file_bytes
 from fewbits._analysis.unfolding import unfolded
 from fewbits._arrays import Array
 from fewbits._checkpoints import Checkpoint, Tensor
+from fewbits._checkpoints.decoders.mlx.pairing import named_like
 from fewbits._checkpoints.decoders.stated_rounding import stated_rounding
 from fewbits._checkpoints.experts import stored_like
 from fewbits._checkpoints.non_weights import is_weight
@@ -193,6 +194,8 @@ def _report(reference: Checkpoint, match: _Matched, pooled: list[ErrorStats]) ->
 def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tuple[Checkpoint, Checkpoint]:
     """Experts are stacked as the reference's are. A GGUF takes transformers' names, unless both have a GGUF's."""
     if (first.gguf is None) == (second.gguf is None):
+        if (first.is_mlx or second.is_mlx) and not pairing.names:
+            second = named_like(second, first)
         return with_head_like(first, second), stored_like(second, first, first.architecture.experts)
     from fewbits._checkpoints.files.gguf.gathering import like_transformers
 

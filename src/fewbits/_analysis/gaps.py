@@ -6,6 +6,8 @@ from fewbits._analysis.differences import is_model
 from fewbits._analysis.heads import have_equal_values
 from fewbits._analysis.pairing import Pairing
 from fewbits._architectures import Architecture, Role
+from fewbits._architectures.mlx.families import mlx_family
+from fewbits._architectures.mlx.placement import is_in_tower, why_left_out
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.decoders.unknown_methods import unknown_between
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
@@ -26,6 +28,7 @@ def with_gaps_judged(
     ends = [tensor for tensor in reference.tensors if _is_head_or_embedding(tensor, reference.architecture)]
     missing = {entry["name"] for entry in skipped if entry["reason"] == ONLY_REFERENCE}
     unused = _unused(reference) if missing and actual.gguf is not None else set()
+    not_in_mlx = _not_in_mlx(missing, reference, actual) if actual.is_mlx else set()
 
     def judged(entry: Row) -> Row:
         name, reason = entry["name"], entry["reason"]
@@ -40,6 +43,8 @@ def with_gaps_judged(
             return entry
         if actual.gguf is not None and reference.gguf is None and reference.architecture.role(name) is Role.VISION:
             return entry | {"reason": f"{reason}, and for llama.cpp in a file of its own"}
+        if name in not_in_mlx:
+            return entry | {"reason": f"{reason}, and of no use to mlx-lm"}
         if name in unused or _is_zero_bias(tensor):
             return entry | {"reason": f"{reason}, and without effect"}
         if _is_head_or_embedding(tensor, reference.architecture):
@@ -96,6 +101,15 @@ def _unused(model: Checkpoint) -> set[str]:
     except ValueError:  # The model may need them.
         return set()
     return {tensor.name for tensor in model.tensors if placed.keys().isdisjoint(matrices_of(tensor, architecture))}
+
+
+def _not_in_mlx(names: Collection[str], reference: Checkpoint, actual: Checkpoint) -> set[str]:
+    """Choose the tensors for which mlx-lm has no place. A folder that has a tower all the same must have all of it."""
+    architecture = reference.architecture
+    family = mlx_family(reference.config)
+    if any(is_in_tower(name, architecture) for name in actual):
+        names = [name for name in names if not is_in_tower(name, architecture)]
+    return {name for name in names if why_left_out(name, architecture, family, reference.config)}
 
 
 def _is_head_or_embedding(tensor: Tensor, architecture: Architecture) -> bool:

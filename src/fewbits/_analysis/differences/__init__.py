@@ -3,6 +3,7 @@
 from fewbits._analysis.differences.activations import activation_differences
 from fewbits._analysis.differences.config import SETTINGS, config_differences
 from fewbits._analysis.differences.difference import Difference
+from fewbits._analysis.differences.mlx_settings import mlx_differences, spelled_alike
 from fewbits._analysis.differences.quantization import quantization_differences
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.local_paths import settings_without_paths
@@ -20,12 +21,19 @@ def differences_in_config(reference: Checkpoint, actual: Checkpoint) -> list[Dif
     """Those between two config.json files, without the local paths that an export takes out."""
     if not (is_model(reference) and reference.config and actual.config):
         return []
-    return config_differences(settings_without_paths(reference.config), settings_without_paths(actual.config))
+    expected = settings_without_paths(reference.config)
+    found = settings_without_paths(actual.config)
+    if actual.is_mlx:
+        expected, found = spelled_alike(expected, found)
+    return config_differences(expected, found)
 
 
 def other_differences(reference: Checkpoint, actual: Checkpoint, exclude: list[str]) -> list[Difference]:
     differences = activation_differences(reference, actual)
-    if is_model(actual) and actual.gguf is None and actual.folder is not None:
+    if actual.is_mlx:
+        # Its `quantization` was held to its tensors as they were read.
+        differences += mlx_differences(reference, actual)
+    elif is_model(actual) and actual.gguf is None and actual.folder is not None:
         differences += quantization_differences(reference, actual)
     if not is_model(reference):
         return differences
