@@ -7,13 +7,13 @@ from fewbits._text.names import TypedName
 from fewbits._version import __version__
 
 VISQ_METRICS = ("mpeir", "mse", "tae", "srmse")
-_TARGETS = ("compressed-tensors", "gguf")
+_TARGETS = ("compressed-tensors", "gguf", "mlx")
 _BITS = "the most bits a value, scales counted, as a mean over the tensors that are quantized"
 _SIZE = "the most bytes of the whole output, such as 4.5GB or 700MiB"
 _CONTEXT = "for GGUF: --size then counts memory: the file, and llama.cpp's cache and buffers for N tokens"
 _KEPT = (
-    "Routers and vision towers are kept as they are. In a GGUF the embedding and the head are quantized too. A folder "
-    "keeps them, except that a budget takes an untied head. To add a tensor to the rest, name it: "
+    "Routers and vision towers are not quantized. In a GGUF and for MLX, the embedding and the head are. "
+    "compressed-tensors keeps them, except that a budget takes an untied head. To add a tensor to the rest, name it: "
     "--include '*' --include '*embed*'."
 )
 #: What each `--help` starts with.
@@ -183,7 +183,7 @@ def _quantize(command: ArgumentParser) -> None:
     choice = command.add_argument_group("what to make", f"Give -f, --size, --bits or --plan. {ladder}")
     summary = (
         "a name of llama-quantize's (Q4_K_M, Q8_0, BF16), one of llm-compressor's (W4A16, FP8_DYNAMIC), or a scheme "
-        "for every projection (nvfp4, int4:block=64); see 'fewbits formats'"
+        "for every projection (nvfp4, mlx4, int4:block=64); see 'fewbits formats'"
     )
     choice.add_argument("-f", "--format", dest="schemes", action="append", metavar="NAME", help=summary)
     choice.add_argument("--size", dest="sizes", action="append", metavar="SIZE", help=_SIZE)
@@ -195,7 +195,10 @@ def _quantize(command: ArgumentParser) -> None:
 
     output = command.add_argument_group("output")
     output.add_argument("-o", "--output", required=True, metavar="OUT", help="the folder or file to make")
-    summary = "a folder for vLLM and transformers, or a llama.cpp file; by default gguf if OUT ends in .gguf"
+    summary = (
+        "a folder for vLLM and transformers, a llama.cpp file, or a folder for mlx-lm; by default gguf if OUT ends "
+        "in .gguf, and mlx for -f mlx2 to mlx8"
+    )
     output.add_argument("--target", choices=_TARGETS, help=summary)
     summary = "the largest output file (default: 5GB in a folder; a GGUF is not split)"
     output.add_argument("--shard-size", metavar="SIZE", help=summary)

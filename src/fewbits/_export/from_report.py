@@ -51,7 +51,7 @@ def plan(
         context: a number of tokens. `size` then counts memory: a GGUF, and the cache and buffers that llama.cpp
             needs for them.
         max_kl: instead, the smallest plan whose predicted KL is at most this. The prediction is without calibration.
-        target: "compressed-tensors" or "gguf". By default, the one that holds the most of the report's schemes.
+        target: "compressed-tensors", "gguf" or "mlx". By default, the one that holds the most of the report's schemes.
         tensor_types: by glob, a scheme for the weights that it matches. The others' are chosen within what that leaves.
         include, exclude: globs on the names of tensors or modules. Only what `include` matches is quantized. A glob
             that matches no projection takes weights that are usually kept: `["*", "*embed*"]` adds the embedding.

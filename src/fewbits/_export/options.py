@@ -77,7 +77,14 @@ def target_for(name: str | None, path: str | os.PathLike[str], scheme_or_plan: o
             return kind
     if isinstance(scheme_or_plan, Plan) and scheme_or_plan.target is not None:
         return target_named(scheme_or_plan.target)
-    return target_named(_DEFAULT_TARGET)
+    usual = target_named(_DEFAULT_TARGET)
+    others = _formats_in(scheme_or_plan) - usual.formats.keys()
+    return next((kind for kind in TARGETS.values() if kind.is_folder and others & kind.formats.keys()), usual)
+
+
+def _formats_in(scheme_or_plan: object) -> set[str]:
+    spellings = scheme_or_plan.schemes.values() if isinstance(scheme_or_plan, Plan) else [scheme_or_plan]
+    return {str(spelling).partition(":")[0].strip().lower() for spelling in spellings}
 
 
 def converter_for(llama_cpp: str | os.PathLike[str] | None, kind: type[Target]) -> Converter | None:

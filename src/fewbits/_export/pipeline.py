@@ -134,10 +134,11 @@ def export(  # type: ignore[misc]
     Args:
         source: a model's folder or hub id, a GGUF, or another source of `analyze`. A quantized one is decoded.
         scheme_or_plan: a scheme, a `Plan`, a name of llama-quantize's such as "Q4_K_M" or "F16" for GGUF, or one of
-            llm-compressor's such as "W4A16". None with `bits` or `size`. mxfp4, nvfp4, int4 and iq4_nl search for
-            their scales, unless a rule is named: "mxfp4:scale=floor".
+            llm-compressor's such as "W4A16". None with `bits` or `size`. mxfp4, nvfp4, int4, iq4_nl and MLX's
+            formats search for their scales, unless a rule is named: "mxfp4:scale=floor".
         path: the folder or file to make. It must not exist, and gets its name only once it has been read back.
-        target: "compressed-tensors" or "gguf". By default gguf if the path ends so, else the plan's, else a folder.
+        target: "compressed-tensors", "gguf" or "mlx". By default gguf if the path ends so, else the plan's, else mlx
+            for mlx2 to mlx8, else compressed-tensors.
         bits: make the plan here, with at most these bits a value as a mean over the tensors that are quantized.
         size: or with at most these bytes of output in all, such as "4.5GB". The plan is the same as for
             the `bits` that give this size.

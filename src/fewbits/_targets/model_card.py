@@ -29,6 +29,8 @@ def card_for(source: Checkpoint, original: Card, runtime: ForRuntime, recipe: st
     added["base_model_relation"] = "quantized"
     added |= runtime.metadata
     dropped = (*NOT_INHERITED, *runtime.metadata)
+    if source.is_mlx:
+        dropped += ("library_name",)
     metadata = (original.front_matter or FrontMatter()).edited(dropped, added, (runtime.tag, "fewbits"))
     front = f"---\n{metadata}---\n"
     title = f"\n# {as_code(hub_id or name_of(source.label))}, quantized\n\n"

@@ -1,0 +1,1 @@
+"""MLX, the folder that mlx-lm loads."""
