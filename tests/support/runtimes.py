@@ -7,16 +7,17 @@ from types import SimpleNamespace
 from tests.support import ROOT
 from tests.support.families import EVERY_FAMILY
 
-TRANSFORMERS, VLLM, LLAMA_CPP = RUNTIMES = (
+TRANSFORMERS, VLLM, LLAMA_CPP, MLX = RUNTIMES = (
     "compressed-tensors in transformers",
     "compressed-tensors in vLLM's loader",
     "GGUF in llama.cpp",
+    "MLX in mlx-lm",
 )
 PAGE, START = ROOT / "docs" / "runtimes.md", "| family |"
 
 
 def runs_in(runtime, claim):
-    """`claim(case)` gives the family and formats that the runtime runs in this case of the test, or None."""
+    """`claim(case)` gives the family, by its name or `model_type`, and the formats that this case runs, or None."""
 
     def noted(test):
         test.runs_in = runtime, claim
@@ -38,7 +39,8 @@ def claims_of(test):
         )
     for parts in itertools.product(*axes):
         if found := claim(SimpleNamespace(**{key: value for part in parts for key, value in part.items()})):
-            yield EVERY_FAMILY[found[0]].model_type, runtime, found[1:]
+            family, *formats = found
+            yield EVERY_FAMILY[family].model_type if family in EVERY_FAMILY else family, runtime, formats
 
 
 def table():
@@ -51,9 +53,9 @@ def table():
                     cells.setdefault(family, {}).setdefault(runtime, set()).update(formats)
     rows = [
         [family, *(", ".join(f"`{each}`" for each in sorted(cells[family].get(runtime, ()))) for runtime in RUNTIMES)]
-        for family in dict.fromkeys(each.model_type for each in EVERY_FAMILY.values())
+        for family in dict.fromkeys([*(each.model_type for each in EVERY_FAMILY.values()), *cells])
     ]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (["family", *RUNTIMES], ["---"] * 4, *rows))
+    return "".join(f"| {' | '.join(row)} |\n" for row in (["family", *RUNTIMES], ["---"] * (1 + len(RUNTIMES)), *rows))
 
 
 def page():
