@@ -169,6 +169,9 @@ def save_family(folder, family, dtype=torch.float32, **settings):
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1 or name.endswith(("bias", "norm.weight")) or not tensor.any():
             tensor += 0.1 * torch.randn_like(tensor)
+        if name.endswith("e_score_correction_bias"):
+            # mlx-lm rules a group of experts out with a score of 0, which a negative one would lose to.
+            tensor += 1
     model.to(dtype).save_pretrained(folder, save_original_format=not family.is_stacked)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(TINY_LLAMA / file, folder)

@@ -18,6 +18,7 @@ from fewbits._targets.mlx.loading import try_in_child
 from fewbits.nn import add_fake_quantize
 from tests.support import TINY_LLAMA
 from tests.support.families import add_draft_layer, edit_weights
+from tests.support.gguf_files import save_gguf
 from tests.support.language_models import SHORT, edit_json, edited_llama, original
 from tests.support.mlx_families import (
     FAMILIES,
@@ -116,6 +117,22 @@ def test_families_whose_tensors_move_are_calibrated_and_scored(tmp_path, text, n
     assert 0 < written.kl < 0.3
     assert_runs_as_decoded(source, written.path)
     assert 0 < fewbits.diff(source, written.path, text=text, samples=2, seq_len=32).kl < 0.3
+
+
+def test_an_imatrix_spares_the_columns_with_large_inputs(tmp_path):
+    source = save_family(tmp_path / "source", "llama")
+    squares = np.ones((1, 128), np.float32)
+    squares[0, ::32] = 1000
+    entries = {"blk.0.ffn_down.weight.in_sum2": squares, "blk.0.ffn_down.weight.counts": np.float32([[1]])}
+    imatrix = save_gguf(tmp_path / "imatrix.gguf", entries)
+
+    def error_in(folder):
+        before, after = (open_source(each)[f"{DOWN}.weight"].read().data for each in (source, folder))
+        return np.square(after - before)[:, ::32].sum()
+
+    plain = fewbits.export(source, "mlx3", tmp_path / "plain")
+    weighted = fewbits.export(source, "mlx3", tmp_path / "weighted", imatrix=imatrix)
+    assert error_in(weighted.path) < 0.7 * error_in(plain.path)
 
 
 def test_shifted_norms_are_rounded_as_mlx_lm_would_round_them(tmp_path):
