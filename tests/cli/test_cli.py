@@ -124,7 +124,8 @@ def test_formats(capsys):
 
 def test_formats_says_which_target_takes_each_name(capsys):
     assert run(["formats"]) == 0
-    _, for_vllm, for_gguf = (set(re.findall(r"\w+", part)) for part in capsys.readouterr().out.split("\n\n"))
+    _, for_vllm, for_gguf, for_mlx = (set(re.findall(r"\w+", part)) for part in capsys.readouterr().out.split("\n\n"))
+    assert "mlx4" in for_mlx
     assert {"W4A16", "FP8_BLOCK", "NVFP4A16", "uint4"} <= for_vllm - for_gguf
     assert {"Q4_K_M", "IQ2_XXS", "q6_k", "bf16"} <= for_gguf - for_vllm
     assert "mxfp4" in for_vllm & for_gguf and "nf4" not in for_vllm | for_gguf
