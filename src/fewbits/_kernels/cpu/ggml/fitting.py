@@ -35,7 +35,7 @@ Vectors = TypeVar("Vectors", Line, Stored)
 _SIGNED_TRIES = [(1, 0.25 * n) for n in range(-4, 5)] + [(-1, 0.35 * n) for n in range(-1, 2)]
 _UNSIGNED_TRIES = [*product((-0.45, -0.15, 0.15, 0.45), (-0.6, -0.3, 0, 0.3, 0.6)), (0, 0)]
 #: MLX's blocks are longer, so their extremes lie further out, and more is gained by clipping them.
-_AFFINE_TRIES = [*product((0, 0.3, 0.6, 0.9), repeat=2)]
+_AFFINE_TRIES = [*product((0, 0.3, 0.6, 0.9), (0, 0.3, 0.6, 0.9))]
 #: A factor on a least-squares fit's diagonal. If one value has nearly all the weight, the fit is close to singular, and
 #: would follow rounding noise.
 RIDGE = 1 + 2.0**-12
