@@ -22,6 +22,8 @@ from tests.support.gguf_files import save_gguf
 from tests.support.language_models import SHORT, edit_json, edited_llama, original
 from tests.support.mlx_families import (
     FAMILIES,
+    LONGROPE,
+    YARN,
     assert_is_faithful,
     assert_runs_as_decoded,
     config_of,
@@ -276,3 +278,23 @@ def test_a_config_in_the_older_spelling_keeps_its_meaning(tmp_path):
         source / "config.json", rope_parameters=None, rope_theta=77.0, rope_scaling={"type": "linear", "factor": 2}
     )
     assert_runs_as_decoded(source, fewbits.export(source, "mlx4", tmp_path / "out").path)
+
+
+@pytest.mark.quick_cases("gpt_oss-*")
+@pytest.mark.parametrize(
+    ("name", "settings", "key"),
+    [
+        ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
+        (
+            "phi3",
+            {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5, "short_factor": [1.0] * 4}},
+            "short_factor",
+        ),
+        ("gemma2", {"sliding_window": 4096, "max_position_embeddings": 8192}, "sliding_window"),
+    ],
+)
+def test_a_setting_that_all_releases_have_is_named_and_not_refused(tmp_path, name, settings, key):
+    written = fewbits.export(save_family(tmp_path / "source", name, **settings), "mlx4", tmp_path / "out")
+    (caution,) = written.serving.cautions
+    assert written.loading.is_checked and key in caution
+    assert f"ignores the model's {key}" in (written.path / "README.md").read_text()

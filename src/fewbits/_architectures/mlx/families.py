@@ -146,7 +146,7 @@ FAMILIES = {
         assumes={"rope_theta": 1e4, "partial_rotary_factor": 0.4},
     ),
     "phi3": MlxFamily(
-        rope=Rope(kinds=("default", "longrope"), share=1.0),
+        rope=Rope(kinds=("default", "longrope"), share=1.0, usually_ignored="short_factor"),
         defaults={"max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
         assumes={"rope_theta": 1e4, "partial_rotary_factor": 1, "rope_scaling": None},
         window="ignored",
@@ -175,6 +175,7 @@ FAMILIES = {
             1.5e5,
             ("default", "linear", "llama3", "yarn"),
             scaling={"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
+            usually_ignored="truncate",
         ),
         assumes={"rope_theta": 1.5e5, "rope_scaling": None},
         fixed={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},

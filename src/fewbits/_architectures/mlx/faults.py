@@ -5,12 +5,16 @@ from typing import Any
 
 
 class SettingError(ValueError):
-    def __init__(self, key: str, cause: str, way_out: str | None = None) -> None:
-        """`cause` is a clause about mlx-lm. `way_out` is the change to config.json that describes what it runs."""
+    def __init__(self, key: str, cause: str, way_out: str | None = None, *, is_usual: bool = False) -> None:
+        """`cause` is a clause about mlx-lm. `way_out` is the change to config.json that describes what it runs.
+
+        A usual one comes with a family's releases. Refusing it would refuse them all, and people do run them in MLX.
+        """
         super().__init__(cause)
         self.key = key
         self.cause = cause
         self.way_out = way_out
+        self.is_usual = is_usual
 
 
 def ignored(key: str, stated: Any, followed: Any) -> SettingError:

@@ -53,6 +53,8 @@ class Rope(NamedTuple):
     keys: tuple[str, str] | None = ("rope_theta", "partial_rotary_factor")
     #: If layers with a window are never scaled: whether they have a theta of their own.
     in_windows: Literal["own theta", "same theta"] | None = None
+    #: A key of the scaling that the family's releases set, and that mlx-lm ignores.
+    usually_ignored: Literal["truncate", "short_factor"] | None = None
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,15 @@ def check_rope(text: Settings, rope: Rope) -> None:
     if has_other_theta or _kind_of(in_windows) != "default":
         raise SettingError("rope_parameters", "mlx-lm ignores the rope_parameters of sliding_attention")
 
+    # These come last, so that a usual fault hides no other.
+    if kind == "yarn" and not parameters.get("truncate", True):
+        cause = "mlx-lm ignores that truncate is false, and rounds the ends of YaRN's ramp"
+        raise SettingError("truncate", cause, "set truncate to true", is_usual=rope.usually_ignored == "truncate")
+    if kind == "longrope" and parameters["short_factor"] != parameters["long_factor"]:
+        cause = "mlx-lm ignores the short_factor of longrope, and takes its long_factor for short texts too"
+        is_usual = rope.usually_ignored == "short_factor"
+        raise SettingError("short_factor", cause, "set short_factor to long_factor", is_usual=is_usual)
+
 
 def _resolved(text: Settings, rope: Rope) -> dict[str, Any]:
     """Return the rope of the layers that see all tokens. As in transformers, `rope_scaling` goes first."""
@@ -105,9 +114,6 @@ def _scaling_in(parameters: Settings) -> dict[str, Any] | None:
 
 
 def _check_yarn(parameters: Settings) -> None:
-    if not parameters.get("truncate", True):
-        raise ignored("truncate", False, True)
-
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(parameters["factor"], 1))
 
@@ -118,9 +124,6 @@ def _check_yarn(parameters: Settings) -> None:
 
 
 def _check_longrope(parameters: Settings, longest: int) -> None:
-    if parameters["short_factor"] != parameters["long_factor"]:
-        cause = "mlx-lm ignores the short_factor of longrope, and takes its long_factor for short texts too"
-        raise SettingError("short_factor", cause, "set short_factor to long_factor")
     original = parameters[_ORIGINAL_LENGTH]
 
     def magnitude(factor: float) -> float:

@@ -21,6 +21,8 @@ _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
 _ALWAYS_FIXED = {"is_causal": True, "rope_traditional": False}
 #: JSON has no infinity.
 _NO_LIMIT = 1e30
+#: Phi-3's. Up to the window's length mlx-lm is right, and ordinary prompts would outgrow a shorter one.
+_SHORTEST_USUAL_WINDOW = 2047
 
 
 class _Reading(NamedTuple):
@@ -123,8 +125,9 @@ def _check_window(text: Settings, family: MlxFamily) -> None:
     kinds = set(text.get("layer_types") or ())
     if kinds == {_FULL} or (family.window == "by layer" and _FULL in kinds):
         return
+    is_usual = window >= _SHORTEST_USUAL_WINDOW
     cause = f"mlx-lm ignores this family's sliding_window, which shows beyond {window:,} tokens"
-    raise SettingError("sliding_window", cause, f"set max_position_embeddings to {window}")
+    raise SettingError("sliding_window", cause, f"set max_position_embeddings to {window}", is_usual=is_usual)
 
 
 def _head_dim(text: Settings) -> Any:

@@ -23,6 +23,8 @@ def check_settings(source: Checkpoint) -> None:
     if refusal := mlx_family(config).refusal:
         raise ValueError(f"mlx-lm would not run an export of {config['model_type']} rightly: {refusal}")
     for fault in unfollowed_settings(config):
+        if fault.is_usual:
+            continue
         way_out = f" If that will do, {fault.way_out} in its config.json." if fault.way_out else ""
         raise ValueError(f"{source.label} would give other results in MLX: {fault.cause}.{way_out}")
 

@@ -69,6 +69,9 @@ class MlxLayout(Layout):
         if not self.model.family.is_tested:
             seen = "mlx-lm loads it, but its output there" if loading.is_checked else "mlx-lm, where it"
             figures = {**figures, "runtimes": f"{seen} was not tested"}
+        elif self.model.unfollowed:
+            keys = " and ".join(fault.key for fault in self.model.unfollowed)
+            figures = {**figures, "runtimes": f"mlx-lm, which ignores the model's {keys}"}
         (folder / MODEL_CARD).write_bytes(self.model.card_with(recipe, figures))
         (folder / CONFIG).write_bytes(json_bytes(self.config))
 

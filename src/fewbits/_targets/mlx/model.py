@@ -7,6 +7,7 @@ from functools import cache
 from fewbits._architectures import Role
 from fewbits._architectures.mlx.placement import Shape, placement_of, why_left_out
 from fewbits._architectures.mlx.record import MlxFamily
+from fewbits._architectures.mlx.settings import unfollowed_settings
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.experts import is_stack, split
 from fewbits._checkpoints.matrices import as_matrices, matrices_of, untransposed_name
@@ -35,6 +36,8 @@ class MlxModel(FolderModel):
         super().__init__(source, target, output, _ON_CARD)
         self.family = family
         self.dtype = dtype
+        #: Those that `check_settings` lets pass.
+        self.unfollowed = unfollowed_settings(source.config)
         for tensor in source.tensors:
             if tensor.dtype.startswith(("float64", "float8")):
                 raise ValueError(f"{tensor.name} is {tensor.dtype}, and mlx-lm runs bfloat16, float16 or float32")
@@ -136,7 +139,7 @@ class MlxModel(FolderModel):
     def _serving(self) -> Serving:
         if not self.has_tokenizer:
             return Serving(None, "mlx-lm will not run it: it has no tokenizer. Copy the model's into it.")
-        cautions = []
+        cautions = [f"As in any MLX folder of this model, {fault.cause}." for fault in self.unfollowed]
         if not self.family.is_tested:
             cautions.append(
                 f"fewbits was not tested in mlx-lm on {self.architecture.name}, so nothing shows that mlx-lm follows "
