@@ -45,6 +45,8 @@ def against_a_copy():
         "quantize uint4": lambda: quantize(x, "uint4"),
         "quantize uint8": lambda: quantize(x, "uint8"),
         "quantize fp8_e4m3": lambda: quantize(x, "fp8_e4m3"),
+        "quantize mlx4": lambda: quantize(x, "mlx4"),
+        "quantize mlx4, from bfloat16": lambda: quantize(bfloat16, "mlx4"),
         "quantize nf4": lambda: quantize(x, "nf4"),
         "quantize iq4_nl": lambda: quantize(x, "iq4_nl"),
         "quantize mxfp6_e2m3": lambda: quantize(x, "mxfp6_e2m3"),
@@ -56,6 +58,7 @@ def against_a_copy():
         "quantize mxfp4:rounding=stochastic": lambda: quantize(x, "mxfp4:rounding=stochastic"),
         "quantize mxfp4:scale=search, `importance=`": lambda: quantize(x, "mxfp4:scale=search", importance=importance),
         "quantize nvfp4:scale=search": lambda: quantize(x, "nvfp4:scale=search"),
+        "quantize mlx4:scale=search": lambda: quantize(x, "mlx4:scale=search"),
     }
     times = best_times(cases)
     copy = times["`numpy.copyto`"]
