@@ -17,14 +17,17 @@ from tests.support import TINY_LLAMA, gaussian, run_python
 from tests.support.families import save_family
 from tests.support.gguf_files import save_gguf
 from tests.support.language_models import edit_json, edited_llama, random_model
+from tests.support.mlx_families import load_in_this_process
 
 CT = "compressed-tensors"
+TARGETS = ("gguf", CT, "mlx")
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    load_in_this_process(monkeypatch)
 
 
 def ladders(source, *arguments, **options):
@@ -59,8 +62,8 @@ SOURCES = {
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_rung_is_the_file_that_its_command_writes(kind):
     found = ladders(SOURCES[kind]())
-    assert [len(found[target]["rungs"]) for target in ("gguf", CT)] == [5, 0 if kind == "gguf" else 4]
-    for rung in found[CT]["rungs"]:
+    assert [len(found[target]["rungs"]) for target in TARGETS] == ([5, 0, 0] if kind == "gguf" else [5, 4, 5])
+    for rung in found[CT]["rungs"] + found["mlx"]["rungs"]:
         written(rung)
     for rung in found["gguf"]["rungs"]:
         tensors = [each for each in GGUFReader(written(rung)).tensors if each.tensor_type.name != "F32"]
@@ -85,7 +88,7 @@ def test_the_errors_are_those_of_the_written_file():
 
 def test_without_text_the_usual_choices_are_recommended():
     found = ladders(random_model(Path("dense"), **WIDE))
-    assert [found[target]["recommended"] for target in ("gguf", CT)] == ["Q4_K_M", "FP8_DYNAMIC"]
+    assert [found[target]["recommended"] for target in TARGETS] == ["Q4_K_M", "FP8_DYNAMIC", "mlx5"]
 
 
 def test_with_text_the_kl_decides_and_the_command_calibrates(text):
@@ -156,12 +159,15 @@ def without_a_tokenizer(folder):
     [
         (lambda folder: save_family(folder, "gpt_neox"), {"gguf": "does not convert"}),
         (lambda folder: save_family(folder, "gpt2"), {CT: "vLLM will not load it"}),
-        (lambda folder: edited_llama(folder, hidden_act="relu"), {"gguf": "hidden_act"}),
+        (lambda folder: edited_llama(folder, hidden_act="relu"), {"gguf": "hidden_act", "mlx": "hidden_act"}),
         (with_another_tokenizer, {"gguf": "end_of_word_suffix"}),
-        (without_a_tokenizer, {"gguf": "tokenizer", CT: "tokenizer"}),
-        (lambda folder: edited_llama(folder, spoil_a_norm), dict.fromkeys(["gguf", CT], "model.norm.weight holds NaN")),
-        (lambda folder: edited_llama(folder, drop_a_norm), dict.fromkeys(["gguf", CT], "layers.1.input_layernorm")),
-        (lambda folder: edited_llama(folder, intermediate_size=256), dict.fromkeys(["gguf", CT], "mlp.down_proj")),
+        (without_a_tokenizer, dict.fromkeys(TARGETS, "tokenizer")),
+        (lambda folder: edited_llama(folder, spoil_a_norm), dict.fromkeys(TARGETS, "model.norm.weight holds NaN")),
+        (lambda folder: edited_llama(folder, drop_a_norm), dict.fromkeys(TARGETS, "layers.1.input_layernorm")),
+        (
+            lambda folder: edited_llama(folder, intermediate_size=256),
+            dict.fromkeys(["gguf", CT], "mlp.down_proj") | {"mlx": "_proj"},
+        ),
     ],
     ids=["family", "transposed", "setting", "tokenizer", "no tokenizer", "nan", "no norm", "shape"],
 )
@@ -192,6 +198,16 @@ def test_a_quantized_source_is_only_made_smaller():
     assert from_8_bits["recommended"] == "Q4_K_M" and from_8_bits["rungs"][-1]["name"] == "Q6_K"
     from_4_bits = ladders(export(source, "q4_k_m", "4.gguf").path)["gguf"]
     assert from_4_bits["recommended"] is None and "Ship it as it is" in from_4_bits["reason"]
+
+
+def test_a_family_that_mlx_lm_may_lack_gets_no_command():
+    ladder = ladders(save_family(Path("model"), "opt"))["mlx"]
+    assert not ladder["rungs"] and "opt was not tested in mlx-lm" in ladder["reason"]
+
+
+def test_a_folder_for_mlx_is_shipped_already_only_there():
+    found = ladders(export(random_model(Path("dense"), **WIDE), "mlx4", "for-mlx").path)
+    assert "Ship it as it is" in found["mlx"]["reason"] and found[CT]["recommended"] == "FP8_DYNAMIC"
 
 
 def test_named_presets_are_the_rungs_and_named_schemes_the_rows():

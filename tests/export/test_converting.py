@@ -307,5 +307,5 @@ def test_what_can_be_known_is_refused_before_the_converter_runs(tmp_path, monkey
 
 
 def test_the_advice_leads_to_the_converter():
-    (ladder, _) = fewbits.analyze(folder_of("lfm2")).advice["ladders"]
+    ladder = fewbits.analyze(folder_of("lfm2")).advice["ladders"][0]
     assert ladder["reason"].endswith("/vendor/llama.cpp -f Q4_K_M -o lfm2-Q4_K_M.gguf")

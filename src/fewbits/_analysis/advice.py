@@ -143,6 +143,8 @@ def _opened(
     try:
         if checkpoint.gguf is None and kind.takes_gguf:
             check_family_is_ours(checkpoint)
+        if doubt := kind.why_not_advised(checkpoint):
+            return _Runtime(ladder, reason=doubt)
         model = model_for(checkpoint, kind, output, inspect=has_text or has_experts)
         largest |= largest_magnitudes(model.matrices, model.target.architecture, options.workers, known=largest)
     except NeedsConverterError as error:
@@ -199,7 +201,7 @@ def _planned(
     rungs.sort(key=lambda rung: rung["bytes"])
 
     notes = [f"No {name}: {reason}" for name, reason in refusals.items()]
-    if _is_shipped_already(checkpoint, model):
+    if checkpoint.is_quantized and model.target.is_own_kind(checkpoint):
         source_bytes = sum(file.stat().st_size for file in checkpoint.files)
         rungs = [rung for rung in rungs if rung["bytes"] <= _WORTH_REQUANTIZING * source_bytes]
         best = first_good_rung(runtime.ladder, rungs)
@@ -214,12 +216,6 @@ def _planned(
         notes.append(note)
     worst = worst_tensors(choices[best["name"]], losses)
     return {"recommended": best["name"], "reason": None, "rungs": rungs, "worst": worst, "notes": notes}
-
-
-def _is_shipped_already(checkpoint: Checkpoint, model: TargetModel) -> bool:
-    """Tell whether the source is quantized, and in the kind of file that this runtime reads."""
-    is_gguf = checkpoint.gguf is not None
-    return checkpoint.is_quantized and is_gguf == model.target.takes_gguf
 
 
 def _nothing_recommended(reason: str) -> Row:

@@ -20,6 +20,7 @@ class Ladder(NamedTuple):
 LADDERS = (
     Ladder("gguf", "llama.cpp", ("Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"), need_text=("Q3_K_M",)),
     Ladder("compressed-tensors", "vLLM", ("W4A16", "NVFP4A16", "FP8_DYNAMIC", "W8A16")),
+    Ladder("mlx", "MLX", ("mlx3", "mlx4", "mlx5", "mlx6", "mlx8")),
 )
 
 #: In nats per token, before calibration lowers it.

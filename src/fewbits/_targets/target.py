@@ -150,6 +150,16 @@ class Target(ABC):
         """Refuse what config.json alone shows, before a hub model's weights are downloaded."""
         return
 
+    @staticmethod
+    def why_not_advised(source: Checkpoint) -> str | None:
+        """Say so if only the runtime's loader could tell whether an export of this source runs."""
+        return None
+
+    @staticmethod
+    @abstractmethod
+    def is_own_kind(source: Checkpoint) -> bool:
+        """Tell whether the source is already the kind of file or folder that the runtime reads."""
+
     def as_written(self, scheme: Scheme) -> Scheme:
         """Return the scheme with whatever the runtime demands of its scales."""
         return scheme

@@ -49,6 +49,10 @@ class CompressedTensorsTarget(Target):
     def as_written(self, scheme: Scheme) -> Scheme:
         return _with_scales_that_fit_bfloat16(scheme)
 
+    @staticmethod
+    def is_own_kind(source: Checkpoint) -> bool:
+        return source.gguf is None and not source.is_mlx
+
     def row_length(self, name: str, shape: Sequence[int]) -> int:
         """A stack's experts are written one by one, [out, in]. Any other weight is written as it is stored."""
         is_transposed_stack = len(shape) == 3 and self.architecture.experts.is_transposed

@@ -61,6 +61,10 @@ class GgufTarget(Target):
 
         check_convertible(outline)
 
+    @staticmethod
+    def is_own_kind(source: Checkpoint) -> bool:
+        return source.gguf is not None
+
     def row_length(self, name: str, shape: Sequence[int]) -> int:
         is_transposed = len(shape) > 1 and self.architecture.is_transposed(name)
         return shape[-2] if is_transposed else shape[-1]

@@ -69,6 +69,18 @@ class MlxTarget(Target):
     def check_config(outline: Checkpoint) -> None:
         check_settings(outline)
 
+    @staticmethod
+    def why_not_advised(source: Checkpoint) -> str | None:
+        family = mlx_family(source.config)
+        if family.is_tested or family.refusal:
+            return None
+        model_type = source.config.get("model_type")
+        return f"{model_type} was not tested in mlx-lm. Where that is installed, 'quantize -f mlx4' tries it there."
+
+    @staticmethod
+    def is_own_kind(source: Checkpoint) -> bool:
+        return source.is_mlx
+
     def as_written(self, scheme: Scheme) -> Scheme:
         """A float32 model has bfloat16 scales too, which are widened as they are written."""
         return _with_float16_scales(scheme) if scheme.format.has_biases and self.dtype == "float16" else scheme
