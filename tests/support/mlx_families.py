@@ -30,6 +30,8 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.5, "high_freq_facto
 del LLAMA3["beta_fast"]
 FACTORS = [1.0, 1.5, 2.0, 3.0]
 LONGROPE = PLAIN | {"rope_type": "longrope", "short_factor": FACTORS, "long_factor": FACTORS}
+PHIMOE_ROPE = LONGROPE | {"short_mscale": 1.5, "long_mscale": 1.5, "original_max_position_embeddings": 64}
+PHIMOE_ROPE |= dict.fromkeys(["short_factor", "long_factor"], FACTORS * 2)
 HALF = PLAIN | {"partial_rotary_factor": 0.5}
 MROPE = PLAIN | {"mrope_section": [4, 2, 2]}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
@@ -39,6 +41,8 @@ GEMMA3 = WINDOWS | {"head_dim": 16, "query_pre_attn_scalar": 9, "rope_parameters
 GEMMA4_ROPE = BY_LAYER | {"full_attention": HALF | {"rope_type": "proportional"}}
 GEMMA4 = SHARED_CACHE | {"global_head_dim": 32, "rope_parameters": GEMMA4_ROPE, "pad_token_id": 0}
 GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
+GEMMA4_UNIFIED = {key: value for key, value in GEMMA4.items() if "per_layer_input" not in key}
+GEMMA4_PATCHES = {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 8, "output_proj_dims": 32}
 GATED_DELTA = {
     **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "rope_parameters": HALF},
     **{"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
@@ -121,13 +125,14 @@ FAMILIES = {
     "gemma3": with_tower("gemma3", GEMMA3, TOWER, mm_tokens_per_image=4, image_token_index=511),
     "gemma4_text": decoder("gemma4_text", **GEMMA4, attention_k_eq_v=True, num_global_key_value_heads=1),
     "gemma4": with_tower("gemma4", GEMMA4 | GEMMA4_EXPERTS | {"final_logit_softcapping": 3.0}, GEMMA4_TOWER),
+    "gemma4_unified": with_tower("gemma4_unified", GEMMA4_UNIFIED, GEMMA4_PATCHES),
     "mistral3": with_tower("mistral3", MISTRAL | {"model_type": "mistral"}, TOWER | {"head_dim": 16}),
     "mistral3-ministral3": with_tower("mistral3", MINISTRAL3 | {"model_type": "ministral3"}, TOWER | {"head_dim": 16}),
     "llava": with_tower("llava", {"model_type": "llama", "rope_parameters": LINEAR}, TOWER, image_token_index=511),
     "llama4": with_tower("llama4", LLAMA4, LLAMA4_TOWER),
     "phi": decoder("phi", rope_parameters=PLAIN | {"partial_rotary_factor": 0.75}, layer_norm_eps=0.01),
     "phi3": decoder("phi3", rope_parameters=HALF | LONGROPE, original_max_position_embeddings=64),
-    "phimoe": decoder("phimoe", **EXPERTS, attention_bias=True, lm_head_bias=True),
+    "phimoe": decoder("phimoe", **EXPERTS, attention_bias=True, lm_head_bias=True, rope_parameters=PHIMOE_ROPE),
     "granite": decoder("granite", **GRANITE, rope_parameters=LINEAR),
     "granitemoe": decoder("granitemoe", **GRANITE, **EXPERTS),
     "granite-4": decoder(

@@ -154,7 +154,7 @@ FAMILIES = {
     "phimoe": MlxFamily(
         names=_MIXTRAL_NAMES._replace(as_released={**_MIXTRAL_NAMES.as_released, ".router.": ".gate."}),
         ties_head=False,
-        rope=Rope(1e6, _UNSCALED),
+        rope=Rope(1e6, ("default", "longrope"), usually_ignored="short_factor"),
         defaults={"rms_norm_eps": 1e-5},
         assumes={"rope_theta": 1e4, "rms_norm_eps": 1e-6},
         window="ignored",
@@ -278,10 +278,16 @@ _LLAMA4 = MlxFamily(
     fixed={"num_experts_per_tok": 1},
     not_null=("attention_chunk_size",),
 )
+_GEMMA4_UNIFIED = replace(
+    FAMILIES["gemma4_text"],
+    defaults={**FAMILIES["gemma4_text"].defaults, "hidden_size_per_layer_input": 0, "sliding_window": 1024},
+    fixed={"hidden_size_per_layer_input": 0},
+)
 
 WITH_TOWERS = {
     "gemma3": WithTower(_among("gemma3_text"), *_IN_OLDER_STYLE, has_outer_vocabulary=True),
     "gemma4": WithTower(_among("gemma4_text"), has_outer_vocabulary=True),
+    "gemma4_unified": WithTower({"gemma4_unified_text": _GEMMA4_UNIFIED}, has_outer_vocabulary=True),
     "llama4": WithTower({"llama4_text": _LLAMA4}, *_IN_OLDER_STYLE),
     "llava": WithTower(_among("llama", "mistral"), *_IN_OLDER_STYLE),
     "mistral3": WithTower(_among("mistral", "ministral3") | {"mistral4": _UNTESTED}, *_IN_OLDER_STYLE),

@@ -124,6 +124,8 @@ def _check_yarn(parameters: Settings) -> None:
 
 
 def _check_longrope(parameters: Settings, longest: int) -> None:
+    if parameters.get("short_mscale") != parameters.get("long_mscale"):
+        raise ignored("short_mscale", parameters.get("short_mscale"), parameters.get("long_mscale"))
     original = parameters[_ORIGINAL_LENGTH]
 
     def magnitude(factor: float) -> float:
