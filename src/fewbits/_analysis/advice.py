@@ -115,7 +115,7 @@ def _predicted_losses(checkpoint: Checkpoint, menus: Menus, options: Options, gu
     if guidance.engine is None or not _predicts_kl(guidance) or not menus:
         return None
     if guidance.sensitivities is not None:
-        return losses_from_kl(menus, kl_from_sensitivities(checkpoint, menus, guidance.sensitivities))
+        return losses_from_kl(checkpoint, menus, kl_from_sensitivities(checkpoint, menus, guidance.sensitivities))
     by_weight = predict_kl(
         guidance.engine,
         checkpoint,
@@ -125,7 +125,7 @@ def _predicted_losses(checkpoint: Checkpoint, menus: Menus, options: Options, gu
         will_calibrate=True,
         progress=options.workers.progress,
     )
-    return losses_from_kl(menus, by_weight)
+    return losses_from_kl(checkpoint, menus, by_weight)
 
 
 def _opened(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fewbits._arrays import Array, item_bytes
 from fewbits._formats import TILE, TILED, Scheme
-from fewbits._ops import Quantized
+from fewbits._ops import Quantized, compare
 from fewbits._ops.slabs import Importance, Slabs
 
 #: Values that a thread holds of a large tensor.
@@ -102,6 +102,12 @@ class Tensor(NamedTuple):
 
 def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Callable[[int, int], Array]) -> Tensor:
     return Tensor(name, shape, dtype, lambda: read_rows(0, shape[0] if shape else 1), read_rows=read_rows)
+
+
+def have_same_values(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return all(compare(first.rows(*slab), second.rows(*slab)).exact for slab in first.slabs().bounds)
 
 
 def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:

@@ -166,7 +166,7 @@ def predict(
         run()
     expect({Stage.PREDICT: 0})
 
-    losses = losses_from_kl(menus, json.loads((kept.folder / _PREDICTIONS).read_bytes()))
+    losses = losses_from_kl(source, menus, json.loads((kept.folder / _PREDICTIONS).read_bytes()))
     # A plan states its KL without calibration, and llama.cpp's sensitivities already allow for that.
     return Prediction(losses._replace(is_kl=not isinstance(engine, GgufOnText)), gradients_folder)
 

@@ -35,6 +35,7 @@ def by_scheme(model: Outline, request: Scheme | SchemePreset | FloatType, select
     """What the target cannot hold is kept, unless it was asked for by name."""
     target = model.target
     tensors = weights_to_quantize(model, selection, embedding_and_head=target.quantizes_embedding_and_head)
+    tensors = [tensor for tensor in tensors if model.writes(tensor.name) or selection.names(tensor.name)]
     named = _scheme_of_preset(request, tensors, target, selection) if isinstance(request, SchemePreset) else request
     schemes = {}
     dtypes = pinned_floats(model, selection)

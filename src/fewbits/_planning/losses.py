@@ -6,8 +6,10 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.axes import input_axes
+from fewbits._checkpoints.tensor import have_same_values
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.llama_cpp.opening import GgufOnText
 from fewbits._engines.llama_cpp.sensitivity import Sensitivity, measured_sensitivities
@@ -104,6 +106,12 @@ def predict_kl(
         name: sensitivity.AsAnalyzed(axis or 0, seed_for(name, seed), quick_menus[name])
         for name, axis in zip(menus, axes, strict=True)
     }
+    head = engine.stream.head_name
+    embedding = engine.stream.embedding_name
+    # A stored copy of a tied head is not written, so the embedding's error is the head's too.
+    is_head_a_copy = embedding in menus and head not in menus and _is_copy(source, head, embedding)
+    if is_head_a_copy:
+        weights[head] = weights[embedding]
     tokens = engine.samples.tokens[:samples]
     predicted = sensitivity.predicted_kl(
         engine.stream,
@@ -116,8 +124,14 @@ def predict_kl(
         will_calibrate=will_calibrate,
         watch=watch,
     )
+    if is_head_a_copy:
+        predicted[embedding] = [sum(both) for both in zip(predicted[embedding], predicted.pop(head), strict=True)]
     known = {name: dict(zip(quick_menus[name], kls, strict=True)) for name, kls in predicted.items()}
     return _with_lattices(source, menus, known)
+
+
+def _is_copy(source: Checkpoint, name: str | None, original: str) -> bool:
+    return name in source and have_same_values(source[name], source[original])
 
 
 def _without_lattices(menu: Sequence[Scheme]) -> Sequence[Scheme]:
@@ -164,11 +178,20 @@ def kl_from_sensitivities(
     return predicted
 
 
-def losses_from_kl(menus: Menus, predicted: Mapping[str, Sequence[float]]) -> Losses:
+def losses_from_kl(source: Checkpoint, menus: Menus, predicted: Mapping[str, Sequence[float]]) -> Losses:
     """Take the result of `predict_kl`. What the text never reached, such as an expert, gets the others' median."""
     reached = {name: dict(zip(menus[name], kls, strict=True)) for name, kls in predicted.items()}
     typical = {}
     for scheme in {scheme for menu in menus.values() for scheme in menu}:
         known = [kls[scheme] for kls in reached.values() if scheme in kls]
         typical[scheme] = statistics.median(known) if known else 0.0
-    return Losses({name: reached.get(name, typical) for name in menus}, is_kl=True, noise={})
+    losses = {name: reached.get(name, typical) for name in menus}
+
+    # A further table, such as Gemma's for each layer, is not measured either. It costs far more than a projection.
+    tables = [name for name in menus if name not in reached and source.architecture.role(name) is Role.EMBEDDING]
+    if tables and reached:
+        priors = sensitivities(source.shapes, source.architecture)
+        usual_prior = statistics.median(priors[name] for name in reached)
+        for name in tables:
+            losses[name] = {scheme: kl * priors[name] / usual_prior for scheme, kl in typical.items()}
+    return Losses(losses, is_kl=True, noise={})

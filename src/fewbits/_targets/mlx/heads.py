@@ -4,8 +4,7 @@ from fewbits._architectures import Architecture, Role, is_per_layer_embedding, i
 from fewbits._architectures.mlx.families import text_settings
 from fewbits._architectures.mlx.record import MlxFamily
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.tensor import Tensor
-from fewbits._ops import compare
+from fewbits._checkpoints.tensor import Tensor, have_same_values
 from fewbits._targets.mlx.config import TIE
 
 
@@ -36,5 +35,5 @@ def _is_copy_of_embedding(head: Tensor, matrices: Checkpoint, architecture: Arch
     for tensor in matrices.tensors:
         is_other_table = is_position_table(tensor.name) or is_per_layer_embedding(tensor.name)
         if tensor.shape == head.shape and architecture.role(tensor.name) is Role.EMBEDDING and not is_other_table:
-            return all(compare(head.rows(*slab), tensor.rows(*slab)).exact for slab in head.slabs().bounds)
+            return have_same_values(head, tensor)
     return False
