@@ -313,7 +313,11 @@ def _quantize(
         largest = all_largest[number]
         if not isinstance(request, BitBudget | SizeBudget):
             _check_can_write(layout, _encoder(model, layout, options)(largest), options)
-        elif any(largest[name] > MOST_USUAL for name in layout.schemes):
+            continue
+        if options.text and options.kind.loader_lacks_families:
+            # A budget's own layout is known only after the pass over the text.
+            layout.dry_run_load(layout.outlined({}))
+        if any(largest[name] > MOST_USUAL for name in layout.schemes):
             # The candidates came from a sample, which may have missed that value.
             all_found[number] = candidates(models[number], request, selection, scanned=largest)
             room_for(all_found[number], request)

@@ -93,6 +93,8 @@ class Target(ABC):
     #: Whether an export is checked by loading it in transformers, or in llama.cpp, if that is installed.
     is_checked_in_transformers: ClassVar[bool] = False
     is_checked_in_llama_cpp: ClassVar[bool] = False
+    #: Whether its loader may lack a family altogether, which only a dry run shows.
+    loader_lacks_families: ClassVar[bool] = False
     #: Whether a size can also count the memory that the runtime needs for a context.
     counts_context: ClassVar[bool] = False
 

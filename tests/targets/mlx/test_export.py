@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import fewbits
+from fewbits import Scheme
 from fewbits._checkpoints import open_source
 from fewbits._checkpoints.model_card import parse_card
 from fewbits._cli import run
@@ -298,3 +299,13 @@ def test_a_setting_that_all_releases_have_is_named_and_not_refused(tmp_path, nam
     (caution,) = written.serving.cautions
     assert written.loading.is_checked and key in caution
     assert f"ignores the model's {key}" in (written.path / "README.md").read_text()
+
+
+def test_a_budget_keeps_experts_in_the_mxfp4_that_they_came_in(tmp_path):
+    def round_experts(weights):
+        for name in [name for name in weights if ".experts." in name]:
+            weights[name] = fewbits.fake_quantize(weights[name], "mxfp4")
+
+    source = edit_weights(save_family(tmp_path / "source", "mixtral"), round_experts)
+    plan = fewbits.export(source, None, tmp_path / "out", target="mlx", bits=5.5).plan
+    assert {Scheme(scheme).format.name for name, scheme in plan.schemes.items() if ".experts." in name} == {"mxfp4"}

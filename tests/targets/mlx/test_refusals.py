@@ -106,3 +106,11 @@ def test_a_gguf_is_no_source(tmp_path):
     gguf = fewbits.export(TINY_LLAMA, "f16", tmp_path / "model.gguf").path
     with pytest.raises(ValueError, match=r"is a GGUF, .* for mlx the original model's folder"):
         fewbits.export(gguf, "mlx4", tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_a_budget_is_refused_before_the_text_is_run(tmp_path, monkeypatch, text):
+    monkeypatch.setattr("fewbits._export.on_text.start_session", lambda *_: pytest.fail("the work began"))
+    source = families.save_family(tmp_path / "source", "opt")
+    with pytest.raises(ValueError, match="has no opt"):
+        fewbits.export(source, None, tmp_path / "out", target="mlx", bits=5, text=text)

@@ -53,6 +53,7 @@ class MlxTarget(Target):
     needs_no_tensor_scale = "mlx4"
     on_cache = "mlx-lm quantizes its cache when it is run with --kv-bits"
     untransposes = True
+    loader_lacks_families = True
 
     family: MlxFamily = field(default_factory=lambda: mlx_family({}))
     #: The dtype in which mlx-lm will run the model. Scales of any other would make it compute in float32.
@@ -115,7 +116,9 @@ class MlxTarget(Target):
         return f"{spelling_in_export(named)} fell back to groups of {given.format.block} in {projections}: {cause}."
 
     def usual_schemes(self, name: str, shape: Sequence[int]) -> tuple[str, ...]:
-        return NARROW_SCHEMES if self.row_length(name, shape) % 64 else USUAL_SCHEMES
+        affine = NARROW_SCHEMES if self.row_length(name, shape) % 64 else USUAL_SCHEMES
+        # MXFP4 is exact for the experts that were released in it.
+        return (*affine, "mxfp4:scale=search") if self.architecture.role(name) is Role.EXPERT else affine
 
     def why_unsupported(self, name: str, shape: Sequence[int], scheme: Scheme) -> str | None:
         if reason := self.why_scheme_unsupported(scheme) or self._why_never_quantized(name, shape):
