@@ -131,7 +131,7 @@ def predict_kl(
 
 
 def _is_copy(source: Checkpoint, name: str | None, original: str) -> bool:
-    return name in source and have_same_values(source[name], source[original])
+    return name is not None and name in source and have_same_values(source[name], source[original])
 
 
 def _without_lattices(menu: Sequence[Scheme]) -> Sequence[Scheme]:
