@@ -157,7 +157,7 @@ def without_a_tokenizer(folder):
 @pytest.mark.parametrize(
     ("make", "causes"),
     [
-        (lambda folder: save_family(folder, "gpt_neox"), {"gguf": "does not convert"}),
+        (lambda folder: save_family(folder, "gpt_neox"), {"gguf": "does not convert", "mlx": "intermediate_size"}),
         (lambda folder: save_family(folder, "gpt2"), {CT: "vLLM will not load it"}),
         (lambda folder: edited_llama(folder, hidden_act="relu"), {"gguf": "hidden_act", "mlx": "hidden_act"}),
         (with_another_tokenizer, {"gguf": "end_of_word_suffix"}),

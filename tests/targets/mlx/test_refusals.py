@@ -41,6 +41,7 @@ def nothing_is_written(monkeypatch):
         ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
         ("llava", {"text_config": {"model_type": "gemma"}}, "gemma, as llama"),
         ("llama4", {"text_config": SIZES | {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0]}}, "no_rope_layers"),
+        ("gpt2", {"n_inner": 96}, "ignores n_inner"),
         ("falcon_h1", {}, "changes the values"),
     ],
 )

@@ -232,6 +232,7 @@ FAMILIES = {
         ties_head=False,
         rope=Rope(kinds=_UNSCALED, share=0.25, keys=("rotary_emb_base", "rotary_pct")),
         activations=GELU,
+        derived=("hidden_size",),
     ),
     "gpt2": MlxFamily(
         names=Names(Prefix("transformer.", "model.")),
@@ -239,6 +240,7 @@ FAMILIES = {
         rope=None,
         activations=GELU,
         aliases={"n_ctx": "n_positions"},
+        derived=("n_inner",),
         fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     ),
 }

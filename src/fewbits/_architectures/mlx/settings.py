@@ -183,6 +183,12 @@ def _no_rope_layers(text: Settings) -> None:
         raise SettingError("no_rope_layers", "mlx-lm ignores no_rope_layers, and has no rope in every fourth layer")
 
 
+def _check_mlp_width(text: Settings, key: str) -> None:
+    built = 4 * (text.get("hidden_size") or text.get("n_embd") or 0)
+    if built and text.get(key) not in (None, built):
+        raise SettingError(key, f"mlx-lm ignores {key}, and makes this family's MLP four times as wide as the model")
+
+
 #: How to find each key that a record calls `derived`. None leaves it as it is.
 _RULES: dict[str, Callable[[Settings], Any]] = {
     "head_dim": _head_dim,
@@ -196,4 +202,6 @@ _RULES: dict[str, Callable[[Settings], Any]] = {
     "intermediate_size": lambda text: text["shared_intermediate_size"],
     "norm_topk_prob": _norm_topk_prob,
     "no_rope_layers": _no_rope_layers,
+    "n_inner": lambda text: _check_mlp_width(text, "n_inner"),
+    "hidden_size": lambda text: _check_mlp_width(text, "intermediate_size"),
 }
