@@ -64,8 +64,9 @@ def test_rounding_in_every_format(scheme):
     weight, scheme = torch.from_numpy(gaussian(21, 384)), fewbits.Scheme(scheme, scale="search")
     scale = 2.0**-8 if scheme.format.has_tensor_scale else None
     nearest = fewbits.fake_quantize(weight, scheme, tensor_scale=scale)
-    # Without correlation there is nothing to feed back.
-    for moments, (least, most) in ((torch.eye(384), (0.999, 1.001)), (correlated(384), (0.08, 0.12))):
+    # Without correlation there is nothing to feed back. In nvfp4 the solver tries more scales than a plain search.
+    uncorrelated = (0.995 if scheme.format.has_tensor_scale else 0.999, 1.001)
+    for moments, (least, most) in ((torch.eye(384), uncorrelated), (correlated(384), (0.08, 0.12))):
         rounded = round_weight(
             weight, HessianCholesky(moments.clone(), blocking_for(scheme, 384)), GptqOptions(scheme, scale, 2)
         )

@@ -3,6 +3,7 @@
 import math
 import sys
 from functools import partial
+from unittest import mock
 from importlib.util import find_spec
 
 import gguf
@@ -188,7 +189,8 @@ def solved(scheme, is_transposed, device="cpu"):
     inputs = (torch.randn(300, 256) * torch.rand(256)).to(device)
     weights = torch.randn(2, 32, 256).to(device)
     gradients = torch.randn(100, 32).to(device)
-    with running(inputs.device):
+    # Only a CPU multiplies in int16, which moves some codes.
+    with running(inputs.device), mock.patch("fewbits._ops.products.has_int16_products", return_value=False):
         encoding = Encoding(Scheme(scheme))
         moments = [gradients.T @ gradients]
         projections = [
