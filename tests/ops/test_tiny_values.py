@@ -29,7 +29,11 @@ def assert_no_further_off_than_zeros(x, rounded, scheme):
     assert ((errors**2).sum(axis=1) <= (blocks**2).sum(axis=1)).all()
 
 
-@pytest.mark.parametrize("scheme", [*FORMATS, "iq4_nl:block=128", "iq4_nl:block=row"])
+#: Under `minmax`, zero need not be one of an affine format's levels.
+USUAL = [f"{name}:scale=search" if format.has_biases else name for name, format in FORMATS.items()]
+
+
+@pytest.mark.parametrize("scheme", [*USUAL, "iq4_nl:block=128", "iq4_nl:block=row"])
 def test_no_block_is_further_off_than_zeros(scheme):
     x = small_rows()
     assert_no_further_off_than_zeros(x, fewbits.fake_quantize(x, scheme), scheme)
