@@ -166,7 +166,7 @@ def without_a_tokenizer(folder):
         (lambda folder: edited_llama(folder, drop_a_norm), dict.fromkeys(TARGETS, "layers.1.input_layernorm")),
         (
             lambda folder: edited_llama(folder, intermediate_size=256),
-            dict.fromkeys(["gguf", CT], "mlp.down_proj") | {"mlx": "_proj"},
+            dict.fromkeys(["gguf", CT], "mlp.down_proj") | {"mlx": "does not load"},
         ),
     ],
     ids=["family", "transposed", "setting", "tokenizer", "no tokenizer", "nan", "no norm", "shape"],

@@ -73,7 +73,7 @@ def test_only_its_owner_can_read_it(left_behind):
         *(("calibration-*/layers/*.npz", damage) for damage in DAMAGES),
         ("calibration-*/layers/snapshot*", "zeroed in part"),
         ("calibration-*/layers/*.json", "cut"),
-        ("calibration-*/gradients/*.npz", "deleted"),
+        ("analysis-*/gradients/*.npz", "deleted"),
         ("own_text-*/*/*.npy", "zeroed in part"),
         ("analysis-*/*/analysis.json", "empty"),
     ],
