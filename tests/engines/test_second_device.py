@@ -3,8 +3,8 @@
 import math
 import sys
 from functools import partial
-from unittest import mock
 from importlib.util import find_spec
+from unittest import mock
 
 import gguf
 import numpy as np
