@@ -27,7 +27,8 @@ function drawLadders() {
       mode: "lines+markers+text", cliponaxis: false, line: { color: seriesColour(index), width: 1.5 },
       text: rising.map((rung) => plain(rung.name)), textfont: { size: isNarrow() ? 10 : 12 },
       // Neighbours may lie close together, so their names take turns on the two sides of the line.
-      textposition: rising.map((_, place) => (place % 2 ? "bottom left" : "top right")),
+      // A third line runs close to the first, so its names keep below it.
+      textposition: rising.map((_, place) => (index > 1 ? "bottom center" : place % 2 ? "bottom left" : "top right")),
       hovertext: rising.map((rung) => plain(rung.words)), hoverinfo: "text",
       marker: {
         size: rising.map((rung) => (rung.isRecommended ? 16 : 7)), opacity: 1,
