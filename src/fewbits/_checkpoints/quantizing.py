@@ -1,16 +1,18 @@
 """Views of tensors as they are once quantized, or narrowed."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 
 from fewbits._arrays import Array, as_floats_or_widened
 from fewbits._checkpoints.checkpoint import Checkpoint
+from fewbits._checkpoints.guessed_importance import guessed_importance
 from fewbits._checkpoints.tensor import Encoding, Tensor, tensor_by_rows
 from fewbits._formats import FloatType
 from fewbits._ops import Quantized, dequantize
 from fewbits._ops.backends import CPU
-from fewbits._ops.slabs import quantize_slab
+from fewbits._ops.slabs import Importance, quantize_slab
 
 
 def quantized(tensor: Tensor, encoding: Encoding | None) -> Tensor:
@@ -18,14 +20,21 @@ def quantized(tensor: Tensor, encoding: Encoding | None) -> Tensor:
     if encoding is None or tensor.encoding is not None:
         return tensor
 
+    @cache
+    def importance() -> Importance | None:
+        if not encoding.guesses_importance:
+            return encoding.importance
+        held = tensor.held()
+        return guessed_importance(tensor.shape[0], lambda start, stop: held.rows(start, stop).widened())
+
     def read_codes(start: int, stop: int) -> Quantized:
         run = encoding.rows_together
         first = start - start % run
         rows = tensor.rows(first, min(stop + -stop % run, tensor.shape[0]))
         if encoding.exponent:
             rows = Array(np.ldexp(rows.widened(), -encoding.exponent), "float64")
-        scheme, tensor_scale, _, seed, device, importance, largest = encoding
-        result = quantize_slab(rows, first, scheme, tensor_scale, seed, device, importance, largest)
+        scheme, tensor_scale, _, seed, device, _, largest, _ = encoding
+        result = quantize_slab(rows, first, scheme, tensor_scale, seed, device, importance(), largest)
         return result._rows(start - first, stop - first)
 
     view = tensor_of_codes(tensor.name, tensor.shape, encoding, read_codes)

@@ -25,6 +25,8 @@ class Encoding(NamedTuple):
     importance: Importance | None = None
     #: With `block=tensor`: the largest magnitude that the scale must hold.
     largest: float | None = None
+    #: Whether the search goes by `guessed_importance`, for lack of any other.
+    guesses_importance: bool = False
 
     @property
     def rows_together(self) -> int:

@@ -16,6 +16,7 @@ from fewbits._architectures.inspection import inspected
 from fewbits._arrays import as_array, dtype_name
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.experts import is_stack, split
+from fewbits._checkpoints.guessed_importance import guessed_importance
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._formats import TILE, TILED, FloatType, Scheme
 from fewbits._ops import cast, fake_quantize
@@ -212,6 +213,11 @@ def _rounded(matrix: torch.Tensor, encoding: Encoding) -> Any:
         # A row of the fused group's largest value gives the matrix the group's scale, for which no search is made.
         padded = nn.functional.pad(matrix, (0, 0, 0, 1), value=encoding.largest)
         return fake_quantize(padded, Scheme(scheme.format, rounding=scheme.rounding))[:-1]
+    if encoding.guesses_importance:
+        importance = guessed_importance(
+            len(matrix), lambda start, stop: matrix[start:stop].detach().float().cpu().numpy()
+        )
+        return fake_quantize(matrix, scheme, importance=importance.by_column)
     return fake_quantize(matrix, scheme, tensor_scale=encoding.tensor_scale)
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Collection, Mapping
 
+from fewbits._architectures import Role
 from fewbits._checkpoints.tensor import Encoding
 from fewbits._formats import FLOAT16, Format, Scheme
 from fewbits._ops.options import tensor_scale_for
@@ -55,10 +56,17 @@ def encodings_for(
         else:
             _check_float16_scales_follow(name, scheme, largest[name] * headroom, target)
         shared_peak = (group_peak or 1.0) if scheme.format.block == "tensor" else None
+        guesses = not calibrating and name not in importance and _gains_from_a_guess(name, scheme, target)
         encodings[name] = Encoding(
-            scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name), shared_peak
+            scheme, tensor_scale, exponent, seed_for(name, seed), device, importance.get(name), shared_peak, guesses
         )
     return encodings
+
+
+def _gains_from_a_guess(name: str, scheme: Scheme, target: Target) -> bool:
+    """Guessing the columns' importance was measured only for these."""
+    is_dense = target.architecture.role(name) in (Role.ATTENTION, Role.MLP)
+    return is_dense and scheme.format.has_biases and scheme.scale == "search"
 
 
 def seed_for(name: str, seed: int) -> int:

@@ -253,7 +253,22 @@ def test_training_rounds_as_the_export_does(tmp_path):
     model = original(source)
     add_fake_quantize(model, "mlx4", target="mlx")
     written = open_source(fewbits.export(source, "mlx4", tmp_path / "out").path)
-    np.testing.assert_array_equal(model.lm_head.weight.numpy(), written["lm_head.weight"].read().data)
+    for module in ("lm_head", DOWN):
+        rounded = model.get_submodule(module).weight.numpy()
+        np.testing.assert_array_equal(rounded, written[f"{module}.weight"].read().data)
+
+
+def test_without_text_the_columns_of_small_weights_are_spared(tmp_path):
+    def shrink(weights):
+        weights[f"{DOWN}.weight"][:, ::64] /= 20
+        weights[f"{DOWN}.weight"][:, 1] = 0
+
+    source = edit_weights(save_family(tmp_path / "source", "llama", hidden_size=576), shrink)
+    before = open_source(source)[f"{DOWN}.weight"].read().data
+    after = open_source(fewbits.export(source, "mlx4", tmp_path / "out").path)[f"{DOWN}.weight"].read().data
+    plain = fewbits.fake_quantize(before, "mlx4:scale=search")
+    assert np.square(after - before)[:, ::64].sum() < 0.3 * np.square(plain - before)[:, ::64].sum()
+    assert np.square(after - before).sum() < 1.3 * np.square(plain - before).sum()
 
 
 def test_a_family_without_a_record_is_loaded_and_no_more_is_claimed(tmp_path):
