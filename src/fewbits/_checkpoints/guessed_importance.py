@@ -11,6 +11,8 @@ from fewbits._ops.slabs import Importance
 #: A taller matrix is sampled in this many runs of rows.
 _RUNS = 8
 _ROWS_IN_RUN = 64
+#: With fewer, a column is small by chance, and all count alike.
+_FEWEST_ROWS = 64
 #: The limits of a column's importance, over that of the median one.
 _LEAST = 1 / 30
 _MOST = 1000
@@ -26,6 +28,8 @@ def guessed_importance(rows: int, read: Callable[[int, int], NDArray[Any]]) -> I
     # A block that is not finite decodes to NaN whatever its importance.
     finite = np.nan_to_num(sample, nan=0, posinf=0, neginf=0)
     squares = np.square(finite, dtype=np.float64, order="C").sum(0)
+    if rows < _FEWEST_ROWS:
+        squares[:] = 1
     usual = np.median(squares) or 1.0
     by_column = usual / squares.clip(usual / _MOST, usual / _LEAST)
     return Importance(by_column.astype(np.float32)[None], rows)
