@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from fewbits._analysis.differences import is_model
-from fewbits._analysis.heads import have_equal_values
 from fewbits._analysis.pairing import Pairing
 from fewbits._architectures import Architecture, Role
 from fewbits._architectures.mlx.families import mlx_family
@@ -13,6 +12,7 @@ from fewbits._checkpoints.decoders.unknown_methods import unknown_between
 from fewbits._checkpoints.matrices import as_matrices, matrices_of
 from fewbits._checkpoints.non_weights import is_weight
 from fewbits._checkpoints.selection import holds_numbers
+from fewbits._checkpoints.tensor import have_equal_values
 from fewbits._report import Row
 from fewbits._report.gaps import ADDED, NOT_NUMBERS, ONLY_ACTUAL, ONLY_REFERENCE, UNKNOWN_METHOD
 

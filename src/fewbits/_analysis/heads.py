@@ -7,7 +7,7 @@ from fewbits._analysis.differences.config import SETTINGS, ties_head
 from fewbits._analysis.differences.difference import Difference, contrast
 from fewbits._architectures import Role, is_position_table
 from fewbits._checkpoints import Checkpoint, Tensor
-from fewbits._ops import compare
+from fewbits._checkpoints.tensor import have_equal_values
 from fewbits._report.gaps import DIFFERS
 
 _TIE = "tie_word_embeddings"
@@ -57,11 +57,6 @@ def tie_differences(reference: Checkpoint, actual: Checkpoint) -> Iterator[Diffe
         is_wrong = not any(actual.architecture.role(name) is Role.HEAD for name in actual)
     if is_wrong:
         yield Difference(_TIE, DIFFERS, contrast(*ties), (SETTINGS,))
-
-
-def have_equal_values(first: Tensor, second: Tensor) -> bool:
-    second = second.held()
-    return all(first.slabs().each(lambda slab, start: compare(slab, second.rows_like(slab, start)).exact))
 
 
 def _matrices(checkpoint: Checkpoint, role: Role) -> Iterator[Tensor]:

@@ -106,10 +106,9 @@ def tensor_by_rows(name: str, shape: tuple[int, ...], dtype: str, read_rows: Cal
     return Tensor(name, shape, dtype, lambda: read_rows(0, shape[0] if shape else 1), read_rows=read_rows)
 
 
-def have_same_values(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    return all(compare(first.rows(*slab), second.rows(*slab)).exact for slab in first.slabs().bounds)
+def have_equal_values(first: Tensor, second: Tensor) -> bool:
+    second = second.held()
+    return all(first.slabs().each(lambda slab, start: compare(slab, second.rows_like(slab, start)).exact))
 
 
 def overlap(rows: range, start: int, stop: int) -> tuple[int, range]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fewbits._architectures import Role
 from fewbits._checkpoints import Checkpoint
 from fewbits._checkpoints.axes import input_axes
-from fewbits._checkpoints.tensor import have_same_values
+from fewbits._checkpoints.tensor import have_equal_values
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.llama_cpp.opening import GgufOnText
 from fewbits._engines.llama_cpp.sensitivity import Sensitivity, measured_sensitivities
@@ -131,7 +131,9 @@ def predict_kl(
 
 
 def _is_copy(source: Checkpoint, name: str | None, original: str) -> bool:
-    return name is not None and name in source and have_same_values(source[name], source[original])
+    if name is None or name not in source:
+        return False
+    return source[name].shape == source[original].shape and have_equal_values(source[name], source[original])
 
 
 def _without_lattices(menu: Sequence[Scheme]) -> Sequence[Scheme]:

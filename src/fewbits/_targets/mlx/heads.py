@@ -4,7 +4,7 @@ from fewbits._architectures import Architecture, Role, is_per_layer_embedding, i
 from fewbits._architectures.mlx.families import text_settings
 from fewbits._architectures.mlx.record import MlxFamily
 from fewbits._checkpoints.checkpoint import Checkpoint
-from fewbits._checkpoints.tensor import Tensor, have_same_values
+from fewbits._checkpoints.tensor import Tensor, have_equal_values
 from fewbits._targets.mlx.config import TIE
 
 
@@ -35,5 +35,5 @@ def _is_copy_of_embedding(head: Tensor, matrices: Checkpoint, architecture: Arch
     for tensor in matrices.tensors:
         is_other_table = is_position_table(tensor.name) or is_per_layer_embedding(tensor.name)
         if tensor.shape == head.shape and architecture.role(tensor.name) is Role.EMBEDDING and not is_other_table:
-            return have_same_values(head, tensor)
+            return have_equal_values(head, tensor)
     return False
