@@ -123,7 +123,8 @@ def _read_tile(
         first = advance(dtype, source, line * block)
         for place, vector in enumerate(turned(dtype, first, range(0, LANES * block, block), block)):
             keep(place, vector)
-        ahead, stride = first + 4096 // first.dtype.itemsize, full(1, _STRIP * LANES * first.dtype.itemsize, np.int64)
+        ahead = first + 4096 // first.dtype.itemsize
+        stride = full(1, _STRIP * LANES * first.dtype.itemsize, np.int64)
     reaches = [peak.value.view(widened(dtype)) for peak in peaks]
     return values.start, Extent(reaches[0], reaches[-1]), ahead, stride
 
@@ -165,7 +166,8 @@ def _encode_tile(
     values, extent, bits = Rows(tile[0]), tile[1], rules.variant.element_bits
     scale_codes, zero_points = final_codes(rules, codes_by_rule(rules, extent, first), extent)
     scale = scale_from(rules, scale_codes, zero_points)
-    count, codes_per_word = across.block * bits // 32, 32 // bits
+    count = across.block * bits // 32
+    codes_per_word = 32 // bits
     words = Rows.on_stack(count, np.uint32)
     with counting(0, count) as number:
         word = full(LANES, 0, np.uint32)

@@ -232,7 +232,8 @@ def _block_extents(rules: Rules, tile: _Tile, values: Buffer, given: Vector | No
 
 
 def _search(rules: Rules, tile: _Tile, values: Buffer, weights: Any, default: Vector, extent: Extent) -> Vector:
-    rows, best = tile.tiling.rows, [Variable(each) for each in nothing_tried(rules, default)]
+    rows = tile.tiling.rows
+    best = [Variable(each) for each in nothing_tried(rules, default)]
     with counting(0, search_attempts(rules)) as attempt:
         candidates = candidates_for(rules, default, extent, attempt)
         with shaped(rows, LANES):

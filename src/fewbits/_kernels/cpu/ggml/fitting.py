@@ -143,7 +143,8 @@ def offer_neighbours(
     lowest, highest = element_range(format)
     # A step moves the extreme element by a fraction of its spacing, and by no less than can be stored.
     least_step = 2.0**-7 if format.scale_type == BFLOAT16 else 2.0**-9
-    step, shift = abs(wanted.scale) * max(0.25 / (highest - lowest), least_step), wanted.scale * 0.2
+    step = abs(wanted.scale) * max(0.25 / (highest - lowest), least_step)
+    shift = wanted.scale * 0.2
     if format.sub_scale_type:
         step, shift = maximum(step, abs(like.d)), maximum(shift, like.dmin)
     shifts = (0, -1, 1) if format._is_unsigned and reach else (0,)
