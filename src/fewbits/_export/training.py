@@ -144,7 +144,7 @@ def _checked_scheme(given: str | Scheme, kind: type[Target], pure: bool) -> Sche
     if scheme.format.has_tensor_scale and not kind.applies_every_tensor_scale:
         raise ValueError(
             f"{kind.runtimes} applies the tensor scale of {scheme} to only some weights: "
-            f"train for {kind.needs_no_tensor_scale}"
+            f"train for {kind.format_without_tensor_scale}"
         )
     return scheme
 

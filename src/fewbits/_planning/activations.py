@@ -87,7 +87,8 @@ def activation_options(
     is_asked = activations is not None or kv_cache is not None or any(planned.values())
     if is_asked and not kind.holds_activations:
         raise ValueError(
-            f"--activations and --kv-cache are for compressed-tensors: {kind.name} holds only weights. {kind.on_cache}"
+            f"--activations and --kv-cache are for compressed-tensors: {kind.name} holds only weights. "
+            f"{kind.kv_cache_hint}"
         )
     if kv_cache is not None:
         one_of(kv_cache, ("fp8", "fp8_e4m3"), "--kv-cache")

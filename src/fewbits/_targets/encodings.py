@@ -90,7 +90,7 @@ def _check_block_scales_follow(name: str, scheme: Scheme, largest: float, target
     if largest and not _LEAST_E4M3_SCALE <= largest / scheme.format.element.max <= scheme.format.scale_type.max:
         raise ValueError(
             f"{name} reaches {largest:.3g}, which {scheme.format.name} cannot follow without a tensor scale, and this "
-            f"runtime would not apply one there. Use {target.needs_no_tensor_scale} or mxfp4."
+            f"runtime would not apply one there. Use {target.format_without_tensor_scale} or mxfp4."
         )
 
 

@@ -83,11 +83,11 @@ class Target(ABC):
     #: Whether it can tell the runtime to round activations and the KV cache.
     holds_activations: ClassVar[bool] = False
     #: If not: how its users choose the type of the cache.
-    on_cache: ClassVar[str] = ""
+    kv_cache_hint: ClassVar[str] = ""
     #: Whether the runtime applies a tensor scale to any weight that has one.
     applies_every_tensor_scale: ClassVar[bool] = True
     #: If not: the format to suggest in place of one that needs a tensor scale.
-    needs_no_tensor_scale: ClassVar[str] = ""
+    format_without_tensor_scale: ClassVar[str] = ""
     #: Whether a weight that is stored [in, out] is written [out, in].
     untransposes: ClassVar[bool] = False
     #: Whether an export is checked by loading it in transformers, or in llama.cpp, if that is installed.

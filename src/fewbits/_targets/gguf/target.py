@@ -48,8 +48,8 @@ class GgufTarget(Target):
     with_finer_inputs = ("q5_0",)
     takes_gguf = True
     applies_every_tensor_scale = False
-    needs_no_tensor_scale = "iq4_nl"
-    on_cache = "llama.cpp chooses its cache's type as it starts, with --cache-type-k and --cache-type-v"
+    format_without_tensor_scale = "iq4_nl"
+    kv_cache_hint = "llama.cpp chooses its cache's type as it starts, with --cache-type-k and --cache-type-v"
     untransposes = True
     is_checked_in_llama_cpp = True
     counts_context = True

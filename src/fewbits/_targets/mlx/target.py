@@ -50,8 +50,8 @@ class MlxTarget(Target):
     }
     quantizes_embedding_and_head = True
     applies_every_tensor_scale = False
-    needs_no_tensor_scale = "mlx4"
-    on_cache = "mlx-lm quantizes its cache when it is run with --kv-bits"
+    format_without_tensor_scale = "mlx4"
+    kv_cache_hint = "mlx-lm quantizes its cache when it is run with --kv-bits"
     untransposes = True
     loader_lacks_families = True
 
