@@ -44,6 +44,11 @@ def first_few(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def natural_order(name: str) -> list[str]:
+    """A sort key that puts 2 before 10."""
+    return [part.zfill(20) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
 def closest_to(word: str, valid: Iterable[str]) -> str | None:
     """What a misspelt word was probably meant to be."""
     from difflib import get_close_matches

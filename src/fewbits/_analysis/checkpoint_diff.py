@@ -22,7 +22,7 @@ from fewbits._checkpoints.decoders.mlx.pairing import named_like
 from fewbits._checkpoints.decoders.stated_rounding import stated_rounding
 from fewbits._checkpoints.experts import stored_like
 from fewbits._checkpoints.non_weights import is_weight
-from fewbits._checkpoints.selection import holds_numbers, natural_order, reason_to_leave_tensor_out
+from fewbits._checkpoints.selection import holds_numbers, in_natural_order, reason_to_leave_tensor_out
 from fewbits._checkpoints.workers import Workers
 from fewbits._engines.run_options import OwnText, RunOptions
 from fewbits._engines.transformers.opening import open_folder_on_text
@@ -212,7 +212,7 @@ def _named_alike(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tup
 def _paired(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tuple[list[Pair], list[Row]]:
     """Return the tensors to compare, and every other with its reason."""
     labels = first.label, second.label
-    ours, theirs = ([tensor.name for tensor in sorted(side.tensors, key=natural_order)] for side in (first, second))
+    ours, theirs = ([tensor.name for tensor in in_natural_order(side.tensors)] for side in (first, second))
     names, skipped = pairing.pair(dict.fromkeys(ours), dict.fromkeys(theirs), labels, reason_to_leave_tensor_out)
     pairs = []
     for name, partner in names.items():

@@ -1,7 +1,6 @@
 """Which tensors to look at, and why the others are left out."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -10,7 +9,7 @@ from fewbits._architectures import Architecture, Role
 from fewbits._arrays import FLOATS
 from fewbits._checkpoints import Checkpoint, Tensor
 from fewbits._checkpoints.non_weights import is_weight
-from fewbits._words import first_few
+from fewbits._words import first_few, natural_order
 
 Globs = str | Iterable[str] | None
 #: Other names that a glob may match a tensor by: those of its module.
@@ -40,7 +39,7 @@ def select(
     """Return the tensors to quantize, layer 2 before layer 10, and the others with their reasons."""
     chosen = []
     skipped = []
-    for tensor in sorted(checkpoint.tensors, key=natural_order):
+    for tensor in in_natural_order(checkpoint.tensors):
         by_glob = reason_to_leave_tensor_out(tensor.name, include, exclude, aliases.get(tensor.name, ()))
         if reason := by_glob or _reason_to_skip(tensor, include, checkpoint.architecture):
             skipped.append({"name": tensor.name, "reason": reason})
@@ -125,5 +124,5 @@ def _why_nothing(label: str, skipped: list[Skipped], include: list[str], exclude
     return f"no tensor in {label} is left to analyze: {counts}{hint}"
 
 
-def natural_order(tensor: Tensor) -> list[str]:
-    return [part.zfill(20) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", tensor.name))]
+def in_natural_order(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return sorted(tensors, key=lambda tensor: natural_order(tensor.name))

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from fewbits._checkpoints.checkpoint import Checkpoint
 from fewbits._checkpoints.quantizing import quantized
 from fewbits._checkpoints.runtime_rounding import ActivationSchemes
-from fewbits._checkpoints.selection import natural_order
+from fewbits._checkpoints.selection import in_natural_order
 from fewbits._checkpoints.tensor import Encoding, Tensor
 from fewbits._formats import FloatType, Scheme
 from fewbits._ops.quantized import stored_bytes
@@ -77,7 +77,7 @@ class Layout(ABC):
     def quantized(self, encodings: Mapping[str, Encoding], calibrated: Checkpoint | None = None) -> Checkpoint:
         """Return `tensors`, or their `calibrated` form, in the order of the files and quantized as they are read."""
         source = self.tensors if calibrated is None else calibrated
-        in_order = sorted(source.tensors, key=natural_order)
+        in_order = in_natural_order(source.tensors)
         return Checkpoint(source.label, [quantized(tensor, encodings.get(tensor.name)) for tensor in in_order])
 
     def with_files(self, exponents: Mapping[str, int]) -> Self:
