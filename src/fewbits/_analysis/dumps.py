@@ -3,11 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 from fewbits._analysis.duration import streaming_memory
+from fewbits._analysis.output_errors import Compared, OutputErrors, Place
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
-from fewbits._analysis.samples import Samples, compare_named
+from fewbits._analysis.samples import compare_named
 from fewbits._checkpoints.files.dumps import Dump, missing_scale, open_dumps, read_scales
 from fewbits._checkpoints.files.numpy_files import load_npy
 from fewbits._progress import Stage, announce, begin
@@ -16,19 +16,20 @@ from fewbits._report.gaps import ONLY_ACTUAL, ONLY_REFERENCE
 from fewbits._stats import ErrorStats
 
 
-class Compared(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    stats: ErrorStats
-
-
-def compare_sample(ours: Mapping[str, str], theirs: Mapping[str, str], pairs: Mapping[str, str]) -> Iterator[Compared]:
+def compare_sample(
+    ours: Mapping[str, str], theirs: Mapping[str, str], pairs: Mapping[str, str], scales: Mapping[str, float]
+) -> Iterator[Compared]:
     """The pairs that both sides have a file for."""
     for name, partner in pairs.items():
         if name in ours and partner in theirs:
             paths = ours[name], theirs[partner]
             reference = load_npy(paths[0])
-            yield Compared(name, reference.data.shape, compare_named(reference, load_npy(paths[1]), name, paths))
+            stats = compare_named(reference, load_npy(paths[1]), name, paths)
+            yield Compared(_place(name), reference.data.shape, stats, scales.get(partner))
+
+
+def _place(name: str) -> Place:
+    return name, None, None
 
 
 def diff_dumps(
@@ -42,7 +43,7 @@ def diff_dumps(
     scales = read_scales(second.folder)
     pairs, skipped = pairing.pair(_dumped(first), _dumped(second), labels)
 
-    results: dict[str, Samples] = {}
+    errors = OutputErrors()
     lonely: Counter[tuple[str, str]] = Counter()
     # Nothing is known of their time until the first samples have been compared.
     announce("Comparing", {Stage.COMPARE: 1}, streaming_memory(), 0)
@@ -50,27 +51,21 @@ def diff_dumps(
     for done, sample in enumerate(first.samples):
         progress(done, len(first.samples))
         ours, theirs = first.files(sample), second.files(sample)
-        for name, shape, stats in compare_sample(ours, theirs, pairs):
-            if name not in results:
-                results[name] = Samples(shape)
-            results[name].add(stats, scales.get(pairs[name]) if scales else None)
+        errors.add(compare_sample(ours, theirs, pairs, scales or {}))
         for name in (name for name, partner in pairs.items() if (name in ours) != (partner in theirs)):
             lonely[name, ONLY_REFERENCE if name in ours else ONLY_ACTUAL] += 1
     skipped += [
         {"name": name, "reason": f"in some samples, {side}", "samples": n} for (name, side), n in lonely.items()
     ]
-    if not results:
+    if not errors.of:
         raise nothing_to_compare(labels, skipped)
 
-    rows = [
-        results[name].row(name, "tensor") | ({"actual_name": partner} if partner != name else {})
-        for name, partner in pairs.items()
-        if name in results
-    ]
+    compared = {name: partner for name, partner in pairs.items() if _place(name) in errors.of}
+    rows = [errors.row(_place(name), "tensor", partner) for name, partner in compared.items()]
     notes = []
-    if scales is not None and (unscaled := [pairs[name] for name in results if pairs[name] not in scales]):
+    if scales is not None and (unscaled := [partner for partner in compared.values() if partner not in scales]):
         notes.append(f"No SRMSE: {missing_scale(second.folder, unscaled)}.")
-    totals = [{"scheme": None} | error_figures(ErrorStats._merged([samples.stats for samples in results.values()]))]
+    totals = [{"scheme": None} | error_figures(ErrorStats._merged([samples.stats for samples in errors.of.values()]))]
     return Report(source=labels[0], actual=labels[1], rows=rows, totals=totals, skipped=skipped, notes=notes)
 
 

@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import nn
 
+from fewbits._analysis.output_errors import Compared, OutputErrors, add_input_errors
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
-from fewbits._analysis.samples import Samples, compare_named
+from fewbits._analysis.samples import compare_named
 from fewbits._engines.modules.data_flow import DataFlow
 from fewbits._engines.modules.fusion import Fusions
 from fewbits._engines.modules.outputs import Output, OutputKey, OutputReader, OutputStore
 from fewbits._engines.modules.running import Watch, borrowed
 from fewbits._engines.modules.structures import Batch, batches_of
-from fewbits._report import Report, Row, quality
+from fewbits._report import Report, Row
 from fewbits._report.gaps import ONLY_ACTUAL, ONLY_REFERENCE
 from fewbits._stats import ErrorStats
 
@@ -36,7 +37,7 @@ def diff_models(reference: nn.Module, actual: nn.Module, inputs: Any, pairing: P
     skipped = comparison.skipped()
     if not rows:
         raise nothing_to_compare(_LABELS, skipped)
-    _add_input_errors(rows, flow)
+    add_input_errors(rows, flow.graph())
     return Report(
         source=type(reference).__name__,
         actual=type(actual).__name__,
@@ -62,7 +63,7 @@ class _Comparison:
         self.reader = OutputReader(reference, actual)
         self.reference_outputs = OutputStore()
         self.last_compared: tuple[Output, Output, ErrorStats] | None = None
-        self.results: dict[OutputKey, Samples] = {}
+        self.errors = OutputErrors()
         #: For each call of a reference module that fusion folded away, the module that now does its work.
         self.hosts: dict[tuple[str, int], tuple[str, int]] = {}
         #: The outputs that only one of the models gave, each with the reason for skipping it.
@@ -100,16 +101,13 @@ class _Comparison:
                 for place, output in self.reader.outputs_in(name, call, self.actual_modules[partner], returned):
                     if place in waiting:
                         stats = self._compare(place, waiting.pop(place), output)
-                        compared.append((place, output.array.data.shape, stats, output.scale))
+                        compared.append(Compared(place, output.array.data.shape, stats, output.scale))
                     else:
                         self.unmatched[place] = ONLY_ACTUAL
 
         watch.run(batch, check)
         # Not during the pass: between layers the caches are cold, and Python takes several times as long.
-        for place, shape, stats, scale in compared:
-            if place not in self.results:
-                self.results[place] = Samples(shape)
-            self.results[place].add(stats, scale)
+        self.errors.add(compared)
         self.unmatched |= dict.fromkeys(waiting, ONLY_REFERENCE)
 
     def _compare(self, place: OutputKey, kept: Output, output: Output) -> ErrorStats:
@@ -126,12 +124,11 @@ class _Comparison:
     def rows(self) -> list[Row]:
         last_guests = {host: guest for guest, host in self.hosts.items()}
         rows = []
-        for (name, call, output), samples in self.results.items():
-            row = samples.row(name, "output", None, call, output)
-            if self.pairs[name] != name:
-                row["actual_name"] = self.pairs[name]
-            if (name, call) in last_guests:
-                row["compared_with"] = last_guests[name, call][0]
+        for place in self.errors.of:
+            name, call, _ = place
+            row = self.errors.row(place, "output", self.pairs[name])
+            if guest := last_guests.get((name, call or 0)):
+                row["compared_with"] = guest[0]
             rows.append(row)
         return rows
 
@@ -142,29 +139,9 @@ class _Comparison:
         ]
         skipped += [entry for entry in self.unpaired if entry["name"] not in fused]
         skipped += [{**place._asdict(), "reason": reason} for place, reason in self.unmatched.items()]
-        accounted = {place.name for place in (*self.results, *self.unmatched)} | fused.keys()
+        accounted = {name for name, _, _ in (*self.errors.of, *self.unmatched)} | fused.keys()
         for name in self.pairs:
             if name not in accounted and not isinstance(self.reference_modules[name], nn.ModuleList | nn.ModuleDict):
                 reason = "no floating output" if name in self.called else "not observed"
                 skipped.append({"name": name, "reason": reason})
         return skipped
-
-
-def _add_input_errors(rows: list[Row], flow: DataFlow) -> None:
-    """Give each row in the data flow the worst error that reached it, so that a report can tell where error grows."""
-    by_call: dict[tuple[str, int], list[Row]] = {}
-    for row in rows:
-        by_call.setdefault((row["name"], row["call"]), []).append(row)
-    feeders: dict[int, list[int]] = {}
-    for source, target in flow.edges:
-        feeders.setdefault(target, []).append(source)
-    # For each node, the row of the worst error that leaves it.
-    passed_on: list[Row | None] = []
-    for index, node in enumerate(flow.nodes):
-        arriving = [fed for source in feeders.get(index, ()) if (fed := passed_on[source]) is not None]
-        worst = min(arriving, key=quality, default=None)
-        own = by_call.get((node["name"], node["call"]), [])
-        for row in own:
-            row["input_exact"] = worst is None or worst["exact"]
-            row["input_sqnr"] = None if worst is None else worst["sqnr"]
-        passed_on.append(min(own, key=quality, default=worst))

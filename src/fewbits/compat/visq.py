@@ -29,8 +29,9 @@ class _Computer:
         sums, lowest, highest = dict(self._sums), self._lowest, self._highest
         pairs = {name: name for name in first.names.values()}
         for sample in first.samples:
-            for name, _, stats in compare_sample(first.files(sample), second.files(sample), pairs):
-                value = getattr(stats, self._figure)
+            for compared in compare_sample(first.files(sample), second.files(sample), pairs, {}):
+                name = compared.place[0]
+                value = getattr(compared.stats, self._figure)
                 sums[name] = sums.get(name, 0.0) + value
                 # NaN compares false, so it stays in its tensor's result and out of the range.
                 lowest, highest = min(lowest, value), max(highest, value)
