@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewbits._arrays import Array, as_array
 from fewbits._checkpoints.division import ceil_div
@@ -16,7 +17,7 @@ from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 try:
     import onnx
 except ImportError:
-    raise ImportError("reading an ONNX model needs onnx: install fewbits with its [onnx] extra") from None
+    raise ImportError("reading an ONNX model needs onnx: pip install 'fewbits[onnx]'") from None
 
 #: Operators whose inputs after the first are scales, zero points or codes.
 _QUANTIZING = re.compile(r"Quantize|^QLinear|^Q(Gemm|Attention|MoE|Embed)|Integer|NBits|Bnb4|FpQ4")
@@ -81,12 +82,15 @@ def _decoded_weights(path: Path, stored: dict[str, Tensor], nodes: list[Any]) ->
             used.update(node.input)
 
     # Without such a node, onnxruntime's quantizer ties a weight's parts together only by their names.
+    transposed = {
+        node.input[3] for node in nodes if node.op_type == "QGemm" and node.input[3:] and _is_transposed(node)
+    }
     for name, codes in stored.items():
         stem = name.removesuffix("_quantized")
         if name.endswith("_quantized") and name not in used and f"{stem}_scale" in stored:
             part_names = [name, f"{stem}_scale", f"{stem}_zero_point"]
             parts = [stored.get(part) for part in part_names]
-            axis = -1 if len(codes.shape) == 2 else 0
+            axis = -1 if len(codes.shape) == 2 and name not in transposed else 0
             decoded[name] = _dequantized(path, stem, parts, {"axis": axis})
             used.update(part_names)
     return decoded, used
@@ -139,31 +143,69 @@ def external_files(path: Path) -> list[str]:
     return sorted(names)
 
 
-def _graphs_in(path: Path) -> list[Any]:
+def load_model(path: Path) -> Any:
+    """Parse the model, and leave its external data where it is."""
     try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
-        functions = [onnx.GraphProto(node=function.node) for function in model.functions]
-        return [graph for outer in (model.graph, *functions) for graph in _graphs(outer)]
+        return onnx.load(path, "protobuf", load_external_data=False)
     except Exception as error:  # protobuf's classes differ between its implementations.
         raise ValueError(f"{path} is cut short, damaged or not an ONNX model: {error}") from None
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
+def _graphs_in(path: Path) -> list[Any]:
+    model = load_model(path)
+    functions = [onnx.GraphProto(node=function.node) for function in model.functions]
+    return [graph for outer in (model.graph, *functions) for graph in graphs_within(outer)]
+
+
+def graphs_within(graph: Any) -> Iterator[Any]:
+    """Yield the graph, and the subgraphs of its nodes at any depth."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+                yield from graphs_within(attribute.g)
+
+
+def external_bytes(path: Path, proto: Any) -> NDArray[np.uint8]:
+    """Map the bytes of a tensor that lies in another file."""
+    file, offset, size = _external_place(path, proto)
+    return map_array(file, offset, (size,), np.dtype(np.uint8))
+
+
+def _external_place(path: Path, proto: Any) -> tuple[Path, int, int]:
+    """Return the file that holds a tensor, and the offset and size of its bytes."""
+    dtype, bits = _element_type(path, proto)
+    size = ceil_div(math.prod(proto.dims) * bits, 8)
+    entries = {entry.key: _text(entry.value) for entry in proto.external_data}
+    location = check_inside(path, entries.get("location", ""))
+    file = path.parent / location
+    if not file.is_file():
+        raise FileNotFoundError(f"the external data {entries.get('location')} is missing, though {path} lists it")
+    folder = path.parent.resolve()
+    # In the hub's cache and its like, the model is a link into the same store as its data.
+    if path.resolve().is_relative_to(folder) and not file.resolve().is_relative_to(folder):
+        raise ValueError(f"{path} points outside its folder: {location} is a link to {file.resolve()}")
+    offset = entries.get("offset") or "0"
+    length = entries.get("length") or str(size)
+    if not offset.isdecimal() or length != str(size) or dtype.hasobject:
+        raise ValueError(f"{path} is damaged: the offset or length of {_text(proto.name)} does not fit its shape")
+    check_length(file, file.stat().st_size, int(offset) + size)
+    return file, int(offset), size
+
+
+def _element_type(path: Path, proto: Any) -> tuple[np.dtype[Any], int]:
+    """Return a tensor's dtype, and the bits that each value takes in a file."""
+    is_possible = min(proto.dims, default=0) >= 0 and len(proto.dims) <= 32
+    if proto.data_type not in onnx.helper.get_all_tensor_dtypes() or not is_possible:
+        raise ValueError(f"{path} is damaged: {_text(proto.name)} has an unknown type, or an impossible shape")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
+    return dtype, _NARROW_BITS.get(dtype.name, 8 * dtype.itemsize)
 
 
 def _initializer(path: Path, proto: Any) -> Tensor:
     name = _text(proto.name)
     shape = tuple(proto.dims)
-    if proto.data_type not in onnx.helper.get_all_tensor_dtypes() or min(shape, default=0) < 0 or len(shape) > 32:
-        raise ValueError(f"{path} is damaged: {name} has an unknown type, or an impossible shape")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
-    bits = _NARROW_BITS.get(dtype.name, 8 * dtype.itemsize)
-    size = ceil_div(math.prod(shape) * bits, 8)
+    dtype, bits = _element_type(path, proto)
 
     def decoded(proto: Any) -> Array:
         try:
@@ -173,24 +215,16 @@ def _initializer(path: Path, proto: Any) -> Tensor:
 
     if proto.data_location != onnx.TensorProto.EXTERNAL:
         return Tensor(name, shape, dtype.name, lambda: decoded(proto))
-    entries = {entry.key: _text(entry.value) for entry in proto.external_data}
-    file = path.parent / check_inside(path, entries.get("location", ""))
-    if not file.is_file():
-        raise FileNotFoundError(f"the external data {entries.get('location')} is missing, though {path} lists it")
-    offset = entries.get("offset") or "0"
-    length = entries.get("length") or str(size)
-    if not offset.isdecimal() or length != str(size) or dtype.hasobject:
-        raise ValueError(f"{path} is damaged: the offset or length of {name} does not fit its shape")
-    check_length(file, file.stat().st_size, int(offset) + size)
+    file, offset, _ = _external_place(path, proto)
     if bits >= 8:
-        return stored_tensor(name, file, int(offset), shape, dtype.name)
+        return stored_tensor(name, file, offset, shape, dtype.name)
 
     def unpacked(start: int, stop: int) -> Array:
         row_length = math.prod(shape[1:])
         first = start * row_length
         skipped = first % (8 // bits)  # These values share a byte with the first one that is wanted.
         count = skipped + (stop - start) * row_length
-        packed = map_array(file, int(offset) + first * bits // 8, (ceil_div(count * bits, 8),), np.dtype("u1"))
+        packed = map_array(file, offset + first * bits // 8, (ceil_div(count * bits, 8),), np.dtype("u1"))
         values = decoded(onnx.TensorProto(data_type=proto.data_type, dims=[count], raw_data=packed.tobytes()))
         rows_shape = (stop - start, *shape[1:]) if shape else ()
         return values._replace(data=values.data[skipped:].reshape(rows_shape))
@@ -268,11 +302,15 @@ def _input_axes(nodes: list[Any]) -> Iterator[tuple[str, int]]:
     for node in nodes:
         if len(node.input) < 2:
             continue
-        is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
         if node.op_type in ("MatMul", "MatMulInteger", "Gemm"):
-            yield node.input[1], -1 if is_transposed else -2
+            yield node.input[1], -1 if _is_transposed(node) else -2
         elif node.op_type == "ConvTranspose":
             yield node.input[1], 0
+
+
+def _is_transposed(node: Any) -> bool:
+    """Whether a Gemm's weight has a row for each output."""
+    return any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
 
 
 def _text(name: str | bytes) -> str:
