@@ -4,12 +4,15 @@ import io
 import math
 import os
 import tokenize
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from fewbits._arrays import Array, as_array
 from fewbits._checkpoints.files import archives
@@ -27,6 +30,15 @@ class _Header(NamedTuple):
     is_fortran: bool
     dtype: np.dtype[Any]
     size: int
+
+
+class ArrayStream(NamedTuple):
+    """An array that is read from front to back. Unlike a mapped one's, what has been read leaves memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    #: Yields the values in C order, so many at a time. That count must divide their number.
+    pieces: Callable[[int], Iterator[NDArray[Any]]]
 
 
 def read_npy(path: Path) -> list[Tensor]:
@@ -84,6 +96,57 @@ def read_npz(path: Path) -> list[Tensor]:
     return tensors
 
 
+def stream_array(array: Any) -> ArrayStream:
+    """`array` may be anything that has a shape and a dtype, and that NumPy can convert."""
+
+    def pieces(count: int) -> Iterator[NDArray[Any]]:
+        values = np.asarray(array)
+        # Unlike a reshape, this copies no more than a piece of a strided array.
+        flat = values.reshape(-1) if values.flags.c_contiguous else values.flat
+        for start in range(0, values.size, count):
+            yield flat[start : start + count]
+
+    return ArrayStream(array.shape, array.dtype, pieces)
+
+
+def stream_npy(path: Path) -> ArrayStream:
+    return _stream(lambda: path.open("rb"), path.stat().st_size, str(path))
+
+
+def stream_npz(path: Path) -> dict[str, ArrayStream]:
+    with archives.opened(path) as archive:
+        sizes = {member.filename: member.file_size for member in archive.infolist() if member.filename.endswith(".npy")}
+    streams = {}
+    for member, size in sizes.items():
+        name = member.removesuffix(".npy")
+        streams[name] = _stream(partial(_opened_member, path, member), size, f"{name} in {path}")
+    return streams
+
+
+def _stream(opened: Callable[[], AbstractContextManager[IO[bytes]]], file_size: int, label: str) -> ArrayStream:
+    with opened() as file:
+        header = _read_header(file, file_size, label)
+    if header.dtype.hasobject:
+        raise ValueError(f"{label} holds pickled objects, which are never loaded")
+
+    def pieces(count: int) -> Iterator[NDArray[Any]]:
+        with opened() as file:
+            if header.is_fortran:  # Each piece is spread over the whole file.
+                yield from stream_array(npy.read_array(file)).pieces(count)
+                return
+            file.seek(header.size)
+            for _ in range(math.prod(header.shape) // count):
+                yield np.frombuffer(file.read(count * header.dtype.itemsize), header.dtype)
+
+    return ArrayStream(header.shape, header.dtype, pieces)
+
+
+@contextmanager
+def _opened_member(path: Path, member: str) -> Iterator[IO[bytes]]:
+    with archives.opened(path) as archive, archive.open(member) as file:
+        yield file
+
+
 def _read_header(file: IO[bytes], file_size: int, label: str) -> _Header:
     try:
         header = _parsed_header(file)
@@ -134,5 +197,5 @@ def _map(path: Path, start: int, header: _Header) -> Array:
 
 
 def _unpack(path: Path, member: str) -> Array:
-    with archives.opened(path) as archive, archive.open(member) as file:
+    with _opened_member(path, member) as file:
         return as_array(npy.read_array(file, allow_pickle=False), member)
