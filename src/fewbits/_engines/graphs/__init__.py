@@ -1,0 +1,1 @@
+"""Running ONNX, TFLite and Circle models, whole or a layer at a time, each in its own runtime."""
