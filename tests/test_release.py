@@ -53,7 +53,7 @@ def test_the_public_interface_is_the_recorded_one():
     assert offered <= recorded <= offered | {entry.replace("=None)", ")") for entry in offered}
 
 
-@pytest.mark.parametrize("name", ["advice", "analyze", "diff", "live"])
+@pytest.mark.parametrize("name", ["advice", "analyze", "diff", "graphs", "live"])
 def test_version_1_reports_open_whole(tmp_path, name):
     stored, report = json.loads((STORED / f"{name}-1.json").read_text()), fewbits.Report.load(STORED / f"{name}-1.json")
     for suffix in ("json", "html", "csv", "dot"):
@@ -61,7 +61,8 @@ def test_version_1_reports_open_whole(tmp_path, name):
     again = json.loads((tmp_path / "again.json").read_text())
     assert all(again[key] == value for key, value in stored.items() if key not in ("version", "fewbits"))
     shown = str(report)
-    assert "suffer most" in shown and ("For llama.cpp, ship" in shown) == (name == "advice")
+    assert ("move the output most" if name == "graphs" else "suffer most") in shown
+    assert ("For llama.cpp, ship" in shown) == (name == "advice")
 
 
 def test_a_version_1_comparison_opens_whole(tmp_path):

@@ -400,3 +400,17 @@ def test_metrics_that_do_not_fit_are_named(opened, monkeypatch):
     monkeypatch.setattr("fewbits._report.page.columns._ROOM", 0)
     with opened(analyze(TINY_LLAMA, "mxfp4")) as page:
         assert "it leaves out cosine, MSE" in page.inner_text("main") and len(column(page, "SQNR dB")) == 22
+
+
+def test_a_graphs_rows_are_ranked_by_effect_and_found_by_layer(opened):
+    with opened(Report.load(ROOT / "tests" / "stored" / "graphs-1.json")) as page:
+        assert "Most to blame: Conv+Relu in left" in page.inner_text("#findings")
+        assert [column(page, heading)[0] for heading in ("layer", "operator", "cause")] == [
+            "left",
+            "Conv+Relu",
+            "range",
+        ]
+        effects = [float(text.removesuffix("%")) for text in column(page, "effect")]
+        assert effects == sorted(effects, reverse=True)
+        page.fill("#filter", "gemm")
+        assert set(column(page, "layer")) == {"hidden", "head"}

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fewbits._report import Report, label, quality
+from fewbits._report import Report, full_label, quality
 from fewbits._report.gaps import DIFFERS, IN_THE_KL, NOT_COMPARED, differences_with, uncompared_weights, unknown_methods
 from fewbits._words import counted, first_few
 
@@ -49,7 +49,7 @@ class Gates(NamedTuple):
 def _below_sqnr(report: Report, min_sqnr: float) -> Iterator[str]:
     failed = [row for row in report.rows if quality(row) < min_sqnr or quality(row) == -math.inf]
     if failed:
-        names = first_few([label(row) for row in sorted(failed, key=quality)], 2)
+        names = first_few([full_label(row) for row in sorted(failed, key=quality)], 2)
         yield f"{counted(len(failed), 'tensor')} below {min_sqnr:g} dB: {names}"
 
 

@@ -2,7 +2,7 @@
 
 from fewbits._report.comparison import Comparison, check_comparison_destination, load_either
 from fewbits._report.report import Report, check_destination
-from fewbits._report.rows import Row, error_figures, finite_or_none, label, quality
+from fewbits._report.rows import Row, error_figures, finite_or_none, full_label, label, quality
 
 __all__ = [
     "Comparison",
@@ -12,6 +12,7 @@ __all__ = [
     "check_destination",
     "error_figures",
     "finite_or_none",
+    "full_label",
     "label",
     "load_either",
     "quality",

@@ -188,15 +188,16 @@ _LOSS = {"error": _FIGURE, "kl": _FIGURE}
 _RUNG = {"name": _a(str), "bytes": _is_count, "bits": _is_number, "types": _is_shares, "command": _a(str), **_LOSS}
 _WORST_TENSOR = {"name": _a(str), "type": _a(str), "share": _is_number, **_LOSS}
 _IDENTITY = {"scheme": _TEXT, "call": _or_null(_is_count), "output": _or_null(lambda value: type(value) in (str, int))}
+_IN_A_GRAPH = {"operator": _TEXT, "layer": _TEXT}
 _ERRORS = {"count": _is_count, "nonfinite": _is_count, "exact": _a(bool), "sqnr": _FIGURE}
 _FIGURES = dict.fromkeys((*METRICS, "bits", "bytes", "finite_sqnr", "input_sqnr", "sample_mse", "scale"), _FIGURE)
 #: For the entries of each list: the required fields, and the optional ones.
 _ENTRIES = {
     "rows": (
         {"name": _a(str), "kind": _a(str), "shape": _list_of(_is_count), **_ERRORS},
-        _IDENTITY | _FIGURES | {"type": _TEXT},
+        _IDENTITY | _FIGURES | _IN_A_GRAPH | {"type": _TEXT, "cause": _TEXT, "samples": _is_count},
     ),
     "totals": ({"scheme": _TEXT, **_ERRORS}, _FIGURES),
-    "skipped": ({"name": _a(str), "reason": _a(str)}, _IDENTITY),
+    "skipped": ({"name": _a(str), "reason": _a(str)}, _IDENTITY | _IN_A_GRAPH),
     "differences": ({"name": _a(str), "status": _a(str), "detail": _a(str)}, {}),
 }

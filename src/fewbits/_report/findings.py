@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fewbits._architectures import position_of
-from fewbits._report import advice
+from fewbits._report import advice, culprits
 from fewbits._report.exportable import exportable, fallbacks, fallbacks_in_words
 from fewbits._report.gaps import DIFFERS, EXCLUDED, IN_THE_KL, NOT_COMPARED, NOT_INCLUDED, differences_with, skipped_for
 from fewbits._report.headline import described, harmless, headline
@@ -17,6 +18,8 @@ from fewbits._report.rows import (
     Row,
     blame,
     decibels,
+    effect_in_words,
+    full_label,
     label,
     nats,
     quality,
@@ -73,6 +76,7 @@ def findings(report: Report) -> list[str]:
         *differences(report),
         " ".join(measured_score(report)),
         stored_as(report),
+        culprits.output_error(report),
         layers_to_blame(report),
         _best_scheme(report) if report.advice is None else None,
         fallbacks_in_words(report),
@@ -127,6 +131,8 @@ def stored_as(report: Report) -> str | None:
 
 def layers_to_blame(report: Report) -> str | None:
     """Add up a diff's predicted losses by layer. A tensor that lies in none stands for itself."""
+    if culprits.has_effects(report):
+        return culprits.most_to_blame(report)
     losses: dict[str, float] = defaultdict(float)
     for row in report.rows:
         if report.actual is not None and (loss := blame(row)) is not None and loss > 0:
@@ -153,7 +159,7 @@ def differences(report: Report) -> list[str]:
 def error_growth(report: Report) -> str | None:
     """Error accumulates, so a live diff's worst output is often the last. Name the steepest drop in SQNR instead."""
     rows = [row for row in report.rows if "input_exact" in row and not row["exact"]]
-    if not rows:
+    if not rows or culprits.has_effects(report):
         return None
     clean = min((row["sqnr"] for row in rows if row["sqnr"] is not None), default=0) + _CLEAN_MARGIN
 
@@ -177,10 +183,10 @@ def nonfinite(report: Report) -> str | None:
     return f"{values} (NaN or inf) in {places}{'; their blocks decode to NaN' if report.actual is None else ''}."
 
 
-def skipped_by_reason(report: Report) -> dict[str, list[str]]:
+def skipped_by_reason(report: Report, named: Callable[[Row], str] = full_label) -> dict[str, list[str]]:
     reasons: dict[str, list[str]] = {}
     for entry in report.skipped:
-        reasons.setdefault(printable(entry["reason"]), []).append(label(entry))
+        reasons.setdefault(printable(entry["reason"]), []).append(named(entry))
     return reasons
 
 
@@ -232,6 +238,9 @@ def _best_scheme(report: Report) -> str | None:
 
 
 def _worst(report: Report) -> str | None:
+    if culprits.has_effects(report):
+        moving = [f"{full_label(row)}, {effect_in_words(row)}" for row in culprits.culprits(report)[:3]]
+        return f"The largest effects: {'; '.join(moving)}." if moving else None
     kind = primary_kind(report)
     groups = worst_first(row for row in rows_of(report, kind) if not row["exact"])[:3]
     described = []

@@ -13,11 +13,18 @@ Row = dict[str, Any]
 DECIBELS_PER_BIT = 20 * math.log10(2)
 #: What an embedding model's rows have in place of a predicted KL.
 COSINE_LOSS = "cosine_loss"
+#: What a graph model's rows have instead. It is null if the output ceases to be finite.
+EFFECT = "effect"
 #: Each figure's heading, and what it means.
 METRICS = {
     "kl": ("KL", "Predicted divergence from the model, in nats per token, if only this is quantized. Lower is better."),
     COSINE_LOSS: ("1 - cosine", "Predicted loss in the cosine of the embeddings, if only this is quantized."),
+    EFFECT: ("effect", "How far this layer's own error, alone, moves the model's output, as a share of its size."),
     "sqnr": ("SQNR dB", "Signal to quantization noise ratio. Higher is better: 6 dB halves the error."),
+    "own_sqnr": ("own dB", "SQNR of what this layer adds by itself, on the reference's inputs."),
+    "rounding_sqnr": ("rounding dB", "SQNR of this tensor just after its rounding, against just before."),
+    "weight_sqnr": ("weight dB", "SQNR of this layer's weight."),
+    "clipped": ("clipped", "The share of this layer's values that lie beyond its range."),
     "weighted_sqnr": ("weighted dB", "SQNR with each error weighted by the imatrix, on a sample of the rows."),
     "activation_kl": ("input KL", "Predicted divergence, in nats per token, if only this layer's input is rounded."),
     "activation_sqnr": ("input dB", "SQNR of this layer's rounded input, with every token counting alike."),
@@ -29,7 +36,7 @@ METRICS = {
     "srmse": ("SRMSE", "Root mean squared error in quantization steps. Rounding alone gives about 0.29."),
     "zeroed": ("zeroed", "The share of non-zero values that became zero."),
 }
-_NOT_FROM_STATS = ("srmse", "kl", COSINE_LOSS, "weighted_sqnr", "activation_kl", "activation_sqnr")
+_FROM_STATS = ("sqnr", "cosine", "mse", "max_error", "mpeir", "tae", "zeroed")
 KINDS = {
     "tensor": "A stored tensor.",
     "output": "A module's output in the actual model, against the reference model's.",
@@ -41,7 +48,7 @@ KINDS = {
 
 
 def error_figures(stats: ErrorStats) -> Row:
-    figures = {name: finite_or_none(getattr(stats, name)) for name in METRICS if name not in _NOT_FROM_STATS}
+    figures = {name: finite_or_none(getattr(stats, name)) for name in _FROM_STATS}
     row = {"count": stats.count, "nonfinite": stats.nonfinite, "exact": stats.exact, **figures}
     if stats.nonfinite:
         row["finite_sqnr"] = finite_or_none(stats.finite.sqnr)
@@ -59,6 +66,8 @@ def quality(row: Row) -> float:
 
 def blame(row: Row) -> float | None:
     """Return what this row's error alone is predicted to cost the model."""
+    if EFFECT in row:
+        return math.inf if row[EFFECT] is None else float(row[EFFECT])
     return row.get(COSINE_LOSS) if row.get("kl") is None else row.get("kl")
 
 
@@ -83,6 +92,28 @@ def label(row: Row) -> str:
     output = "" if row.get("output") is None else f"[{row['output']}]"
     call = f" (call {row['call'] + 1})" if row.get("call") else ""
     return printable(f"{row['name'] or '(model)'}{output}{call}")
+
+
+def full_label(row: Row) -> str:
+    """Return the display name, and for a graph's tensor its operator and layer."""
+    return f"{label(row)} ({operator_and_layer(row)})" if row.get("layer") else label(row)
+
+
+def operator_and_layer(row: Row) -> str:
+    operator = row.get("operator")
+    layer = row["layer"]
+    if operator is None or operator == layer:
+        return printable(layer)
+    return printable(f"{operator} {layer}" if layer.startswith("after ") else f"{operator} in {layer}")
+
+
+def effect_in_words(row: Row) -> str:
+    if EFFECT not in row:
+        return ""
+    if row[EFFECT] is None:
+        return "NaN"
+    percent = 100 * row[EFFECT]
+    return f"{percent:.3g}%" if percent < 100 else f"{percent:.0f}%" if percent < 1e5 else f"{percent:.0e}%"
 
 
 def worst_first(rows: Iterable[Row]) -> list[list[Row]]:

@@ -6,15 +6,15 @@ import io
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fewbits._report import advice, findings
+from fewbits._report import advice, culprits, findings
 from fewbits._report.exportable import fallbacks_in_words
 from fewbits._report.headline import harmless, headline
-from fewbits._report.rows import COSINE_LOSS, METRICS, Row, decibels, label, nats, quality, worst_first
+from fewbits._report.rows import COSINE_LOSS, METRICS, Row, decibels, effect_in_words, label, nats, quality, worst_first
 from fewbits._words import counted, printable, size_in_words
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _MOST_DIFFERENCES = 6
 _NAME_WIDTH = 32
 _FIGURE_WIDTH = 7
 _DIFF_METRICS = ("cosine", "mse", "max_error", "mpeir", "tae", "srmse", "zeroed")
-_SPECS = {"zeroed": ".1%", "cosine": ".4f", "activation_sqnr": ".2f"}
+_SPECS = {"zeroed": ".1%", "cosine": ".4f", "activation_sqnr": ".2f", "own_sqnr": ".2f"}
 _SUBJECTS = {"tensor": "Tensors that suffer most", "alone": "Layers that suffer most when quantized alone"}
 
 
@@ -53,7 +53,10 @@ def show(report: Report, console: Console) -> None:
     if inputs:
         used += len(inputs) + 3
     parts += verdict
-    if not any(ladder["worst"] for ladder in advice.ladders(report)):
+    if culprits.has_effects(report):
+        # Each takes two lines.
+        parts += _culprits(report, max((_LINES + 2 - used) // 2, _FEWEST_WORST), console.width)
+    elif not any(ladder["worst"] for ladder in advice.ladders(report)):
         parts += _worst(report, min(max(_LINES - used, _FEWEST_WORST), _MOST_WORST), console.width)
     if inputs:
         parts += ["", *_inputs(report, inputs, console.width)]
@@ -153,7 +156,7 @@ def _verdict(report: Report) -> list[Text]:
 
 
 def _errors_in_words(report: Report) -> str:
-    if sentence := findings.all_exact(report) or findings.error_growth(report):
+    if sentence := findings.all_exact(report) or culprits.output_error(report) or findings.error_growth(report):
         return sentence
     exact = sum(row["exact"] for row in report.rows)
     pooled = "".join(f"; SQNR over all values: {decibels(total)} dB" for total in report.totals if total["sqnr"])
@@ -208,6 +211,33 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     return ["", Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
 
 
+def _culprits(report: Report, most: int, width: int) -> list[RenderableType]:
+    rows = culprits.culprits(report)[:most]
+    if not rows:
+        return []
+    columns = [
+        ["effect", *map(effect_in_words, rows)],
+        ["cause", *(printable(row.get("cause") or "") for row in rows)],
+        ["own dB", *(_figure(row, "own_sqnr") for row in rows)],
+        ["SQNR", *map(decibels, rows)],
+    ]
+    if any(row.get("srmse") is not None for row in rows):
+        columns.append(["SRMSE", *(_figure(row, "srmse") for row in rows)])
+    headings, *cells = (
+        "".join(f"  {column[line]:>{max(map(len, column))}}" for column in columns) for line in range(len(rows) + 1)
+    )
+    room = width - len(headings)
+    lines: list[RenderableType] = [
+        "",
+        Text(set_cell_size("layers that move the output most", room) + headings, style="bold"),
+    ]
+    for row, figures in zip(rows, cells, strict=True):
+        lines.append(Text(set_cell_size(_shortened(printable(row.get("layer") or ""), room), room) + figures))
+        operator = printable(f"  {row.get('operator') or ''}: ")
+        lines.append(Text(operator + _shortened(label(row), width - cell_len(operator)), style="dim"))
+    return lines
+
+
 def _inputs(report: Report, rows: list[Row], width: int) -> list[RenderableType]:
     columns = [
         [METRICS["activation_kl"][0], *(nats(row, "activation_kl") for row in rows)],
@@ -248,7 +278,7 @@ def _remarks(report: Report, width: int) -> list[tuple[str, str]]:
     if sentence := fallbacks_in_words(report):
         remarks.append((sentence, "yellow"))
     is_stored = all(row["kind"] == "tensor" for row in report.rows)
-    for reason, names in findings.skipped_by_reason(report).items():
+    for reason, names in findings.skipped_by_reason(report, label).items():
         line = f"Skipped {counted(len(names), 'tensor') if is_stored else len(names)}: {reason} ("
         room = max(width - len(line) - len(", ...)"), 12)
         # What only one side has is a finding, so it gets a second line.

@@ -15,7 +15,7 @@ from fewbits._report.exportable import exportable, fallbacks
 from fewbits._report.headline import alarms, headline
 from fewbits._report.page.columns import packed_rows
 from fewbits._report.palette import COLOURS, DARK_COLOURS
-from fewbits._report.rows import KINDS, METRICS, Row, decibels, label, rank
+from fewbits._report.rows import KINDS, METRICS, Row, decibels, full_label, rank
 from fewbits._version import __version__
 from fewbits._words import printable, size_in_words
 
@@ -114,7 +114,7 @@ def notebook_summary(report: Report) -> str:
     """No script and no 5 MB of charts, so that a notebook stays small and shows it anywhere."""
     inexact = [row for row in findings.rows_of(report, findings.primary_kind(report)) if not row["exact"]]
     worst = sorted(inexact, key=rank)[:_NOTEBOOK_ROWS]
-    rows = [(label(row), printable(row["scheme"] or ""), decibels(row)) for row in worst]
+    rows = [(full_label(row), printable(row["scheme"] or ""), decibels(row)) for row in worst]
     return _template("notebook.html").render(**_words(report), rows=rows, count=len(report.rows))
 
 

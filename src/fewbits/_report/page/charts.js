@@ -12,6 +12,7 @@ const seriesColour = (index) => SERIES_COLOURS[index % SERIES_COLOURS.length];
 // Plotly reads tags and entities in any label.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shortened = (text, most = isNarrow() ? 20 : 40) => plain(text.length > most ? `...${text.slice(3 - most)}` : text);
+const tickFormatOf = (metric) => (isShare(metric) ? ".3~%" : "~g");
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 
@@ -88,7 +89,7 @@ function drawMap(id, cells, metric, across) {
   });
   const colours = isDark() ? data.darkColours : data.colours;
   const layers = [{
-    ...layerWith(shadeOf), zmin, zmax, colorbar: { thickness: 10, outlinewidth: 0, tickformat: "~g" },
+    ...layerWith(shadeOf), zmin, zmax, colorbar: { thickness: 10, outlinewidth: 0, tickformat: tickFormatOf(metric) },
     colorscale: colours.map((colour, index) => [index / (colours.length - 1), colour]), reversescale: isHigherBetter(metric),
   }];
   // An exact cell lies off any scale of decibels, so it has a colour of its own.
@@ -158,6 +159,6 @@ function drawDepth(cells, state) {
     xaxis: ticks.length
       ? { title: { text: "layer" }, tickvals: ticks.map((cell) => cell.x), ticktext: ticks.map((cell) => `${cell.place.layer}`), tickangle: 0 }
       : { title: { text: "position" }, tickformat: "d" },
-    yaxis: { title: { text: data.metrics[state.metric] }, range: [bottom - margin, top + margin], tickformat: "~g", ...(isLog && { type: "log", dtick: top - bottom < 3 ? "D2" : 1 }) },
+    yaxis: { title: { text: data.metrics[state.metric] }, range: [bottom - margin, top + margin], tickformat: tickFormatOf(state.metric), ...(isLog && { type: "log", dtick: top - bottom < 3 ? "D2" : 1 }) },
   });
 }

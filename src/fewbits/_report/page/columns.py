@@ -3,13 +3,14 @@
 import base64
 import json
 import zlib
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._architectures import position_of
-from fewbits._report.rows import COSINE_LOSS, METRICS, Row, label
+from fewbits._report.rows import COSINE_LOSS, EFFECT, METRICS, Row, label
 from fewbits._words import printable
 
 #: Beyond this many rows, a figure keeps five digits, which is more than the page shows.
@@ -17,11 +18,13 @@ _MANY_ROWS = 50_000
 #: Characters for all the columns. With the charts' library, the file then stays under 15 MB.
 _ROOM = 9_500_000
 #: What the page keeps if it has no room for more.
-_NEEDED = ("kl", COSINE_LOSS, "sqnr")
+_NEEDED = ("kl", COSINE_LOSS, EFFECT, "sqnr")
+#: The texts that only a graph model's rows have.
+_IN_A_GRAPH = ("operator", "layer", "cause")
 
 
 class PackedRows(NamedTuple):
-    #: JSON: for `name`, `scheme`, `kind`, `type` and `shape`, the texts that the column's numbers stand for.
+    #: JSON: for each column of text, such as `name`, the texts that the column's numbers stand for.
     #: Under `positions`, where each name lies in the model.
     labels: str
     #: float64s, with NaN for none: the most significant bytes of all, then the next ones, and so on.
@@ -38,6 +41,9 @@ def packed_rows(rows: list[Row]) -> PackedRows:
         "type": [row.get("type") for row in rows],
         "shape": [tuple(row["shape"]) for row in rows],
     }
+    for key in _IN_A_GRAPH:
+        if any(row.get(key) for row in rows):
+            keys[key] = [row.get(key) for row in rows]
     labels, columns = dict[str, list[str]](), dict[str, str]()
     for column, values in keys.items():
         numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
@@ -45,7 +51,8 @@ def packed_rows(rows: list[Row]) -> PackedRows:
         labels[column] = [_text(column, value) for value in numbers]
     for key in ("exact", "nonfinite", "bits"):
         columns[key] = _packed(np.array([row.get(key) for row in rows], float), is_short=False)
-    positions = [position_of(name) for name in labels["name"]]
+    places = _places_in_graph(rows) if "layer" in keys else labels["name"]
+    positions = [position_of(place) for place in places]
     packed_labels = _compressed(json.dumps({**labels, "positions": positions}).encode())
     omitted = []
     for key in METRICS:
@@ -58,6 +65,19 @@ def packed_rows(rows: list[Row]) -> PackedRows:
             else:
                 omitted.append(key)
     return PackedRows(packed_labels, columns, omitted)
+
+
+def _places_in_graph(rows: list[Row]) -> list[str]:
+    """Name each tensor by its layer and operator, since its own name may hold any numbers."""
+    places = {}
+    seen: Counter[str] = Counter()
+    for row in rows:
+        place = printable(f"{(row.get('layer') or '').removeprefix('after ')}.{row.get('operator')}")
+        seen[place] += 1
+        places[row["name"], row.get("call"), row.get("output")] = (
+            place if seen[place] == 1 else f"{place} #{seen[place]}"
+        )
+    return list(places.values())
 
 
 def _text(column: str, value: object) -> str:

@@ -35,7 +35,8 @@ function cellsOf(rows, metric, { folds }) {
     const isSum = count > 1 && isPredictedLoss(metric);
     const figure = isSum ? sum : columns[metric][worst];
     const among = count > 1 ? `, the ${isSum ? "sum" : "worst"} of ${count} experts` : "";
-    const words = `${name}: ${(isSum ? spelled(metric, sum) : shown(metric, worst)) || "no figure"}${among}`;
+    const where = "layer" in labels ? ` (${textOf("operator", worst)}, ${textOf("layer", worst)})` : "";
+    const words = `${name}${where}: ${(isSum ? spelled(metric, sum) : shown(metric, worst)) || "no figure"}${among}`;
     return { name, place, words, isExact, figure: Number.isNaN(figure) ? null : figure, isSpoiled: isSpoiled(worst), badness: badness(metric, worst) };
   });
 }

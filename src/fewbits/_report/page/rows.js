@@ -25,11 +25,12 @@ const columns = Object.fromEntries(await Promise.all(
   Object.entries(data.columns).map(async ([key, text]) => [key, floatsIn(await inflated(text), data.count)]),
 ));
 const allRows = Uint32Array.from({ length: data.count }, (_, row) => row);
-const rankingMetric = ["kl", "cosine_loss", "sqnr"].find((key) => key in columns);
+const rankingMetric = ["kl", "cosine_loss", "effect", "sqnr"].find((key) => key in columns);
 
 const textOf = (key, row) => labels[key][columns[key][row]];
 const isDecibels = (key) => key.endsWith("sqnr");
 const isPredictedLoss = (key) => key.endsWith("kl") || key === "cosine_loss";
+const isShare = (key) => key === "effect" || key === "clipped";
 const isHigherBetter = (key) => isDecibels(key) || key === "cosine";
 // Only `exact` means no error: any other row without an SQNR is the worst.
 const isSpoiled = (row) => Number.isNaN(columns.sqnr[row]) && !columns.exact[row];
@@ -45,6 +46,7 @@ function spelled(key, figure) {
   if (Number.isNaN(figure)) return "";
   if (isDecibels(key) || key === "bits") return figure.toFixed(2);
   if (key === "cosine") return figure.toFixed(5);
+  if (isShare(key)) return `${Number((100 * figure).toPrecision(3))}%`;
   if (key === "zeroed") return `${(100 * figure).toFixed(1)}%`;
   const isPlain = !figure || (Math.abs(figure) >= 1e-3 && Math.abs(figure) < 1e5);
   return isPlain ? String(Number(figure.toPrecision(4))) : figure.toExponential(2);

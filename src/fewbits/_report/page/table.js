@@ -5,6 +5,7 @@ const PAGE_ROWS = 100;
 const tableColumns = [
   ["name", "name"],
   [rankingMetric, data.metrics[rankingMetric]],
+  ...["cause", "layer", "operator"].filter((key) => key in labels).map((key) => [key, key]),
   labels.scheme.some(Boolean) && ["scheme", "scheme"],
   labels.type.some(Boolean) && ["type", "type"],
   labels.kind.length > 1 && ["kind", "kind"],
@@ -13,7 +14,9 @@ const tableColumns = [
   ...Object.entries(data.metrics).filter(([key]) => key !== rankingMetric),
   columns.nonfinite.some(Boolean) && ["nonfinite", "non-finite"],
 ].filter(Boolean);
-const searched = Object.fromEntries(["name", "scheme", "kind", "type"].map((key) => [key, labels[key].map((text) => text.toLowerCase())]));
+const searched = Object.fromEntries(["name", "scheme", "kind", "type", "cause", "layer", "operator"]
+  .filter((key) => key in labels && (key !== "kind" || labels.kind.length > 1))
+  .map((key) => [key, labels[key].map((text) => text.toLowerCase())]));
 const table = { order: null, sorted: allRows, limit: PAGE_ROWS };
 
 // As --include reads one. The parts between stars are found one after another, so that no glob can take long.
@@ -45,8 +48,8 @@ function rowMatcher(filter) {
   const schemes = words.filter((word) => searched.scheme.includes(word));
   const tests = words.filter((word) => !schemes.includes(word)).map((word) => {
     const fitsGlob = /[*?[]/.test(word) ? globMatcher(word) : () => false;
-    const [name, scheme, kind, type] = Object.values(searched).map((texts) => texts.map((text) => text.includes(word) || fitsGlob(text)));
-    return (row) => name[columns.name[row]] || scheme[columns.scheme[row]] || type[columns.type[row]] || (kind.length > 1 && kind[columns.kind[row]]);
+    const fits = Object.entries(searched).map(([key, texts]) => [columns[key], texts.map((text) => text.includes(word) || fitsGlob(text))]);
+    return (row) => fits.some(([column, fitting]) => fitting[column[row]]);
   });
   if (schemes.length) tests.push((row) => schemes.includes(searched.scheme[columns.scheme[row]]));
   return (row) => tests.every((test) => test(row));
