@@ -14,7 +14,7 @@ GPU_HOST ?= x86_64
 GPU_PACKAGES := gguf==0.19.0 ml_dtypes==0.7.0 psutil
 LOCK := tests/locked/main.txt
 FLOOR_TESTS := calibration/test_calibration cli/test_cli checkpoints/test_hub report/test_reports text/test_text \
-	targets/gguf/test_gguf_tokenizer targets/compressed_tensors/test_older_loaders
+	analysis/test_graphs targets/gguf/test_gguf_tokenizer targets/compressed_tensors/test_older_loaders
 PARALLEL := -q -n auto --maxprocesses 8 --dist worksteal
 export PATH := $(CURDIR)/$(LLAMA)/bin:$(PATH)
 # The tests start hundreds of interpreters, and each would compile our sources again.
@@ -71,7 +71,7 @@ $(FLOORS)/.has-fewbits: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(PYTHON) tests/programs/floors.py > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install -qq --disable-pip-version-check --constraint $(FLOORS)/floors.txt \
-		--editable ".[torch,onnx,cluster]" gfloat hypothesis pydot pytest pytest-xdist scipy
+		--editable ".[torch,onnx,tflite,circle,cluster]" gfloat hypothesis pydot pytest pytest-xdist scipy
 	touch $@
 
 test-vllm: .venv/.has-test-tools $(VLLM)/.has-vllm

@@ -23,6 +23,7 @@ class Stage(Enum):
     SCAN = "Checking the weights"
     MEASURE = "Measuring"
     COMPARE = "Comparing"
+    RANK = "Trying each layer"
     OWN_TEXT = "Writing text"
     PREDICT = "Predicting KL"
     GRADIENTS = "Taking gradients"

@@ -1,5 +1,6 @@
-"""How far one thing is from another: arrays, checkpoints, dump folders or live models."""
+"""How far one thing is from another: arrays, checkpoints, dump folders, graph models or live models."""
 
+import operator
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
@@ -16,6 +17,7 @@ from fewbits._checkpoints import Checkpoint, open_source
 from fewbits._checkpoints.files.dumps import is_dump
 from fewbits._checkpoints.selection import Globs, as_globs
 from fewbits._checkpoints.workers import Workers
+from fewbits._engines.graphs.formats import suffix_of
 from fewbits._engines.run_options import text_named
 from fewbits._ops.backends import device_for_files
 from fewbits._report import Comparison, Report
@@ -33,6 +35,7 @@ def diff(  # type: ignore[misc]
     actual: Any,
     *,
     inputs: Any = None,
+    probes: int | None = None,
     text: GivenText | None = None,
     names: Mapping[str, str] | None = None,
     include: Globs = None,
@@ -43,15 +46,20 @@ def diff(  # type: ignore[misc]
     seq_len: int = 512,
     progress: Progress | None = None,
 ) -> Report | Comparison:
-    """Compare two arrays, checkpoints, visq dump folders or torch models. What only one side has is listed.
+    """Compare two arrays, checkpoints, visq dump folders, graph or torch models. What only one side has is listed.
 
     Of two models' folders or GGUFs, the settings, tokenizers and chat templates are compared too.
     A list of actuals gives a `Comparison`, with a `Report` for each.
 
     Args:
-        reference, actual: arrays, anything that `analyze` reads, dump folders, or torch modules.
-        inputs: for models, the batches on which every module's output is compared. A batch is a tensor, a tuple of
-            arguments or a mapping of keywords. Without it, their state dicts are compared.
+        reference, actual: arrays, anything that `analyze` reads, dump folders, or torch modules. With `inputs`, also
+            .onnx, .tflite and .circle files.
+        inputs: for models, the batches on which every layer's output is compared. A batch is a tensor, a tuple of
+            arguments or a mapping of keywords. Without it, their weights are compared. For graph models, also an
+            array or a mapping of arrays that holds all samples, or the path of an .npz, an .npy, a folder of those,
+            or visq's HDF5.
+        probes: for graph models, the number of samples on which each layer is tried alone, to rank it. By default
+            that goes by the model's size.
         text: as for `export`, or "auto". The report's `kl` is then measured from the reference, a language model's
             folder or hub id, to that model with the actual's weights, on `samples` samples of `seq_len` tokens.
             GGUFs alone are run by llama.cpp. Unless `actual` is a list, each projection's row gets a predicted `kl`.
@@ -79,9 +87,13 @@ def diff(  # type: ignore[misc]
         raise ValueError("text, a device and an executor are for checkpoints, not for dumps or models with inputs")
     if (inputs is not None or are_dumps) and are_several:
         raise ValueError("dumps, and models with inputs, are compared with one actual at a time")
+    if _are_graphs(sides, inputs, probes):
+        from fewbits._analysis.graphs.diff import diff_graphs
+
+        return diff_graphs(reference, actual, inputs, pairing, probes, workers.progress)
     if inputs is not None:
         if not all(map(is_module, sides)):
-            raise TypeError("inputs are for comparing two torch models")
+            raise TypeError("inputs are for comparing two torch models, or two .onnx, .tflite or .circle files")
         from fewbits._analysis.live_diff import diff_models
 
         return diff_models(reference, actual, inputs, pairing)
@@ -103,6 +115,19 @@ def diff(  # type: ignore[misc]
     options = DiffOptions(workers, corpus, device, blames=not are_several)
     reports = diff_checkpoints(first, others, pairings, options)
     return Comparison(source=first.label, reports=reports) if are_several else reports[0]
+
+
+def _are_graphs(sides: tuple[Any, ...], inputs: Any, probes: int | None) -> bool:
+    """Tell whether graph models are to be run, and refuse the options that do not go with the answer."""
+    if probes is not None and operator.index(probes) < 1:
+        raise ValueError(f"the number of probes must be at least 1, not {probes}")
+    if inputs is not None and all(isinstance(side, str | os.PathLike) for side in sides):
+        if other := next((side for side in sides if suffix_of(side) is None), None):
+            raise ValueError(f"inputs are for two .onnx, .tflite or .circle files, and {other} is none")
+        return True
+    if probes is not None:
+        raise ValueError("probes are for two .onnx, .tflite or .circle files, with inputs")
+    return False
 
 
 def _with_side_files(checkpoint: Checkpoint) -> Checkpoint:

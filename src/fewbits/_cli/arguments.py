@@ -31,7 +31,7 @@ _INVOCATIONS = {
     "diff": (
         "diff ORIGINAL QUANTIZED -o diff.html",
         "diff ORIGINAL QUANTIZED --text FILE --max-kl 0.1  # a gate for CI",
-        "diff bf16.gguf a.gguf b.gguf --text FILE  # KL against size",
+        "diff float.onnx int8.onnx --inputs data.npz  # the layer that hurts",
     ),
     "plan": (
         "plan report.json --size 4.5GB --target gguf -o plan.json",
@@ -99,7 +99,7 @@ def parser() -> ArgumentParser:
         )
 
     _analyze(command("analyze", "say what to ship, and measure each scheme's error"))
-    _diff(command("diff", "compare two checkpoints, arrays or visq dump folders"))
+    _diff(command("diff", "compare two checkpoints, graph models, arrays or dump folders"))
     _plan(command("plan", "choose a scheme for each tensor, within a budget"))
     _quantize(command("quantize", "write a quantized checkpoint that a runtime loads"))
     _show(command("show", "show a saved JSON report again, or convert it"))
@@ -138,13 +138,17 @@ def _analyze(command: ArgumentParser) -> None:
 def _diff(command: ArgumentParser) -> None:
     command.epilog = (
         "The gates also fail on a setting, tokenizer or chat template that changes the output, and on what could not "
-        "be compared. --exclude also takes tokenizer, chat_template, activations, or a setting's name. "
-        "Circle model files are not read: compare the dump folders that visq makes from them."
+        "be compared. --exclude also takes tokenizer, chat_template, activations, or a setting's name."
     )
-    command.add_argument("reference", metavar="REFERENCE", help="anything that analyze reads, or a visq dump folder")
+    summary = "anything that analyze reads, a visq dump folder, or with --inputs a .tflite or .circle file"
+    command.add_argument("reference", metavar="REFERENCE", help=summary)
     command.add_argument("actuals", nargs="+", metavar="ACTUAL", help="what to compare with it; several give one table")
     _outputs(command)
     _selection(command)
+    summary = "run two .onnx, .tflite or .circle files on these: an .npz, an .npy, a folder of them, or visq's .h5"
+    command.add_argument("--inputs", metavar="FILE", help=summary)
+    summary = "with --inputs, try each layer alone on this many samples; by default 1 to 32, by the model's size"
+    command.add_argument("--probes", type=int, metavar="N", help=summary)
     summary = "pair two names, and all under them; repeatable"
     command.add_argument("--name", dest="names", action="append", default=[], metavar="OLD=NEW", help=summary)
     command.add_argument("--min-sqnr", type=float, metavar="DB", help="exit with status 1 if any tensor is below this")

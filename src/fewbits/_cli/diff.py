@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def run(
     gates = Gates(min_sqnr, max_kl, min_cosine)
     gates.check_values(has_text=options["text"] is not None)
     are_several = len(actuals) > 1
-    inputs = reference, *actuals, *names_in(options["text"])
+    inputs = reference, *actuals, *names_in(options["text"]), options["inputs"]
     check = check_comparison_destination if are_several else check_destination
     for output in outputs:
         check(output, *inputs)
@@ -72,6 +73,15 @@ def _pair(text: str) -> tuple[str, str]:
 
 def _write_visq(report: Report, actual: str, paths: dict[str, Path]) -> None:
     for metric, path in paths.items():
-        if metric == "srmse" and (unscaled := [row["name"] for row in report.rows if "scale" not in row]):
-            raise missing_scale(Path(actual), unscaled)
-        write_atomically(path, visq.render(report, metric).encode())
+        shown = _with_scales(report, actual) if metric == "srmse" else report
+        write_atomically(path, visq.render(shown, metric).encode())
+
+
+def _with_scales(report: Report, actual: str) -> Report:
+    """A graph may leave some tensors in floats, which have no SRMSE. A dump folder must give every scale."""
+    scaled = [row for row in report.rows if "scale" in row]
+    if report.graph is None and len(scaled) < len(report.rows):
+        raise missing_scale(Path(actual), [row["name"] for row in report.rows if "scale" not in row])
+    if not scaled:
+        raise ValueError(f"{actual} stores a scale for no activation, so it has no SRMSE")
+    return replace(report, rows=scaled)

@@ -41,5 +41,5 @@ def _in_onnx(reference: Checkpoint, actual: Checkpoint) -> list[Difference]:
     quantizers = activation_quantizers(actual.files[0])
     if not quantizers or (_is_onnx(reference) and activation_quantizers(reference.files[0]) == quantizers):
         return []
-    detail = f"its graph quantizes them ({quantizers[0].operator}), and only its weights were compared"
+    detail = f"its graph quantizes them ({quantizers[0].operator}), and only --inputs runs it"
     return [Difference(ACTIVATIONS, NOT_COMPARED, detail)]

@@ -51,8 +51,8 @@ def read_one(path: Path, label: str) -> Checkpoint:
             return Checkpoint(label, tensors)
         note = f"Decoded {counted(decoded, 'quantized tensor')} of {label}."
         return Checkpoint(label, tensors, notes=[note], is_quantized=True)
-    if head[4:8] == b"CIR0":
-        raise ValueError(f"{path} is a Circle model, which fewbits cannot run. Compare visq's dump folders instead.")
+    if graph_format := {b"CIR0": "Circle", b"TFL3": "TFLite"}.get(head[4:8]):
+        raise ValueError(f"{path} is a {graph_format} model. Only diff reads those, by running two on --inputs.")
     if has_header and (path.suffix == ".safetensors" or b"\0" in head[:8]):
         return Checkpoint(label, read_safetensors(path))
     if head.startswith(b"\x80"):

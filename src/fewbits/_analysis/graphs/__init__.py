@@ -1,0 +1,1 @@
+"""Comparing two ONNX, TFLite or Circle models on inputs."""
