@@ -31,7 +31,7 @@ _INVOCATIONS = {
     "diff": (
         "diff ORIGINAL QUANTIZED -o diff.html",
         "diff ORIGINAL QUANTIZED --text FILE --max-kl 0.1  # a gate for CI",
-        "diff float.onnx int8.onnx --inputs data.npz  # the layer that hurts",
+        "diff float.onnx int8.onnx --inputs data.npz  # the worst layer",
     ),
     "plan": (
         "plan report.json --size 4.5GB --target gguf -o plan.json",
