@@ -13,7 +13,16 @@ from onnx import TensorProto, helper, numpy_helper
 from fewbits import diff
 from fewbits._cli import run
 from tests.support import gaussian
-from tests.support.graph_models import FORMATS, Schema, as_flatbuffer, onnx_model, packed, small_network, write_pair
+from tests.support.graph_models import (
+    FORMATS,
+    Schema,
+    as_flatbuffer,
+    as_onnx,
+    onnx_model,
+    packed,
+    small_network,
+    write_pair,
+)
 
 NETWORK = small_network(samples=12)
 IMAGES = NETWORK.images
@@ -150,7 +159,12 @@ REFUSED = {
     "rank": (lambda path: IMAGES.reshape(12, -1), r"has the shape \[12, 432\] for image"),
     "empty": (lambda path: IMAGES[:0], "has no values for image"),
     "no-sample": (lambda path: [], "the inputs hold no sample"),
-    "nan": (lambda path: [IMAGES[:1], IMAGES[:1] * np.nan], "item 1 of inputs has NaN in image"),
+    "nan": (lambda path: [IMAGES[:1], IMAGES[:1] * np.nan], "item 1 of inputs has NaN or infinity in image"),
+    "bfloat16": (lambda path: torch.tensor(IMAGES).bfloat16(), rf"has bfloat16 for image\. {TAKES}"),
+    "hdf5-count": (
+        lambda path: hdf5(path, [[IMAGES, IMAGES]]),
+        rf"value/0 in .* has 2 arrays without a name\. {TAKES}",
+    ),
     "pickle": (lambda path: npy(path, np.array([IMAGES, None], object)), "pickled objects, which are never loaded"),
     "cut-npy": (lambda path: cut_short(npy(path, IMAGES)), "is cut short"),
     "cut-npz": (lambda path: cut_short(npz(path, image=IMAGES)), "is cut short"),
@@ -221,6 +235,27 @@ def test_a_damaged_model_is_refused_in_one_line(tmp_path, capsys, suffix):
         assert run(["diff", str(reference), str(actual), "--inputs", str(npy(tmp_path, inputs))]) == 2
         [line] = capsys.readouterr().err.splitlines()
         assert actual.name in line
+
+
+def test_an_index_or_a_name_that_is_damaged_is_refused(tmp_path):
+    for suffix in ("tflite", "circle"):
+        model = as_flatbuffer(NETWORK, suffix)
+        model.subgraphs[0].tensors[1].buffer = 1000
+        (tmp_path / f"bad.{suffix}").write_bytes(packed(model, suffix))
+    (tmp_path / "bad.onnx").write_bytes(as_onnx(NETWORK).SerializeToString().replace(b"/stem/Conv", b"/st\xffm/Conv"))
+    for suffix in FORMATS:
+        with pytest.raises(ValueError, match=rf"bad\.{suffix} is damaged"):
+            diff(tmp_path / f"bad.{suffix}", tmp_path / f"bad.{suffix}", inputs=NETWORK.inputs_for(suffix))
+
+
+def test_a_ruined_model_with_gains_folded_into_its_weights_is_not_unrelated(tmp_path):
+    rng = np.random.default_rng(0)
+    folded = replace(NETWORK, range_factors={"stem": 1e4})
+    for step in map(NETWORK.step, NETWORK.layers):
+        gains = np.float32(rng.permutation([1, *[0.01] * (len(step.weight) - 1)]))
+        folded = folded.changed(step.name, weight=(step.weight.T * gains).T)
+    reference, actual, inputs = write_pair(tmp_path, "onnx", NETWORK, folded)
+    assert diff(reference, actual, inputs=inputs).rows[-1]["sqnr"] < 3
 
 
 def with_external_data(folder, in_attribute=False):

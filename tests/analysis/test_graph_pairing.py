@@ -158,9 +158,50 @@ def test_labels_are_compared_and_layers_are_ranked_by_the_scores_behind_them(tmp
     reference = saved(tmp_path / "a.onnx", [product, node("ArgMax", ["scores"], ["y"], axis=1)], {"w": WEIGHT}, labels)
     nodes = [product, *rounded("scores", "coarse"), node("ArgMax", ["coarse"], ["y"], axis=1)]
     actual = saved(tmp_path / "b.onnx", nodes, {"w": WEIGHT} | grid(3), labels)
-    scores, label = diff(reference, actual, inputs=ROWS).rows
+    report = diff(reference, actual, inputs=ROWS)
+    scores, label = report.rows
     assert -20 * np.log10(scores["effect"]) == pytest.approx(scores["sqnr"], abs=0.01) and scores["cause"] == "range"
-    assert label["is_output"] and not label["exact"] and "effect" not in label
+    wrong = np.mean((ROWS @ WEIGHT).argmax(1) != (ROWS @ WEIGHT / 3).round().argmax(1))
+    assert wrong > 0 and label["sqnr"] == pytest.approx(-10 * np.log10(wrong)) and "effect" not in label
+    assert f"The output, y, differs in {wrong:.2%} of its values" in str(report) and not report.notes
+
+
+def test_the_sample_with_the_most_error_is_probed_and_not_one_whose_output_is_near_zero(tmp_path):
+    score = [floats("y", ("batch", 1))]
+    rows = gaussian(200, 16, seed=3)
+    rows[150] *= 30
+    column = WEIGHT[:, :1]
+    rows[20] -= (rows[20] @ column / (column.T @ column) * column.T)[0] * 0.9999
+    reference = saved(tmp_path / "a.onnx", [node("MatMul", ["x", "w"], ["y"])], {"w": column}, score)
+    nodes = [*rounded("x", "coarse"), node("MatMul", ["coarse", "w"], ["y"])]
+    actual = saved(tmp_path / "b.onnx", nodes, {"w": column.round(2)} | grid(0.04), score)
+    given, output = diff(reference, actual, inputs=rows, probes=2).rows
+    assert given["cause"] == "clipping" and given["effect"] > 10 * output["effect"]
+
+
+def test_a_relu_that_was_left_to_a_signed_range_is_the_cause(tmp_path):
+    product = node("MatMul", ["x", "w"], ["h"])
+    reference = saved(tmp_path / "a.onnx", [product, node("Relu", ["h"], ["y"])], {"w": WEIGHT})
+    actual = saved(tmp_path / "b.onnx", [product, *rounded("h", "y")], {"w": WEIGHT} | grid(0.04))
+    [row] = diff(reference, actual, inputs=ROWS).rows
+    assert (row["operator"], row["cause"]) == ("MatMul+Relu", "lost Relu")
+
+
+def test_an_overflow_of_float16_is_clipping_and_only_in_its_own_layer(tmp_path):
+    first = node("MatMul", ["x", "v"], ["h"])
+    constants = {"v": WEIGHT * 1e5, "w": WEIGHT / 1e5}
+    reference = saved(tmp_path / "a.onnx", [first, node("MatMul", ["h", "w"], ["y"])], constants)
+    nodes = [first, node("Cast", ["h"], ["half"], to=TensorProto.FLOAT16), node("Identity", ["half"], ["same"])]
+    nodes += [node("Cast", ["same"], ["k"], to=TensorProto.FLOAT), node("MatMul", ["k", "w"], ["y"])]
+    large, after = diff(reference, saved(tmp_path / "b.onnx", nodes, constants), inputs=ROWS).rows
+    assert (large["effect"], large["cause"], after["effect"]) == (None, "clipping", 0)
+
+
+def test_a_square_weight_that_was_transposed_by_mistake_has_a_low_sqnr(tmp_path):
+    nodes = [node("MatMul", ["x", "v"], ["h"]), node("MatMul", ["h", "w"], ["y"])]
+    reference = saved(tmp_path / "a.onnx", nodes, {"v": WEIGHT, "w": WEIGHT})
+    actual = saved(tmp_path / "b.onnx", nodes, {"v": WEIGHT, "w": WEIGHT.T})
+    assert diff(reference, actual, inputs=ROWS).rows[-1]["weight_sqnr"] < 0
 
 
 def test_an_output_that_is_missing_or_changes_its_shape_fails_the_gate(tmp_path):

@@ -16,6 +16,7 @@ from tests.support.graph_models import (
     FAULTS,
     FORMATS,
     INPUT,
+    Schema,
     activations,
     as_flatbuffer,
     flatbuffer_tensor,
@@ -265,7 +266,36 @@ def test_the_command_shows_the_layer_and_writes_every_form(tmp_path, capsys, mon
     # What the quantizer fused away fails no gate.
     assert report.skipped and run([*command, "--min-sqnr", "-10"]) == 0
     assert run([*command, "--min-sqnr", "30", "--include", "stem"]) == 0
-    assert "Skipped on request" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "Skipped on request" in shown and "Of the selected layers, most to blame" in shown
+
+
+def test_the_cause_comes_from_the_samples_that_give_the_effect(tmp_path):
+    """On the faint image the layer only rounds."""
+    reference, actual, images = write_pair(tmp_path, "onnx", *with_fault(NETWORK, "inner", "clipped"))
+    quiet = np.concatenate([images[:1] / 100, images])
+    found = worst(diff(reference, actual, inputs=quiet, probes=1))
+    assert (found["layer"], found["cause"]) == ("inner", "clipping")
+
+
+def test_a_tflite_models_signature_names_its_inputs_and_outputs_and_other_signatures_fail_the_gate(tmp_path):
+    schema = Schema("tflite")
+    model = as_flatbuffer(NETWORK, "tflite")
+    graph = model.subgraphs[0]
+    model.subgraphs.append(graph)
+    ports = {
+        "inputs": [schema.new("TensorMap", name="pixels", tensorIndex=graph.inputs[0])],
+        "outputs": [schema.new("TensorMap", name="scores", tensorIndex=graph.outputs[0])],
+    }
+    keys = ("serve", "train")
+    model.signatureDefs = [
+        schema.new("SignatureDef", signatureKey=key, subgraphIndex=index, **ports) for index, key in enumerate(keys)
+    ]
+    reference, actual, inputs = write_pair(tmp_path, "tflite", NETWORK)
+    reference.write_bytes(packed(model, "tflite"))
+    report = diff(reference, actual, inputs={"pixels": inputs}, include="scores")
+    assert [row["name"] for row in report.rows] == ["head/output"] and "The output, scores, has" in str(report)
+    assert [(entry["name"], entry["status"]) for entry in report.differences] == [("train", "not compared")]
 
 
 def test_only_the_weights_of_fused_operators_are_compared_without_inputs(tmp_path):

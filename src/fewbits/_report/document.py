@@ -195,7 +195,10 @@ _FIGURES = dict.fromkeys((*METRICS, "bits", "bytes", "finite_sqnr", "input_sqnr"
 _ENTRIES = {
     "rows": (
         {"name": _a(str), "kind": _a(str), "shape": _list_of(_is_count), **_ERRORS},
-        _IDENTITY | _FIGURES | _IN_A_GRAPH | {"type": _TEXT, "cause": _TEXT, "samples": _is_count},
+        _IDENTITY
+        | _FIGURES
+        | _IN_A_GRAPH
+        | {"type": _TEXT, "cause": _TEXT, "output_name": _TEXT, "samples": _is_count},
     ),
     "totals": ({"scheme": _TEXT, **_ERRORS}, _FIGURES),
     "skipped": ({"name": _a(str), "reason": _a(str)}, _IDENTITY | _IN_A_GRAPH),

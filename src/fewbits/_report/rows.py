@@ -113,7 +113,7 @@ def effect_in_words(row: Row) -> str:
     if row[EFFECT] is None:
         return "NaN"
     percent = 100 * row[EFFECT]
-    return f"{percent:.3g}%" if percent < 100 else f"{percent:.0f}%" if percent < 1e5 else f"{percent:.0e}%"
+    return f"{percent:.0f}%" if 100 <= percent < 1e5 else f"{percent:.3g}%"
 
 
 def worst_first(rows: Iterable[Row]) -> list[list[Row]]:

@@ -12,6 +12,7 @@ from fewbits._analysis.output_errors import Compared, OutputErrors, Place
 from fewbits._analysis.samples import compare_named
 from fewbits._arrays import as_array
 from fewbits._engines.graphs.activations import Activation
+from fewbits._engines.graphs.energy import Energies, noise_energy, signal_energy
 from fewbits._engines.graphs.graph import Role, Values
 from fewbits._engines.graphs.paired_graphs import PairedGraphs
 from fewbits._engines.graphs.part import Part
@@ -31,6 +32,8 @@ class _Outcome(NamedTuple):
     compared: list[Compared]
     roundings: dict[Activation, ErrorStats]
     misshapen: list[Activation]
+    output_signal: Energies
+    output_noise: Energies
 
 
 def place_of(ours: Activation) -> Place:
@@ -59,6 +62,7 @@ class WholeModels:
         self._graphs = graphs
         self._at_once = min(_AT_ONCE, num_threads())
         self._unrounded = {ours: name for ours in graphs.pairs if (name := self._unrounded_form(ours))}
+        self._judged = {ours: place for place, ours in enumerate(graphs.judged_outputs(graphs.pairs))}
         our_names = [ours.compared_form for ours in graphs.pairs]
         their_names = [theirs.compared_form for theirs in graphs.pairs.values()]
         # The samples that run at once share a runtime's pool, and each brings its own thread.
@@ -118,12 +122,19 @@ class WholeModels:
 
     def _outcome(self, sample: Values) -> _Outcome:
         our_values, their_values = self._run(sample)
-        outcome = _Outcome(sample, [], {}, [])
+        outcome = _Outcome(sample, [], {}, [], np.zeros(len(self._judged)), np.zeros(len(self._judged)))
         for ours, theirs in self._graphs.pairs.items():
             reference, actual = self._couple(ours, our_values, their_values)
             if reference.shape != actual.shape:
                 outcome.misshapen.append(ours)
                 continue
+            if ours in self._judged:
+                outcome.output_signal[self._judged[ours]] = signal_energy(reference)
+                outcome.output_noise[self._judged[ours]] = noise_energy(reference, actual)
+            if not ours.is_real:
+                # A label is right or wrong, however near the wrong one's number is.
+                actual = np.asarray(reference == actual, np.float32)
+                reference = np.ones_like(actual)
             grid = self._graphs.actual.graph.tensors[theirs.compared_form].grid
             stats = self._compare(ours, reference, actual)
             outcome.compared.append(Compared(place_of(ours), reference.shape, stats, grid.scale if grid else None))

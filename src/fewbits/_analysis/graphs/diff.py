@@ -11,7 +11,7 @@ from fewbits._analysis.graphs.effects import Effects, TrialCounts, trial_counts
 from fewbits._analysis.graphs.listing import Listing
 from fewbits._analysis.graphs.probes import Probes
 from fewbits._analysis.graphs.weights import Weight, check_related, compare_weights
-from fewbits._analysis.output_errors import Compared, add_input_errors
+from fewbits._analysis.output_errors import add_input_errors
 from fewbits._analysis.pairing import Pairing, nothing_to_compare
 from fewbits._engines.graphs.activations import Activation
 from fewbits._engines.graphs.formats import open_graph
@@ -24,8 +24,8 @@ from fewbits._report import Report, Row, finite_or_none
 
 Progress = Callable[[int, int], object]
 
-#: An effect this many times the whole model's error is no chance cancellation.
-_CANCELLED = 4
+#: Effects and the whole model's error do not differ by this factor by chance.
+_FAR_OFF = 4
 
 
 def diff_graphs(
@@ -71,7 +71,7 @@ def diff_graphs(
         rows=listed,
         skipped=listing.skipped(built_up),
         differences=listing.differences(built_up),
-        notes=_cancellation(listed),
+        notes=_doubts(listed, kept.output_error(), has_all_layers=not (pairing.include or pairing.exclude)),
         graph=flow,
     )
 
@@ -96,23 +96,21 @@ def _run_whole(
     counts = trial_counts(len(graphs.pairs), values, probes)
     kept = Probes(counts.leaders)
     built_up = BuiltUp()
-    outputs = {place_of(ours) for ours in graphs.pairs if ours.is_output}
     for outcome in itertools.chain([first_outcome], outcomes):
         built_up.add(outcome)
-        kept.offer(outcome.sample, _lowest_sqnr([each for each in outcome.compared if each.place in outputs]))
+        kept.offer(outcome.sample, outcome.output_signal, outcome.output_noise)
         progress(kept.seen)
     return built_up, kept, counts
-
-
-def _lowest_sqnr(outputs: list[Compared]) -> float:
-    figures = [output.stats.sqnr for output in outputs]
-    return min((-math.inf if math.isnan(figure) else figure for figure in figures), default=math.inf)
 
 
 def _row(ours: Activation, listing: Listing, built_up: BuiltUp, weights: dict[Activation, Weight]) -> Row:
     row = built_up.errors.row(place_of(ours), "output", listing.graphs.pairs[ours].compared_form)
     row |= listing.description(ours)
-    row["is_output"] = ours.is_output
+    row["output_name"] = listing.output_names.get(ours)
+    if not ours.is_real:
+        row["is_labels"] = True
+        # MPEIR would divide by the range of an array of ones.
+        row["mpeir"] = row["max_error"]
     if ours in built_up.roundings:
         row["rounding_sqnr"] = finite_or_none(built_up.roundings[ours].sqnr)
     if weight := weights.get(ours):
@@ -121,14 +119,16 @@ def _row(ours: Activation, listing: Listing, built_up: BuiltUp, weights: dict[Ac
     return row
 
 
-def _cancellation(rows: list[Row]) -> list[str]:
-    figures = [row["sqnr"] for row in rows if row["is_output"] and not row["exact"]]
-    if not figures or None in figures:
+def _doubts(rows: list[Row], whole_error: float, *, has_all_layers: bool) -> list[str]:
+    """Say so where the layers' effects are far from explaining the model's error."""
+    effects = [row["effect"] for row in rows if "effect" in row]
+    if not effects or None in effects or not math.isfinite(whole_error):
         return []
-    whole_error = 10 ** (-min(figures) / 20)
-    if max(row.get("effect") or 0 for row in rows) < _CANCELLED * whole_error:
-        return []
-    return [
-        "Alone, a layer moves the output much more than all do together. If the quantizer moved scales between layers, "
-        "as equalization and SmoothQuant do, give the float model as it was after that step."
-    ]
+    if max(effects) > _FAR_OFF * whole_error > 0:
+        return [
+            "Alone, a layer moves the output much more than all do together. If the quantizer moved scales between "
+            "layers, as equalization and SmoothQuant do, give the float model as it was after that step."
+        ]
+    if has_all_layers and _FAR_OFF * sum(effects) < whole_error:
+        return ["The effects explain little of the output's error. It may come from rare samples: try more --probes."]
+    return []

@@ -5,6 +5,7 @@ Each trial runs the rest of the model. So every layer is tried on a few samples,
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -12,18 +13,30 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fewbits._analysis.graphs.probes import Probes
-from fewbits._engines.graphs.layer_trials import Baseline, Cause, Energies, Layer, Layers, Trial
+from fewbits._engines.graphs.energy import Energies, largest_share
+from fewbits._engines.graphs.layer_trials import Baseline, Cause, Layer, Layers, Trial
 from fewbits._kernels.cpu import pool
 from fewbits._report import Row, finite_or_none
 
 Result = TypeVar("Result")
+#: A layer, and the number of a sample to try it on.
+_Task = tuple[Layer, int]
 
 #: The layers that are tried on more samples, and whose cause is found.
 _LEADERS = 6
 _SAMPLES_FOR_LEADERS = 4
 _MOST_SAMPLES = 32
+#: Each holds all the activations of one sample.
+_BASELINES_AT_ONCE = 4
 #: Layers times samples times the values of a sample's activations. A model of ResNet-18's size spends it on one sample.
 _BUDGET = 2e8
+
+
+class _Effect(NamedTuple):
+    #: Which output changes most.
+    output: int
+    #: The root mean square of that change, over that of the output.
+    size: float
 
 
 class TrialCounts(NamedTuple):
@@ -52,7 +65,7 @@ class Effects:
         self._trials: dict[int, list[Trial]] = {}
         self._output_signals: dict[int, Energies] = {}
         # These serve several rounds of trials. Any further ones are made when needed, so that they take no memory.
-        self._first_baselines = pool.run(partial(Baseline, layers), self._samples[:_SAMPLES_FOR_LEADERS])
+        self._first_baselines = pool.run(partial(Baseline, layers), self._samples[:_BASELINES_AT_ONCE])
 
     def figures(self, chosen: list[Layer], counts: TrialCounts) -> list[Row]:
         """Return the fields of each layer's row."""
@@ -69,31 +82,33 @@ class Effects:
         return [self._fields(layer) | {"cause": causes.get(layer.position)} for layer in chosen]
 
     def _try(self, layers: list[Layer], count: int) -> None:
-        """Bring layers that have equally many trials up to `count`."""
-        numbers = range(len(self._trials[layers[0].position]), count)
-        for position, trials in self._on_samples(Baseline.trial, layers, numbers).items():
+        """Bring each layer's trials up to `count`."""
+        tasks = [(layer, number) for layer in layers for number in range(len(self._trials[layer.position]), count)]
+        for position, trials in self._run(Baseline.trial, tasks).items():
             self._trials[position] += trials
 
-    def _on_samples(
-        self, work: Callable[[Baseline, Layer], Result], layers: list[Layer], numbers: range
-    ) -> dict[int, list[Result]]:
-        """Return each layer's results on these samples, by its position."""
+    def _run(self, work: Callable[[Baseline, Layer], Result], tasks: list[_Task]) -> dict[int, list[Result]]:
+        """Return each layer's results in the order of the samples, by its position."""
+        baselines: dict[int, Baseline] = {}
 
-        def counted(task: tuple[Baseline, Layer]) -> Result:
-            result = work(*task)
+        def counted(task: _Task) -> Result:
+            layer, number = task
+            result = work(baselines[number], layer)
             with self._counting:
                 self._done += 1
                 self._progress(self._done, max(self._done, self._expected))
             return result
 
-        results: dict[int, list[Result]] = {layer.position: [] for layer in layers}
-        # The early layers take longest, so they start first.
-        in_order = sorted(layers, key=lambda layer: layer.position)
-        for start in range(0, len(numbers), _SAMPLES_FOR_LEADERS):
-            baselines = pool.run(self._baseline, numbers[start : start + _SAMPLES_FOR_LEADERS])
-            tasks = [(baseline, layer) for layer in in_order for baseline in baselines]
-            for (_, layer), result in zip(tasks, pool.run(counted, tasks), strict=True):
-                results[layer.position].append(result)
+        results: dict[int, list[Result]] = {}
+        numbers = sorted({number for _, number in tasks})
+        for start in range(0, len(numbers), _BASELINES_AT_ONCE):
+            group = numbers[start : start + _BASELINES_AT_ONCE]
+            baselines = dict(zip(group, pool.run(self._baseline, group), strict=True))
+            ready = [(layer, number) for layer, number in tasks if number in baselines]
+            # The early layers take longest, so they start first.
+            ready.sort(key=lambda task: (task[0].position, task[1]))
+            for (layer, _), result in zip(ready, pool.run(counted, ready), strict=True):
+                results.setdefault(layer.position, []).append(result)
         return results
 
     def _baseline(self, number: int) -> Baseline:
@@ -103,40 +118,53 @@ class Effects:
         return baseline
 
     def _leaders(self, layers: list[Layer]) -> list[Layer]:
-        effects = {layer.position: self._effect(layer) for layer in layers}
+        effects = {layer.position: self._effect(layer).size for layer in layers}
         moving = [layer for layer in layers if effects[layer.position] > 0]
         return sorted(moving, key=lambda layer: -effects[layer.position])[:_LEADERS]
 
-    def _effect(self, layer: Layer) -> float:
-        """Return the root mean square of the change in the output that changes most, over that of the output."""
-        shares = self._shares([trial.output_noise for trial in self._trials[layer.position]])
-        return math.sqrt(shares.max(initial=0))
-
-    def _shares(self, noises: list[Energies]) -> Energies:
-        """Pool the outputs' noise on the first samples, as shares of their signal."""
-        noise = self._pooled(noises)
-        signal = self._pooled(self._output_signals[number] for number in range(len(noises)))
-        with np.errstate(all="ignore"):
-            return np.where(noise > 0, noise / signal, 0.0)
+    def _effect(self, layer: Layer) -> _Effect:
+        trials = self._trials[layer.position]
+        noise = self._pooled(trial.output_noise for trial in trials)
+        signal = self._pooled(self._output_signals[number] for number in range(len(trials)))
+        output, share = largest_share(noise, signal)
+        return _Effect(output, math.sqrt(share))
 
     def _pooled(self, figures: Iterable[Energies | float]) -> Energies:
+        """Estimate a sum over all samples from its terms on the first probes."""
         listed = list(figures)
         weights = self._probes.weights(len(listed))
         return np.asarray(sum(weight * figure for weight, figure in zip(weights, listed, strict=True)))
 
     def _causes(self, leaders: list[Layer], count: int) -> dict[int, str]:
-        by_position = self._on_samples(Baseline.rounding_noise, leaders, range(count))
-        causes = {}
-        for layer in leaders:
-            parts = by_position[layer.position]
-            whole = self._shares([trial.output_noise for trial in self._trials[layer.position][:count]])
-            output = int(whole.argmax())
-            shares = {cause: float(self._shares([part[cause] for part in parts])[output]) for cause in parts[0]}
-            explained = sum(shares.values())
-            if math.isfinite(explained):
-                shares[self._other_cause(layer)] = float(whole[output]) - explained
-            causes[layer.position] = max(shares, key=shares.__getitem__).value
-        return causes
+        """Split each layer's effect on the `count` samples that give most of it."""
+        telling = {layer.position: self._telling_samples(layer, count) for layer in leaders}
+        tasks = [(layer, number) for layer in leaders for number in telling[layer.position]]
+        splits = self._run(Baseline.noise_by_cause, tasks)
+        return {
+            layer.position: self._cause(layer, telling[layer.position], splits[layer.position]).value
+            for layer in leaders
+        }
+
+    def _telling_samples(self, layer: Layer, count: int) -> list[int]:
+        trials = self._trials[layer.position]
+        output = self._effect(layer).output
+        weights = self._probes.weights(len(trials))
+        ranked = sorted(range(len(trials)), key=lambda number: -weights[number] * trials[number].output_noise[output])
+        return sorted(ranked[:count])
+
+    def _cause(self, layer: Layer, numbers: list[int], splits: list[dict[Cause, Energies]]) -> Cause:
+        trials = self._trials[layer.position]
+        output = self._effect(layer).output
+        weights = self._probes.weights(len(trials))
+        whole = sum(weights[number] * float(trials[number].output_noise[output]) for number in numbers)
+        parts: dict[Cause, float] = defaultdict(float)
+        for number, split in zip(numbers, splits, strict=True):
+            for cause, noise in split.items():
+                parts[cause] += weights[number] * float(noise[output])
+        explained = sum(parts.values())
+        if math.isfinite(explained):
+            parts[self._other_cause(layer)] = whole - explained
+        return max(parts, key=parts.__getitem__)
 
     def _other_cause(self, layer: Layer) -> Cause:
         """Name what is left to blame for the error that the activations' grids do not explain."""
@@ -152,7 +180,7 @@ class Effects:
         with np.errstate(all="ignore"):
             own_sqnr = float(10 * np.log10(signal / noise))
         fields: Row = {
-            "effect": finite_or_none(self._effect(layer)),
+            "effect": finite_or_none(self._effect(layer).size),
             "own_exact": not noise,
             "own_sqnr": finite_or_none(own_sqnr),
             "probes": len(trials),

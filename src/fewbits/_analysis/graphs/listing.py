@@ -9,7 +9,7 @@ from fewbits._checkpoints.selection import modules_above, reason_to_leave_out
 from fewbits._engines.graphs.activations import Activation
 from fewbits._engines.graphs.graph import Port, Role
 from fewbits._engines.graphs.layer_names import layer_names
-from fewbits._engines.graphs.matching import nearest_among, unpaired_before
+from fewbits._engines.graphs.matching import nearest_among, steps_to
 from fewbits._engines.graphs.paired_graphs import PairedGraphs
 from fewbits._report import Row
 from fewbits._report.gaps import DIFFERS, NOT_COMPARED
@@ -30,9 +30,10 @@ class Listing:
         self._layers = layer_names(graphs.reference) | layer_names(graphs.actual)
         self._order = {ours: place for place, ours in enumerate(graphs.reference.all)}
         #: For each pair, the reference's activations that lead up to it without a partner, and then itself.
-        self._steps = {
-            ours: [*sorted(unpaired_before(ours, graphs.pairs), key=self._order.__getitem__), ours]
-            for ours in graphs.pairs
+        self._steps = {ours: sorted(steps_to(ours, graphs.pairs), key=self._order.__getitem__) for ours in graphs.pairs}
+        #: What the model's signature calls each output.
+        self.output_names = {
+            graphs.reference.of[port.tensor]: port.name for port in graphs.outputs if port.tensor in graphs.reference.of
         }
         self._reasons = {ours: self._why_left_out(ours) for ours in graphs.pairs if self._is_worth_a_row(ours)}
         #: The reference's activations that get a row.
@@ -98,7 +99,7 @@ class Listing:
 
     def _why_left_out(self, ours: Activation) -> str | None:
         layer = self.description(ours)["layer"]
-        aliases = [layer, *modules_above(layer)]
+        aliases = [layer, *modules_above(layer), self.output_names.get(ours, ours.name)]
         return reason_to_leave_out(ours.name, self._pairing.include, self._pairing.exclude, aliases)
 
     def _entry(self, activation: Activation, reason: str) -> Row:

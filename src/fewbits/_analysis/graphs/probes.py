@@ -1,9 +1,11 @@
 """Choosing the few samples on which layers are tried alone, from a stream of any length."""
 
-import math
 import random
 from typing import NamedTuple
 
+import numpy as np
+
+from fewbits._engines.graphs.energy import Energies, largest_share
 from fewbits._engines.graphs.graph import Values
 
 
@@ -11,30 +13,33 @@ class _Kept(NamedTuple):
     #: The lowest keys make a uniform draw.
     key: float
     sample: Values
+    noise: Energies
 
 
 class Probes:
-    """The sample on which the output is worst, since a range may clip only rarely, and a random draw of the others."""
+    """The sample with the most error in the output, since a range may clip rarely, and a random draw of the others."""
 
     def __init__(self, most: int) -> None:
         self.most = most
         self.seen = 0
         self._random = random.Random(0)
         self._worst: _Kept | None = None
-        self._lowest_sqnr = math.inf
         self._others: list[_Kept] = []
+        #: The outputs' energies over all samples.
+        self._signal: Energies = np.zeros(())
+        self._noise: Energies = np.zeros(())
 
-    def offer(self, sample: Values, output_sqnr: float) -> None:
+    def offer(self, sample: Values, signal: Energies, noise: Energies) -> None:
         self.seen += 1
-        offered = _Kept(self._random.random(), sample)
-        if self._worst is None or output_sqnr < self._lowest_sqnr:
-            other = self._worst
+        self._signal = self._signal + signal
+        self._noise = self._noise + noise
+        offered = _Kept(self._random.random(), sample, noise)
+        if self._worst is None:
             self._worst = offered
-            self._lowest_sqnr = output_sqnr
-        else:
-            other = offered
-        if other is not None:
-            self._others = sorted([*self._others, other], key=lambda kept: kept.key)[: self.most - 1]
+            return
+        # Not by the sample's own SQNR, which is lowest where the output happens to be near zero.
+        self._worst, other = sorted((self._worst, offered), key=lambda kept: -self._share(kept.noise))
+        self._others = sorted([*self._others, other], key=lambda kept: kept.key)[: self.most - 1]
 
     def samples(self) -> list[Values]:
         """The worst comes first."""
@@ -45,3 +50,10 @@ class Probes:
         if count == 1:
             return [1.0]
         return [1.0, *[(self.seen - 1) / (count - 1)] * (count - 1)]
+
+    def output_error(self) -> float:
+        """Return the whole model's error over all samples, measured as a layer's effect is."""
+        return float(np.sqrt(self._share(self._noise)))
+
+    def _share(self, noise: Energies) -> float:
+        return largest_share(noise, self._signal)[1]

@@ -96,17 +96,14 @@ def read_npz(path: Path) -> list[Tensor]:
     return tensors
 
 
-def stream_array(array: Any) -> ArrayStream:
-    """`array` may be anything that has a shape and a dtype, and that NumPy can convert."""
-
+def stream_array(values: NDArray[Any]) -> ArrayStream:
     def pieces(count: int) -> Iterator[NDArray[Any]]:
-        values = np.asarray(array)
         # Unlike a reshape, this copies no more than a piece of a strided array.
         flat = values.reshape(-1) if values.flags.c_contiguous else values.flat
         for start in range(0, values.size, count):
             yield flat[start : start + count]
 
-    return ArrayStream(array.shape, array.dtype, pieces)
+    return ArrayStream(values.shape, values.dtype, pieces)
 
 
 def stream_npy(path: Path) -> ArrayStream:

@@ -14,7 +14,7 @@ from tico.circle.document import CircleDocument
 from tico.circle.errors import CircleError
 from tico.circle.runtime import CircleProgram, CircleReferenceRuntime, ExecutionMode, default_kernel_registry
 
-from fewbits._engines.graphs.flatbuffer_graph import FlatbufferGraph
+from fewbits._engines.graphs.flatbuffer_graph import FlatbufferGraph, check_indices
 from fewbits._engines.graphs.graph import Operator, Run, RunFailed, Values
 from fewbits._engines.graphs.grid import Grid
 from fewbits._words import cause_of
@@ -26,6 +26,7 @@ class CircleGraph(FlatbufferGraph):
         self._kernels = default_kernel_registry()
         try:
             document = CircleDocument.from_bytes(path.read_bytes())
+            check_indices(document.model, label)
             self._program = CircleProgram(document)
             for operator in self._program.operators:
                 if operator.custom_code or not self._kernels.supports(operator.builtin_code):

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,9 @@ class FlatbufferGraph(Graph):
         self.model = model
         self.subgraph = model.subgraphs[0]
         self.type_names = names_in_enum(tensor_types)
-        self.names = _unique_names(self.subgraph.tensors)
+        self.names = _unique_names(self.subgraph.tensors or ())
         self.indices = {name: index for index, name in enumerate(self.names)}
-        records = dict(zip(self.names, self.subgraph.tensors, strict=True))
+        records = dict(zip(self.names, self.subgraph.tensors or (), strict=True))
         self.tensors: dict[str, Tensor] = {name: self._tensor(record) for name, record in records.items()}
         stored = {name: record for name, record in records.items() if _size(model.buffers[record.buffer].data)}
         self.constants = {name: tuple(integers(record.shape)) for name, record in stored.items()}
@@ -46,8 +46,8 @@ class FlatbufferGraph(Graph):
 
         for operator in (operator for operator in self.operators if operator.type == "DEQUANTIZE"):
             # These floats lie on the grid of their codes.
-            [result] = operator.outputs
-            self.tensors[result] = self.tensors[result]._replace(grid=self.tensors[operator.inputs[0]].grid)
+            for codes, result in zip(operator.inputs, operator.outputs, strict=False):
+                self.tensors[result] = self.tensors[result]._replace(grid=self.tensors[codes].grid)
 
         signatures = model.signatureDefs or ()
         own = next((signature for signature in signatures if signature.subgraphIndex == 0), None)
@@ -137,6 +137,24 @@ class FlatbufferGraph(Graph):
             shape = tuple(length if length >= 0 else None for length in lengths)
             ports.append(Port(self.names[index], known_as.get(index, self.names[index]), shape))
         return ports
+
+
+def check_indices(model: Any, label: str) -> None:
+    """Refuse a model that points to a tensor, buffer, operator or subgraph that it lacks."""
+
+    def check(indices: Iterable[int], table: Any, what: str) -> None:
+        if not all(0 <= index < _size(table) for index in indices):
+            raise ValueError(f"{label} is damaged: it points to {what} that it lacks")
+
+    check([0], model.subgraphs, "a subgraph")
+    for subgraph in model.subgraphs:
+        nodes = subgraph.operators or ()
+        check([0, *(record.buffer for record in subgraph.tensors or ())], model.buffers, "a buffer")
+        check((node.opcodeIndex for node in nodes), model.operatorCodes, "an operator")
+        check(_subgraphs_called_by(subgraph), model.subgraphs, "a subgraph")
+        vectors = [vector for node in nodes for vector in (node.inputs, node.outputs, node.intermediates)]
+        operands = [index for vector in vectors for index in integers(vector) if index != _ABSENT]
+        check([*operands, *integers(subgraph.inputs), *integers(subgraph.outputs)], subgraph.tensors, "a tensor")
 
 
 def names_in_enum(enum: type) -> Mapping[int, str]:

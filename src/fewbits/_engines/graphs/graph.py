@@ -74,12 +74,14 @@ class Tensor(NamedTuple):
         """Whether it stands for real numbers, and not for indices, masks or sizes."""
         return self.dtype is not None and not self.is_scratch and (self.dtype.kind == "f" or self.holds_codes)
 
+    @np.errstate(all="ignore")
     def decoded(self, array: NDArray[Any]) -> NDArray[Any]:
         """Return the numbers that one of the runtime's arrays stands for."""
         if self.grid is not None and self.holds_codes:
             return self.grid.decoded(array)
         return array.astype(np.float32) if array.dtype == np.float16 else array
 
+    @np.errstate(all="ignore")
     def encoded(self, values: NDArray[Any]) -> NDArray[Any]:
         """Return numbers as the runtime takes them."""
         if self.grid is not None and self.holds_codes:
@@ -90,7 +92,16 @@ class Tensor(NamedTuple):
         """Return the nearest numbers that it can hold."""
         if self.grid is not None:
             return self.grid.rounded(values)
-        return self.decoded(self.encoded(values))
+        return self.decoded(self.encoded(self.clipped(values)))
+
+    def clipped(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Cut off what lies beyond its range. Floats can hold infinities."""
+        if self.grid is not None:
+            return self.grid.clipped(values)
+        if self.dtype != np.float16:
+            return values
+        largest = float(np.finfo(np.float16).max)
+        return np.where(np.isinf(values), values, np.clip(values, -largest, largest))
 
 
 class Port(NamedTuple):

@@ -13,13 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._engines.graphs.activations import Activation, Activations
-from fewbits._engines.graphs.graph import RunFailed, Values
-from fewbits._engines.graphs.matching import nearest_among
+from fewbits._engines.graphs.energy import Energies, error_of, noise_energy, signal_energy
+from fewbits._engines.graphs.graph import Role, RunFailed, Values
 from fewbits._engines.graphs.paired_graphs import PairedGraphs
 from fewbits._engines.graphs.part import Part
-
-#: A sum of squares for each of the model's outputs.
-Energies = NDArray[np.float64]
 
 
 class Cause(StrEnum):
@@ -27,6 +24,7 @@ class Cause(StrEnum):
     RANGE = "range"
     CLIPPING = "clipping"
     INPUT_RANGE = "input range"
+    LOST_RELU = "lost Relu"
     ARITHMETIC = "arithmetic"
 
 
@@ -62,19 +60,10 @@ class Layers:
             reference = Part(graphs.reference, ours.used_forms or ours.forms[:1], our_cuts)
             actual = Part(graphs.actual, theirs.used_forms or theirs.forms[:1], their_cuts)
             self.all.append(Layer(len(self.all), ours, theirs, reference, actual))
-        self.judged = self._judged_outputs()
+        self.judged = graphs.judged_outputs(self.pairs)
         #: After which layer each of the reference's tensors is needed no more.
         self.last_read = {name: layer.position for layer in self.all for name in layer.reference.inputs}
         self.last_read.update({ours.compared_form: len(self.all) for ours in self.judged})
-
-    def _judged_outputs(self) -> list[Activation]:
-        """Labels, and boxes that vary in number, are judged by the floats that they come from."""
-        real = {ours: None for ours in self.pairs if ours.is_real}
-        judged: set[Activation] = set()
-        for ours in self.graphs.reference.all:
-            if ours.is_output:
-                judged |= {ours} if ours in real else nearest_among(ours, real)
-        return [ours for ours in real if ours in judged]
 
 
 class Baseline:
@@ -89,34 +78,44 @@ class Baseline:
         for layer in layers.all:
             self._values |= layer.reference.run(self._values)
         self._outputs = [_read(self._reference, ours, self._values) for ours in layers.judged]
-        self.output_signal: Energies = np.array([_energy(output) for output in self._outputs])
+        self.output_signal: Energies = np.array([signal_energy(output) for output in self._outputs])
 
     @np.errstate(all="ignore")
     def trial(self, layer: Layer) -> Trial:
         our_inputs, their_inputs = self._inputs_of(layer)
         expected = _read(self._reference, layer.ours, layer.reference.run(our_inputs))
+        found = self._quantized_result(layer, their_inputs)
         tensors = self._actual.graph.tensors
-        found = {name: tensors[name].decoded(array) for name, array in layer.actual.run(their_inputs).items()}
-        grid = tensors[layer.theirs.compared_form].grid
-        clipped = 0 if grid is None else np.count_nonzero(grid.clipped(expected) != expected)
-        noise = _error_energy(expected, found[layer.theirs.compared_form])
-        return Trial(_energy(expected), noise, self._output_noise(layer, expected, found), expected.size, int(clipped))
+        # Each reader may have a rounding of its own, and the worst counts.
+        noise = max(noise_energy(expected, values) for values in found.values())
+        clipped = max(np.count_nonzero(error_of(expected, tensors[name].clipped(expected))) for name in found)
+        output_noise = self._output_noise(layer, expected, found)
+        return Trial(signal_energy(expected), noise, output_noise, expected.size, int(clipped))
 
     @np.errstate(all="ignore")
-    def rounding_noise(self, layer: Layer) -> dict[Cause, Energies]:
-        """Find what the layer would do to the outputs if it only rounded activations, or only clipped them."""
-        our_inputs, _ = self._inputs_of(layer)
+    def noise_by_cause(self, layer: Layer) -> dict[Cause, Energies]:
+        """Find what the layer would do to the outputs if it only rounded activations, only clipped them, and so on."""
+        our_inputs, their_inputs = self._inputs_of(layer)
         expected = _read(self._reference, layer.ours, layer.reference.run(our_inputs))
         versions: dict[Cause, Values] = {Cause.RANGE: {}, Cause.CLIPPING: {}}
         for name in layer.actual.outputs:
             tensor = self._actual.graph.tensors[name]
-            clipped = expected if tensor.grid is None else tensor.grid.clipped(expected)
+            clipped = tensor.clipped(expected)
+            versions[Cause.RANGE][name] = expected + error_of(clipped, tensor.rounded(clipped))
+            if tensor.grid is None:  # Beyond its range, a float overflows.
+                clipped = np.where(clipped == expected, expected, expected * np.inf)
             versions[Cause.CLIPPING][name] = clipped
-            versions[Cause.RANGE][name] = expected + _error(clipped, tensor.rounded(clipped))
         if rounded_inputs := self._rounded_dynamically(layer, our_inputs):
             result = _read(self._reference, layer.ours, layer.reference.run(our_inputs | rounded_inputs))
             versions[Cause.INPUT_RANGE] = dict.fromkeys(layer.actual.outputs, result)
+        if layer.ours.role is Role.CLAMP and layer.theirs.role is not Role.CLAMP and expected.min(initial=0) == 0:
+            found = self._quantized_result(layer, their_inputs)
+            versions[Cause.LOST_RELU] = {name: expected + np.minimum(values, 0) for name, values in found.items()}
         return {cause: self._output_noise(layer, expected, found) for cause, found in versions.items()}
+
+    def _quantized_result(self, layer: Layer, their_inputs: Values) -> Values:
+        tensors = self._actual.graph.tensors
+        return {name: tensors[name].decoded(array) for name, array in layer.actual.run(their_inputs).items()}
 
     def _inputs_of(self, layer: Layer) -> tuple[Values, Values]:
         """Return the same numbers for both versions of the layer, each in the forms that it reads."""
@@ -162,7 +161,7 @@ class Baseline:
         for ours, output in zip(self._layers.judged, self._outputs, strict=True):
             is_own = ours is layer.ours
             result = moved[layer.theirs.compared_form] if is_own else _read(self._reference, ours, changed)
-            noise.append(_error_energy(output, result))
+            noise.append(noise_energy(output, result))
         return np.array(noise)
 
     def _run_on(self, layer: Layer, moved: Values) -> Values:
@@ -194,20 +193,4 @@ def _moved(original: NDArray[Any], expected: NDArray[Any], found: NDArray[Any]) 
     """The result stays within what either model gives, so that a variance, say, cannot turn negative."""
     low = min(original.min(initial=np.inf), found.min(initial=np.inf))
     high = max(original.max(initial=-np.inf), found.max(initial=-np.inf))
-    return np.asarray(np.clip(original + _error(expected, found), low, high))
-
-
-def _error(expected: NDArray[Any], found: NDArray[Any]) -> NDArray[Any]:
-    """An infinity that both have, as in an attention mask, is no error."""
-    return np.where(expected == found, 0, found - expected)
-
-
-def _error_energy(expected: NDArray[Any], found: NDArray[Any]) -> float:
-    if expected.shape != found.shape:
-        return np.inf
-    energy = float(np.square(_error(expected, found), dtype=np.float64).sum())
-    return np.inf if np.isnan(energy) else energy
-
-
-def _energy(values: NDArray[Any]) -> float:
-    return float(np.square(values, dtype=np.float64).sum(where=np.isfinite(values)))
+    return np.asarray(np.clip(original + error_of(expected, found), low, high))

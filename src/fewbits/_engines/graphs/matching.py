@@ -1,5 +1,6 @@
 """Which activation of a quantized graph stands for which of the original: by name, and else through the graph."""
 
+import itertools
 from collections.abc import Container, Iterable
 from functools import cache
 from typing import Any
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from fewbits._engines.graphs.activations import Activation, Activations
 from fewbits._engines.graphs.graph import Role
-from fewbits._engines.graphs.likeness import are_alike, corner_of, turned_like
+from fewbits._engines.graphs.likeness import are_like_weights, corner_of
 
 #: From the actual's activations to the reference's.
 Partners = dict[Activation, Activation]
@@ -28,9 +29,9 @@ def nearest_among(activation: Activation, chosen: Container[Activation]) -> froz
     return frozenset(source for source in _ancestors(activation, chosen) if source in chosen)
 
 
-def unpaired_before(activation: Activation, paired: Container[Activation]) -> list[Activation]:
-    """List what lies between the activation and the nearest `paired` ones that it is computed from."""
-    return [source for source in _ancestors(activation, paired) if source not in paired]
+def steps_to(activation: Activation, paired: Container[Activation]) -> list[Activation]:
+    """List what is computed on the way from the nearest `paired` activations to this one, which comes last."""
+    return [*(source for source in _ancestors(activation, paired) if source not in paired), activation]
 
 
 def _ancestors(activation: Activation, last: Container[Activation]) -> set[Activation]:
@@ -51,7 +52,7 @@ def _agreeing_pairs(partners: Partners) -> int:
     count = 0
     for theirs, ours in partners.items():
         sources = {partners[source] for source in nearest_among(theirs, partners)}
-        kinds = {step.kind for step in (*unpaired_before(ours, paired), ours)}
+        kinds = {step.kind for step in steps_to(ours, paired)}
         if theirs.kind in kinds and sources == nearest_among(ours, paired):
             count += 1
     return count
@@ -130,22 +131,24 @@ class _Matcher:
         their_corner = self._corner(self.actual, theirs)
         if our_corner is None or their_corner is None:
             return False
-        turned = turned_like(our_corner, their_corner)
-        return turned is not None and are_alike(our_corner, turned)
+        return are_like_weights(our_corner, their_corner)
 
     def _pair_chains(self, theirs: list[Activation], ours: list[Activation]) -> None:
         """Pair two operators and their followers. Where one side has folded some of those, only the results pair."""
         last = theirs[-1].operator
         if last is not None and last.lacks_bias and any(link.role is Role.AFFINE for link in ours[1:]):
             ours = ours[:1]  # The bias has gone into the next operator.
+        # From the ends backwards: the results are the same, and so is what the same operators made them from.
         for their_link, our_link in zip(reversed(theirs), reversed(ours), strict=False):
             self._pair(their_link, our_link)
             if their_link.kind != our_link.kind:
                 break
-        for place in range(1, min(len(theirs), len(ours))):
-            if theirs[place].kind != ours[place].kind:
+        # From the starts onwards: nothing was folded into two links that the same operator follows.
+        links = list(zip(theirs, ours, strict=False))
+        for link, (their_next, our_next) in itertools.pairwise(links):
+            if their_next.kind != our_next.kind:
                 break
-            self._pair(theirs[place - 1], ours[place - 1])
+            self._pair(*link)
 
 
 def _chain_from(activation: Activation) -> list[Activation]:

@@ -44,6 +44,7 @@ class OnnxGraph(Graph):
     def __init__(self, path: Path, label: str) -> None:
         self.label = label
         model = load_model(path)
+        _check_names(model, label)
         #: What every part of the model needs besides its graph.
         self._frame = onnx.ModelProto(ir_version=max(model.ir_version, _OLDEST_IR), opset_import=model.opset_import)
         self._initializers: dict[str, Any] = {}
@@ -193,6 +194,17 @@ class OnnxGraph(Graph):
     def _failure(self, error: Exception) -> RunFailed:
         cause = " ".join(_ERROR_PREFIX.sub("", str(error)).split())
         return RunFailed(f"onnxruntime cannot run {self.label}: {cause}")
+
+
+def _check_names(model: Any, label: str) -> None:
+    """protobuf hands over bytes where a name is not UTF-8."""
+    for graph in graphs_within(model.graph):
+        names = [entry.name for entry in (*graph.input, *graph.output, *graph.initializer)]
+        for node in graph.node:
+            names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+            names += [attribute.name for attribute in node.attribute]
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError(f"{label} is damaged: a name in it is not UTF-8")
 
 
 def _info(name: str, data_type: int, shape: Any = None) -> Any:

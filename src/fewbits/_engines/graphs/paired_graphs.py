@@ -1,11 +1,11 @@
 """Two versions of one model, with their activations paired."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from fewbits._engines.graphs.activations import Activation, Activations
 from fewbits._engines.graphs.graph import Graph, Values
 from fewbits._engines.graphs.interface import common_inputs, common_outputs, paired_ports
-from fewbits._engines.graphs.matching import Partners, match
+from fewbits._engines.graphs.matching import Partners, match, nearest_among
 
 
 class PairedGraphs:
@@ -32,6 +32,15 @@ class PairedGraphs:
             partner = self._input_names[name]
             theirs[partner] = self.actual.graph.tensors[partner].encoded(values)
         return ours, theirs
+
+    def judged_outputs(self, paired: Iterable[Activation]) -> list[Activation]:
+        """List the outputs. For labels, and any that is not `paired`, list the floats that it comes from."""
+        real = {ours: None for ours in paired if ours.is_real}
+        judged: set[Activation] = set()
+        for ours in self.reference.all:
+            if ours.is_output:
+                judged |= {ours} if ours in real else nearest_among(ours, real)
+        return [ours for ours in real if ours in judged]
 
     def _certain_partners(self, names: Mapping[str, str]) -> Partners:
         tensors = dict(self._input_names)

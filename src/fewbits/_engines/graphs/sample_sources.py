@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewbits._arrays import is_tensor
+from fewbits._arrays import as_array, is_tensor, numpy_dtype
 from fewbits._checkpoints.files.numpy_files import ArrayStream, stream_array, stream_npy, stream_npz
 from fewbits._engines.graphs.formats import missing_extra
 from fewbits._engines.graphs.graph import Values
@@ -56,7 +56,8 @@ def _in_memory(batch: Any) -> Arrays:
 
 def _stream_of(array: Any) -> ArrayStream:
     if is_tensor(array):
-        array = array.numpy(force=True)
+        values, dtype, _ = as_array(array.detach().cpu(), "a model's input")
+        array = values.view(numpy_dtype(dtype))
     if not isinstance(array, np.ndarray | np.generic):
         raise TypeError(f"a model's input must be a NumPy array or a torch tensor, not {type(array).__name__}")
     return stream_array(np.asarray(array))
@@ -97,29 +98,24 @@ def _in_hdf5(path: Path, inputs: list[Input]) -> Iterator[Samples]:
     except ImportError as error:
         raise missing_extra(f"reading {path}", "circle", error) from None
     try:
-        file = h5py.File(path, "r")
+        with h5py.File(path, "r") as file:
+            samples = file.get("value")
+            if not isinstance(samples, h5py.Group):
+                raise ValueError(f"{path} is not laid out as visq's data: it has no group named value")
+            for name in sorted(samples, key=natural_order):
+                place = f"value/{name} in {path}"
+                datasets = [samples.get(f"{name}/{number}") for number in range(len(inputs) + 1)]
+                arrays = [each[()] for each in datasets if isinstance(each, h5py.Dataset) and each.shape is not None]
+                if "rawData" in samples.attrs and len(arrays) == len(inputs):
+                    arrays = [_from_raw(array, wanted, place) for array, wanted in zip(arrays, inputs, strict=True)]
+                yield Samples([stream_array(np.asarray(array)) for array in arrays], inputs, place, one_batch=True)
     except OSError as error:
         raise ValueError(f"{path} is cut short, damaged or not HDF5: {cause_of(error)}") from None
-    with file:
-        samples = file.get("value")
-        if not isinstance(samples, h5py.Group):
-            raise ValueError(f"{path} is not laid out as visq's data: it has no group named value")
-        for name in sorted(samples, key=natural_order):
-            place = f"value/{name} in {path}"
-            sample = samples.get(name)
-            datasets = (
-                [sample.get(str(number)) for number in range(len(sample))] if isinstance(sample, h5py.Group) else []
-            )
-            if not datasets or not all(isinstance(dataset, h5py.Dataset) for dataset in datasets):
-                raise ValueError(f"{place} is not laid out as visq's data: it must hold arrays named 0, 1 and so on")
-            if "rawData" in samples.attrs and len(datasets) == len(inputs):
-                datasets = [_from_raw(dataset, wanted, place) for dataset, wanted in zip(datasets, inputs, strict=True)]
-            yield Samples([stream_array(dataset) for dataset in datasets], inputs, place, one_batch=True)
 
 
-def _from_raw(dataset: Any, wanted: Input, place: str) -> Any:
+def _from_raw(stored: Any, wanted: Input, place: str) -> Any:
     """ONE's tools can store each input as bare bytes."""
-    content = np.asarray(dataset).tobytes()
+    content = np.asarray(stored).tobytes()
     try:
         return np.frombuffer(content, wanted.dtype).reshape([length or 1 for length in wanted.shape or ()])
     except ValueError:

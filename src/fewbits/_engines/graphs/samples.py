@@ -45,8 +45,9 @@ class Samples:
             for wanted, stream in streams.items():
                 # A copy, since an iterable may fill one buffer again and again.
                 values = np.array(next(stream), wanted.dtype).reshape(self._shapes[wanted])
-                if wanted.dtype.kind == "f" and np.isnan(values).any():
-                    raise ValueError(f"{self._place} has NaN in {wanted.name}")
+                # A mask may hold minus infinity.
+                if wanted.dtype.kind == "f" and not (values < np.inf).all():
+                    raise ValueError(f"{self._place} has NaN or infinity in {wanted.name}")
                 sample[wanted.tensor] = values
             yield sample
 

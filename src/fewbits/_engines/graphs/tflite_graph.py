@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
-from fewbits._engines.graphs.flatbuffer_graph import FlatbufferGraph, names_in_enum, text
+from fewbits._engines.graphs.flatbuffer_graph import FlatbufferGraph, check_indices, names_in_enum, text
 from fewbits._engines.graphs.graph import Operator, Run, RunFailed, Values
 from fewbits._engines.graphs.grid import DynamicGrid
 
@@ -28,6 +28,7 @@ _STATEFUL = ("VAR_HANDLE", "CALL_ONCE", "HASHTABLE")
 class TfliteGraph(FlatbufferGraph):
     def __init__(self, path: Path, label: str) -> None:
         model = _unpacked(path)
+        check_indices(model, label)
         super().__init__(model, label, _operator_types(model, label), schema.TensorType)
         # Whatever the runtime lacks is refused now.
         inputs = [port.tensor for port in self.inputs]
