@@ -13,7 +13,7 @@ from fewbits._analysis.samples import compare_named
 from fewbits._arrays import as_array
 from fewbits._engines.graphs.activations import Activation
 from fewbits._engines.graphs.energy import Energies, noise_energy, signal_energy
-from fewbits._engines.graphs.graph import Role, Values
+from fewbits._engines.graphs.graph import Role, RunSettings, Values
 from fewbits._engines.graphs.paired_graphs import PairedGraphs
 from fewbits._engines.graphs.part import Part
 from fewbits._kernels.cpu import num_threads
@@ -67,8 +67,8 @@ class WholeModels:
         their_names = [theirs.compared_form for theirs in graphs.pairs.values()]
         # The samples that run at once share a runtime's pool, and each brings its own thread.
         threads = num_threads() - self._at_once + 1
-        self._reference = Part(graphs.reference, our_names, threads=threads)
-        self._actual = Part(graphs.actual, [*their_names, *self._unrounded.values()], threads=threads)
+        self._reference = Part(graphs.reference, our_names, settings=RunSettings(threads, self._cannot_be_exact()))
+        self._actual = Part(graphs.actual, [*their_names, *self._unrounded.values()], settings=RunSettings(threads))
 
     def couples(self, sample: Values) -> dict[Activation, Couple]:
         our_values, their_values = self._run(sample)
@@ -97,6 +97,14 @@ class WholeModels:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
+
+    def _cannot_be_exact(self) -> bool:
+        """Whether only the actual rounds, from its inputs on. The last bits of the reference then do not matter."""
+        if any(tensor.grid is not None for tensor in self._graphs.reference.graph.tensors.values()):
+            return False
+        tensors = self._graphs.actual.graph.tensors
+        inputs = [theirs for theirs in self._graphs.pairs.values() if theirs.producer is None]
+        return all(tensors[name].grid is not None for theirs in inputs for name in theirs.used_forms)
 
     def _unrounded_form(self, ours: Activation) -> str | None:
         """Return the actual's tensor that holds the activation before it is rounded, if there is one."""

@@ -15,7 +15,7 @@ from tico.circle.errors import CircleError
 from tico.circle.runtime import CircleProgram, CircleReferenceRuntime, ExecutionMode, default_kernel_registry
 
 from fewbits._engines.graphs.flatbuffer_graph import FlatbufferGraph, check_indices
-from fewbits._engines.graphs.graph import Operator, Run, RunFailed, Values
+from fewbits._engines.graphs.graph import Operator, Run, RunFailed, RunSettings, Values
 from fewbits._engines.graphs.grid import Grid
 from fewbits._words import cause_of
 
@@ -47,7 +47,7 @@ class CircleGraph(FlatbufferGraph):
             return None
         return tensor.decoded(stored) if tensor.grid is None else tensor.grid.decoded(stored)
 
-    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], threads: int) -> Run:
+    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], settings: RunSettings) -> Run:
         document = CircleDocument(self.cut(operators, inputs, outputs))
         runtime = CircleReferenceRuntime(document, registry=self._kernels, verify=False)
 

@@ -114,6 +114,12 @@ class Port(NamedTuple):
     shape: tuple[int | None, ...] | None
 
 
+class RunSettings(NamedTuple):
+    threads: int = 1
+    #: Whether the runtime may take kernels that sum in another order.
+    may_optimize: bool = False
+
+
 class Graph(ABC):
     label: str
     #: In an order in which they can run.
@@ -131,7 +137,7 @@ class Graph(ABC):
         """Return a constant as real numbers, or None if it holds none, or its layout is unknown."""
 
     @abstractmethod
-    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], threads: int) -> Run:
+    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], settings: RunSettings) -> Run:
         """Hand some of the operators to the runtime, as a model of their own."""
 
 

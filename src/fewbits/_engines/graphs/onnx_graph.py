@@ -1,7 +1,7 @@
 """An ONNX model, run by onnxruntime.
 
-The runtime gets only bytes from memory, so it opens no file and loads no library. It optimizes nothing: a fusion would
-take away the tensors that are to be compared.
+The runtime gets only bytes from memory, so it opens no file and loads no library. It does not optimize a quantized
+model: the least change in a sum flips codes, and with them the figures of small tensors.
 """
 
 import graphlib
@@ -24,6 +24,7 @@ from fewbits._engines.graphs.graph import (
     Role,
     Run,
     RunFailed,
+    RunSettings,
     Values,
     operators_behind,
     producers_in,
@@ -72,13 +73,13 @@ class OnnxGraph(Graph):
         tensor = self.tensors[name]
         return tensor.decoded(self._array(name)) if tensor.is_real else None
 
-    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], threads: int) -> Run:
+    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], settings: RunSettings) -> Run:
         read = dict.fromkeys(name for operator in operators for name in operator.inputs)
         # As constants they would be repacked, and summed in another order than when the model is run as it is.
         folded = {name: self._array(name) for name in read if name in self._folded and name in self._contents}
         constants = [name for name in read if name in self._initializers and name not in folded]
         infos = [_info(name, onnx.helper.np_dtype_to_tensor_dtype(self._dtypes[name])) for name in (*inputs, *folded)]
-        session = self._session([operator.node for operator in operators], infos, outputs, constants, threads)
+        session = self._session([operator.node for operator in operators], infos, outputs, constants, settings)
 
         def run(values: Values) -> Values:
             try:
@@ -131,7 +132,7 @@ class OnnxGraph(Graph):
         # The weights' values do not matter yet.
         infos = [*inputs, *(_info(proto.name, proto.data_type, proto.dims) for proto in large)]
         outputs = [name for node in nodes for name in node.output if name]
-        session = self._session(nodes, infos, outputs, small, 1)
+        session = self._session(nodes, infos, outputs, small, RunSettings())
         types = {name: proto.data_type for name, proto in self._initializers.items()}
         for port in (*session.get_inputs(), *session.get_outputs()):
             if element := re.fullmatch(r"tensor\((\w+)\)", port.type):
@@ -152,7 +153,7 @@ class OnnxGraph(Graph):
         if not wanted:
             return
         behind = operators_behind(wanted, producers_in(self.operators))
-        run = self.compiled([operator for operator in self.operators if operator in behind], [], wanted, 1)
+        run = self.compiled([operator for operator in self.operators if operator in behind], [], wanted, RunSettings())
         for name, array in run({}).items():
             data_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             proto = onnx.TensorProto(name=name, data_type=data_type, dims=array.shape, raw_data=b"")
@@ -163,7 +164,7 @@ class OnnxGraph(Graph):
         self.operators = [operator for operator in self.operators if operator in needed]
 
     def _session(
-        self, nodes: list[Any], inputs: list[Any], outputs: list[str], constants: list[str], threads: int
+        self, nodes: list[Any], inputs: list[Any], outputs: list[str], constants: list[str], settings: RunSettings
     ) -> Any:
         model = onnx.ModelProto()
         model.CopyFrom(self._frame)
@@ -174,9 +175,10 @@ class OnnxGraph(Graph):
         model.graph.initializer.extend(self._initializers[name] for name in constants)
 
         options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not settings.may_optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = settings.threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # An arena spares a whole model its page faults, but each of hundreds of layers would hold on to one.
         options.enable_cpu_mem_arena = len(outputs) > _MOST_FORMS

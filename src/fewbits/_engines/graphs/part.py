@@ -4,14 +4,18 @@ import threading
 from collections.abc import Container
 
 from fewbits._engines.graphs.activations import Activations
-from fewbits._engines.graphs.graph import Run, Values, operators_behind
+from fewbits._engines.graphs.graph import Run, RunSettings, Values, operators_behind
 
 
 class Part:
     """The operators that compute `outputs` from the `known` tensors and the model's inputs."""
 
     def __init__(
-        self, activations: Activations, outputs: list[str], known: Container[str] = (), threads: int = 1
+        self,
+        activations: Activations,
+        outputs: list[str],
+        known: Container[str] = (),
+        settings: RunSettings | None = None,
     ) -> None:
         found = operators_behind(outputs, activations.producers, known)
         self.operators = sorted(found, key=activations.positions.__getitem__)
@@ -21,7 +25,7 @@ class Part:
         self.inputs = [name for name in needed if name in activations.of and name not in computed]
         self.outputs = outputs
         self._graph = activations.graph
-        self._threads = threads
+        self._settings = settings or RunSettings()
         self._run: Run | None = None
         self._compiling = threading.Lock()
 
@@ -29,5 +33,5 @@ class Part:
         """Return the outputs. `values` may hold more than the inputs."""
         with self._compiling:
             if self._run is None:
-                self._run = self._graph.compiled(self.operators, self.inputs, self.outputs, self._threads)
+                self._run = self._graph.compiled(self.operators, self.inputs, self.outputs, self._settings)
         return self._run({name: values[name] for name in self.inputs})

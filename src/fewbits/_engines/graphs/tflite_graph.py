@@ -14,7 +14,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
 from fewbits._engines.graphs.flatbuffer_graph import FlatbufferGraph, check_indices, names_in_enum, text
-from fewbits._engines.graphs.graph import Operator, Run, RunFailed, Values
+from fewbits._engines.graphs.graph import Operator, Run, RunFailed, RunSettings, Values
 from fewbits._engines.graphs.grid import DynamicGrid
 
 _IDENTIFIER = b"TFL3"
@@ -55,9 +55,9 @@ class TfliteGraph(FlatbufferGraph):
         content = self.model.buffers[record.buffer].data
         return tensor.decoded(content.view(tensor.dtype).reshape(self.constants[name]))
 
-    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], threads: int) -> Run:
+    def compiled(self, operators: list[Operator], inputs: list[str], outputs: list[str], settings: RunSettings) -> Run:
         with self._failures_named():
-            interpreter = self._interpreter(operators, inputs, outputs, threads)
+            interpreter = self._interpreter(operators, inputs, outputs, settings.threads)
         input_places = [entry["index"] for entry in interpreter.get_input_details()]
         output_places = [entry["index"] for entry in interpreter.get_output_details()]
         running = threading.Lock()
