@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fewbits._architectures.exported_names import scope_in
 from fewbits._engines.graphs.graph import Graph, Operator, Port, Role, Tensor
 from fewbits._engines.graphs.grid import DynamicGrid, Grid
-from fewbits._engines.graphs.layer_names import scope_in
 
 #: Stands for an optional operand that was left out.
 _ABSENT = -1

@@ -1,13 +1,10 @@
 """Naming the layer that an activation belongs to, for people who know the model and not its export."""
 
-import re
 from collections import Counter
 
+from fewbits._architectures.exported_names import module_of, scope_in, telling_name
 from fewbits._engines.graphs.activations import Activation, Activations
-from fewbits._engines.graphs.graph import Operator, Role
-
-#: torch's name for a parameter, and torch.export's.
-_PARAMETER = re.compile(r"(?:.*::p_)?(?P<module>.+)[._](?:weight|bias)")
+from fewbits._engines.graphs.graph import Role
 
 
 def layer_names(activations: Activations) -> dict[Activation, str]:
@@ -26,8 +23,9 @@ def layer_names(activations: Activations) -> dict[Activation, str]:
         )
         weight = activations.weight_of(activation) or ""
         # A convolution with a norm folded in can bear the norm's scope. A tied weight's name fits only one layer.
-        owner = _module_of(weight) if uses[weight] == 1 else ""
-        if name := owner or operator.scope or _module_of_parameters(activations, activation) or _telling_name(operator):
+        owner = module_of(weight) if uses[weight] == 1 else ""
+        module = owner or operator.scope or _module_of_parameters(activations, activation)
+        if name := module or telling_name(operator.name, operator.type):
             names[activation] = name
             landmarks[activation] = name
         elif latest is not None:
@@ -38,15 +36,6 @@ def layer_names(activations: Activations) -> dict[Activation, str]:
     return names
 
 
-def scope_in(path: str) -> str:
-    """Return the module in a path such as "/layer1/layer1.0/conv1/Conv", as torch and TensorFlow write them."""
-    modules = path.strip("/").split("/")[:-1]
-    # torch repeats a container's name in its items' names.
-    following = [*modules[1:], ""]
-    kept = [module for module, item in zip(modules, following, strict=False) if not item.startswith(f"{module}.")]
-    return ".".join(kept)
-
-
 def _module_of_parameters(activations: Activations, activation: Activation) -> str:
     """An export renames a linear layer's transposed weight, but not the bias that is added next."""
     holders = [activation]
@@ -54,18 +43,7 @@ def _module_of_parameters(activations: Activations, activation: Activation) -> s
         holders += [reader for reader in activation.readers if reader.role is Role.AFFINE]
     for operator in (holder.operator for holder in holders if holder.operator is not None):
         for constant in activations.constants_of(operator):
-            if module := _module_of(constant):
+            if module := module_of(constant):
                 return module
     # TensorFlow renames the model's outputs, but their weights keep their paths.
     return scope_in(activations.weight_of(activation) or "")
-
-
-def _module_of(constant: str) -> str:
-    parameter = _PARAMETER.fullmatch(constant)
-    return parameter["module"] if parameter else ""
-
-
-def _telling_name(operator: Operator) -> str:
-    """Return its name, unless that is only its type and a number."""
-    is_numbered = re.fullmatch(rf"/?(node_)?{re.escape(operator.type)}[_\d]*", operator.name, re.IGNORECASE)
-    return "" if is_numbered else operator.name

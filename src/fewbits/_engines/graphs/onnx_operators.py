@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fewbits._checkpoints.files.onnx_names import scope_of
 from fewbits._engines.graphs.graph import Operator, Role, Tensor
 from fewbits._engines.graphs.grid import DynamicGrid
-from fewbits._engines.graphs.layer_names import scope_in
 from fewbits._engines.graphs.onnx_grids import INTEGER_PRODUCTS, Dtypes, Parameters, grids_of
 
 _KINDS = {
@@ -23,8 +23,6 @@ _ROLES = {
     **dict.fromkeys(("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"), Role.RANDOM),
     **dict.fromkeys(("Bernoulli", "Multinomial"), Role.RANDOM),
 }
-#: Where torch's exporter lists the modules around a node, from the whole model inwards, and then the node's name.
-_NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 def operator_of(node: Any, inputs: list[str], dtypes: Dtypes) -> Operator:
@@ -41,7 +39,7 @@ def operator_of(node: Any, inputs: list[str], dtypes: Dtypes) -> Operator:
         kind=kind,
         role=role,
         name=node.name,
-        scope=_scope_of(node),
+        scope=scope_of(node),
         inputs=tuple(inputs),
         outputs=outputs,
         node=node,
@@ -68,13 +66,6 @@ def _keeps_meaning(source: np.dtype[Any] | None, result: np.dtype[Any] | None) -
     if source is None or result is None:
         return False
     return source == result or ("float" in source.name and "float" in result.name)
-
-
-def _scope_of(node: Any) -> str:
-    for entry in node.metadata_props:
-        if entry.key == _NAME_SCOPES:
-            return str(next(reversed(re.findall(r"'([^']*)',", entry.value)), ""))
-    return scope_in(node.name)
 
 
 def _scratch(operators: list[Operator]) -> set[str]:

@@ -1,0 +1,116 @@
+"""Decoding an ONNX model's quantized weights."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fewbits._arrays import Array
+from fewbits._checkpoints.division import ceil_div
+from fewbits._checkpoints.files.onnx_names import as_text
+from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
+
+
+def decoded_weights(
+    path: Path, stored: dict[str, Tensor], constants: dict[str, Tensor], nodes: list[Any]
+) -> tuple[dict[str, Tensor], set[str]]:
+    """Return the decoded tensors by their names in the graph, and the names of all that they were decoded from."""
+    known = constants | stored
+    decoded = {}
+    used: set[str] = set()
+    for node in nodes:
+        if node.op_type != "DequantizeLinear" or len(node.input) < 2 or not node.output:
+            continue
+        if all(name in known for name in node.input if name):
+            attributes = {attribute.name: attribute.i for attribute in node.attribute}
+            # The third input, the zero points, is optional.
+            parts = [known.get(name) for name in (*node.input, "")[:3]]
+            tensor = _dequantized(path, _weight_name(node), parts, attributes)
+            known[node.output[0]] = tensor
+            decoded[node.output[0]] = tensor
+            used.update(node.input)
+
+    # Without such a node, onnxruntime's quantizer ties a weight's parts together only by their names.
+    transposed = {node.input[3] for node in nodes if node.op_type == "QGemm" and node.input[3:] and is_transposed(node)}
+    for name, codes in stored.items():
+        stem = name.removesuffix("_quantized")
+        if name.endswith("_quantized") and name not in used and f"{stem}_scale" in stored:
+            part_names = [name, f"{stem}_scale", f"{stem}_zero_point"]
+            parts = [stored.get(part) for part in part_names]
+            axis = -1 if len(codes.shape) == 2 and name not in transposed else 0
+            decoded[name] = _dequantized(path, stem, parts, {"axis": axis})
+            used.update(part_names)
+    return decoded, used
+
+
+def _dequantized(path: Path, name: str, parts: list[Any], attributes: dict[str, int]) -> Tensor:
+    """Decode as DequantizeLinear does. `parts` are the codes, the scales, and the zero points or None."""
+    codes, scales, zero_points = parts
+    shape = codes.shape
+    block = attributes.get("block_size", 0)
+    axis = attributes.get("axis", 1) % max(len(shape), 1)
+    grid = _scale_grid(shape, axis, block)
+    is_per_tensor = math.prod(scales.shape) == 1
+
+    scale_count = 1 if is_per_tensor else math.prod(grid)
+    sizes_fit = all(math.prod(part.shape) == scale_count for part in (scales, zero_points) if part is not None)
+    are_numbers = all(re.match("b?float|u?int", part.dtype) for part in parts if part is not None)
+    if not (sizes_fit and are_numbers):
+        raise ValueError(
+            f"{path} is damaged: {codes.name} of shape {shape} does not go with scales of shape {scales.shape}"
+        )
+
+    def spread(part: Tensor, start: int, stop: int) -> Any:
+        """Return the scales or zero points of these rows, in a shape that broadcasts against their codes."""
+        table = part.read().converted(np.float32)
+        if is_per_tensor:
+            return table.reshape(())
+        table = table.reshape(grid)
+        if grid[0] > 1:
+            rows = np.arange(shape[0])[start:stop]
+            if block > 0 and axis == 0:
+                rows = rows // block
+            table = table[rows]
+        if block > 0 and axis > 0:
+            table = table.take(np.arange(shape[axis]) // block, axis)
+        return table
+
+    def decode(start: int, stop: int) -> Array:
+        values = codes.rows(start, stop).converted(np.float32)
+        with np.errstate(all="ignore"):
+            if zero_points is not None:
+                values = values - spread(zero_points, start, stop)
+            return Array(np.asarray(values * spread(scales, start, stop)), "float32")
+
+    if codes.can_be_cut:
+        return tensor_by_rows(name, shape, "float32", decode)
+    return Tensor(name, shape, "float32", lambda: decode(0, shape[0] if shape else 1))
+
+
+def _scale_grid(shape: tuple[int, ...], axis: int, block: int) -> tuple[int, ...]:
+    """Return how many scales lie along each axis: one for each block along `axis`, or else for each slice of it."""
+    if not shape:
+        return ()
+    if block > 0:
+        grid = list(shape)
+        grid[axis] = ceil_div(shape[axis], block)
+    else:
+        grid = [1] * len(shape)
+        grid[axis] = shape[axis]
+    return tuple(grid)
+
+
+def _weight_name(node: Any) -> str:
+    """Return the name that the weight most likely had before it was quantized."""
+    codes = as_text(node.input[0])
+    result = as_text(node.output[0])
+    if codes.endswith("_quantized") or result.startswith("/") or result.isdecimal():
+        return codes.removesuffix("_quantized")
+    return re.sub(r"_(DequantizeLinear_Output|dequantized)$", "", result)
+
+
+def is_transposed(node: Any) -> bool:
+    """Whether a Gemm's weight has a row for each output."""
+    return any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
