@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import QuantType
 from onnxruntime.quantization import qdq_loss_debug as debugger
 
 import fewbits
 from fewbits import diff
+from fewbits._cli.gates import Gates
 from tests.reference.statistics import statistics
 from tests.support.graph_models import (
     FAULTS,
@@ -22,6 +24,7 @@ from tests.support.graph_models import (
     flatbuffer_tensor,
     onnx_tensor,
     packed,
+    quantize_onnx,
     ranges_of,
     run_onnx,
     small_network,
@@ -303,8 +306,18 @@ def test_only_the_weights_of_fused_operators_are_compared_without_inputs(tmp_pat
     square = NETWORK.changed("head", weight=np.resize(NETWORK.step("head").weight, (32, 32)), bias=np.ones(32, "f"))
     reference, actual, _ = write_pair(tmp_path, "onnx", square, form="operators")
     report = diff(reference, actual)
-    assert len(report.rows) == len(NETWORK.layers)
+    assert len(report.rows) == 2 * len(NETWORK.layers)
     assert min(row["sqnr"] for row in report.rows) > 35
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_fused_operators_bias_is_that_of_the_same_model_in_qdq(tmp_path, per_channel):
+    reference, fused, _ = write_pair(tmp_path, "onnx", NETWORK, form="operators", per_channel=per_channel)
+    options = {"activation_type": QuantType.QUInt8, "reduce_range": True, "per_channel": per_channel}
+    quantize_onnx(NETWORK, tmp_path / "qdq.onnx", **options)
+    rows = by_name(diff(tmp_path / "qdq.onnx", fused))
+    assert all(rows[f"{layer}.bias"]["exact"] for layer in NETWORK.layers)
+    assert not list(Gates(20, None, None).failures(diff(reference, fused, exclude="activations"), are_dumps=False))
 
 
 def test_the_rows_of_fused_operators_hold_the_codes_that_onnxruntime_computes(tmp_path):

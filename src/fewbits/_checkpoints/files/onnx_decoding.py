@@ -12,6 +12,9 @@ from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.files.onnx_names import as_text
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
+#: Which input of a fused operator is its bias.
+_BIAS_INPUTS = {"QLinearConv": 8, "QGemm": 6}
+
 
 def decoded_weights(
     path: Path, stored: dict[str, Tensor], constants: dict[str, Tensor], nodes: list[Any]
@@ -32,6 +35,12 @@ def decoded_weights(
             decoded[node.output[0]] = tensor
             used.update(node.input)
 
+    for node in nodes:
+        if bias := _fused_bias(path, node, known):
+            codes_name = node.input[_BIAS_INPUTS[node.op_type]]
+            decoded[codes_name] = bias
+            used.add(codes_name)
+
     # Without such a node, onnxruntime's quantizer ties a weight's parts together only by their names.
     transposed = {node.input[3] for node in nodes if node.op_type == "QGemm" and node.input[3:] and is_transposed(node)}
     for name, codes in stored.items():
@@ -43,6 +52,29 @@ def decoded_weights(
             decoded[name] = _dequantized(path, stem, parts, {"axis": axis})
             used.update(part_names)
     return decoded, used
+
+
+def _fused_bias(path: Path, node: Any, known: dict[str, Tensor]) -> Tensor | None:
+    """Decode the bias that an operator adds to its integer sums. Its step is the input's times the weight's."""
+    position = _BIAS_INPUTS.get(node.op_type, len(node.input))
+    if position >= len(node.input):
+        return None
+    codes, input_scale, weight_scales = (known.get(node.input[place]) for place in (position, 1, 4))
+    if codes is None or input_scale is None or weight_scales is None:
+        return None
+    scale_count = math.prod(weight_scales.shape)
+    has_fitting_scales = math.prod(input_scale.shape) == 1 and scale_count in (1, *codes.shape[-1:])
+    if codes.dtype != "int32" or not has_fitting_scales:
+        return None
+    alpha = next((attribute.f for attribute in node.attribute if attribute.name == "alpha"), 1.0)
+
+    @np.errstate(all="ignore")
+    def steps() -> Array:
+        product = input_scale.read().converted(np.float32).item() * weight_scales.read().converted(np.float32)
+        return Array(np.asarray(alpha * product), "float32")
+
+    scales = Tensor(weight_scales.name, weight_scales.shape, weight_scales.dtype, steps)
+    return _dequantized(path, codes.name.removesuffix("_quantized"), [codes, scales, None], {"axis": -1})
 
 
 def _dequantized(path: Path, name: str, parts: list[Any], attributes: dict[str, int]) -> Tensor:
