@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from fewbits import diff
+from fewbits import analyze, diff
 from fewbits._cli.gates import Gates
 from tests.support import gaussian
 from tests.support.graph_models import (
@@ -126,6 +126,33 @@ def test_a_bias_pairs_by_whether_it_went_into_the_product_or_into_the_next_opera
         assert (first["name"], first["operator"], first["actual_name"]) == (name, operator, "t")
         assert (first["layer"], first["weight"]) == ("block.dense", "onnx::MatMul_825")
         assert first["sqnr"] > 30 and last["layer"] == "after block.dense"
+
+
+def test_a_weight_is_shown_with_its_operator_and_layer_without_inputs_too(tmp_path):
+    nodes = [
+        node("MatMul", ["x", "onnx::MatMul_825"], ["a"], "MatMul_0"),
+        node("Add", ["a", "block.dense.bias"], ["b"], "Add_1"),
+        node("Transpose", ["val_7"], ["turned"]),
+        node("Gemm", ["b", "turned"], ["c"], "/layers/layers.3/out/Gemm"),
+        node("MatMul", ["c", "head.weight"], ["d"]),
+        node("MatMul", ["d", "12"], ["y"]),
+    ]
+    expected = {
+        "onnx::MatMul_825": ("MatMul", "block.dense"),
+        "head.weight": ("MatMul", "head"),
+        "val_7": ("Gemm", "layers.3.out"),
+        "12": ("MatMul", "operator 5"),
+        "unread": (None, None),
+    }
+    constants = dict.fromkeys(expected, WEIGHT) | {"block.dense.bias": gaussian(16, seed=2)}
+    reference = saved(tmp_path / "a.onnx", nodes, constants)
+    changed = {"onnx::MatMul_825": WEIGHT.round(), "head.weight": WEIGHT.round(2)}
+    compared = diff(reference, saved(tmp_path / "b.onnx", nodes, constants | changed), exclude="*.bias")
+    for report in (compared, analyze(reference, ["int4", "int8"])):
+        assert {row["name"]: (row.get("operator"), row.get("layer")) for row in report.rows} == expected
+    assert [row["name"] for row in compared.rows] == list(expected)
+    assert "\n  MatMul in block.dense\nhead.weight " in str(compared) and "in head" not in str(compared)
+    assert "onnx::MatMul_825 (MatMul in block.dense)" in compared._repr_html_()
 
 
 def test_names_pair_what_the_graphs_cannot(tmp_path):

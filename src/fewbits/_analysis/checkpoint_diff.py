@@ -231,6 +231,8 @@ def _row(pair: Pair, stats: ErrorStats, actual: Checkpoint) -> Row:
     samples = Samples(tensor.shape)
     samples.add(stats, partner.scale)
     row = samples.row(tensor.name, "tensor")
+    if tensor.use is not None:
+        row |= tensor.use._asdict()
     if partner.name != tensor.name:
         row["actual_name"] = partner.name
     if partner.name in actual.gguf_types:

@@ -125,4 +125,8 @@ def _why_nothing(label: str, skipped: list[Skipped], include: list[str], exclude
 
 
 def in_natural_order(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return sorted(tensors, key=lambda tensor: natural_order(tensor.name))
+    return sorted(tensors, key=lambda tensor: natural_order(_place_of(tensor)))
+
+
+def _place_of(tensor: Tensor) -> str:
+    return tensor.name if tensor.use is None else f"{tensor.use.layer}.{tensor.name}"

@@ -38,6 +38,13 @@ class Encoding(NamedTuple):
 Encoder = Callable[[Mapping[str, float]], Mapping[str, Encoding]]
 
 
+class Use(NamedTuple):
+    """What reads a graph model's weight, whose own name may be only a number."""
+
+    operator: str
+    layer: str
+
+
 class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -54,6 +61,7 @@ class Tensor(NamedTuple):
     #: For a matrix that an export has quantized: how, and the codes and scales of some rows. `read` decodes them.
     encoding: Encoding | None = None
     read_codes: Callable[[int, int], Quantized] | None = None
+    use: Use | None = None
 
     @property
     def nbytes(self) -> int:

@@ -22,6 +22,8 @@ from fewbits._report.rows import (
     full_label,
     label,
     nats,
+    needs_its_layer,
+    operator_and_layer,
     quality,
     rank,
     worst_first,
@@ -249,7 +251,8 @@ def _worst(report: Report) -> str | None:
         figure = _with_unit(row) if row.get("kl") is None else f"KL {nats(row)}"
         if row.get(COSINE_LOSS) is not None:
             figure = f"1 - cosine {nats(row, COSINE_LOSS)}"
-        described.append(f"{label(row)} ({figure}{scheme})")
+        place = f"{operator_and_layer(row)}, " if needs_its_layer(row) else ""
+        described.append(f"{label(row)} ({place}{figure}{scheme})")
     subject = {"alone": "Worst layers, each quantized alone", "tensor": "Worst tensors"}.get(kind, "Worst outputs")
     return f"{subject}: {first_few(described)}." if described else None
 

@@ -96,7 +96,12 @@ def label(row: Row) -> str:
 
 def full_label(row: Row) -> str:
     """Return the display name, and for a graph's tensor its operator and layer."""
-    return f"{label(row)} ({operator_and_layer(row)})" if row.get("layer") else label(row)
+    return f"{label(row)} ({operator_and_layer(row)})" if needs_its_layer(row) else label(row)
+
+
+def needs_its_layer(row: Row) -> bool:
+    """Whether it is a graph's tensor whose name does not begin with its layer's."""
+    return bool(row.get("layer")) and not row["name"].startswith(f"{row['layer']}.")
 
 
 def operator_and_layer(row: Row) -> str:

@@ -14,7 +14,18 @@ from rich.text import Text
 from fewbits._report import advice, culprits, findings
 from fewbits._report.exportable import fallbacks_in_words
 from fewbits._report.headline import harmless, headline
-from fewbits._report.rows import COSINE_LOSS, METRICS, Row, decibels, effect_in_words, label, nats, quality, worst_first
+from fewbits._report.rows import (
+    COSINE_LOSS,
+    METRICS,
+    Row,
+    decibels,
+    effect_in_words,
+    label,
+    nats,
+    needs_its_layer,
+    quality,
+    worst_first,
+)
 from fewbits._words import counted, printable, size_in_words
 
 if TYPE_CHECKING:
@@ -190,8 +201,10 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
     groups = [group for group in groups if not all(row["exact"] for row in group)][:most]
     if not groups:
         return []
-    names = [label(group[0]) for group in groups]
-    longest = max(map(cell_len, names))
+    if any(needs_its_layer(group[0]) for group in groups):
+        # Such a tensor takes two lines.
+        groups = groups[: max(most // 2, _FEWEST_WORST)]
+    longest = max(line.cell_len for group in groups for line in _name_lines(group[0], width))
     schemes = list(dict.fromkeys(row["scheme"] for row in report.rows if row["scheme"] is not None))
     if schemes:
         by_scheme = [{row["scheme"]: nats(row, loss) if loss else decibels(row) for row in group} for group in groups]
@@ -203,12 +216,20 @@ def _worst(report: Report, most: int, width: int) -> list[RenderableType]:
         columns = _metric_columns([group[0] for group in groups], width - min(longest, _NAME_WIDTH + 8))
     headings, *lines = zip(*columns, strict=True)
     worst = table({"tensor": "tensor", "alone": "layer"}.get(kind, "module"), *headings)
-    for name, line in zip(names, lines, strict=True):
-        worst.add_row(Text(_shortened(name, width - _width_of(columns))), *line)
+    for group, line in zip(groups, lines, strict=True):
+        worst.add_row(Text("\n").join(_name_lines(group[0], width - _width_of(columns))), *line)
     measure = "predicted KL in nats per token" if loss else "SQNR in dB"
     if loss == COSINE_LOSS:
         measure = "predicted loss in the embeddings' cosine"
     return ["", Text(f"{_SUBJECTS.get(kind, 'Outputs that suffer most')}, by {measure}", style="bold"), worst]
+
+
+def _name_lines(row: Row, width: int) -> list[Text]:
+    lines = [Text(_shortened(label(row), width))]
+    if needs_its_layer(row):
+        operator = printable(f"  {row.get('operator') or ''} in ")
+        lines.append(Text(operator + _shortened(printable(row["layer"]), width - cell_len(operator)), style="dim"))
+    return lines
 
 
 def _culprits(report: Report, most: int, width: int) -> list[RenderableType]:

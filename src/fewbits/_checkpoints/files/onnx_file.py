@@ -13,7 +13,7 @@ from fewbits._arrays import Array, as_array
 from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.files.mapping import check_count, check_inside, check_length, map_array, stored_tensor
 from fewbits._checkpoints.files.onnx_decoding import decoded_weights, is_transposed
-from fewbits._checkpoints.files.onnx_names import as_text
+from fewbits._checkpoints.files.onnx_names import as_text, uses_of
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
 try:
@@ -60,9 +60,11 @@ def read_onnx(path: Path) -> tuple[list[Tensor], int]:
     weights = {name: tensor for name, tensor in decoded.items() if name not in used or name in stored}
 
     axes = dict(_input_axes(nodes))
+    in_graph = kept | weights
+    uses = uses_of({name: tensor.name for name, tensor in in_graph.items()}, nodes)
     tensors = {}
-    for name, tensor in (kept | weights).items():
-        tensors[tensor.name] = tensor._replace(input_axis=axes.get(name))
+    for name, tensor in in_graph.items():
+        tensors[tensor.name] = tensor._replace(input_axis=axes.get(name), use=uses.get(name))
     return list(tensors.values()), len(weights)
 
 

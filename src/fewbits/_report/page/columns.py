@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewbits._architectures import position_of
-from fewbits._report.rows import COSINE_LOSS, EFFECT, METRICS, Row, label
+from fewbits._report.rows import COSINE_LOSS, EFFECT, METRICS, Row, label, needs_its_layer
 from fewbits._words import printable
 
 #: Beyond this many rows, a figure keeps five digits, which is more than the page shows.
@@ -72,11 +72,14 @@ def _places_in_graph(rows: list[Row]) -> list[str]:
     places = {}
     seen: Counter[str] = Counter()
     for row in rows:
-        place = printable(f"{(row.get('layer') or '').removeprefix('after ')}.{row.get('operator')}")
+        key = row["name"], row.get("call"), row.get("output")
+        if key in places:  # In another scheme.
+            continue
+        place = label(row)
+        if needs_its_layer(row):
+            place = printable(f"{row['layer'].removeprefix('after ')}.{row.get('operator')}")
         seen[place] += 1
-        places[row["name"], row.get("call"), row.get("output")] = (
-            place if seen[place] == 1 else f"{place} #{seen[place]}"
-        )
+        places[key] = place if seen[place] == 1 else f"{place} #{seen[place]}"
     return list(places.values())
 
 

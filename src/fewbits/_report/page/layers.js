@@ -35,7 +35,7 @@ function cellsOf(rows, metric, { folds }) {
     const isSum = count > 1 && isPredictedLoss(metric);
     const figure = isSum ? sum : columns[metric][worst];
     const among = count > 1 ? `, the ${isSum ? "sum" : "worst"} of ${count} experts` : "";
-    const where = "layer" in labels ? ` (${textOf("operator", worst)}, ${textOf("layer", worst)})` : "";
+    const where = "layer" in labels && textOf("layer", worst) ? ` (${textOf("operator", worst)}, ${textOf("layer", worst)})` : "";
     const words = `${name}${where}: ${(isSum ? spelled(metric, sum) : shown(metric, worst)) || "no figure"}${among}`;
     return { name, place, words, isExact, figure: Number.isNaN(figure) ? null : figure, isSpoiled: isSpoiled(worst), badness: badness(metric, worst) };
   });
