@@ -320,6 +320,17 @@ def test_a_fused_operators_bias_is_that_of_the_same_model_in_qdq(tmp_path, per_c
     assert not list(Gates(20, None, None).failures(diff(reference, fused, exclude="activations"), are_dumps=False))
 
 
+def test_a_bias_that_two_fused_operators_scale_differently_is_not_vouched_for(tmp_path):
+    reference, fused, _ = write_pair(tmp_path, "onnx", NETWORK, form="operators")
+    model = onnx.load(fused)
+    [node] = [node for node in model.graph.node if "inner.bias_quantized" in node.input]
+    node.input[-1] = "left.bias_quantized"
+    onnx.save(model, fused)
+    skipped = diff(reference, fused).skipped
+    missing = [entry["name"] for entry in skipped if entry["reason"] == "only in the reference"]
+    assert missing == ["inner.bias", "left.bias"]
+
+
 def test_the_rows_of_fused_operators_hold_the_codes_that_onnxruntime_computes(tmp_path):
     reference, actual, images = write_pair(tmp_path, "onnx", NETWORK, form="operators")
     model = onnx.load(actual)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from fewbits._checkpoints.division import ceil_div
 from fewbits._checkpoints.files.onnx_names import as_text
 from fewbits._checkpoints.tensor import Tensor, tensor_by_rows
 
-#: Which input of a fused operator is its bias.
+# Positions among a fused operator's inputs.
 _BIAS_INPUTS = {"QLinearConv": 8, "QGemm": 6}
+_INPUT_SCALE = 1
+_WEIGHT_SCALES = 4
 
 
 def decoded_weights(
@@ -35,11 +38,10 @@ def decoded_weights(
             decoded[node.output[0]] = tensor
             used.update(node.input)
 
-    for node in nodes:
-        if bias := _fused_bias(path, node, known):
-            codes_name = node.input[_BIAS_INPUTS[node.op_type]]
-            decoded[codes_name] = bias
-            used.add(codes_name)
+    for name, node in _fused_biases(nodes).items():
+        if bias := _decoded_bias(path, node, known):
+            decoded[name] = bias
+            used.add(name)
 
     # Without such a node, onnxruntime's quantizer ties a weight's parts together only by their names.
     transposed = {node.input[3] for node in nodes if node.op_type == "QGemm" and node.input[3:] and is_transposed(node)}
@@ -54,12 +56,20 @@ def decoded_weights(
     return decoded, used
 
 
-def _fused_bias(path: Path, node: Any, known: dict[str, Tensor]) -> Tensor | None:
+def _fused_biases(nodes: list[Any]) -> dict[str, Any]:
+    """Find each bias that only one fused operator reads. To several, the same codes would mean different values."""
+    readers = defaultdict(list)
+    for node in nodes:
+        if node.op_type in _BIAS_INPUTS and _BIAS_INPUTS[node.op_type] < len(node.input):
+            readers[node.input[_BIAS_INPUTS[node.op_type]]].append(node)
+    return {name: found[0] for name, found in readers.items() if len(found) == 1}
+
+
+def _decoded_bias(path: Path, node: Any, known: dict[str, Tensor]) -> Tensor | None:
     """Decode the bias that an operator adds to its integer sums. Its step is the input's times the weight's."""
-    position = _BIAS_INPUTS.get(node.op_type, len(node.input))
-    if position >= len(node.input):
-        return None
-    codes, input_scale, weight_scales = (known.get(node.input[place]) for place in (position, 1, 4))
+    codes = known.get(node.input[_BIAS_INPUTS[node.op_type]])
+    input_scale = known.get(node.input[_INPUT_SCALE])
+    weight_scales = known.get(node.input[_WEIGHT_SCALES])
     if codes is None or input_scale is None or weight_scales is None:
         return None
     scale_count = math.prod(weight_scales.shape)
