@@ -132,7 +132,8 @@ def test_a_weight_is_shown_with_its_operator_and_layer_without_inputs_too(tmp_pa
     nodes = [
         node("MatMul", ["x", "onnx::MatMul_825"], ["a"], "MatMul_0"),
         node("Add", ["a", "block.dense.bias"], ["b"], "Add_1"),
-        node("Transpose", ["val_7"], ["turned"]),
+        node("Shape", ["val_7"], ["sizes"]),
+        node("Reshape", ["val_7", "sizes"], ["turned"]),
         node("Gemm", ["b", "turned"], ["c"], "/layers/layers.3/out/Gemm"),
         node("MatMul", ["c", "head.weight"], ["d"]),
         node("MatMul", ["d", "12"], ["y"]),
@@ -141,7 +142,7 @@ def test_a_weight_is_shown_with_its_operator_and_layer_without_inputs_too(tmp_pa
         "onnx::MatMul_825": ("MatMul", "block.dense"),
         "head.weight": ("MatMul", "head"),
         "val_7": ("Gemm", "layers.3.out"),
-        "12": ("MatMul", "operator 5"),
+        "12": ("MatMul", "operator 6"),
         "unread": (None, None),
     }
     constants = dict.fromkeys(expected, WEIGHT) | {"block.dense.bias": gaussian(16, seed=2)}
@@ -153,6 +154,11 @@ def test_a_weight_is_shown_with_its_operator_and_layer_without_inputs_too(tmp_pa
     assert [row["name"] for row in compared.rows] == list(expected)
     assert "\n  MatMul in block.dense\nhead.weight " in str(compared) and "in head" not in str(compared)
     assert "onnx::MatMul_825 (MatMul in block.dense)" in compared._repr_html_()
+
+    del constants["val_7"]
+    lacking = diff(reference, saved(tmp_path / "c.onnx", nodes, constants))
+    assert "missing from the actual: val_7 (Gemm in layers.3.out)." in failures(lacking)[0]
+    assert "Not compared: val_7 (Gemm in layers.3.out)." in " ".join(str(lacking).split())
 
 
 def test_names_pair_what_the_graphs_cannot(tmp_path):

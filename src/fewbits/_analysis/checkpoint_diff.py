@@ -223,6 +223,9 @@ def _paired(first: Checkpoint, second: Checkpoint, pairing: Pairing) -> tuple[li
             skipped.append({"name": name, "reason": NOT_NUMBERS})
     if not pairs:
         raise nothing_to_compare(labels, skipped)
+    for entry in skipped:
+        side = first if entry["name"] in first else second
+        entry |= side[entry["name"]].operator_and_layer
     return pairs, [*with_gaps_judged(skipped, first, second, pairs), *unknown_methods(first, second, pairing)]
 
 
@@ -230,9 +233,7 @@ def _row(pair: Pair, stats: ErrorStats, actual: Checkpoint) -> Row:
     tensor, partner = pair
     samples = Samples(tensor.shape)
     samples.add(stats, partner.scale)
-    row = samples.row(tensor.name, "tensor")
-    if tensor.use is not None:
-        row |= tensor.use._asdict()
+    row = samples.row(tensor.name, "tensor") | tensor.operator_and_layer
     if partner.name != tensor.name:
         row["actual_name"] = partner.name
     if partner.name in actual.gguf_types:

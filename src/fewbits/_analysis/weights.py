@@ -71,8 +71,7 @@ def measure_weights(
             largest[tensor.name] = max(stats._sums.highest, -stats._sums.lowest)
         for scheme, outcome in zip(options.schemes, result, strict=True):
             identity = {"name": tensor.name, "kind": "tensor", "scheme": str(scheme), "call": None, "output": None}
-            if tensor.use is not None:
-                identity |= tensor.use._asdict()
+            identity |= tensor.operator_and_layer
             rows.append(identity | {"shape": [*tensor.shape], "dtype": tensor.dtype, "axis": axis} | _row(outcome))
     outcomes = dict(zip(options.schemes, zip(*results, strict=True), strict=True))
     report = Report(

@@ -42,7 +42,7 @@ def select(
     for tensor in in_natural_order(checkpoint.tensors):
         by_glob = reason_to_leave_tensor_out(tensor.name, include, exclude, aliases.get(tensor.name, ()))
         if reason := by_glob or _reason_to_skip(tensor, include, checkpoint.architecture):
-            skipped.append({"name": tensor.name, "reason": reason})
+            skipped.append({"name": tensor.name, "reason": reason} | tensor.operator_and_layer)
         else:
             chosen.append(tensor)
     if not chosen:

@@ -68,6 +68,11 @@ class Tensor(NamedTuple):
         return math.ceil(math.prod(self.shape) * item_bytes(self.dtype))
 
     @property
+    def operator_and_layer(self) -> dict[str, str]:
+        """The fields that a report has for a graph model's weight."""
+        return {} if self.use is None else self.use._asdict()
+
+    @property
     def can_be_cut(self) -> bool:
         return self.is_mapped or self.read_rows is not None
 

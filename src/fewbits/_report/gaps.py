@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from fewbits._checkpoints.selection import EXCLUDED as EXCLUDED
 from fewbits._checkpoints.selection import NOT_INCLUDED as NOT_INCLUDED
+from fewbits._report.rows import Row, full_label
 
 if TYPE_CHECKING:
     from fewbits._report.report import Report
-    from fewbits._report.rows import Row
 
 # Reasons in a report's `skipped`. Stored reports have them, so they cannot change.
 ONLY_REFERENCE = "only in the reference"
@@ -26,12 +26,16 @@ HARMLESS = "harmless"
 
 
 def uncompared_weights(report: Report) -> dict[str, list[str]]:
-    """The selected weights that a gate cannot vouch for, by the cause."""
+    """The labels of the selected weights that a gate cannot vouch for, by the cause."""
+
+    def labels_for(reason: str) -> list[str]:
+        return [full_label(entry) for entry in report.skipped if entry["reason"] == reason]
+
     causes = {
-        "missing from the actual": skipped_for(report, ONLY_REFERENCE),
-        "that the reference lacks": skipped_for(report, ADDED),
-        "that cannot be decoded": skipped_for(report, NOT_NUMBERS),
-        "stored as integers with no known scale": [row["name"] for row in report.rows if row.get("raw_codes")],
+        "missing from the actual": labels_for(ONLY_REFERENCE),
+        "that the reference lacks": labels_for(ADDED),
+        "that cannot be decoded": labels_for(NOT_NUMBERS),
+        "stored as integers with no known scale": [full_label(row) for row in report.rows if row.get("raw_codes")],
     }
     return {cause: names for cause, names in causes.items() if names}
 

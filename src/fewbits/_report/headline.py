@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fewbits._report import gaps
-from fewbits._report.rows import Row, label
+from fewbits._report.rows import Row
 from fewbits._words import counted, first_few, printable
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _incomplete(report: Report) -> list[str]:
     if not causes:
         return []
     sentence = f"Incomplete: {'; '.join(causes)}."
-    if tensors := [label({"name": name}) for names in weights.values() for name in names]:
+    if tensors := [name for names in weights.values() for name in names]:
         sentence += f" Not compared: {first_few(tensors)}."
     return [sentence]
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from fewbits._architectures.exported_names import module_of
 from fewbits._stats import ErrorStats
 from fewbits._words import printable
 
@@ -100,8 +101,8 @@ def full_label(row: Row) -> str:
 
 
 def needs_its_layer(row: Row) -> bool:
-    """Whether it is a graph's tensor whose name does not begin with its layer's."""
-    return bool(row.get("layer")) and not row["name"].startswith(f"{row['layer']}.")
+    """A graph's tensor is shown with its layer, unless it is named after that, as `fc.weight` is."""
+    return bool(row.get("layer")) and module_of(row["name"]) != row["layer"]
 
 
 def operator_and_layer(row: Row) -> str:

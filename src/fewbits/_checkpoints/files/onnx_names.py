@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from fewbits._architectures.exported_names import module_of, scope_in, telling_name
@@ -10,9 +11,10 @@ from fewbits._checkpoints.tensor import Use
 
 #: Where torch's exporter lists the modules around a node, from the whole model inwards, and then the node's name.
 _NAME_SCOPES = "pkg.torch.onnx.name_scopes"
-#: A weight may pass through these on its way to the operator that computes with it.
-_PASSING_ON = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity", "Transpose")
-_LONGEST_WAY = 8
+#: These only change a weight's form, on its way to the operator that computes with it.
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity", "Transpose", "Reshape", "Unsqueeze")
+#: The limit ends the search in a damaged graph, whose nodes may form a circle.
+_MOST_CONVERSIONS = 8
 
 
 def as_text(name: str | bytes) -> str:
@@ -27,42 +29,51 @@ def scope_of(node: Any) -> str:
     return scope_in(as_text(node.name))
 
 
+class _Readers:
+    """The nodes that read each tensor's values, by their positions."""
+
+    def __init__(self, nodes: list[Any]) -> None:
+        self._nodes = nodes
+        self._positions: dict[str, list[int]] = defaultdict(list)
+        for position, node in enumerate(nodes):
+            if node.op_type not in ("Shape", "Size"):
+                for name in node.input:
+                    self._positions[as_text(name)].append(position)
+
+    def next_after(self, position: int) -> int | None:
+        """Find the first reader of a node's result. Later nodes go first, since subgraphs may share a name."""
+        outputs = self._nodes[position].output
+        readers = self._positions[as_text(outputs[0])] if outputs else []
+        return min(readers, key=lambda reader: (reader <= position, reader), default=None)
+
+    def first_to_compute_with(self, weight: str) -> int | None:
+        position = next(iter(self._positions[as_text(weight)]), None)
+        for _ in range(_MOST_CONVERSIONS):
+            if position is None or self._nodes[position].op_type not in _CONVERSIONS:
+                break
+            position = self.next_after(position)
+        return position
+
+
 def uses_of(weights: Mapping[str, str], nodes: list[Any]) -> dict[str, Use]:
-    """Find the first operator that computes with each weight. `weights` maps their names in the graph to their own."""
-    readers = _readers_in(nodes)
-    uses = {}
-    for weight in weights:
-        position = _first_reader(weight, nodes, readers)
-        if position is None:
-            continue
+    """Find each weight's operator and layer. `weights` maps their names in the graph to their own."""
+    readers = _Readers(nodes)
+
+    @cache
+    def layer_at(position: int) -> str:
         node = nodes[position]
-        operator = as_text(node.op_type)
+        inputs = list(node.input)
+        following = readers.next_after(position)
         # An export renames a linear layer's transposed weight, but not the bias that is added next.
-        following = [nodes[later] for name in node.output for later in readers[name]]
-        holders = [node, *(later for later in following if later.op_type == "Add")]
-        parameters = (module_of(weights[name]) for holder in holders for name in holder.input if name in weights)
-        module = module_of(weights[weight]) or scope_of(node) or next(filter(None, parameters), "")
-        uses[weight] = Use(operator, module or telling_name(as_text(node.name), operator) or f"operator {position}")
+        if following is not None and nodes[following].op_type == "Add":
+            inputs += nodes[following].input
+        modules = (module_of(weights[name]) for name in inputs if name in weights)
+        module = scope_of(node) or next(filter(None, modules), "")
+        return module or telling_name(as_text(node.name), as_text(node.op_type)) or f"operator {position}"
+
+    uses = {}
+    for weight, own_name in weights.items():
+        position = readers.first_to_compute_with(weight)
+        if position is not None:
+            uses[weight] = Use(as_text(nodes[position].op_type), module_of(own_name) or layer_at(position))
     return uses
-
-
-def _readers_in(nodes: list[Any]) -> dict[str, list[int]]:
-    """List the positions of the nodes that read each tensor."""
-    readers = defaultdict(list)
-    for position, node in enumerate(nodes):
-        for name in node.input:
-            readers[name].append(position)
-    return readers
-
-
-def _first_reader(name: str, nodes: list[Any], readers: dict[str, list[int]]) -> int | None:
-    # The bound ends the walk in a damaged graph whose nodes form a circle.
-    for _ in range(_LONGEST_WAY):
-        if not readers[name]:
-            return None
-        position = readers[name][0]
-        node = nodes[position]
-        if node.op_type not in _PASSING_ON or not node.output:
-            return position
-        name = node.output[0]
-    return None
