@@ -104,7 +104,8 @@ def test_calibration_moves_outliers_out_of_the_activations(tmp_path, text, other
         export(source, "int8", tmp_path / name, **options).kl
         for name, source in (("plain", TINY_LLAMA), ("spiked", with_outliers(tmp_path / "source")))
     )
-    assert spiked < 1.4 * plain
+    # Without smoothing it is over 60 times. Its floor on quiet channels leaves about 1.4, which varies with the CPU.
+    assert spiked < 3 * plain
 
 
 @pytest.mark.quick_cases("mixtral")
