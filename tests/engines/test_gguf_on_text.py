@@ -1,5 +1,7 @@
 """Opening a GGUF on text. The oracle is transformers, on the folder that the GGUF was made from."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from fewbits import export
 from fewbits._checkpoints import open_source
 from fewbits._engines.llama_cpp import own_text
 from fewbits._engines.llama_cpp.gguf_file import gguf_file_of
-from fewbits._engines.llama_cpp.process import LlamaCppError
+from fewbits._engines.llama_cpp.process import LlamaCppError, in_llama_cpp
 from fewbits._engines.llama_cpp.tokenizer import GgufTokenizer
 from fewbits._engines.opening import open_on_text
 from fewbits._engines.run_options import RunOptions, text_named
@@ -152,15 +154,27 @@ def test_own_text_is_seeded_and_follows_the_models_predictions(tiny):
 @pytest.mark.quick_cases("lfm2")
 @pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "nemotron-h", "gemma4"])
 def test_sequences_that_do_not_fit_together_are_written_in_turns(monkeypatch, family):
-    """A state that one turn left to the next would change the text."""
     reports = []
     together = opened(converted(family), "auto", 3, 12, lambda *report: reports.append(report)).samples
     steps = len(reports)
     monkeypatch.setattr(own_text, "available_memory", lambda: 1)
     in_turns = opened(converted(family), "auto", 3, 12, lambda *report: reports.append(report)).samples
     assert together.held_back.shape == (4, 12) and len(reports) - steps == 7 * steps
-    # The order of a sum may decide a token now and then.
-    assert (in_turns.held_back == together.held_back).mean() > 0.7
+    # Rounding varies with the batch's size, and may decide a token. What follows that one cannot be compared.
+    is_same = in_turns.held_back == together.held_back
+    has_same_past = np.logical_and.accumulate(is_same, axis=1)[:, :-1]
+    assert is_same[:, 1:][has_same_past].mean() > 0.7
+
+
+@pytest.mark.quick_cases("lfm2")
+@pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "nemotron-h", "gemma4"])
+def test_a_turn_leaves_no_state_to_the_next(family):
+    file = gguf_file_of(open_source(converted(family)))
+    one_by_one = own_text.Pace(gpu_layers=0, sequences=1, memory=0, step_seconds=0)
+    uniform = np.random.default_rng(0).random(11, np.float32)
+    write = partial(own_text._continued, file, one_by_one, np.ones((3, 1), np.int64), np.tile(uniform, (3, 1)))
+    first, *later = in_llama_cpp(file.label, write).tolist()
+    assert later == [first, first] and len(set(first)) > 3
 
 
 def test_own_text_goes_on_from_its_last_batch(tmp_path, tiny):
