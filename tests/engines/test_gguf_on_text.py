@@ -160,7 +160,7 @@ def test_sequences_that_do_not_fit_together_are_written_in_turns(monkeypatch, fa
     monkeypatch.setattr(own_text, "available_memory", lambda: 1)
     in_turns = opened(converted(family), "auto", 3, 12, lambda *report: reports.append(report)).samples
     assert together.held_back.shape == (4, 12) and len(reports) - steps == 7 * steps
-    # Rounding varies with the batch's size, and may decide a token. What follows that one cannot be compared.
+    # Logits vary slightly with the batch size, which may flip a draw. So compare only tokens whose prefixes agree.
     is_same = in_turns.held_back == together.held_back
     has_same_past = np.logical_and.accumulate(is_same, axis=1)[:, :-1]
     assert is_same[:, 1:][has_same_past].mean() > 0.7
@@ -169,6 +169,7 @@ def test_sequences_that_do_not_fit_together_are_written_in_turns(monkeypatch, fa
 @pytest.mark.quick_cases("lfm2")
 @pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "nemotron-h", "gemma4"])
 def test_a_turn_leaves_no_state_to_the_next(family):
+    """Three turns with the same start and the same random numbers must write the same text."""
     file = gguf_file_of(open_source(converted(family)))
     one_by_one = own_text.Pace(gpu_layers=0, sequences=1, memory=0, step_seconds=0)
     uniform = np.random.default_rng(0).random(11, np.float32)

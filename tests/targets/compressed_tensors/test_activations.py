@@ -104,7 +104,7 @@ def test_calibration_moves_outliers_out_of_the_activations(tmp_path, text, other
         export(source, "int8", tmp_path / name, **options).kl
         for name, source in (("plain", TINY_LLAMA), ("spiked", with_outliers(tmp_path / "source")))
     )
-    # Without smoothing it is over 60 times. Its floor on quiet channels leaves about 1.4, which varies with the CPU.
+    # Without smoothing, the outliers raise the KL over 60 times. With it, up to about twice, by CPU and sample count.
     assert spiked < 3 * plain
 
 
